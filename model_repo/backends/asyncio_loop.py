@@ -1,0 +1,54 @@
+"""Run a Triton model's `async def execute` on asyncio, as Triton does."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from tercet.model_repo import link
+from tercet.model_repo.host.session import Batch, Session, Work
+
+Execute = Callable[[list[Work]], Awaitable[None]]
+Fail = Callable[[Session, list[Work], BaseException], None]
+
+
+def serve_on_asyncio(session: Session, execute: Execute, fail: Fail, concurrency: int) -> None:
+    asyncio.run(_serve(session, execute, fail, concurrency))
+
+
+async def _serve(session: Session, execute: Execute, fail: Fail, concurrency: int) -> None:
+    loop = asyncio.get_running_loop()
+    slots = asyncio.Semaphore(concurrency)
+    running: dict[asyncio.Task[None], Batch] = {}
+
+    async def run(submit: link.Submit) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        if batch := session.begin(submit):
+            running[task] = batch
+            try:
+                await execute(batch.works)
+            except BaseException as error:
+                fail(session, batch.works, error)
+            del running[task]
+            session.end(batch)
+        session.flush()
+        slots.release()
+
+    def interrupt() -> None:
+        for task, batch in running.items():
+            if all(work.cancelled for work in batch.works):
+                task.cancel()
+
+    async def receive() -> link.Order:
+        while (order := session.poll()) is None:
+            readable = asyncio.Event()
+            loop.add_reader(session.work_lane, readable.set)
+            await readable.wait()
+            loop.remove_reader(session.work_lane)
+        return order
+
+    session.on_interrupt = lambda: loop.call_soon_threadsafe(interrupt)
+    async with asyncio.TaskGroup() as tasks:
+        while await slots.acquire() and isinstance(order := await receive(), link.Submit):
+            tasks.create_task(run(order))
+            del order
+    session.on_interrupt = None

@@ -1,0 +1,88 @@
+"""What backends share: their life cycle, and what becomes of an exception."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from tercet.model_repo import link
+from tercet.model_repo.host.interrupts import Interrupted
+from tercet.model_repo.host.session import Session, Work
+from tercet.model_repo.parameters import whole_parameter
+from tercet.scheduler.errors import InferenceError
+
+log = logging.getLogger("tercet.model")
+
+STREAM_CONCURRENCY = 128
+
+
+class Backend:
+    def __init__(self, load: link.Load) -> None:
+        self.load = load
+        self.config = load.config
+        self.concurrency = 1
+
+    def allow_concurrency(self, *, default: int) -> None:
+        self.concurrency = whole_parameter(self.config, "max_concurrency", default, least=1)
+
+    def describe(self) -> link.Described:
+        """Check the config against the model's files, and add what it leaves out."""
+        return link.Described(self.config)
+
+    def initialize(self, config: link.Config) -> None:
+        self.config = config
+
+    def serve(self, session: Session) -> None:
+        """Run batches, one at a time, until the server says to stop."""
+        while isinstance(order := session.receive(), link.Submit):
+            if batch := session.begin(order):
+                try:
+                    self.execute(session, batch.works)
+                except BaseException as error:
+                    self.fail(session, batch.works, error)
+                session.end(batch)
+            del order, batch  # An idle host keeps no tensors.
+
+    def execute(self, session: Session, works: list[Work]) -> None:
+        raise NotImplementedError
+
+    def finalize(self) -> None:
+        pass
+
+    def fail(self, session: Session, works: list[Work], error: BaseException) -> None:
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        if isinstance(error, InferenceError):
+            session.fail(works, error.message, error.code)
+            return
+        if isinstance(error, Interrupted):
+            log.warning("interrupted work that ignored its cancel", exc_info=error)
+        else:
+            log.error("failed to process a request", exc_info=error)
+        session.fail(
+            works,
+            f"Failed to process the request(s) for model '{self.load.instance_name}', "
+            f"message: {describe_exception(error)}",
+        )
+
+
+def model_file(load: link.Load) -> Path:
+    return Path(load.folder, str(load.version), load.config["default_model_filename"])
+
+
+def model_dims(tensor: link.Config) -> list[int]:
+    """A config's input or output as the model sees it, without the batch dimension."""
+    return list(tensor["reshape"]["shape"] if "reshape" in tensor else tensor["dims"])
+
+
+def describe_exception(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
+
+
+def when_all_cancelled(session: Session, works: list[Work], stop: Callable[[], None]) -> None:
+    """A call that several requests share is stopped only once all of them have left."""
+
+    def check() -> None:
+        if all(work.cancelled for work in works):
+            stop()
+
+    session.watch(works, check)

@@ -1,0 +1,62 @@
+"""Triton's `identity` backend: each OUTPUTn is a copy of INPUTn."""
+
+import math
+import threading
+import time
+
+from tercet.model_repo import link
+from tercet.model_repo.backends.arrays import batch_size
+from tercet.model_repo.backends.base import Backend, model_dims, when_all_cancelled
+from tercet.model_repo.host.session import Session, Work
+from tercet.model_repo.parameters import whole_parameter
+from tercet.model_repo.problems import config_error
+from tercet.scheduler.messages import Response
+from tercet.scheduler.tensors import ITEM_SIZES, Tensor, from_config_type
+
+
+class IdentityBackend(Backend):
+    def initialize(self, config: link.Config) -> None:
+        super().initialize(config)
+        inputs = {tensor["name"]: tensor for tensor in config["input"]}
+        self._sources = {}
+        for index, output in enumerate(config["output"]):
+            name = output["name"]
+            source = inputs.get("INPUT" + name.removeprefix("OUTPUT"))
+            if source is None or not name.startswith("OUTPUT"):
+                raise config_error(
+                    f"output '{name}' has no input to copy",
+                    *("output", index),
+                    hint="the identity backend copies INPUT0 to OUTPUT0, INPUT1 to OUTPUT1, ...",
+                )
+            if (source["data_type"], model_dims(source)) != (
+                output["data_type"],
+                model_dims(output),
+            ):
+                message = f"'{name}' must have the data type and shape of '{source['name']}'"
+                raise config_error(message, "output", index)
+            self._sources[name] = source
+        factor = (
+            whole_parameter(config, "instance_wise_delay_multiplier") * self.load.instance_index
+        )
+        self._delay = whole_parameter(config, "execute_delay_ms") * max(1, factor) / 1000
+        time.sleep(whole_parameter(config, "creation_delay_sec"))
+
+    def execute(self, session: Session, works: list[Work]) -> None:
+        if self._delay:
+            abandoned = threading.Event()
+            when_all_cancelled(session, works, abandoned.set)
+            abandoned.wait(self._delay)
+        for work in works:
+            session.respond(work, Response([self._copy(work, n) for n in work.request.outputs]))
+
+    def _copy(self, work: Work, name: str) -> Tensor:
+        source = self._sources[name]
+        for tensor in work.request.inputs:
+            if tensor.name == source["name"]:
+                return tensor.viewed(name, tensor.shape)
+        datatype = from_config_type(source["data_type"])
+        shape = tuple(1 if dim == -1 else dim for dim in model_dims(source))
+        if self.config["max_batch_size"]:
+            shape = (batch_size(work), *shape)
+        # Four zero bytes are also an empty string.
+        return Tensor(name, datatype, shape, bytes(math.prod(shape) * ITEM_SIZES.get(datatype, 4)))

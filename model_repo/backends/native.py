@@ -1,0 +1,159 @@
+"""Native models: an `async def infer` on Trio, for which a cancel is an ordinary `Cancelled`."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import aclosing
+from typing import Any
+
+import trio
+
+from tercet.model_repo import link
+from tercet.model_repo.backends.arrays import join_inputs, response_for, split_outputs
+from tercet.model_repo.backends.base import (
+    STREAM_CONCURRENCY,
+    Backend,
+    model_file,
+    when_all_cancelled,
+)
+from tercet.model_repo.backends.signature import Signature
+from tercet.model_repo.host.context import Context
+from tercet.model_repo.host.interrupts import await_model
+from tercet.model_repo.host.session import Batch, Session, Work
+from tercet.scheduler.messages import Parameters, Response
+
+_SCHEDULER_PARAMETERS = ("deadline_ms", "priority", "timeout")
+
+
+class _Mailbox(trio.abc.Instrument):
+    """Runs callbacks from other threads before any task's next step.
+
+    `run_sync_soon` alone would queue them behind the model's task, which could then pass a
+    checkpoint after its cancel had arrived.
+    """
+
+    def __init__(self) -> None:
+        self._callbacks: deque[Callable[[], None]] = deque()
+        self._token = trio.lowlevel.current_trio_token()
+        trio.lowlevel.add_instrument(self)
+
+    def post(self, callback: Callable[[], None]) -> None:
+        self._callbacks.append(callback)
+        self._token.run_sync_soon(self.after_io_wait, 0, idempotent=True)
+
+    def after_io_wait(self, timeout: float) -> None:
+        while self._callbacks:
+            self._callbacks.popleft()()
+
+
+class NativeBackend(Backend):
+    def __init__(self, load: link.Load, infer: Callable[..., Any]) -> None:
+        super().__init__(load)
+        self._infer = infer
+        self._signature = Signature(infer, str(model_file(load)))
+
+    def describe(self) -> link.Described:
+        any_shape = self._signature.complete(self.config)
+        self.allow_concurrency(default=STREAM_CONCURRENCY if self._signature.streams else 1)
+        return link.Described(self.config, self.concurrency, any_shape)
+
+    def serve(self, session: Session) -> None:
+        self._session = session
+        trio.run(self._serve)
+
+    async def _serve(self) -> None:
+        session = self._session
+        self._mailbox = _Mailbox()
+        async with trio.open_nursery() as nursery:
+            while True:
+                while (order := session.poll()) is None:
+                    await trio.lowlevel.wait_readable(session.work_lane)
+                if not isinstance(order, link.Submit):
+                    return
+                if self.concurrency > 1:  # The server sends no more than that.
+                    await nursery.start(self._run_beside_others, order)
+                elif batch := session.begin(order):
+                    await self._run(batch)
+                order = batch = None  # An idle host keeps no tensors.
+
+    async def _run_beside_others(self, submit: link.Submit, task_status: trio.TaskStatus) -> None:
+        batch = self._session.begin(submit)
+        task_status.started()
+        if batch is not None:
+            await self._run(batch)
+        self._session.flush()
+
+    async def _run(self, batch: Batch) -> None:
+        if self._signature.streams:
+            async with trio.open_nursery() as nursery:
+                for work in batch.works:
+                    nursery.start_soon(self._stream, work)
+        else:
+            for works in self._groups(batch.works):
+                await self._call(works)
+        self._session.end(batch)
+
+    async def _call(self, works: list[Work]) -> None:
+        session, scope = self._session, trio.CancelScope()
+        when_all_cancelled(session, works, lambda: self._mailbox.post(scope.cancel))
+        try:
+            with scope:
+                if not all(work.cancelled for work in works):
+                    returned = await await_model(self._infer(**self._arguments(works)))
+                    outputs = self._signature.outputs(returned)
+                    batched = self.config["max_batch_size"] > 0
+                    responses = split_outputs(works, outputs, batched=batched)
+                    for work, response in zip(works, responses, strict=True):
+                        session.respond(work, response)
+                    return
+        except BaseException as error:
+            self.fail(session, works, error)
+        session.fail(works, "cancelled")
+
+    async def _stream(self, work: Work) -> None:
+        session, scope, credit = self._session, trio.CancelScope(), trio.lowlevel.ParkingLot()
+
+        def on_signal() -> None:
+            if work.cancelled:
+                scope.cancel()
+            credit.unpark_all()
+
+        session.watch([work], lambda: self._mailbox.post(on_signal))
+        try:
+            with scope:
+                async with aclosing(self._infer(**self._arguments([work]))) as stream:
+                    while not work.cancelled:
+                        outputs = self._signature.outputs(await await_model(anext(stream)))
+                        session.respond(work, response_for(work, outputs, final=False))
+                        session.flush()
+                        await trio.lowlevel.checkpoint()
+                        while work.must_wait:
+                            await credit.park()
+        except StopAsyncIteration:
+            pass
+        except BaseException as error:
+            self.fail(session, [work], error)
+        session.respond(work, Response())
+        session.flush()
+
+    def _groups(self, works: list[Work]) -> list[list[Work]]:
+        """A model that can see parameters is never given two requests whose parameters differ."""
+        if self._signature.context is None or len(works) == 1:
+            return [works]
+        groups: dict[str, list[Work]] = {}
+        for work in works:
+            groups.setdefault(repr(sorted(_own_parameters(work).items())), []).append(work)
+        return list(groups.values())
+
+    def _arguments(self, works: list[Work]) -> dict[str, Any]:
+        arguments = self._signature.arguments(join_inputs(works))
+        if self._signature.context is not None:
+            ids = tuple(work.request.id for work in works)
+            arguments[self._signature.context] = Context(
+                _own_parameters(works[0]), ids, self.config
+            )
+        return arguments
+
+
+def _own_parameters(work: Work) -> Parameters:
+    parameters = work.request.parameters
+    return {key: value for key, value in parameters.items() if key not in _SCHEDULER_PARAMETERS}

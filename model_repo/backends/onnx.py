@@ -1,0 +1,137 @@
+"""ONNX models, on ONNX Runtime's CPU provider."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tercet.model_repo import link
+from tercet.model_repo.backends.arrays import as_text, join_inputs, split_outputs
+from tercet.model_repo.backends.base import Backend, model_dims, model_file, when_all_cancelled
+from tercet.model_repo.host.session import Session, Work
+from tercet.model_repo.parameters import whole_parameter
+from tercet.model_repo.problems import LoadError, Problem, config_error
+from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.tensors import datatype_of, format_shape, shapes_agree, to_config_type
+
+try:
+    import onnxruntime
+    from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+except ModuleNotFoundError:
+    raise LoadError(
+        Problem("ONNX Runtime is not installed", "in Tercet's checkout: pip install '.[onnx]'")
+    ) from None
+
+_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+_PARAMETERS = (
+    "intra_op_thread_count",
+    "inter_op_thread_count",
+    "execution_mode",
+    "cancel_grace_ms",
+)
+_DEFAULT_BATCH_SIZE = 4  # Triton's.
+
+
+class OnnxBackend(Backend):
+    def describe(self) -> link.Described:
+        config = self.config
+        self._session = self._open()
+        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
+        # A free first dimension need not be a batch, so it is one only where the config says so.
+        if "dynamic_batching" in config and not (config["input"] or config["max_batch_size"]):
+            config["max_batch_size"] = _DEFAULT_BATCH_SIZE
+        self._check("input", [*inputs, *self._session.get_overridable_initializers()])
+        self._check("output", outputs)
+        listed = {tensor["name"] for tensor in config["input"]}
+        config["input"] += [self._entry(node) for node in inputs if node.name not in listed]
+        config["output"] = config["output"] or [self._entry(node) for node in outputs]
+        notes = [
+            Problem(f"parameter '{name}' has no effect", field=("parameters", name))
+            for name in config["parameters"]
+            if name not in _PARAMETERS
+        ]
+        return link.Described(config, notes=notes)
+
+    def execute(self, session: Session, works: list[Work]) -> None:
+        model = self.config["name"]
+        feed = {
+            name: as_text(array, name, model) if array.dtype == object else array
+            for name, array in join_inputs(works).items()
+        }
+        names = list(dict.fromkeys(name for work in works for name in work.request.outputs))
+        options = onnxruntime.RunOptions()
+        options.log_severity_level = 4  # A terminated run is no error; real ones are raised.
+        when_all_cancelled(session, works, lambda: setattr(options, "terminate", True))
+        try:
+            arrays = self._session.run(names, feed, options)
+        except Exception as error:
+            code = Code.INVALID_ARG if isinstance(error, InvalidArgument) else Code.INTERNAL
+            raise InferenceError(f"onnx runtime error in model '{model}': {error}", code) from None
+        outputs = dict(zip(names, arrays, strict=True))
+        responses = split_outputs(works, outputs, batched=self.config["max_batch_size"] > 0)
+        for work, response in zip(works, responses, strict=True):
+            session.respond(work, response)
+
+    def _open(self) -> Any:
+        path = model_file(self.load)
+        if path.is_dir():  # Triton's layout for a model with external weights.
+            path /= "model.onnx"
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = whole_parameter(self.config, "intra_op_thread_count")
+        options.inter_op_num_threads = whole_parameter(self.config, "inter_op_thread_count")
+        if whole_parameter(self.config, "execution_mode"):
+            options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+        # Threads that spin after a run take the cores from the server and the next step.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        onnxruntime.disable_telemetry_events()
+        try:
+            return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        except Exception as error:
+            hint = "check that the file is whole, and not a Git LFS pointer"
+            raise LoadError(Problem(str(error).strip(), hint, str(path))) from None
+
+    def _check(self, kind: str, nodes: Sequence[Any]) -> None:
+        by_name = {node.name: node for node in nodes}
+        for index, tensor in enumerate(self.config[kind]):
+            name = tensor["name"]
+            if name not in by_name:
+                hint = f"the graph's {kind}s are {', '.join(by_name)}"
+                raise config_error(f"unexpected inference {kind} '{name}'", kind, index, hint=hint)
+            found = self._entry(by_name[name])
+            if tensor["data_type"] == "TYPE_INVALID":
+                tensor["data_type"] = found["data_type"]
+            if tensor["data_type"] != found["data_type"]:
+                raise config_error(
+                    f"configuration expects datatype {tensor['data_type']} for {kind} '{name}', "
+                    f"model provides {found['data_type']}",
+                    *(kind, index, "data_type"),
+                )
+            if not tensor["dims"]:
+                tensor.update(found)
+            # ONNX Runtime gives a scalar and a tensor of unknown rank the same empty shape.
+            if by_name[name].shape and not shapes_agree(model_dims(tensor), model_dims(found)):
+                raise config_error(
+                    f"tensor '{name}': the model expects dims {format_shape(model_dims(found))} "
+                    f"but the model configuration specifies {format_shape(model_dims(tensor))}",
+                    *(kind, index, "dims"),
+                    hint="with a max_batch_size above 0, dims leave out the batch dimension",
+                )
+
+    def _entry(self, node: Any) -> link.Config:
+        element = node.type.removeprefix("tensor(").removesuffix(")")
+        try:
+            datatype = datatype_of(np.dtype(_NUMPY_NAMES.get(element, element)))
+        except (TypeError, ValueError, SyntaxError):
+            raise config_error(
+                f"tensor '{node.name}' has the unsupported ONNX type {node.type}",
+                hint="list only the graph's other outputs in config.pbtxt, or export it without",
+            ) from None
+        dims = [dim if isinstance(dim, int) else -1 for dim in node.shape]
+        if self.config["max_batch_size"] and dims and dims.pop(0) != -1:
+            raise config_error(
+                f"the first dimension of '{node.name}' is fixed, so the model cannot batch",
+                "max_batch_size",
+                hint="set max_batch_size to 0, or export the graph with a free first dimension",
+            )
+        entry = {"name": node.name, "data_type": to_config_type(datatype), "dims": dims}
+        return entry if dims else entry | {"dims": [1], "reshape": {"shape": []}}

@@ -1,0 +1,193 @@
+"""Read a native model's inputs and outputs from the annotations of its `infer`."""
+
+import inspect
+import types
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, get_args, get_origin
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tercet.model_repo import link
+from tercet.model_repo.backends.arrays import Arrays, as_text
+from tercet.model_repo.backends.base import model_dims
+from tercet.model_repo.host.context import Context
+from tercet.model_repo.problems import LoadError, Problem, config_error
+from tercet.scheduler.tensors import (
+    datatype_of,
+    dtype_of,
+    format_shape,
+    from_config_type,
+    shapes_agree,
+    to_config_type,
+)
+
+_HINT = "annotate it, such as `NDArray[np.float32]`, or list it in config.pbtxt"
+_ONLY_OUTPUT = "output"
+
+
+@dataclass(frozen=True, slots=True)
+class Declared:
+    datatype: str | None = None
+    shape: tuple[int, ...] | None = None
+    is_text: bool = False
+    optional: bool = False
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any], file: str) -> None:
+        self._file = file
+        self._line = getattr(getattr(function, "__code__", None), "co_firstlineno", None)
+        self.streams = inspect.isasyncgenfunction(function)
+        if not self.streams and not inspect.iscoroutinefunction(function):
+            raise self._error("`infer` is not an async function", "write `async def infer(...)`")
+        hints = typing.get_type_hints(function, include_extras=True)
+        self.context: str | None = None
+        self._inputs: dict[str, Declared] = {}
+        self._takes_any = False
+        for name, parameter in inspect.signature(function).parameters.items():
+            if hints.get(name) is Context:
+                self.context = name
+            elif parameter.kind is parameter.VAR_KEYWORD:
+                self._takes_any = True
+            else:
+                optional = parameter.default is not parameter.empty
+                self._inputs[name] = _declared(hints.get(name), optional=optional)
+        self._returned = hints.get("return")
+        if self.streams:
+            self._returned = next(iter(get_args(self._returned)), None)
+
+    def complete(self, config: link.Config) -> list[tuple[str, str]]:
+        """Add what the config lacks. Return the tensors whose shape neither states."""
+        for index, tensor in enumerate(config["input"]):
+            if tensor["name"] not in self._inputs and not self._takes_any:
+                message = f"`infer` has no parameter '{tensor['name']}'"
+                hint = f"it takes: {', '.join(self._inputs)}; `**inputs` takes any name"
+                raise config_error(message, "input", index, hint=hint)
+        outputs = self._outputs([tensor["name"] for tensor in config["output"]])
+        any_shape = self._merge(config, "input", self._inputs)
+        any_shape += self._merge(config, "output", outputs)
+        if config.setdefault("model_transaction_policy", {}).get("decoupled") and not self.streams:
+            message = "the model is decoupled, but `infer` does not `yield`"
+            raise config_error(message, "model_transaction_policy")
+        config["model_transaction_policy"]["decoupled"] = self.streams
+        self._model = config["name"]
+        self._types = {t["name"]: from_config_type(t["data_type"]) for t in config["output"]}
+        return any_shape
+
+    def arguments(self, arrays: Arrays) -> dict[str, Any]:
+        for name, declared in self._inputs.items():
+            if declared.is_text and name in arrays:
+                arrays[name] = as_text(arrays[name], name, self._model)
+        return arrays
+
+    def outputs(self, returned: Any) -> Arrays:
+        if isinstance(returned, tuple) and hasattr(returned, "_asdict"):
+            returned = returned._asdict()
+        elif not isinstance(returned, Mapping):
+            if returned is None or len(self._types) != 1:
+                raise TypeError(
+                    f"`infer` gave a {type(returned).__name__}; expected the outputs "
+                    f"{', '.join(self._types)} as a dict, or an array if there is only one"
+                )
+            returned = dict.fromkeys(self._types, returned)
+        if unknown := returned.keys() - self._types.keys():
+            raise TypeError(f"`infer` gave the unknown output {unknown.pop()!r}")
+        return {
+            name: _converted(name, value, self._types[name]) for name, value in returned.items()
+        }
+
+    def _outputs(self, listed: list[str]) -> dict[str, Declared]:
+        returned = self._returned
+        if typing.is_typeddict(returned) or hasattr(returned, "_fields"):
+            fields = typing.get_type_hints(returned, include_extras=True)
+            return {name: _declared(hint) for name, hint in fields.items()}
+        only = _declared(returned)
+        if listed:
+            return {listed[0]: only} if len(listed) == 1 else {}
+        if only.datatype is None:
+            hint = "annotate it as an `NDArray[...]`, or a TypedDict or NamedTuple of them"
+            raise self._error("the return type of `infer` names no outputs", hint)
+        return {_ONLY_OUTPUT: only}
+
+    def _merge(
+        self, config: link.Config, kind: str, tensors: dict[str, Declared]
+    ) -> list[tuple[str, str]]:
+        listed = {tensor["name"]: index for index, tensor in enumerate(config[kind])}
+        batch = 1 if config["max_batch_size"] else 0
+        any_shape = []
+        for name, declared in tensors.items():
+            if name in listed:
+                _check(config[kind][listed[name]], declared, batch, kind, listed[name])
+            elif declared.datatype is not None:
+                entry: link.Config = {"name": name, "data_type": to_config_type(declared.datatype)}
+                if declared.shape is None:
+                    any_shape.append((kind, name))
+                    entry["dims"] = [-1]
+                elif dims := list(declared.shape[batch:]):
+                    entry["dims"] = dims
+                else:
+                    entry |= {"dims": [1], "reshape": {"shape": []}}
+                config[kind].append(entry | ({"optional": True} if declared.optional else {}))
+            else:
+                raise self._error(f"{kind} '{name}' has no data type", _HINT)
+        return any_shape
+
+    def _error(self, message: str, hint: str) -> LoadError:
+        return LoadError(Problem(message, hint, self._file, self._line))
+
+
+def _declared(hint: Any, *, optional: bool = False) -> Declared:
+    shape = None
+    wrappers = (Annotated, typing.Union, types.UnionType, typing.NotRequired, typing.Required)
+    while get_origin(hint) in wrappers:
+        parts = [part for part in get_args(hint) if part is not types.NoneType]
+        if get_origin(hint) is Annotated:
+            shape = tuple(dim for dim in parts[1:] if type(dim) is int) or None
+        hint = parts[0]
+    if get_origin(hint) not in (
+        np.ndarray,
+        NDArray,
+    ):  # Which of the two depends on NumPy's version.
+        return Declared(shape=shape, optional=optional)
+    scalar = get_args(hint)[-1]
+    scalar = get_args(scalar)[0] if get_origin(scalar) is np.dtype else scalar
+    try:
+        datatype = None if scalar is Any else datatype_of(np.dtype(scalar))
+    except TypeError:
+        datatype = None
+    return Declared(datatype, shape, scalar in (np.str_, str), optional)
+
+
+def _check(tensor: link.Config, declared: Declared, batch: int, *field: str | int) -> None:
+    name = tensor["name"]
+    if declared.datatype not in (None, from_config_type(tensor["data_type"])):
+        message = f"'{name}' is {tensor['data_type']} here, but {declared.datatype} in `infer`"
+        raise config_error(message, *field, "data_type")
+    shape = [-1] * batch + model_dims(tensor)
+    if declared.shape is not None and not shapes_agree(declared.shape, shape):
+        here, there = format_shape(shape), format_shape(declared.shape)
+        raise config_error(f"'{name}' is {here} here, but {there} in `infer`", *field, "dims")
+    if tensor.get("optional") and not declared.optional:
+        message = f"'{name}' is optional, but has no default in `infer`"
+        raise config_error(message, *field, "optional")
+
+
+def _converted(name: str, value: Any, datatype: str) -> NDArray[Any]:
+    """Floats may be rounded to the declared type. Any other change of value is an error."""
+    if datatype == "BYTES":
+        return np.asarray(value, object)
+    array, dtype = np.asarray(value), dtype_of(datatype)
+    if array.dtype == dtype:
+        return array
+    if array.dtype.kind not in "OSUTc":
+        with np.errstate(all="ignore"):
+            result = array.astype(dtype)
+        rounds = datatype.startswith(("FP", "BF"))
+        if np.array_equal(
+            *(np.isfinite(result), np.isfinite(array)) if rounds else (result, array)
+        ):
+            return result
+    raise TypeError(f"output '{name}' holds {array.dtype} values that do not fit {datatype}")

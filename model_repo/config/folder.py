@@ -1,0 +1,159 @@
+"""A model's folder: its config with Triton's defaults filled in, and the versions to serve."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tercet.model_repo.config.source import ConfigSource
+from tercet.model_repo.config.support import check_support
+from tercet.model_repo.problems import LoadError, Problem, config_error
+
+_MODEL_FILES = {"python": "model.py", "onnxruntime": "model.onnx"}
+_BACKENDS = (*_MODEL_FILES, "identity")
+_PLATFORMS = {"onnxruntime_onnx": "onnxruntime"}
+_VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
+_MAX_INSTANCES = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFolder:
+    path: Path
+    source: ConfigSource
+    config: Any  # A `ModelConfig`, which the model's own files may yet add to.
+    versions: list[int]
+    notes: list[Problem]
+
+    @property
+    def is_ensemble(self) -> bool:
+        return bool(self.config.platform == "ensemble")
+
+    def check_files(self, version: int) -> None:
+        folder = self.path / str(version)
+        if self.config.backend in _MODEL_FILES:
+            file = folder / self.config.default_model_filename
+            if not file.exists():
+                hint = "name the model's file so, or set default_model_filename in config.pbtxt"
+                raise LoadError(Problem("the file does not exist", hint, str(file)))
+
+
+def looks_like_model(path: Path) -> bool:
+    return any(
+        entry.name == "config.pbtxt"
+        or entry.name in _MODEL_FILES.values()
+        or (_VERSION.fullmatch(entry.name) and entry.is_dir())
+        for entry in path.iterdir()
+    )
+
+
+def read_folder(path: Path) -> ModelFolder:
+    """Raises `LoadError`."""
+    source = ConfigSource.read(path)
+    config = source.parse()
+    try:
+        notes = check_support(config)
+        present = [
+            int(entry.name)
+            for entry in path.iterdir()
+            if _VERSION.fullmatch(entry.name) and entry.is_dir()
+        ]
+        _fill_name(config, path.name)
+        if config.platform == "ensemble" or config.HasField("ensemble_scheduling"):
+            _check_ensemble(config)
+        else:
+            _fill_backend(config, path, present)
+            _fill_instances(config)
+        versions = _choose_versions(config, sorted(present))
+    except LoadError as error:
+        raise LoadError(source.locate(error.problem)) from None
+    return ModelFolder(path, source, config, versions, [source.locate(note) for note in notes])
+
+
+def _fill_name(config: Any, name: str) -> None:
+    if not name.isprintable():
+        raise config_error("the folder's name is not printable UTF-8 text", hint="rename it")
+    if config.name and config.name != name:
+        raise config_error(
+            f"unexpected directory name '{name}' for model '{config.name}', "
+            "directory name must equal model name",
+            "name",
+            hint="rename the folder, or remove this line",
+        )
+    config.name = name
+
+
+def _check_ensemble(config: Any) -> None:
+    if config.platform != "ensemble" or config.backend:
+        hint = 'an ensemble has `platform: "ensemble"`, and no backend'
+        message = f"ensemble scheduling cannot be set for model '{config.name}'"
+        raise config_error(message, "ensemble_scheduling", hint=hint)
+    if not config.ensemble_scheduling.step:
+        raise config_error(f"must specify 'step' for ensemble '{config.name}'", "platform")
+    for field in ("instance_group", "model_warmup"):
+        if getattr(config, field):
+            message = f"{field} can not be specified for ensemble '{config.name}'"
+            raise config_error(message, field, hint="set it on the models of its steps")
+
+
+def _fill_backend(config: Any, path: Path, versions: list[int]) -> None:
+    supported = f"the backends are {', '.join(_BACKENDS)}"
+    if not config.backend and config.platform:
+        if config.platform not in _PLATFORMS:
+            message = f"platform '{config.platform}' is not supported"
+            raise config_error(message, "platform", hint=supported)
+        config.backend = _PLATFORMS[config.platform]
+    if not config.backend:
+        for backend, file in _MODEL_FILES.items():
+            if config.default_model_filename == file or any(
+                (path / str(version) / file).exists() for version in versions
+            ):
+                config.backend = backend
+                break
+        else:
+            hint = "put a model.py or model.onnx in a folder named 1, or set `backend`"
+            raise config_error("could not determine the model's backend", hint=hint)
+    if config.backend not in _BACKENDS:
+        raise config_error(
+            f"backend '{config.backend}' is not supported", "backend", hint=supported
+        )
+    if config.backend == "onnxruntime":
+        config.platform = config.platform or "onnxruntime_onnx"
+    if not config.default_model_filename:
+        config.default_model_filename = _MODEL_FILES.get(config.backend, "")
+
+
+def _fill_instances(config: Any) -> None:
+    if not config.instance_group:
+        config.instance_group.add(name=config.name)
+    for index, group in enumerate(config.instance_group):
+        if not 0 <= group.count <= _MAX_INSTANCES:
+            message = f"count must be from 1 to {_MAX_INSTANCES}; got {group.count}"
+            raise config_error(message, "instance_group", index, "count")
+        group.name = group.name or f"{config.name}_{index}"
+        group.count = group.count or 1
+        if group.kind != group.KIND_MODEL:
+            group.kind = group.KIND_CPU
+
+
+def _choose_versions(config: Any, present: list[int]) -> list[int]:
+    policy = config.version_policy
+    if not present:
+        if config.backend in _MODEL_FILES:
+            hint = f"put {config.default_model_filename} in a folder named 1"
+            raise config_error("at least one version must be available", hint=hint)
+        # Such a model has no files, and Git does not keep an empty folder.
+        present = sorted(policy.specific.versions) or [1]
+    if policy.WhichOneof("policy_choice") is None:
+        policy.latest.num_versions = 1
+    if policy.HasField("all"):
+        return present
+    if policy.HasField("latest"):
+        chosen = present[::-1][: policy.latest.num_versions]
+    else:
+        chosen = list(policy.specific.versions)
+    if not chosen:
+        raise config_error("the version policy selects no version", "version_policy")
+    if missing := set(chosen) - set(present):
+        message = f"version {min(missing)} is specified, but has no folder"
+        raise config_error(message, "version_policy", "specific")
+    return sorted(set(chosen))

@@ -1,0 +1,138 @@
+"""A `config.pbtxt`: its message, and the line that each of its fields stands on."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from google.protobuf import text_format
+from google.protobuf.descriptor import Descriptor
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from tercet.model_repo.link import Config
+from tercet.model_repo.problems import FieldPath, LoadError, Problem
+
+_TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|[\w.+-]+|[][{}<>]""")
+
+
+@dataclass(frozen=True, slots=True)
+class ConfigSource:
+    path: Path
+    text: str | None  # None where there is no such file.
+
+    @classmethod
+    def read(cls, folder: Path) -> "ConfigSource":
+        path = folder / "config.pbtxt"
+        try:
+            return cls(path, path.read_text("utf-8-sig"))
+        except FileNotFoundError:
+            return cls(path, None)
+        except UnicodeDecodeError as error:
+            line = error.object.count(b"\n", 0, error.start) + 1
+            problem = Problem("the file is not UTF-8 text", "save it as UTF-8", str(path), line)
+            raise LoadError(problem) from None
+
+    def parse(self) -> Any:
+        try:
+            return text_format.Parse(self.text or "", ModelConfig())
+        except text_format.ParseError as error:
+            message = re.sub(r"^\d+:\d+ : ", "", str(error))
+            problem = Problem(message, _syntax_hint(message), str(self.path), error.GetLine())
+            raise LoadError(problem) from None
+
+    def locate(self, problem: Problem) -> Problem:
+        """Give a problem that names only a field the file and line of that field."""
+        if problem.file:
+            return problem
+        if self.text is None:
+            return msgspec.structs.replace(problem, file=str(self.path.parent))
+        lines: dict[FieldPath, int] = {}
+        _index(_tokens(self.text), ModelConfig.DESCRIPTOR, (), lines)
+        path = problem.field
+        while path and path not in lines:
+            path = path[:-1]
+        return msgspec.structs.replace(problem, file=str(self.path), line=lines.get(path))
+
+
+def to_json(message: Any) -> Config:
+    """As Triton has it: with defaults, and with 64-bit integers as numbers, unlike protobuf's."""
+    result: Config = {}
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if _is_map(field):
+            values = field.message_type.fields_by_name["value"]
+            result[field.name] = {
+                str(key): _json_value(values, value[key]) for key in sorted(value)
+            }
+        elif field.is_repeated:
+            result[field.name] = [_json_value(field, item) for item in value]
+        elif not field.has_presence or message.HasField(field.name):
+            result[field.name] = _json_value(field, value)
+    return result
+
+
+def _json_value(field: Any, value: Any) -> Any:
+    if field.message_type is not None:
+        return to_json(value)
+    if field.enum_type is not None and value in field.enum_type.values_by_number:
+        return field.enum_type.values_by_number[value].name
+    return value
+
+
+def _is_map(field: Any) -> bool:
+    return field.message_type is not None and field.message_type.GetOptions().map_entry
+
+
+def _tokens(text: str) -> Iterator[tuple[str, int]]:
+    for number, line in enumerate(text.split("\n"), 1):
+        yield from ((token, number) for token in _TOKEN.findall(line) if token[0] != "#")
+
+
+def _index(
+    tokens: Iterator[tuple[str, int]],
+    kind: Descriptor,
+    path: FieldPath,
+    lines: dict[FieldPath, int],
+) -> str:
+    """Note where the fields of one message stand, in text that parses. Return its `key`, if any.
+
+    Protobuf's parser keeps no positions.
+    """
+    counts: Counter[str] = Counter()
+    field: Any = None
+    key = ""
+    for token, line in tokens:
+        if token in ("}", ">"):
+            break
+        if token in ("{", "<"):
+            inner = (*path, field.name)
+            if field.is_repeated:
+                inner += (counts[field.name],)
+                counts[field.name] += 1
+                lines[inner] = line
+            if entry := _index(tokens, field.message_type, inner, lines):
+                lines[(*path, field.name, entry)] = line
+        elif token in kind.fields_by_name:
+            field = kind.fields_by_name[token]
+            lines.setdefault((*path, token), line)
+        elif field.name == "key":
+            key = token.strip("\"'")
+    return key
+
+
+def _syntax_hint(message: str) -> str:
+    pool = ModelConfig.DESCRIPTOR.file.pool
+    if found := re.search(r'Message type "(.+?)" has no field named "(.+?)"', message):
+        known = list(pool.FindMessageTypeByName(found[1]).fields_by_name)
+    elif found := re.search(r'Enum type "(.+?)" has no value named (\w+)', message):
+        known = list(pool.FindEnumTypeByName(found[1]).values_by_name)
+    else:
+        return "the file is in protobuf's text format: check this line's value, quotes and brackets"
+    spellings = {name.lower(): name for name in known}
+    if close := difflib.get_close_matches(found[2].lower(), spellings, 1, 0.7):
+        return f"did you mean {spellings[close[0]]}?"
+    return f"expected one of {', '.join(known)}"

@@ -1,0 +1,165 @@
+"""Check a complete config, and turn it into the scheduler's `ModelSpec`."""
+
+import itertools
+import math
+from collections.abc import Collection
+from typing import Any
+
+from tritonclient.grpc.model_config_pb2 import DataType
+
+from tercet.model_repo.config.source import to_json
+from tercet.model_repo.parameters import whole_parameter
+from tercet.model_repo.problems import config_error
+from tercet.scheduler.spec import Batching, ModelSpec, QueuePolicy, StepSpec, TensorSpec
+from tercet.scheduler.tensors import Shape, from_config_type
+
+MAX_INFLIGHT = 1 << 20
+
+
+def build_spec(
+    config: Any, version: int, concurrency: int = 1, any_shape: Collection[tuple[str, str]] = ()
+) -> ModelSpec:
+    """Raises `LoadError`. Fills in the config's last defaults."""
+    if config.max_batch_size < 0:
+        raise config_error("'max_batch_size' must be non-negative", "max_batch_size")
+    grace = None
+    if "cancel_grace_ms" in config.parameters:
+        if config.platform == "ensemble":
+            message = "an ensemble has no instance to free"
+            hint = "set it on the models of its steps"
+            raise config_error(message, "parameters", "cancel_grace_ms", hint=hint)
+        grace = whole_parameter(to_json(config), "cancel_grace_ms") / 1000
+    if (max_inflight := config.ensemble_scheduling.max_inflight_requests) > MAX_INFLIGHT:
+        raise config_error(
+            f"max_inflight_requests must be at most {MAX_INFLIGHT}; got {max_inflight}",
+            *("ensemble_scheduling", "max_inflight_requests"),
+            hint="leave it out for the default bound",
+        )
+    return ModelSpec(
+        name=config.name,
+        version=version,
+        platform=config.platform or config.backend,
+        inputs=_tensors(config, "input", any_shape),
+        outputs=_tensors(config, "output", any_shape),
+        max_batch_size=config.max_batch_size,
+        decoupled=config.model_transaction_policy.decoupled,
+        batching=_batching(config) if config.HasField("dynamic_batching") else None,
+        instances=sum(group.count for group in config.instance_group),
+        concurrency=concurrency,
+        cancel_grace=grace,
+        steps=tuple(itertools.starmap(_step, enumerate(config.ensemble_scheduling.step))),
+        max_inflight=max_inflight,
+        config=config,
+    )
+
+
+def datatype_of_field(tensor: Any, *field: str | int) -> str:
+    if not tensor.data_type or tensor.data_type not in DataType.values():
+        hint = "add a line such as `data_type: TYPE_FP32`"
+        raise config_error("must specify 'data_type'", *field, hint=hint)
+    return from_config_type(DataType.Name(tensor.data_type))
+
+
+def _tensors(
+    config: Any, kind: str, any_shape: Collection[tuple[str, str]]
+) -> dict[str, TensorSpec]:
+    if not config.input and not config.output:
+        hint = "list its `input` and `output` in config.pbtxt"
+        raise config_error(f"model '{config.name}' has no inputs and no outputs", hint=hint)
+    batch = (-1,) if config.max_batch_size else ()
+    tensors = {}
+    for index, tensor in enumerate(getattr(config, kind)):
+        name, dims = tensor.name, tuple(tensor.dims)
+        if not name:
+            raise config_error(f"model {kind} must specify 'name'", kind, index)
+        if name in tensors:
+            raise config_error(f"model {kind} '{name}' is listed twice", kind, index, "name")
+        datatype = datatype_of_field(tensor, kind, index)
+        if not dims:
+            hint = "for a scalar, use `dims: [1]` with `reshape: { shape: [] }`"
+            raise config_error(f"model {kind} '{name}' must specify 'dims'", kind, index, hint=hint)
+        _check_dims(dims, kind, index, "dims")
+        reshape = None
+        if tensor.HasField("reshape"):
+            reshape = tuple(tensor.reshape.shape)
+            _check_dims(reshape, kind, index, "reshape")
+            if _fixed_runs(dims) != _fixed_runs(reshape):
+                message = f"model {kind} '{name}' has different size for dims and reshape"
+                raise config_error(message, kind, index, "reshape")
+            reshape = batch + reshape
+        shape = None if (kind, name) in any_shape else batch + dims
+        tensors[name] = TensorSpec(
+            name, datatype, shape, kind == "input" and tensor.optional, reshape
+        )
+    return tensors
+
+
+def _check_dims(dims: Shape, *field: str | int) -> None:
+    if any(dim < 1 and dim != -1 for dim in dims):
+        message = "dimension must be integer >= 1, or -1 to indicate a variable-size dimension"
+        raise config_error(message, *field)
+
+
+def _fixed_runs(dims: Shape) -> list[int]:
+    """The number of elements before, between and after the free dimensions."""
+    cuts = [-1, *(index for index, dim in enumerate(dims) if dim == -1), len(dims)]
+    return [math.prod(dims[start + 1 : end]) for start, end in itertools.pairwise(cuts)]
+
+
+def _batching(config: Any) -> Batching:
+    batching, at = config.dynamic_batching, "dynamic_batching"
+    if not all(0 < size <= config.max_batch_size for size in batching.preferred_batch_size):
+        message = "dynamic batching preferred size must be positive and <= max batch size"
+        raise config_error(message, at, "preferred_batch_size")
+    levels = batching.priority_levels
+    if levels and not 1 <= batching.default_priority_level <= levels:
+        message = f"default priority level must be in range [1, {levels}]"
+        raise config_error(message, at, "default_priority_level")
+    if not all(1 <= level <= levels for level in batching.priority_queue_policy):
+        message = f"priority queue policy must have priority level in range [1, {levels}]"
+        raise config_error(message, at, "priority_queue_policy")
+    policies = {level: _policy(policy) for level, policy in batching.priority_queue_policy.items()}
+    default_policy = _policy(batching.default_queue_policy)
+    if batching.preserve_ordering:
+        if levels > 1:
+            conflict = "several priority levels"
+        elif any(policy.delay_late for policy in (default_policy, *policies.values())):
+            conflict = "the timeout action DELAY"
+        elif config.model_transaction_policy.decoupled:
+            conflict = "a decoupled model"
+        else:
+            conflict = ""
+        if conflict:
+            message = f"preserve_ordering cannot be used with {conflict}"
+            raise config_error(message, at, "preserve_ordering")
+    if config.max_batch_size and not batching.preferred_batch_size:
+        batching.preferred_batch_size.append(config.max_batch_size)
+    return Batching(
+        preferred_sizes=frozenset(batching.preferred_batch_size),
+        delay=batching.max_queue_delay_microseconds / 1e6,
+        preserve_ordering=batching.preserve_ordering,
+        priority_levels=levels,
+        default_priority=batching.default_priority_level,
+        default_policy=default_policy,
+        policies=policies,
+    )
+
+
+def _policy(policy: Any) -> QueuePolicy:
+    return QueuePolicy(
+        max_size=policy.max_queue_size,
+        timeout=policy.default_timeout_microseconds / 1e6,
+        allow_override=policy.allow_timeout_override,
+        delay_late=policy.timeout_action == policy.DELAY,
+    )
+
+
+def _step(index: int, step: Any) -> StepSpec:
+    for field in ("model_name", "input_map", "output_map"):
+        if not getattr(step, field):
+            message = f"must specify '{field}' in step {index}"
+            raise config_error(message, "ensemble_scheduling", "step", index)
+    # Zero is also what a step without `model_version` says.
+    version = step.model_version if step.model_version > 0 else None
+    inputs, outputs = sorted(step.input_map.items()), sorted(step.output_map.items())
+    return StepSpec(step.model_name, version, dict(inputs), dict(outputs))

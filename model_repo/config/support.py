@@ -1,0 +1,75 @@
+"""The fields of Triton's config that Tercet does not honour. None is passed over in silence."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tercet.model_repo.problems import FieldPath, Problem, config_error
+
+_SEE = "docs/triton.md lists what is supported"
+
+# To go on without these would change results.
+_REFUSED = {
+    ("runtime",),
+    ("sequence_batching",),
+    ("batch_input",),
+    ("batch_output",),
+    ("model_operations",),
+    ("model_repository_agents",),
+    ("input", "is_shape_tensor"),
+    ("input", "allow_ragged_batch"),
+    ("input", "is_non_linear_format_io"),
+    ("output", "is_shape_tensor"),
+    ("output", "is_non_linear_format_io"),
+    ("instance_group", "gpus"),
+    ("instance_group", "passive"),
+    ("instance_group", "secondary_devices"),
+    ("ensemble_scheduling", "step", "model_namespace"),
+}
+# These tune speed, or serve an API that Tercet refuses when it is called.
+_WITHOUT_EFFECT = {
+    ("optimization",),
+    ("cc_model_filenames",),
+    ("metric_tags",),
+    ("model_metrics",),
+    ("response_cache", "enable"),
+    ("output", "label_filename"),
+    ("instance_group", "rate_limiter"),
+    ("instance_group", "profile"),
+    ("instance_group", "host_policy"),
+}
+
+
+def check_support(config: Any) -> list[Problem]:
+    """Raise `LoadError` for a field that is refused, and return a note on each without effect."""
+    notes = []
+    for path in _set_fields(config, ()):
+        names = tuple(part for part in path if isinstance(part, str))
+        if names in _REFUSED:
+            raise config_error(f"'{'.'.join(names)}' is not supported", *path, hint=_SEE)
+        if names in _WITHOUT_EFFECT:
+            notes.append(Problem(f"'{'.'.join(names)}' has no effect", field=path))
+    for index, group in enumerate(config.instance_group):
+        if group.kind == group.KIND_GPU:
+            hint = "use KIND_CPU, or KIND_MODEL for a model that places itself on a device"
+            raise config_error(
+                "KIND_GPU is not supported", "instance_group", index, "kind", hint=hint
+            )
+    if "EXECUTION_ENV_PATH" in config.parameters:
+        raise config_error(
+            "parameter 'EXECUTION_ENV_PATH' is not supported",
+            *("parameters", "EXECUTION_ENV_PATH"),
+            hint="install the model's packages beside Tercet",
+        )
+    return notes
+
+
+def _set_fields(message: Any, path: FieldPath) -> Iterator[FieldPath]:
+    for field, value in message.ListFields():
+        yield (*path, field.name)
+        if field.message_type is None or field.message_type.GetOptions().map_entry:
+            continue
+        if field.is_repeated:
+            for index, item in enumerate(value):
+                yield from _set_fields(item, (*path, field.name, index))
+        else:
+            yield from _set_fields(value, (*path, field.name))

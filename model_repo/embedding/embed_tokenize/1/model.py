@@ -1,0 +1,39 @@
+"""Sentences to the token ids that MiniLM takes."""
+
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Padding, Tokenizer, Truncation
+
+import tercet
+
+MAX_SENTENCES = 128
+# The model is published with this limit: it reads no further into a text.
+TRUNCATION = Truncation(256)
+# The batcher joins only equal shapes, so round lengths let more requests share a run.
+PADDING = Padding(pad_to_multiple_of=8)
+
+tokenizer = Tokenizer.from_file(str(Path(__file__).with_name("tokenizer.json"))).compile()
+
+Ids = Annotated[NDArray[np.int64], -1, -1]
+
+
+class Tokens(NamedTuple):
+    input_ids: Ids
+    attention_mask: Ids
+    token_type_ids: Ids
+
+
+async def infer(text: Annotated[NDArray[np.str_], -1]) -> Tokens:
+    if not 1 <= len(text) <= MAX_SENTENCES:
+        raise tercet.InferenceError(
+            f"input 'text' must hold 1 to {MAX_SENTENCES} sentences; got {len(text)}"
+        )
+    rows = tokenizer.encode_batch(text.tolist(), padding=PADDING, truncation=TRUNCATION)
+    return Tokens(
+        np.array([row.ids for row in rows]),
+        np.array([row.attention_mask for row in rows]),
+        np.array([row.type_ids for row in rows]),
+    )

@@ -1,0 +1,91 @@
+"""A host process: load one instance of a model, and serve it until told to stop."""
+
+import faulthandler
+import os
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from tercet.model_repo import link
+from tercet.model_repo.backends.base import Backend, describe_exception, log
+from tercet.model_repo.host.session import Session
+from tercet.model_repo.logs import configure_logging
+from tercet.model_repo.problems import LoadError, Problem
+
+
+def main() -> None:
+    faulthandler.enable()
+    sys.setswitchinterval(0.001)  # A model that computes in Python holds up a cancel this long.
+    _leave_signals_to_the_server()
+    work_lane, signal_lane = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:3])
+    for lane in (work_lane, signal_lane):
+        lane.set_inheritable(False)
+    session = Session(work_lane, signal_lane)
+
+    load = session.receive()
+    assert isinstance(load, link.Load)
+    configure_logging(verbose=load.verbose)
+    log.name = f"tercet.model.{load.instance_name}"
+    try:
+        backend = _open_backend(load)
+        session.post(backend.describe())
+        initialize = session.receive()
+        assert isinstance(initialize, link.Initialize)
+        backend.initialize(initialize.config)
+    except BaseException as error:
+        session.post(link.LoadFailed(_explain(error, load)))
+        session.flush()
+        return
+    session.post(link.Ready())
+    backend.serve(session)
+    session.flush()
+    backend.finalize()
+
+
+def _leave_signals_to_the_server() -> None:
+    """A service manager signals every process, but a host must stay until the server has drained.
+
+    An empty handler, unlike SIG_IGN, is not passed on to programs that the model runs.
+    """
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, frame: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+
+def _open_backend(load: link.Load) -> Backend:
+    # Each is imported only where it is needed, to keep hosts small.
+    if load.config["backend"] == "identity":
+        from tercet.model_repo.backends.identity import IdentityBackend
+
+        return IdentityBackend(load)
+    if load.config["backend"] == "onnxruntime":
+        from tercet.model_repo.backends.onnx import OnnxBackend
+
+        return OnnxBackend(load)
+    from tercet.model_repo.backends.python import open_python_model
+
+    return open_python_model(load)
+
+
+def _explain(error: BaseException, load: link.Load) -> Problem:
+    if isinstance(error, LoadError):
+        return error.problem
+    log.error("failed to load", exc_info=error)
+    message = describe_exception(error)
+    if isinstance(error, SyntaxError):
+        return Problem(f"SyntaxError: {error.msg}", file=error.filename or "", line=error.lineno)
+    hint = ""
+    if isinstance(error, ModuleNotFoundError):
+        hint = f"install it for {sys.executable}, or put it beside the model"
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if Path(frame.filename).is_relative_to(load.folder):
+            return Problem(message, hint, frame.filename, frame.lineno)
+    return Problem(message, hint, load.folder)
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, BrokenPipeError):  # The server has gone.
+        main()

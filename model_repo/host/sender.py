@@ -1,0 +1,113 @@
+"""Triton's response sender, and what becomes of one that is dropped before its final response."""
+
+import gc
+import queue
+import threading
+
+from tercet.model_repo.host import triton_python_backend_utils as pb_utils
+from tercet.model_repo.host.session import Session, Work
+from tercet.scheduler.messages import Response
+
+_QUIET_SECONDS = 1
+_MAX_QUIET_SECONDS = 16
+
+
+class Senders:
+    """Makes a model's senders, and fails the requests whose senders were dropped.
+
+    A finalizer can run in any thread, inside any lock. So it only puts its work on a queue that is
+    safe for that, and a thread does the rest.
+    """
+
+    def __init__(self, session: Session, model: str, *, decoupled: bool) -> None:
+        self.session = session
+        self.decoupled = decoupled
+        self.dropped: queue.SimpleQueue[Work] = queue.SimpleQueue()
+        self.sent = 0
+        self._model = model
+        threading.Thread(target=self._reap, name="tercet senders", daemon=True).start()
+
+    def _reap(self) -> None:
+        patience, sent = _QUIET_SECONDS, self.sent
+        while True:
+            try:
+                work = self.dropped.get(timeout=patience)
+            except queue.Empty:
+                # A sender in a reference cycle is dropped only by the collector, which never runs
+                # in a process that has gone quiet.
+                if sent == self.sent and self.session.has_lingering_work:
+                    gc.collect()
+                    patience = min(2 * patience, _MAX_QUIET_SECONDS)
+                else:
+                    patience, sent = _QUIET_SECONDS, self.sent
+            else:
+                self.session.fail(
+                    [work],
+                    f"model '{self._model}' dropped the request without a final response: return "
+                    "one from execute, or send TRITONSERVER_RESPONSE_COMPLETE_FINAL",
+                )
+                self.session.flush()
+                del work
+
+
+class InferenceResponseSender:
+    __slots__ = ("__weakref__", "_closed", "_held", "_senders", "_work")
+
+    def __init__(self, senders: Senders, work: Work) -> None:
+        self._senders = senders
+        self._work = work
+        self._closed = False
+        self._held: Response | None = None  # A model's only response, until its FINAL flag.
+
+    def __del__(self) -> None:
+        if not self._work.closed:
+            self._senders.dropped.put(self._work)
+
+    def is_cancelled(self) -> bool:
+        return self._work.cancelled
+
+    def send(self, response: pb_utils.InferenceResponse | None = None, flags: int = 0) -> None:
+        """Waits while the reader is behind. After a cancel the response is discarded."""
+        final = flags == pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+        self._check(response, flags, final=final)
+        if response is None:
+            message = self._held or Response()
+        else:
+            only = not self._senders.decoupled
+            message = response._answering(self._work.request, final=final or only)
+            if only and not final:
+                self._held = message
+                return
+        self._closed = final
+        self._senders.sent += 1
+        self._senders.session.respond_when_room(self._work, message)
+
+    def _return(self, response: pb_utils.InferenceResponse) -> None:
+        """Send what `execute` returned, along with whatever the host reports next."""
+        self._check(response, 0, final=True)
+        self._senders.session.respond(
+            self._work, response._answering(self._work.request, final=True)
+        )
+        self._closed = True
+
+    def _check(self, response: object, flags: int, *, final: bool) -> None:
+        if response is not None and not isinstance(response, pb_utils.InferenceResponse):
+            raise TypeError(
+                f"Expected an 'InferenceResponse' object, found type '{type(response)}'"
+            )
+        if response is None and not flags:
+            raise pb_utils.TritonModelException(
+                "Inference Response object must be provided when the response flags is set to zero."
+            )
+        only = not self._senders.decoupled
+        if flags and not final:
+            problem = "Unsupported flag provided."
+        elif only and response is not None and (self._held or self._closed):
+            problem = "Non-decoupled model cannot send more than one response."
+        elif self._closed:
+            problem = "Response sender has been closed."
+        elif only and response is None and self._held is None:
+            problem = "Non-decoupled model cannot send complete final before sending a response."
+        else:
+            return
+        raise pb_utils.TritonModelException(f"Unable to send response. {problem}")

@@ -1,0 +1,224 @@
+"""The host's end of the link.
+
+The main thread reads orders and runs the model. A second thread reads signals, so a cancel arrives
+while the model blocks. The main thread reads them too, just before each start: a model that holds
+the GIL starves the second thread, and nothing may start that the server has already cancelled.
+"""
+
+import os
+import select
+import signal
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+
+from tercet.model_repo import link
+from tercet.model_repo.host.interrupts import Interrupted, in_model_code
+from tercet.scheduler.errors import Code
+from tercet.scheduler.messages import Job, Response
+
+_INTERRUPT = signal.SIGRTMIN + 3  # One that no model is likely to want.
+_INTERRUPT_RETRY_MS = 5
+_JAM_DELAY = 0.02
+
+
+class Work:
+    """A job that has started. It is released when it is closed and its batch has ended."""
+
+    cancelled = False
+    closed = False  # Its final response has been sent.
+    in_batch = True
+    on_signal: Callable[[], None] | None = None  # Called from any thread, on a cancel or credit.
+
+    def __init__(self, job: Job) -> None:
+        self.ticket = job.ticket
+        self.request = job.request
+        self.room = job.room
+        self.room_bytes = job.room_bytes
+
+    @property
+    def must_wait(self) -> bool:
+        return (self.room <= 0 or self.room_bytes <= 0) and not (self.cancelled or self.closed)
+
+
+@dataclass(slots=True)
+class Batch:
+    first_ticket: int
+    works: list[Work]
+    started_at: float
+
+
+class Session:
+    def __init__(self, work_lane: socket.socket, signal_lane: socket.socket) -> None:
+        self.work_lane = work_lane
+        self.on_interrupt: Callable[[], object] | None = None
+        self._signal_lane = signal_lane
+        self._order_reader = link.Reader[link.Order](link.Order)
+        self._signal_reader = link.Reader[link.Signal](link.Signal, 1 << 14)
+        self._orders: deque[link.Order] = deque()
+        self._outbox: deque[link.Message] = deque()
+        self._write_lock = threading.Lock()
+        self._lock = threading.RLock()  # Guards what follows, and each `Work`.
+        self._room = threading.Condition(self._lock)
+        self._works: dict[int, Work] = {}
+        self._last_begun = 0
+        self._withdrawn: set[int] = set()  # Cancelled before they began.
+        self._interrupting = False
+        signal.signal(_INTERRUPT, self._handle_interrupt)
+        threading.Thread(target=self._watch_signals, name="tercet signals", daemon=True).start()
+
+    def receive(self) -> link.Order:
+        while (order := self.poll(0)) is None:
+            pass
+        return order
+
+    def poll(self, flags: int = socket.MSG_DONTWAIT) -> link.Order | None:
+        if not self._orders:
+            self.flush()
+            self._orders.extend(self._order_reader.read(self.work_lane, flags))
+        return self._orders.popleft() if self._orders else None
+
+    def post(self, message: link.Message) -> None:
+        """Queue a report. It is written before the host next waits or runs the model."""
+        self._outbox.append(message)
+
+    def flush(self) -> None:
+        with self._write_lock:
+            if count := len(self._outbox):
+                frame = link.encode([self._outbox.popleft() for _ in range(count)])
+                self.work_lane.sendall(frame)
+
+    def begin(self, submit: link.Submit) -> Batch | None:
+        """Start the jobs that are still wanted. If there are any, the caller must `end` them."""
+        first_ticket = submit.jobs[0].ticket
+        works = []
+        with self._lock:
+            self._read_signals()
+            for job in submit.jobs:
+                if job.ticket in self._withdrawn:
+                    self._withdrawn.remove(job.ticket)
+                else:
+                    work = self._works[job.ticket] = Work(job)
+                    works.append(work)
+            self._last_begun = submit.jobs[-1].ticket
+            if not works:
+                self.post(link.Finished(first_ticket, None))
+                return None
+            self.post(link.Started([work.ticket for work in works]))
+        self.flush()
+        return Batch(first_ticket, works, time.perf_counter())
+
+    def end(self, batch: Batch) -> None:
+        seconds = time.perf_counter() - batch.started_at
+        with self._lock:
+            for work in batch.works:
+                work.in_batch = False
+                if work.closed:
+                    self._release(work)
+            self.post(link.Finished(batch.first_ticket, seconds))
+
+    def respond(self, work: Work, response: Response) -> None:
+        """Queue a response. One to work that is cancelled or closed is discarded."""
+        with self._lock:
+            if work.closed:
+                return
+            if not work.cancelled:
+                self.post(link.Responded(work.ticket, response))
+            if response.final:
+                work.closed = True
+                if not work.in_batch:
+                    self._release(work)
+            else:
+                work.room -= 1
+                work.room_bytes -= response.size
+
+    def respond_when_room(self, work: Work, response: Response) -> None:
+        """Block this thread while the reader is behind, then send."""
+        patience = _JAM_DELAY if threading.current_thread() is threading.main_thread() else None
+        while True:
+            with self._lock:
+                if response.final or self._room.wait_for(lambda: not work.must_wait, patience):
+                    self.respond(work, response)
+                    break
+                self.post(link.Jammed(work.ticket))
+                patience = None
+            self.flush()
+        self.flush()
+
+    def fail(self, works: list[Work], message: str, code: Code = Code.INTERNAL) -> None:
+        with self._lock:
+            for work in works:
+                self.respond(work, Response.failure(message, code))
+            self._room.notify_all()
+
+    def watch(self, works: list[Work], callback: Callable[[], None]) -> None:
+        """Call back now, and then on each cancel or credit for any of the works."""
+        with self._lock:
+            for work in works:
+                work.on_signal = callback
+            callback()
+
+    @property
+    def has_lingering_work(self) -> bool:
+        """Whether any work has outlived its batch."""
+        with self._lock:
+            return not all(work.in_batch for work in self._works.values())
+
+    def _release(self, work: Work) -> None:
+        work.on_signal = None
+        del self._works[work.ticket]
+        self.post(link.Released(work.ticket))
+
+    def _watch_signals(self) -> None:
+        poller = select.poll()
+        poller.register(self._signal_lane, select.POLLIN)
+        main_thread = threading.main_thread().ident
+        assert main_thread is not None
+        try:
+            while True:
+                poller.poll(_INTERRUPT_RETRY_MS if self._interrupting else None)
+                with self._lock:
+                    self._read_signals()
+                    self._interrupting &= self._all_abandoned()
+                if self._outbox:
+                    self.flush()
+                if self._interrupting:
+                    signal.pthread_kill(main_thread, _INTERRUPT)
+        except (EOFError, OSError):
+            os._exit(1)  # The server has gone.
+
+    def _read_signals(self) -> None:
+        while messages := self._signal_reader.read(self._signal_lane, socket.MSG_DONTWAIT):
+            for message in messages:
+                if isinstance(message, link.Interrupt):
+                    self._interrupting = self._all_abandoned()
+                    if self._interrupting and self.on_interrupt is not None:
+                        self.on_interrupt()
+                elif (work := self._works.get(message.ticket)) is not None:
+                    self._signal(work, message)
+                elif isinstance(message, link.Cancel) and message.ticket > self._last_begun:
+                    self._withdrawn.add(message.ticket)
+                    self.post(link.Released(message.ticket))
+
+    def _signal(self, work: Work, message: link.Cancel | link.Credit) -> None:
+        if isinstance(message, link.Cancel):
+            work.cancelled = True
+        else:
+            work.room += message.count
+            work.room_bytes += message.size
+        self._room.notify_all()
+        if work.on_signal is not None:
+            work.on_signal()
+
+    def _all_abandoned(self) -> bool:
+        works = list(self._works.values())
+        return bool(works) and all(work.cancelled or work.closed for work in works)
+
+    def _handle_interrupt(self, number: int, frame: FrameType | None) -> None:
+        if self._interrupting and self._all_abandoned() and in_model_code(frame):
+            self._interrupting = False
+            raise Interrupted

@@ -1,0 +1,90 @@
+"""Bring a new host from started to ready: describe, check, initialize, warm up."""
+
+import itertools
+import sys
+from dataclasses import dataclass
+from typing import TypeVar
+
+from google.protobuf import json_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from tercet.model_repo import link
+from tercet.model_repo.config.folder import ModelFolder
+from tercet.model_repo.config.source import to_json
+from tercet.model_repo.config.spec import build_spec
+from tercet.model_repo.config.warmup import Warmup, read_warmups
+from tercet.model_repo.problems import LoadError, Problem, config_error
+from tercet.model_repo.process import HostGone, HostProcess
+from tercet.scheduler.messages import Job
+from tercet.scheduler.spec import ModelSpec
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    spec: ModelSpec
+    notes: list[Problem]
+
+
+def plan_instances(folder: ModelFolder, version: int, *, verbose: bool) -> list[link.Load]:
+    config, path = to_json(folder.config), str(folder.path)
+    places = [(group, n) for group in config["instance_group"] for n in range(group["count"])]
+    return [
+        link.Load(
+            config=config,
+            folder=path,
+            version=version,
+            instance_name=f"{group['name']}_{number}",
+            instance_kind=group["kind"].removeprefix("KIND_"),
+            instance_index=index,
+            verbose=verbose,
+        )
+        for index, (group, number) in enumerate(places)
+    ]
+
+
+async def load_host(host: HostProcess, folder: ModelFolder, load: link.Load) -> Loaded:
+    """Raises `LoadError`, with file and line."""
+    try:
+        host.orders.post(load)
+        described = await _expect(host, link.Described)
+        try:
+            config = json_format.ParseDict(described.config, ModelConfig())
+        except json_format.ParseError as error:
+            raise config_error(f"the model completes its config wrongly: {error}") from None
+        spec = build_spec(config, load.version, described.concurrency, described.any_shape)
+        warmups = read_warmups(config, spec, folder.path)
+        host.concurrency = described.concurrency
+        host.orders.post(link.Initialize(to_json(config)))
+        await _expect(host, link.Ready)
+        await _warm_up(host, warmups)
+    except HostGone as error:
+        raise LoadError(Problem(f"while loading, {error}", file=str(folder.path))) from None
+    except LoadError as error:
+        raise LoadError(folder.source.locate(error.problem)) from None
+    return Loaded(spec, [folder.source.locate(note) for note in described.notes])
+
+
+async def _expect(host: HostProcess, kind: type[R]) -> R:
+    report = await host.receive()
+    if isinstance(report, link.LoadFailed):
+        raise LoadError(report.problem)
+    assert isinstance(report, kind)
+    return report
+
+
+async def _warm_up(host: HostProcess, warmups: list[Warmup]) -> None:
+    tickets = itertools.count(-sys.maxsize)  # They rise, and stay below the scheduler's.
+    for warmup in warmups:
+        for _ in range(warmup.count):
+            host.submit([Job(next(tickets), r, sys.maxsize, sys.maxsize) for r in warmup.batch])
+            awaited = len(warmup.batch) + 1
+            while awaited:
+                report = await host.receive()
+                if isinstance(report, link.Responded) and report.response.error is not None:
+                    message = (
+                        f"failed to run warmup sample '{warmup.name}': {report.response.error}"
+                    )
+                    raise config_error(message, *warmup.field)
+                awaited -= isinstance(report, link.Released | link.Finished)

@@ -1,0 +1,43 @@
+"""The sentence embedding pipeline: the bundled models in `embedding/`, plus downloaded weights."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+from tercet.model_repo.problems import LoadError, Problem
+
+HUB_MODEL = "Xenova/all-MiniLM-L6-v2"
+_TEMPLATE = Path(__file__).resolve().with_name("embedding")
+_FILES = {
+    "tokenizer.json": "embed_tokenize/1/tokenizer.json",
+    "onnx/model.onnx": "embed_minilm/1/model.onnx",
+}
+
+
+@contextmanager
+def embedding_repository() -> Iterator[Path]:
+    """A repository for the length of the block. The weights stay in Hugging Face's cache."""
+    for package in ("huggingface_hub", "onnxruntime", "tokenizers"):
+        if find_spec(package) is None:
+            hint = "in Tercet's checkout: pip install '.[onnx]'"
+            raise LoadError(Problem(f"the embedding pipeline needs {package}", hint))
+    downloads = {place: _download(name) for name, place in _FILES.items()}
+    with tempfile.TemporaryDirectory(prefix="tercet-") as folder:
+        root = shutil.copytree(_TEMPLATE, Path(folder, "embedding"))
+        for place, file in downloads.items():
+            (root / place).parent.mkdir(exist_ok=True)
+            (root / place).symlink_to(file)
+        yield root
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(HUB_MODEL, name)).absolute()
+    except Exception as error:  # Its errors share no base class.
+        hint = "check the network; after one download, HF_HUB_OFFLINE=1 works without it"
+        raise LoadError(Problem(f"cannot download {name} of {HUB_MODEL}: {error}", hint)) from None

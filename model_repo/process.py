@@ -1,0 +1,166 @@
+"""A host process, seen from the server: an `Instance` on the other end of a link."""
+
+import fcntl
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+
+import msgspec
+import trio
+
+from tercet.model_repo import link
+from tercet.scheduler.messages import Job
+from tercet.scheduler.seat import Seat
+
+
+class HostGone(Exception):
+    """The process has ended. The message says how."""
+
+
+class _Outbox:
+    """Writes all that was posted in one turn of the event loop as one frame."""
+
+    def __init__(self, lane: socket.socket) -> None:
+        self._lane = lane
+        self._messages: list[link.Message] = []
+        self._writer = trio.lowlevel.ParkingLot()
+
+    def post(self, message: link.Message) -> None:
+        if not self._messages:
+            self._writer.unpark_all()
+        self._messages.append(message)
+
+    async def write(self) -> None:
+        with suppress(ConnectionError):  # The reader reports it.
+            while True:
+                if not self._messages:
+                    await self._writer.park()
+                rest = memoryview(link.encode(self._messages))
+                self._messages = []
+                while rest:
+                    try:
+                        rest = rest[self._lane.send(rest) :]
+                    except BlockingIOError:
+                        await trio.lowlevel.wait_writable(self._lane)
+                del rest
+
+
+class HostProcess:
+    def __init__(self, process: trio.Process, work: socket.socket, signals: socket.socket) -> None:
+        self.concurrency = 1
+        self.terminated = False
+        self.orders = _Outbox(work)
+        self.signals = _Outbox(signals)
+        self._process = process
+        self._lane = work
+        self._reader = link.Reader[link.Report](link.Report)
+        self._reports: deque[link.Report] = deque()
+
+    def submit(self, batch: list[Job]) -> None:
+        self.orders.post(link.Submit(batch))
+
+    def cancel(self, ticket: int) -> None:
+        self.signals.post(link.Cancel(ticket))
+
+    def credit(self, ticket: int, count: int, size: int) -> None:
+        self.signals.post(link.Credit(ticket, count, size))
+
+    def interrupt(self) -> None:
+        self.signals.post(link.Interrupt())
+
+    def terminate(self) -> None:
+        self.terminated = True
+        self._process.kill()
+
+    async def receive(self) -> link.Report:
+        """Raises `HostGone` after the last report."""
+        while not self._reports:
+            await trio.lowlevel.wait_readable(self._lane)
+            try:
+                self._reports.extend(self._reader.read(self._lane))
+            except (EOFError, msgspec.DecodeError):
+                raise HostGone(await self._obituary()) from None
+        return self._reports.popleft()
+
+    async def report_to(self, seat: Seat) -> None:
+        """Runs until it raises `HostGone`."""
+        while True:
+            _relay(self._reports.popleft() if self._reports else await self.receive(), seat)
+
+    async def watch(self) -> None:
+        """End the link with the process, even if a child of the model keeps its sockets open."""
+        await self._process.wait()
+        self._lane.shutdown(socket.SHUT_RD)
+
+    async def _obituary(self) -> str:
+        with trio.move_on_after(1):  # It may be running its exit handlers.
+            await self._process.wait()
+        self._process.kill()
+        status = await self._process.wait()
+        if status >= 0:
+            return f"its process exited with status {status}"
+        return f"its process died of signal {-status} ({signal.strsignal(-status)})"
+
+
+def _relay(report: link.Report, seat: Seat) -> None:
+    if isinstance(report, link.Started):
+        seat.started(report.tickets)
+    elif isinstance(report, link.Responded):
+        seat.responded(report.ticket, report.response)
+    elif isinstance(report, link.Released):
+        seat.released(report.ticket)
+    elif isinstance(report, link.Finished):
+        seat.finished(report.first_ticket, report.seconds)
+    elif isinstance(report, link.Jammed):
+        seat.jammed(report.ticket)
+
+
+@asynccontextmanager
+async def open_host(title: str) -> AsyncIterator[HostProcess]:
+    """Start a host. Leaving the block kills it, and all that it started. `title` is for `ps`."""
+    with ExitStack() as resources:
+        work, far_work = map(resources.enter_context, socket.socketpair())
+        signals, far_signals = map(resources.enter_context, socket.socketpair())
+        work.setblocking(False)
+        signals.setblocking(False)
+        lifeline, our_end = os.pipe()
+        resources.callback(os.close, lifeline)
+        resources.callback(os.close, our_end)
+        fds = (far_work.fileno(), far_signals.fileno())
+        process = await trio.lowlevel.open_process(
+            [sys.executable, "-P", "-u", "-m", "tercet.model_repo.host", *map(str, fds), title],
+            stdin=subprocess.DEVNULL,
+            pass_fds=(*fds, lifeline),
+            start_new_session=True,  # A terminal's Ctrl-C is for the server alone.
+        )
+        try:
+            _tie(lifeline, process.pid)
+            far_work.close()
+            far_signals.close()
+            host = HostProcess(process, work, signals)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(host.orders.write)
+                nursery.start_soon(host.signals.write)
+                nursery.start_soon(host.watch)
+                yield host
+                nursery.cancel_scope.cancel()
+        finally:
+            process.kill()
+            with trio.CancelScope(shield=True):
+                await process.wait()
+
+
+def _tie(lifeline: int, group: int) -> None:
+    """Have the kernel kill the process group when our end of this pipe closes, however we die.
+
+    PR_SET_PDEATHSIG would miss the model's own children, and would fire when the thread that
+    spawned the host retires. A watching thread would wait for the model to give up the GIL.
+    """
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)

@@ -1,0 +1,141 @@
+"""Keep the instances of one version of a model running: each is a task that owns a process."""
+
+import logging
+from contextlib import AsyncExitStack, nullcontext
+
+import trio
+
+from tercet.model_repo import link
+from tercet.model_repo.config.folder import ModelFolder
+from tercet.model_repo.loading import Loaded, load_host
+from tercet.model_repo.problems import LoadError, Problem
+from tercet.model_repo.process import HostGone, HostProcess, open_host
+from tercet.scheduler.dispatcher import Dispatcher
+from tercet.scheduler.engine import Engine
+from tercet.scheduler.seat import Seat
+
+log = logging.getLogger("tercet")
+
+# Each restart waits twice as long as the one before, until an instance has lasted.
+_FIRST_BACKOFF = 0.1
+_MAX_BACKOFF = 5
+_LASTED = 10
+# At shutdown, abandoned work has this long before it is interrupted, and again before it is killed.
+_STOP_GRACE = 1
+
+
+class Supervisor:
+    def __init__(
+        self,
+        engine: Engine,
+        folder: ModelFolder,
+        loads: list[link.Load],
+        load_limiter: trio.CapacityLimiter,
+    ) -> None:
+        self._engine = engine
+        self._folder = folder
+        self._loads = loads
+        self._load_limiter = load_limiter
+        self._model: Dispatcher | None = None
+        self._loaded: list[Loaded] = []
+        self._first_problem: Problem | None = None
+        self._all_loaded = trio.Event()
+        self._attached = trio.Event()
+        self._stopping = trio.Event()
+        self._restarts: dict[trio.CancelScope, None] = {}
+
+    async def run(self, task_status: trio.TaskStatus[list[Problem]]) -> None:
+        """Starts once every instance is ready, with any notes. Before that, raises `LoadError`."""
+        async with trio.open_nursery() as nursery:
+            for load in self._loads:
+                nursery.start_soon(self._keep, load, name=load.instance_name)
+            await self._attached.wait()
+            if self._first_problem is None:
+                task_status.started(self._loaded[0].notes)
+                return
+            nursery.cancel_scope.cancel()
+        assert self._first_problem is not None
+        raise LoadError(self._first_problem)
+
+    def stop(self) -> None:
+        """Let each instance finalize and exit. To cancel `run` kills them instead."""
+        self._stopping.set()
+        for scope in self._restarts:
+            scope.cancel()
+
+    async def _keep(self, load: link.Load) -> None:
+        backoff = 0.0
+        while not self._stopping.is_set():
+            with trio.CancelScope() as restart:
+                self._restarts[restart] = None
+                await trio.sleep(backoff)
+                try:
+                    lasted = await self._live_once(load, restart)
+                except* OSError as errors:  # Such as no room for another process.
+                    lasted = False
+                    self._failed(load, Problem(f"cannot start a process: {errors.exceptions[0]}"))
+                backoff = 0 if lasted else min(_MAX_BACKOFF, max(_FIRST_BACKOFF, 2 * backoff))
+            self._restarts.pop(restart, None)
+            if self._model is None:
+                return
+
+    async def _live_once(self, load: link.Load, restart: trio.CancelScope) -> bool:
+        """Run one process to its end. Return whether that end is no reason to wait."""
+        is_first = self._model is None
+        async with AsyncExitStack() as stack:
+            # A restart does not queue behind another model's slow load.
+            async with self._load_limiter if is_first else nullcontext():
+                host = await stack.enter_async_context(open_host(load.instance_name))
+                try:
+                    loaded = await load_host(host, self._folder, load)
+                except LoadError as error:
+                    self._failed(load, error.problem)
+                    return False
+            model = await self._join(loaded) if self._model is None else self._model
+            del self._restarts[restart]
+            born = trio.current_time()
+            with model.attach(host) as seat:
+                self._attached.set()
+                ending = await self._serve(host, seat)
+        if not self._stopping.is_set():
+            model.tally.restarts += 1
+            if host.terminated:
+                ending = "it was stuck in cancelled work"
+            log.warning("replacing instance '%s': %s", load.instance_name, ending)
+        return host.terminated or trio.current_time() - born > _LASTED
+
+    async def _join(self, loaded: Loaded) -> Dispatcher:
+        self._loaded.append(loaded)
+        if len(self._loaded) == len(self._loads):
+            self._model = self._engine.add_model(loaded.spec)
+            self._all_loaded.set()
+        await self._all_loaded.wait()
+        assert self._model is not None
+        return self._model
+
+    async def _serve(self, host: HostProcess, seat: Seat) -> str:
+        ending = ""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._stop_when_asked, host, seat)
+            try:
+                await host.report_to(seat)
+            except HostGone as error:
+                ending = str(error)
+            nursery.cancel_scope.cancel()
+        return ending
+
+    async def _stop_when_asked(self, host: HostProcess, seat: Seat) -> None:
+        await self._stopping.wait()
+        host.orders.post(link.Stop())
+        for force in (host.interrupt, host.terminate):
+            await trio.sleep(_STOP_GRACE)
+            if seat.batches:
+                force()
+
+    def _failed(self, load: link.Load, problem: Problem) -> None:
+        if self._model is None:
+            self._first_problem = self._first_problem or problem
+            self._attached.set()
+        else:
+            log.error("instance '%s' could not come back: %s", load.instance_name, problem)
+            self._model.report_outage(problem.message)

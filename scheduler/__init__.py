@@ -1,0 +1,1 @@
+"""Who runs what, and when. No I/O: all of it runs under Trio's mock clock."""

@@ -1,0 +1,49 @@
+"""The dynamic batcher's decision, as a function of the line and the time."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tercet.scheduler.call import Call
+from tercet.scheduler.spec import Batching
+from tercet.scheduler.tensors import Shape
+
+
+@dataclass(frozen=True, slots=True)
+class WaitUntil:
+    time: float
+
+
+def plan(
+    line: Iterable[Call], now: float, batching: Batching, max_size: int
+) -> list[Call] | WaitUntil:
+    """Choose the next batch from the head of a line that is not empty, by Triton's rules.
+
+    The largest preferred size goes at once. So does a batch that cannot grow, because it is full
+    or the next request has other shapes. Any other waits until its oldest member's delay is over.
+    """
+    batch: list[Call] = []
+    size = preferred_count = 0
+    can_grow = True
+    for call in line:
+        if not batch:
+            shapes = _shapes(call)
+        elif size + call.batch_size > max_size or _shapes(call) != shapes:
+            can_grow = False
+            break
+        batch.append(call)
+        size += call.batch_size
+        if size in batching.preferred_sizes:
+            preferred_count = len(batch)
+
+    due = min(call.admitted_at for call in batch) + batching.delay
+    if batching.delay and due <= now:
+        return batch
+    if preferred_count:
+        return batch[:preferred_count]
+    if not can_grow or not batching.delay or size >= max(batching.preferred_sizes or [max_size]):
+        return batch
+    return WaitUntil(due)
+
+
+def _shapes(call: Call) -> dict[str, Shape]:
+    return {tensor.name: tensor.shape[1:] for tensor in call.request.inputs}

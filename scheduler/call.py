@@ -1,0 +1,213 @@
+"""One request, from admission to release.
+
+A call is first *answered*, exactly once, and then *released*, when its work has really stopped.
+A cancel answers at once, and reaches the waiting line, the instance and every child before it
+returns. So no other task can see a cancelled call that might still be submitted.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Self
+
+import trio
+
+from tercet.scheduler.errors import Code
+from tercet.scheduler.messages import Request, Response
+from tercet.scheduler.statistics import Cause, Reason
+from tercet.scheduler.validation import reshape_outputs
+
+if TYPE_CHECKING:
+    from tercet.scheduler.model import Model
+
+# How far a stream may run ahead of its reader. One oversized response always passes.
+WINDOW = 16
+WINDOW_BYTES = 4 << 20
+# What is added, once, when a stream would otherwise wait for itself: see `stalls`.
+SPILL = 65536
+SPILL_BYTES = 32 << 20
+
+_CANCELS = {
+    Cause.CLIENT_LEFT: ("Request was cancelled: its caller left", Code.CANCELLED),
+    Cause.DEADLINE: ("Deadline exceeded", Code.DEADLINE_EXCEEDED),
+    Cause.SLOW_READER: ("Request was cancelled: slow reader", Code.CANCELLED),
+    Cause.SIBLING_FAILED: ("Request was cancelled: another step failed", Code.CANCELLED),
+    Cause.SHUTDOWN: ("Server is stopping", Code.UNAVAILABLE),
+}
+
+
+class Call:
+    """The caller's handle: leaving its `with` block cancels whatever is unfinished.
+
+    Read it with `result`, or with `async for`, whose last response is the final one.
+    """
+
+    # What few calls set stands here, so that most pay nothing for it.
+    cause: Cause | None = None
+    started_at: float | None = None
+    cancelled_at: float | None = None
+    unread_since: float | None = None
+    spilled = False
+    moves = 0  # On a root: goes up whenever anything in its tree does.
+    _has_failed = False
+    _has_ended = False
+    _has_room: trio.Event | None = None
+
+    def __init__(
+        self,
+        model: Model,
+        request: Request,
+        batch_size: int,
+        *,
+        parent: Call | None = None,
+        deadline: float = math.inf,
+        window: int = WINDOW,
+    ) -> None:
+        self.model = model
+        self.request = request
+        self.batch_size = batch_size
+        self.parent = parent
+        self.children: dict[Call, None] = {}
+        self.admitted_at = trio.current_time()
+        self.deadline: float = deadline if parent is None else parent.deadline
+        self.scope = trio.CancelScope(deadline=deadline)
+        # An ensemble's steps have windows of their own, and its credit needs no round trip.
+        self.room = 1 if model.spec.steps else window
+        self.room_bytes = WINDOW_BYTES
+        self._unread = 0
+        capacity = window + SPILL + 1 if model.spec.decoupled else 1
+        self._outbox, self._inbox = trio.open_memory_channel[Response](capacity)
+
+    @property
+    def root(self) -> Call:
+        return self if self.parent is None else self.parent.root
+
+    @property
+    def full(self) -> bool:
+        """Whether the model has to wait before it sends more."""
+        return self.cause is None and (self.room <= 0 or self.room_bytes <= 0)
+
+    @property
+    def overdue(self) -> bool:
+        return self.deadline <= trio.current_time()
+
+    def tree(self) -> Iterator[Call]:
+        yield self
+        for child in self.children:
+            yield from child.tree()
+
+    # The caller's side.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.cancel(Cause.CLIENT_LEFT)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Response:
+        if self._has_ended:
+            await trio.lowlevel.checkpoint()
+            raise StopAsyncIteration
+        response = await self._inbox.receive()
+        if response.final:
+            self._has_ended = True
+        elif self.cause is None:
+            self._unread -= 1
+            self._note_backlog()
+            self._grant(1, response.size)
+        return response
+
+    async def result(self) -> Response:
+        """The one response of a model that is not decoupled. Raises `InferenceError`."""
+        response = await self._inbox.receive()
+        response.raise_error()
+        return response
+
+    def cancel(self, cause: Cause) -> None:
+        if self.cause is None:
+            message, code = _CANCELS[cause]
+            self.cancelled_at = trio.current_time()
+            for _ in range(self._inbox.statistics().current_buffer_used):
+                self._inbox.receive_nowait()
+            failure = Response.failure(f"{message} (model '{self.model.spec.name}')", code)
+            self._abandon(failure, cause, Reason.CANCELED)
+
+    # The model's side.
+
+    def respond(self, response: Response) -> None:
+        """Pass a response on, unless the call has been answered."""
+        if self.cause is not None:
+            return
+        if response.error is not None:
+            self._has_failed = True
+        elif self.model.reshapes and response.outputs:
+            response.outputs = reshape_outputs(self.model.spec, response.outputs)
+        if response.final:
+            cause = Cause.ERROR if self._has_failed else Cause.DONE
+            self._answer(response, cause, Reason.BACKEND)
+            return
+        self.room -= 1
+        self.room_bytes -= response.size
+        self._unread += 1
+        if self._unread == 1:
+            self._note_backlog()
+        self._outbox.send_nowait(response)
+
+    def fail(self, message: str, code: Code, reason: Reason = Reason.OTHER) -> None:
+        """Answer with an error, after the responses so far, and stop the work."""
+        if self.cause is None:
+            self._abandon(Response.failure(message, code), Cause.ERROR, reason)
+
+    async def wait_for_room(self) -> None:
+        while self.full:
+            self._has_room = trio.Event()
+            await self._has_room.wait()
+
+    def spill(self) -> None:
+        self.spilled = True
+        self._grant(SPILL, SPILL_BYTES)
+
+    def _grant(self, count: int, size: int) -> None:
+        self.room += count
+        self.room_bytes += size
+        self.model.credit(self, count, size)
+        if self._has_room is not None:
+            self._has_room.set()
+
+    def _note_backlog(self) -> None:
+        self.root.moves += 1
+        if self._unread and self.cause is None:
+            self.unread_since = trio.current_time()
+            self.model.stalls.watch(self)
+        else:
+            self.unread_since = None
+            self.model.stalls.forget(self)
+
+    def _abandon(self, response: Response, cause: Cause, reason: Reason) -> None:
+        self._answer(response, cause, reason)
+        self.scope.cancel()
+        self.model.withdraw(self)
+        for child in self.children:
+            child.cancel(Cause.SIBLING_FAILED if cause is Cause.ERROR else cause)
+
+    def _answer(self, response: Response, cause: Cause, reason: Reason) -> None:
+        self.cause = cause
+        if self.unread_since is not None:
+            self._note_backlog()
+        self._outbox.send_nowait(response)
+        tally = self.model.tally
+        tally.outcomes[cause] += 1
+        tally.last_answer = now = trio.current_time()
+        if cause is Cause.DONE:
+            started_at = now if self.started_at is None else self.started_at
+            tally.inferences += self.batch_size
+            tally.request_seconds += now - self.admitted_at
+            tally.queue_seconds += started_at - self.admitted_at
+            tally.compute_seconds += now - started_at
+        else:
+            tally.failures[reason] += 1
+            tally.failure_seconds += now - self.admitted_at

@@ -1,0 +1,109 @@
+"""A model made of other models, and the limits on what is in flight inside it.
+
+Each step has a channel of tokens, shared by all requests. That alone would let a fast step pile
+its large outputs up before a slow one, so requests also pass a gate, which admits only as many as
+the steps could hold between them. The rest wait outside, in their small form.
+
+No token can deadlock. A step takes one only when its inputs are complete, and an ordinary step
+gives it back whether or not its response has been read. A streaming step may hold its token for as
+long as its reader waits, so the gate never admits more requests than such a step has tokens.
+"""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import lru_cache
+
+import trio
+
+from tercet.scheduler.call import Call
+from tercet.scheduler.graph import Graph
+from tercet.scheduler.model import Model
+from tercet.scheduler.passage import Passage, Step
+from tercet.scheduler.spec import ModelSpec
+from tercet.scheduler.stalls import Stalls
+from tercet.scheduler.tokens import ByteBudget, Tokens
+
+# A step's limit where the config gives none, unless its model can run more than half of it.
+DEFAULT_INFLIGHT = 16
+DEFAULT_INFLIGHT_STREAMS = 256
+
+
+class Ensemble(Model):
+    def __init__(
+        self,
+        spec: ModelSpec,
+        stalls: Stalls,
+        tokens: Tokens,
+        budget: ByteBudget,
+        models: Sequence[Model],
+    ) -> None:
+        """`models` has one entry for each step. Raises `GraphError`."""
+        super().__init__(spec, stalls, tokens, budget)
+        self._graph = graph = Graph(spec, [model.spec for model in models])
+        self._route = lru_cache(64)(graph.route)
+        self._steps = [
+            Step(step, model, Tokens(spec.max_inflight or _default_limit(model)))
+            for step, model in zip(spec.steps, models, strict=True)
+        ]
+        limits = [step.tokens.limit for step in self._steps if step.model.spec.decoupled]
+        self._gate = Tokens(min(limits, default=sum(step.tokens.limit for step in self._steps)))
+        # The gate keeps a line of its own, because tasks would reach its channel in any order.
+        self._outside: OrderedDict[Call, trio.Event] = OrderedDict()
+        self._inside: dict[Call, Passage] = {}
+
+    @property
+    def ready(self) -> bool:
+        return all(step.model.ready for step in self._steps)
+
+    @property
+    def capacity(self) -> int:
+        return self._gate.limit
+
+    def withdraw(self, call: Call) -> None:
+        self._outside.pop(call, None)  # Once inside, its scope and its children are enough.
+
+    def credit(self, call: Call, count: int, size: int) -> None:
+        pass  # Its passage waits on the call itself.
+
+    def obstacles(self, call: Call) -> list[Call] | None:
+        if call in self._outside:
+            return list(self._inside) if self.spec.decoupled else None
+        passage = self._inside.get(call)
+        return None if passage is None or passage.waiting_for_tokens else []
+
+    def _accept(self, call: Call) -> None:
+        if self._gate.try_take():
+            self._enter(call)
+        else:
+            self._outside[call] = trio.Event()
+
+    async def _run(self, call: Call) -> None:
+        if call in self._outside:
+            await self._outside[call].wait()
+        if call in self._inside:
+            await self._inside[call].run()
+
+    async def _stop(self, call: Call) -> None:
+        if self._inside.pop(call, None) is None:
+            return
+        if self._outside:  # The token passes to the first in line.
+            first, entered = self._outside.popitem(last=False)
+            self._enter(first)
+            entered.set()
+        else:
+            self._gate.give_back()
+
+    def _enter(self, call: Call) -> None:
+        call.started_at = trio.current_time()
+        self.tally.executions += 1
+        route = self._route(call.request.outputs)
+        self._inside[call] = Passage(call, self._graph, route, self._steps)
+
+    def _tokens_held(self) -> int:
+        steps = sum(step.tokens.held for step in self._steps)
+        return super()._tokens_held() + self._gate.held + steps
+
+
+def _default_limit(model: Model) -> int:
+    least = DEFAULT_INFLIGHT_STREAMS if model.spec.decoupled else DEFAULT_INFLIGHT
+    return max(least, 2 * model.capacity)

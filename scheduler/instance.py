@@ -1,0 +1,33 @@
+"""The one protocol between the scheduler and whatever runs a model."""
+
+from typing import Protocol
+
+from tercet.scheduler.messages import Job
+
+
+class Instance(Protocol):
+    """A running copy of a model. No method blocks, and none reports before it returns.
+
+    It reports to the `Seat` that it got from `Dispatcher.attach`. For each batch, in the order of
+    submission: `started` with the members that were not cancelled, unless there are none, and
+    `finished` when the batch's slot is free. For each job: `responded` any number of times, then
+    `released` once, which may come before or after its batch has finished.
+    """
+
+    @property
+    def concurrency(self) -> int:
+        """How many batches it runs at once. With only one, it may be sent more to queue."""
+
+    def submit(self, batch: list[Job]) -> None: ...
+
+    def cancel(self, ticket: int) -> None:
+        """Tell the job's model, or release the job if it has not started."""
+
+    def credit(self, ticket: int, count: int, size: int) -> None:
+        """Add to the job's room for responses and bytes."""
+
+    def interrupt(self) -> None:
+        """Break into running work, all of which is cancelled."""
+
+    def terminate(self) -> None:
+        """Stop by force, and leave the seat."""

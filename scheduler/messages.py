@@ -1,0 +1,55 @@
+"""What callers and models say to each other. These travel over the link as they are."""
+
+import msgspec
+
+from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.tensors import Tensor
+
+Parameters = dict[str, bool | int | float | str]
+
+
+class Request(msgspec.Struct, array_like=True, gc=False):
+    inputs: list[Tensor]
+    outputs: tuple[str, ...] = ()  # A caller leaves this empty to ask for all.
+    id: str = ""
+    parameters: Parameters = {}
+
+
+class Response(msgspec.Struct, array_like=True, gc=False):
+    """One of a request's responses. A stream may end with one that is `empty`."""
+
+    outputs: list[Tensor] | None = None
+    final: bool = True
+    parameters: Parameters = {}
+    error: str | None = None
+    code: Code = Code.INTERNAL
+
+    @classmethod
+    def failure(cls, message: str, code: Code = Code.INTERNAL, *, final: bool = True) -> "Response":
+        # An exception's text may hold lone surrogates, which no protocol can carry.
+        message = message.encode(errors="backslashreplace").decode()
+        return cls(final=final, error=message, code=code)
+
+    @property
+    def empty(self) -> bool:
+        return self.outputs is None and self.error is None
+
+    @property
+    def size(self) -> int:
+        """The bytes that it counts for in a stream's window."""
+        text = len(self.error or "") + (len(str(self.parameters)) if self.parameters else 0)
+        return text + sum([len(tensor.data) for tensor in self.outputs or ()])
+
+    def raise_error(self) -> None:
+        if self.error is not None:
+            raise InferenceError(self.error, self.code)
+
+
+class Job(msgspec.Struct, array_like=True, gc=False):
+    """A request as an instance gets it. Tickets rise in the order of submission."""
+
+    ticket: int
+    request: Request
+    # The model may send a response that is not final while both are above zero.
+    room: int = 0
+    room_bytes: int = 0

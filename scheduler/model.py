@@ -1,0 +1,92 @@
+"""What every kind of model shares: each of its calls has a task, which ends at release."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from copy import deepcopy
+
+import trio
+
+from tercet.scheduler.call import Call
+from tercet.scheduler.spec import ModelSpec
+from tercet.scheduler.stalls import Stalls
+from tercet.scheduler.statistics import Cause, ModelStatistics, Tally
+from tercet.scheduler.tokens import ByteBudget, Tokens
+
+
+class Model(ABC):
+    """One version of a model, as the scheduler serves it."""
+
+    def __init__(self, spec: ModelSpec, stalls: Stalls, tokens: Tokens, budget: ByteBudget) -> None:
+        self.spec = spec
+        self.stalls = stalls
+        self.tokens = tokens  # These two bound the front door. Ensemble steps have their own.
+        self.budget = budget
+        self.tally = Tally()
+        self.live: dict[Call, None] = {}
+        self.reshapes = any(tensor.reshape is not None for tensor in spec.outputs.values())
+
+    @property
+    @abstractmethod
+    def ready(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def capacity(self) -> int:
+        """How many requests it can work on at once."""
+
+    @abstractmethod
+    def withdraw(self, call: Call) -> None:
+        """The call was answered early: start no more of its work, and tell what is running."""
+
+    @abstractmethod
+    def credit(self, call: Call, count: int, size: int) -> None:
+        """The call's window has grown by so many responses and bytes."""
+
+    @abstractmethod
+    def obstacles(self, call: Call) -> list[Call] | None:
+        """The streams that must move before this call can, or None if it needs none to."""
+
+    @abstractmethod
+    def _accept(self, call: Call) -> None:
+        """Give the call its place. This runs in arrival order, which tasks do not."""
+
+    @abstractmethod
+    async def _run(self, call: Call) -> None:
+        """Do the work. This is cancelled with the call."""
+
+    @abstractmethod
+    async def _stop(self, call: Call) -> None:
+        """Wait, whatever is cancelled, until the call's work has stopped."""
+
+    def launch(self, call: Call, nursery: trio.Nursery, on_release: Callable[[], None]) -> None:
+        self.live[call] = None
+        if call.parent is not None:
+            call.parent.children[call] = None
+        self._accept(call)
+        nursery.start_soon(self._own, call, on_release, name=self.spec.name)
+
+    def statistics(self) -> ModelStatistics:
+        pending = sum(call.started_at is None and call.cause is None for call in self.live)
+        spec, tally = self.spec, deepcopy(self.tally)
+        return ModelStatistics(
+            spec.name, spec.version, len(self.live), pending, self._tokens_held(), tally
+        )
+
+    def _tokens_held(self) -> int:
+        return self.tokens.held
+
+    async def _own(self, call: Call, on_release: Callable[[], None]) -> None:
+        try:
+            with call.scope:
+                await self._run(call)
+        finally:
+            # A call that gets here unanswered was cancelled by Trio: its deadline, or the engine.
+            if call.cause is None:
+                call.root.cancel(Cause.DEADLINE if call.overdue else Cause.SHUTDOWN)
+            await self._stop(call)
+            if call.cancelled_at is not None:
+                self.tally.observe_cancel(trio.current_time() - call.cancelled_at)
+            del self.live[call]
+            if call.parent is not None:
+                del call.parent.children[call]
+            on_release()

@@ -1,0 +1,205 @@
+"""One request's way through an ensemble: a task for each step, joined by channels.
+
+Each channel carries whole responses from one step to one reader, one at a time, so a slow reader
+slows its sources. A reader pairs the nth response of each source with the nth of the others. When
+one of its sources ends it closes them all, and what the others still send to it is dropped.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import trio
+
+from tercet.scheduler.call import WINDOW, Call
+from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.graph import CALLER, Graph, Route
+from tercet.scheduler.messages import Parameters, Request, Response
+from tercet.scheduler.model import Model
+from tercet.scheduler.spec import StepSpec
+from tercet.scheduler.statistics import Cause
+from tercet.scheduler.tensors import Shape, Tensor, shapes_agree
+from tercet.scheduler.tokens import Tokens
+from tercet.scheduler.validation import prepare
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    spec: StepSpec
+    model: Model
+    tokens: Tokens
+
+
+class Bundle(NamedTuple):
+    tensors: Mapping[str, Tensor]  # By the ensemble's names.
+    parameters: Parameters
+    lacking: str = ""  # Why a step on the way could not run, if one could not.
+
+
+class Passage:
+    def __init__(self, call: Call, graph: Graph, route: Route, steps: Sequence[Step]) -> None:
+        self.waiting_for_tokens = 0
+        self._call = call
+        self._graph = graph
+        self._route = route
+        self._steps = steps
+        self._inlets: dict[int, list[trio.MemoryReceiveChannel[Bundle]]] = {}
+        self._outlets: dict[int, list[trio.MemorySendChannel[Bundle]]] = {}
+        for reader, sources in route.sources.items():
+            for source in sources:
+                outlet, inlet = trio.open_memory_channel[Bundle](1)
+                self._outlets.setdefault(source, []).append(outlet)
+                self._inlets.setdefault(reader, []).append(inlet)
+
+    async def run(self) -> None:
+        call = self._call
+        inputs = Bundle({tensor.name: tensor for tensor in call.request.inputs}, {})
+        for outlet in self._outlets.get(CALLER, ()):
+            with outlet:
+                outlet.send_nowait(inputs)
+        async with trio.open_nursery() as self._nursery:
+            for index in self._route.steps:
+                self._nursery.start_soon(self._run_step, index, name=self._steps[index].spec.model)
+            await self._gather()
+        call.respond(Response())  # The end of a stream. Any other call has been answered.
+
+    async def _gather(self) -> None:
+        call = self._call
+        spec = call.model.spec
+        while (bundle := await self._join(CALLER)) is not None:
+            outputs = []
+            for name in call.request.outputs:
+                if name in bundle.tensors:
+                    declared = spec.outputs[name]
+                    shape = declared.shape if declared.reshape is None else declared.reshape
+                    outputs.append(_fitted(bundle.tensors[name], name, shape))
+            if not spec.decoupled:
+                if bundle.lacking and len(outputs) < len(call.request.outputs):
+                    self._fail(
+                        "unexpected deadlock, at least one output is not set while no more "
+                        f"ensemble steps can be made: {bundle.lacking}",
+                        Code.INVALID_ARG,
+                    )
+                call.respond(Response(outputs, True, bundle.parameters))
+                return
+            if outputs:
+                call.respond(Response(outputs, False, bundle.parameters))
+                await call.wait_for_room()
+
+    async def _run_step(self, index: int) -> None:
+        if index in self._graph.streamed:
+            await self._run_streamed_step(index)
+        elif (bundle := await self._join(index)) is not None:
+            await self._forward(index, await self._start(index, bundle))
+        for outlet in self._outlets.get(index, ()):
+            outlet.close()
+
+    async def _run_streamed_step(self, index: int) -> None:
+        """Start a call for each bundle, several at once, and forward the results in order."""
+        step = self._steps[index]
+        places = Tokens(1 if step.model.spec.decoupled else step.tokens.limit)
+        started, to_forward = trio.open_memory_channel[Call | Bundle](places.limit)
+
+        async def forward_all() -> None:
+            async for child in to_forward:
+                await self._forward(index, child)
+                del child  # Its tensors would stay until the next came.
+                places.give_back()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(forward_all)
+            with started:
+                await places.take()
+                while (bundle := await self._join(index)) is not None:
+                    started.send_nowait(await self._start(index, bundle))
+                    await places.take()
+
+    async def _join(self, reader: int) -> Bundle | None:
+        inlets = self._inlets[reader]
+        try:
+            bundles = [await inlet.receive() for inlet in inlets]
+        except trio.EndOfChannel:
+            for inlet in inlets:
+                inlet.close()
+            return None
+        if len(bundles) == 1:
+            return bundles[0]
+        return Bundle(
+            {name: tensor for bundle in bundles for name, tensor in bundle.tensors.items()},
+            {name: value for bundle in bundles for name, value in bundle.parameters.items()},
+            next((bundle.lacking for bundle in bundles if bundle.lacking), ""),
+        )
+
+    async def _start(self, index: int, bundle: Bundle) -> Call | Bundle:
+        """Call the step's model. If it is not called, return the bundle to send in its place."""
+        call, step = self._call, self._steps[index]
+        inputs = []
+        for name, source in step.spec.inputs.items():
+            declared = step.model.spec.inputs[name]
+            if source in bundle.tensors:
+                inputs.append(_fitted(bundle.tensors[source], name, declared.shape))
+            elif not declared.optional:
+                return Bundle(
+                    {}, {}, bundle.lacking or f"step '{step.spec.model}' lacks '{source}'"
+                )
+        request = Request(
+            inputs, tuple(step.spec.outputs), call.request.id, call.request.parameters
+        )
+        try:
+            request, batch_size = prepare(step.model.spec, request)
+        except InferenceError as error:
+            self._fail(error.message, error.code)
+            return Bundle({}, {})
+
+        self.waiting_for_tokens += 1
+        await step.tokens.take()
+        self.waiting_for_tokens -= 1
+        if call.overdue:
+            call.root.cancel(Cause.DEADLINE)
+        if call.cause is not None:  # It came since this task was woken.
+            step.tokens.give_back()
+            return Bundle({}, {})
+        window = max(1, min(WINDOW, step.tokens.limit // 2))
+        child = Call(step.model, request, batch_size, parent=call, window=window)
+        step.model.launch(child, self._nursery, step.tokens.give_back)
+        return child
+
+    async def _forward(self, index: int, child: Call | Bundle) -> None:
+        outlets = self._outlets.get(index, ())
+        if isinstance(child, Bundle):
+            await _send(outlets, child)
+            return
+        names = self._steps[index].spec.outputs
+        while True:
+            response = await anext(child)
+            if response.error is not None:
+                self._fail(response.error, response.code)
+            elif response.outputs is not None:
+                tensors = {names[tensor.name]: tensor for tensor in response.outputs}
+                await _send(outlets, Bundle(tensors, response.parameters))
+            if response.final:
+                return
+
+    def _fail(self, message: str, code: Code) -> None:
+        self._call.fail(f"in ensemble '{self._call.model.spec.name}', {message}", code)
+
+
+async def _send(outlets: Iterable[trio.MemorySendChannel[Bundle]], bundle: Bundle) -> None:
+    for outlet in outlets:
+        with suppress(trio.BrokenResourceError):  # This reader has finished.
+            try:
+                outlet.send_nowait(bundle)
+            except trio.WouldBlock:
+                await outlet.send(bundle)
+
+
+def _fitted(tensor: Tensor, name: str, declared: Shape | None) -> Tensor:
+    """Rename a tensor, adding or dropping a batch dimension of one where that makes it fit."""
+    shape = tensor.shape
+    if declared is not None and len(shape) != len(declared):
+        if shapes_agree(declared, (1, *shape)):
+            shape = (1, *shape)
+        elif shape[:1] == (1,) and shapes_agree(declared, shape[1:]):
+            shape = shape[1:]
+    return tensor.viewed(name, shape)

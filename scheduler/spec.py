@@ -1,0 +1,73 @@
+"""All that the scheduler knows of a model: plain, checked values, free of any config format."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tercet.scheduler.tensors import Shape, shapes_agree
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    name: str
+    datatype: str
+    shape: Shape | None  # As callers see it, batch dimension included. None allows any.
+    optional: bool = False
+    reshape: Shape | None = None  # As the model sees it, where that differs.
+
+    @property
+    def published_shape(self) -> Shape:
+        return (-1,) if self.shape is None else self.shape
+
+    def allows(self, shape: Shape) -> bool:
+        return self.shape is None or shapes_agree(self.shape, shape)
+
+
+@dataclass(frozen=True, slots=True)
+class QueuePolicy:
+    max_size: int = 0  # Zero is no limit but the server's own.
+    timeout: float = 0
+    allow_override: bool = False
+    delay_late: bool = False  # Past the timeout, go behind the others instead of failing.
+
+
+@dataclass(frozen=True, slots=True)
+class Batching:
+    preferred_sizes: frozenset[int] = frozenset()
+    delay: float = 0
+    preserve_ordering: bool = False
+    priority_levels: int = 0
+    default_priority: int = 0
+    default_policy: QueuePolicy = QueuePolicy()
+    policies: Mapping[int, QueuePolicy] = field(default_factory=dict)
+
+    def level(self, priority: int) -> int:
+        return priority if 0 < priority <= self.priority_levels else self.default_priority
+
+    def policy(self, level: int) -> QueuePolicy:
+        return self.policies.get(level, self.default_policy)
+
+
+@dataclass(frozen=True, slots=True)
+class StepSpec:
+    model: str
+    version: int | None
+    inputs: Mapping[str, str]  # The model's name for a tensor, to the ensemble's.
+    outputs: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSpec:
+    name: str
+    version: int
+    inputs: Mapping[str, TensorSpec]
+    outputs: Mapping[str, TensorSpec]
+    platform: str = ""
+    max_batch_size: int = 0
+    decoupled: bool = False
+    batching: Batching | None = None
+    instances: int = 1
+    concurrency: int = 1  # Batches that each instance runs at once.
+    cancel_grace: float | None = None
+    steps: tuple[StepSpec, ...] = ()
+    max_inflight: int = 0
+    config: object = field(default=None, compare=False)  # For front ends to publish.

@@ -1,0 +1,72 @@
+"""What the engine counts. Metrics and tests read the same frozen snapshots."""
+
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+CANCEL_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+class Cause(StrEnum):
+    """Why a request was answered. The first cause wins."""
+
+    DONE = "done"
+    ERROR = "error"
+    CLIENT_LEFT = "client_left"
+    DEADLINE = "deadline"
+    SLOW_READER = "slow_reader"
+    SIBLING_FAILED = "sibling_failed"
+    SHUTDOWN = "shutdown"
+
+
+class Reason(StrEnum):
+    """Triton's classes of failure, in its spelling."""
+
+    REJECTED = "REJECTED"
+    CANCELED = "CANCELED"
+    BACKEND = "BACKEND"
+    OTHER = "OTHER"
+
+
+@dataclass(slots=True)
+class Tally:
+    """Running totals for one version of a model. Durations are sums of seconds."""
+
+    outcomes: Counter[Cause] = field(default_factory=Counter)
+    failures: Counter[Reason] = field(default_factory=Counter)
+    failure_seconds: float = 0
+    inferences: int = 0
+    executions: int = 0
+    restarts: int = 0
+    last_answer: float | None = None  # On Trio's clock.
+    # These three count requests that succeeded, as Triton's do.
+    request_seconds: float = 0
+    queue_seconds: float = 0
+    compute_seconds: float = 0
+    # From cancel to release: a count for each of CANCEL_BUCKETS, then one for the rest.
+    cancel_counts: list[int] = field(default_factory=lambda: [0] * (len(CANCEL_BUCKETS) + 1))
+    cancel_seconds: float = 0
+
+    def observe_cancel(self, seconds: float) -> None:
+        self.cancel_counts[bisect_left(CANCEL_BUCKETS, seconds)] += 1
+        self.cancel_seconds += seconds
+
+
+@dataclass(frozen=True, slots=True)
+class ModelStatistics:
+    name: str
+    version: int
+    live: int  # Admitted and not yet released.
+    pending: int  # Not yet started, nor answered.
+    tokens_held: int
+    tally: Tally  # A copy.
+
+
+@dataclass(frozen=True, slots=True)
+class EngineStatistics:
+    models: tuple[ModelStatistics, ...]
+
+    @property
+    def live(self) -> int:
+        return sum(model.live for model in self.models)

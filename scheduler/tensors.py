@@ -1,0 +1,131 @@
+"""Tensors as raw buffers in Triton's layout, and their conversion to and from NumPy.
+
+The scheduler never looks inside a tensor, so a request carries bytes from the socket to the model.
+"""
+
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+Shape = tuple[int, ...]
+
+# The protocol's name for each type, and NumPy's, in the order of Triton's `DataType` enum.
+_DTYPES = {
+    "BOOL": "bool",
+    "UINT8": "uint8",
+    "UINT16": "uint16",
+    "UINT32": "uint32",
+    "UINT64": "uint64",
+    "INT8": "int8",
+    "INT16": "int16",
+    "INT32": "int32",
+    "INT64": "int64",
+    "FP16": "float16",
+    "FP32": "float32",
+    "FP64": "float64",
+    "BYTES": "object",
+    "BF16": "bfloat16",
+}
+DATATYPES = tuple(_DTYPES)
+ITEM_SIZES = {
+    datatype: 2 if datatype == "BF16" else np.dtype(name).itemsize
+    for datatype, name in _DTYPES.items()
+    if datatype != "BYTES"
+}
+_BY_DTYPE = {np.dtype(name): datatype for datatype, name in _DTYPES.items() if datatype != "BF16"}
+_LENGTH = struct.Struct("<I")
+
+
+class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Row-major and little-endian. Each BYTES element follows its length, in four bytes."""
+
+    name: str
+    datatype: str
+    shape: Shape
+    data: bytes
+
+    @classmethod
+    def from_numpy(cls, name: str, array: NDArray[Any]) -> "Tensor":
+        datatype = datatype_of(array.dtype)
+        if datatype == "BYTES":
+            data = pack_strings(map(_as_bytes, array.ravel().tolist()))
+        else:
+            data = (array if array.dtype.isnative else array.byteswap()).tobytes()
+        return cls(name, datatype, array.shape, data)
+
+    def to_numpy(self) -> NDArray[Any]:
+        """A writable copy. A BYTES tensor becomes an array of `bytes` objects."""
+        if self.datatype == "BYTES":
+            return np.array(list(unpack_strings(self.data)), object).reshape(self.shape)
+        return np.ndarray(self.shape, dtype_of(self.datatype), bytearray(self.data))
+
+    def viewed(self, name: str, shape: Shape) -> "Tensor":
+        return Tensor(name, self.datatype, shape, self.data)
+
+
+def dtype_of(datatype: str) -> np.dtype[Any]:
+    if datatype == "BF16":
+        import ml_dtypes  # Most hosts never need it.
+
+        dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return dtype
+    return np.dtype(_DTYPES[datatype])
+
+
+def datatype_of(dtype: np.dtype[Any]) -> str:
+    if datatype := _BY_DTYPE.get(dtype if dtype.isnative else dtype.newbyteorder()):
+        return datatype
+    if dtype.kind in "SUT":
+        return "BYTES"
+    if dtype.name == "bfloat16":
+        return "BF16"
+    raise TypeError(f"NumPy dtype is not supported: {dtype}")
+
+
+def from_config_type(config_type: str) -> str:
+    """`TYPE_FP32` as a model's config spells it is `FP32` on the wire."""
+    return "BYTES" if config_type == "TYPE_STRING" else config_type.removeprefix("TYPE_")
+
+
+def to_config_type(datatype: str) -> str:
+    return "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"
+
+
+def pack_strings(strings: Iterable[bytes]) -> bytes:
+    return b"".join([_LENGTH.pack(len(string)) + string for string in strings])
+
+
+def unpack_strings(data: bytes) -> Iterator[bytes]:
+    end = 0
+    while end < len(data):
+        start = end + _LENGTH.size
+        if start > len(data):
+            raise ValueError("incomplete string length indicator")
+        end = start + _LENGTH.unpack_from(data, end)[0]
+        if end > len(data):
+            raise ValueError(
+                f"expecting string of length {end - start} "
+                f"but only {len(data) - start} bytes available"
+            )
+        yield data[start:end]
+
+
+def format_shape(shape: Sequence[int]) -> str:
+    return f"[{','.join(map(str, shape))}]"
+
+
+def shapes_agree(one: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether the shapes are equal, where -1 on either side stands for any size."""
+    return one == other or (
+        len(one) == len(other)
+        and all(a == b or a == -1 or b == -1 for a, b in zip(one, other, strict=True))
+    )
+
+
+def _as_bytes(value: object) -> bytes:
+    # Triton sends any other object as its `str`.
+    return value if isinstance(value, bytes) else str(value).encode()

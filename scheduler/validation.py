@@ -1,0 +1,163 @@
+"""Check a request against its model. Errors start with Triton's words, which clients match on."""
+
+import math
+from collections.abc import Iterable
+
+from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.messages import Parameters, Request
+from tercet.scheduler.spec import ModelSpec, TensorSpec
+from tercet.scheduler.tensors import ITEM_SIZES, Shape, Tensor, format_shape, unpack_strings
+
+MAX_RANK = 32
+_MAX_ELEMENTS = 2**56  # NumPy refuses a larger shape even when another dimension is zero.
+_UNSIGNED = ("priority", "timeout")
+_TRITON_PARAMETERS = ("triton_enable_empty_final_response",)
+
+
+def prepare(spec: ModelSpec, request: Request) -> tuple[Request, int]:
+    """The request as the model will see it, and its batch size. Raises `InferenceError`."""
+    for name in request.outputs:
+        if name not in spec.outputs:
+            raise InferenceError(f"unexpected inference output '{name}' for model '{spec.name}'")
+    if request.parameters:
+        _check_parameters(spec, request.parameters)
+    given = {tensor.name: input_spec(spec, tensor.name) for tensor in request.inputs}
+    try:
+        if not len(given) == len(request.inputs) == len(spec.inputs):
+            _check_names(spec, [tensor.name for tensor in request.inputs])
+        batch_size = _batch_size(spec, request.inputs) if spec.max_batch_size else 1
+        inputs = [_checked(spec, given[tensor.name], tensor) for tensor in request.inputs]
+    except ValueError as error:
+        raise InferenceError(f"[request id: {request.id or '<id_unknown>'}] {error}") from None
+    outputs = request.outputs or tuple(spec.outputs)
+    return Request(inputs, outputs, request.id, request.parameters), batch_size
+
+
+def input_spec(spec: ModelSpec, name: str) -> TensorSpec:
+    if name not in spec.inputs:
+        raise InferenceError(
+            f"unexpected inference input '{name}' for model '{spec.name}'; "
+            f"its inputs are {_listed(spec.inputs)}"
+        )
+    return spec.inputs[name]
+
+
+def reshape_outputs(spec: ModelSpec, outputs: list[Tensor]) -> list[Tensor]:
+    return [_reshaped(t, spec.outputs[t.name].reshape, spec.outputs[t.name].shape) for t in outputs]
+
+
+def _reshaped(tensor: Tensor, source: Shape | None, target: Shape | None) -> Tensor:
+    """Apply a config's `reshape`: the sizes at the source's -1s fill the target's, in order."""
+    if source is None or target is None or len(source) != len(tensor.shape):
+        return tensor
+    free = (size for size, dim in zip(tensor.shape, source, strict=True) if dim == -1)
+    shape = tuple([next(free) if dim == -1 else dim for dim in target])
+    if math.prod(shape) != math.prod(tensor.shape):
+        return tensor  # An output that ignores its config is passed on as it is, as in Triton.
+    return tensor.viewed(tensor.name, shape)
+
+
+def _check_parameters(spec: ModelSpec, parameters: Parameters) -> None:
+    for name, value in parameters.items():
+        if name in _UNSIGNED and not (type(value) is int and value >= 0):
+            expected = "an integer, zero or more"
+        elif name == "deadline_ms" and (isinstance(value, bool | str) or not value >= 0):
+            expected = "a number of milliseconds, zero or more"
+        elif name.startswith("triton_") and name not in _TRITON_PARAMETERS:
+            raise InferenceError(
+                "parameter keys starting with 'triton_' are reserved for Triton usage and should "
+                f"not be specified. Got '{name}' for model '{spec.name}'"
+            )
+        else:
+            continue
+        raise InferenceError(
+            f"parameter '{name}' for model '{spec.name}' must be {expected}; got {value!r}"
+        )
+
+
+def _check_names(spec: ModelSpec, names: list[str]) -> None:
+    for name in spec.inputs:
+        if names.count(name) > 1:
+            raise ValueError(f"input '{name}' already exists in request for model '{spec.name}'")
+    required = [name for name, tensor in spec.inputs.items() if not tensor.optional]
+    if missing := [name for name in required if name not in names]:
+        expected = f"{len(required)} inputs"
+        if len(required) < len(spec.inputs):
+            expected = f"number of inputs between {len(required)} and {len(spec.inputs)}"
+        raise ValueError(
+            f"expected {expected} but got {len(names)} inputs for model '{spec.name}'. "
+            f"Got input(s) {_listed(names)}, but missing required input(s) {_listed(missing)}. "
+            "Please provide all required input(s)."
+        )
+
+
+def _batch_size(spec: ModelSpec, inputs: list[Tensor]) -> int:
+    for tensor in inputs:
+        if not tensor.shape:
+            raise ValueError(
+                f"input '{tensor.name}' has no shape but model requires batch dimension "
+                f"for '{spec.name}'"
+            )
+        if tensor.shape[0] != inputs[0].shape[0]:
+            raise ValueError(
+                f"input '{tensor.name}' batch size does not match other inputs for '{spec.name}'"
+            )
+    size = inputs[0].shape[0] if inputs else 1
+    if not 1 <= size <= spec.max_batch_size:
+        bound = f"<= {spec.max_batch_size}" if size > 0 else ">= 1"
+        raise ValueError(
+            f"inference request batch-size must be {bound} for '{spec.name}'; "
+            f"input '{inputs[0].name}' has shape {format_shape(inputs[0].shape)}"
+        )
+    return size
+
+
+def _checked(spec: ModelSpec, expected: TensorSpec, tensor: Tensor) -> Tensor:
+    name, shape = tensor.name, tensor.shape
+    if tensor.datatype != expected.datatype:
+        raise ValueError(
+            f"inference input '{name}' data-type is '{tensor.datatype}', "
+            f"but model '{spec.name}' expects '{expected.datatype}'"
+        )
+    if shape != expected.shape and not (_is_possible(shape) and expected.allows(shape)):
+        note = " The first dimension is the batch size." if spec.max_batch_size else ""
+        raise ValueError(
+            f"unexpected shape for input '{name}' for model '{spec.name}'. Expected "
+            f"{format_shape(expected.published_shape)}, got {format_shape(shape)}.{note}"
+        )
+    count = math.prod(shape)
+    if tensor.datatype == "BYTES":
+        _check_strings(spec, tensor, count)
+    elif len(tensor.data) != (size := count * ITEM_SIZES[tensor.datatype]):
+        raise ValueError(
+            f"input byte size mismatch for input '{name}' for model '{spec.name}'. "
+            f"Expected {size}, got {len(tensor.data)}"
+        )
+    return _reshaped(tensor, expected.shape, expected.reshape)
+
+
+def _is_possible(shape: Shape) -> bool:
+    return (
+        len(shape) <= MAX_RANK
+        and min(shape, default=0) >= 0
+        and math.prod(filter(None, shape)) <= _MAX_ELEMENTS
+    )
+
+
+def _check_strings(spec: ModelSpec, tensor: Tensor, count: int) -> None:
+    where = f"inference input '{tensor.name}' for model '{spec.name}'"
+    found = 0
+    try:
+        for _ in unpack_strings(tensor.data):
+            found += 1
+            if found > count:
+                break
+    except ValueError as error:
+        raise ValueError(f"incomplete string data for {where}, {error}") from None
+    if found != count:
+        got = found if found < count else "more"
+        raise ValueError(f"expected {count} string elements for {where}, got {got}")
+
+
+def _listed(names: Iterable[str]) -> str:
+    return "[" + ",".join(f"'{name}'" for name in names) + "]"

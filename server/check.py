@@ -1,0 +1,16 @@
+"""`tercet check`: load a repository just as `serve` would, and open no port."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tercet.model_repo.repository import open_repository
+from tercet.scheduler.engine import open_engine
+from tercet.server.report import print_report
+
+
+async def check(roots: Sequence[Path]) -> int:
+    """Return the exit status. Raises `LoadError`, perhaps in a group."""
+    async with open_engine() as engine, open_repository(engine) as repository:
+        await repository.load(roots)
+        print_report(repository, stderr=False)
+    return int(not repository.states or any(state.problem for state in repository.states))

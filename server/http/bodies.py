@@ -1,0 +1,60 @@
+"""The limits on request bodies, the same on both lanes."""
+
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from tercet.scheduler.tokens import ByteBudget
+from tercet.server import compression
+from tercet.server.http.replies import HttpError
+
+MAX_HEAD_SIZE = 64 << 10
+READ_TIMEOUT = 60  # For the next piece of a request that has begun.
+IDLE_TIMEOUT = 600  # For the next request.
+
+
+class Bodies:
+    def __init__(self, max_size: int) -> None:
+        self._max_size = max_size
+        self._arriving = ByteBudget(max(4 * max_size, 256 << 20))
+
+    def check_size(self, size: int, what: str = "request body") -> None:
+        if size > self._max_size:
+            raise HttpError(
+                f"{what} exceeds the maximum allowed input size of {self._max_size} bytes. "
+                "Use --http-max-input-size to increase the limit.",
+                413,
+            )
+
+    async def read(self, next_piece: Callable[[], Awaitable[bytes | None]]) -> bytes:
+        """Gather pieces until one is None. Raises `HttpError`."""
+        pieces, size = bytearray(), 0
+        try:
+            while True:
+                with trio.move_on_after(READ_TIMEOUT) as timeout:
+                    piece = await next_piece()
+                if timeout.cancelled_caught:
+                    raise HttpError(f"the request body stalled for {READ_TIMEOUT} seconds", 408)
+                if piece is None:
+                    return bytes(pieces)
+                self.check_size(size + len(piece))
+                if not self._arriving.try_take(len(piece), own=size):
+                    limit = self._arriving.limit
+                    raise HttpError(f"over {limit} bytes of bodies are arriving: try again", 503)
+                size += len(piece)
+                pieces += piece
+        finally:
+            self._arriving.give_back(size)
+
+    def decoded(self, body: bytes, content_encoding: bytes) -> bytes:
+        encoding = content_encoding.decode("latin-1").strip().lower()
+        if encoding in ("", "identity"):
+            return body
+        if encoding not in compression.ENCODINGS:
+            raise HttpError(f"Unsupported compression type {encoding!r}: use gzip or deflate", 415)
+        try:
+            body = compression.decompress(body, encoding, self._max_size)
+        except ValueError as error:
+            raise HttpError(f"the request body is not valid {encoding}: {error}", 400) from None
+        self.check_size(len(body), "decompressed request body")
+        return body

@@ -1,0 +1,158 @@
+"""Plain inferences and health probes, answered without Hypercorn and Quart.
+
+Those two cost about a millisecond a request. This lane takes only what is simple, and at the first
+request that is not, it returns the connection with that request unread.
+"""
+
+import math
+import re
+from http import HTTPStatus
+
+import httptools
+import trio
+
+from tercet.scheduler.errors import InferenceError
+from tercet.server.http.bodies import IDLE_TIMEOUT, MAX_HEAD_SIZE, READ_TIMEOUT, Bodies
+from tercet.server.http.inference import Inference
+from tercet.server.http.replies import Headers, HttpError, Reply, error_reply, health_reply
+from tercet.server.metadata import Metadata
+from tercet.server.net.connection import Connection
+
+_INFER = re.compile(rb"/v2/models/([\w.+@=:,~-]+)(?:/versions/(\d{1,18}))?/infer")
+_PROBES = (b"/v2/health/live", b"/v2/health/ready")
+_NOT_SIMPLE = frozenset([b"expect", b"transfer-encoding", b"upgrade"])
+_HEAD_END = re.compile(rb"\n\r?\n")
+_STATUS_LINES = {
+    status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus
+}
+
+
+class _Head:
+    """What httptools finds in a request's head."""
+
+    def __init__(self) -> None:
+        self.url = b""
+        self.headers: dict[bytes, bytes] = {}
+        self.keep_alive = True
+
+    def on_url(self, url: bytes) -> None:
+        self.url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.lower()] = value
+
+
+def match_inference(url: bytes, headers: Headers) -> re.Match[bytes] | None:
+    """For an HTTP/1.1 POST: its model and version, if the lane takes it."""
+    if b"content-length" in headers and b"host" in headers and _NOT_SIMPLE.isdisjoint(headers):
+        return _INFER.fullmatch(url)
+    return None
+
+
+def serialize(reply: Reply, *, close: bool) -> bytes:
+    fields = "".join([f"{name}: {value}\r\n" for name, value in reply.headers])
+    last = "Connection: close\r\n" if close else ""
+    head = f"{_STATUS_LINES[reply.status]}{fields}Content-Length: {len(reply.body)}\r\n{last}\r\n"
+    return head.encode() + reply.body
+
+
+class FastLane:
+    def __init__(self, inference: Inference, metadata: Metadata, bodies: Bodies) -> None:
+        self._inference = inference
+        self._metadata = metadata
+        self._bodies = bodies
+
+    async def serve(self, connection: Connection) -> bool:
+        """Return True to hand the connection on, and False to close it."""
+        while (end := await self._read_head(connection)) is not None:
+            if (outcome := await self._exchange(connection, end)) is not None:
+                return outcome
+        return bool(connection.unread)
+
+    async def _read_head(self, connection: Connection) -> int | None:
+        """Leave a request at the start of `unread`, and return where its head ends."""
+        scope, data = connection.scope, connection.unread
+        if data:
+            await trio.lowlevel.checkpoint()  # A long pipeline must not hold the event loop.
+        elif not self._metadata.draining or connection.has_input():
+            connection.idle = True
+            scope.relative_deadline = IDLE_TIMEOUT
+            data = await connection.receive_some()
+            connection.idle = False
+        connection.unread, searched = b"", 0
+        while not (found := _HEAD_END.search(data, searched, MAX_HEAD_SIZE)):
+            if len(data) >= MAX_HEAD_SIZE or not data.startswith((b"POST /", b"GET /")):
+                break
+            if not searched:
+                scope.relative_deadline = READ_TIMEOUT
+            if not (more := await connection.receive_some()):
+                return None
+            searched = len(data) - 2
+            data += more
+        scope.deadline = math.inf
+        connection.unread = data
+        return found.end() if found else None
+
+    async def _exchange(self, connection: Connection, end: int) -> bool | None:
+        """Answer one request. Return what `serve` should, or None to go on."""
+        data = connection.unread
+        if (head := _parse(data[:end])) is None:
+            return True
+        headers, close = head.headers, not head.keep_alive
+        if data.startswith(b"POST ") and (match := match_inference(head.url, headers)):
+            version = None if match[2] is None else int(match[2])
+            try:
+                body = await self._read_body(connection, end, int(headers[b"content-length"]))
+            except HttpError as error:
+                reply, close = error_reply(error), True
+            else:
+                try:
+                    reply = await self._inference.infer(match[1].decode(), version, headers, body)
+                except InferenceError as error:
+                    reply = error_reply(error)
+        elif data.startswith(b"GET ") and _is_probe(head):
+            connection.unread = data[end:]
+            reply = health_reply(healthy=head.url == _PROBES[0] or self._metadata.is_ready())
+        else:
+            return True
+        close = close or self._metadata.draining
+        await connection.send_now(serialize(reply, close=close))
+        return False if close else None
+
+    async def _read_body(self, connection: Connection, start: int, length: int) -> bytes:
+        self._bodies.check_size(length)
+        data = connection.unread
+        if len(data) >= start + length:
+            connection.unread = data[start + length :]
+            return data[start : start + length]
+        connection.unread = data[start:]
+
+        async def next_piece() -> bytes | None:
+            nonlocal length
+            if not length:
+                return None
+            if not (piece := await connection.receive_some(min(length, 1 << 20))):
+                raise trio.BrokenResourceError
+            length -= len(piece)
+            return piece
+
+        return await self._bodies.read(next_piece)
+
+
+def _parse(data: bytes) -> _Head | None:
+    head = _Head()
+    parser = httptools.HttpRequestParser(head)
+    try:
+        parser.feed_data(data)
+    except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        return None
+    if parser.get_http_version() != "1.1" or not data.endswith(b"\r\n\r\n"):
+        return None
+    head.keep_alive = b"close" not in head.headers.get(b"connection", b"").lower()
+    return head
+
+
+def _is_probe(head: _Head) -> bool:
+    headers = head.headers
+    simple = b"content-length" not in headers and _NOT_SIMPLE.isdisjoint(headers)
+    return simple and b"host" in headers and head.url in _PROBES

@@ -1,0 +1,97 @@
+"""ASGI middleware between Hypercorn and Quart.
+
+It reads each body itself, under the limits that the fast lane has. Quart's own reading differs
+between its versions, and copies the body twice.
+"""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from hypercorn.typing import ASGIFramework
+
+from tercet.server.http.bodies import Bodies
+from tercet.server.http.fast_lane import match_inference
+from tercet.server.http.replies import Headers, HttpError, error_body
+
+SCOPE_KEY = "tercet.exchange"
+_CLOSE = (b"connection", b"close")
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    headers: Headers
+    body: bytes
+    lifetime: ExitStack  # Closed when the response has been sent, or never will be.
+
+
+class _Disconnected(Exception):
+    pass
+
+
+class Guard:
+    def __init__(self, app: ASGIFramework, bodies: Bodies, *, beside_fast_lane: bool) -> None:
+        self._app = app
+        self._bodies = bodies
+        self._beside_fast_lane = beside_fast_lane
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        headers = dict(scope["headers"])
+        try:
+            if scope["http_version"] not in ("1.0", "1.1"):
+                raise HttpError("this port speaks HTTP/1.1 only", 505)
+            self._bodies.check_size(int(headers.get(b"content-length", 0)))
+            body = await self._read_body(receive)
+        except HttpError as error:
+            await _refuse(send, error)
+            return
+        except _Disconnected:
+            return
+
+        # A pooled client whose connection came here once would otherwise stay on the slow lane.
+        send_back = (
+            self._beside_fast_lane
+            and (scope["method"], scope["http_version"]) == ("POST", "1.1")
+            and not scope["query_string"]
+            and match_inference(scope["raw_path"], headers) is not None
+        )
+        pending = [{"type": "http.request", "body": b"", "more_body": False}]
+
+        async def app_receive() -> Any:
+            return pending.pop() if pending else await receive()
+
+        async def app_send(message: Any) -> None:
+            if send_back and message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], _CLOSE]
+            await send(message)
+
+        with ExitStack() as lifetime:
+            # Hypercorn keeps its own scope until the connection's next request.
+            scope = scope | {SCOPE_KEY: Exchange(headers, body, lifetime)}
+            await self._app(scope, app_receive, app_send)
+
+    async def _read_body(self, receive: Any) -> bytes:
+        more = True
+
+        async def next_piece() -> bytes | None:
+            nonlocal more
+            if not more:
+                return None
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                raise _Disconnected
+            more = message["more_body"]
+            return bytes(message["body"])
+
+        return await self._bodies.read(next_piece)
+
+
+async def _refuse(send: Any, error: HttpError) -> None:
+    body = error_body(error.message)
+    headers = [
+        (b"content-type", b"application/json"),
+        (b"content-length", b"%d" % len(body)),
+        _CLOSE,
+    ]
+    await send({"type": "http.response.start", "status": error.status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})

@@ -1,0 +1,170 @@
+"""From an HTTP request's body to its reply. Both lanes call this, so they cannot disagree."""
+
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack
+from functools import lru_cache, partial
+
+from werkzeug.http import parse_accept_header
+
+from tercet.scheduler.call import Call
+from tercet.scheduler.engine import Engine
+from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.messages import Response
+from tercet.scheduler.model import Model
+from tercet.scheduler.spec import ModelSpec
+from tercet.server import compression
+from tercet.server.http import generate, kserve
+from tercet.server.http.bodies import Bodies
+from tercet.server.http.kserve import Decoded
+from tercet.server.http.replies import JSON, EventStream, Headers, Reply, error_body, status_of
+from tercet.server.offload import offload
+
+log = logging.getLogger("tercet")
+
+Encode = Callable[[ModelSpec, Decoded, Response], list[bytes]]
+
+_HEADER_LENGTH = b"inference-header-content-length"
+# Beyond these sizes a conversion takes a millisecond or more.
+_LONG_JSON = 64 << 10
+_LONG_BINARY = 4 << 20
+
+
+class Inference:
+    """Each method raises `InferenceError`. To cancel one cancels its request."""
+
+    def __init__(self, engine: Engine, bodies: Bodies) -> None:
+        self._engine = engine
+        self._bodies = bodies
+
+    async def infer(self, name: str, version: int | None, headers: Headers, body: bytes) -> Reply:
+        model = self._engine.model(name, version)
+        if model.spec.decoupled:
+            raise InferenceError(
+                "HTTP end point doesn't support models with decoupled transaction policy: "
+                f"use /infer_stream or /generate_stream for model '{name}'",
+                Code.UNSUPPORTED,
+            )
+        decoded = await self._decode_kserve(model.spec, headers, body)
+        with self._start(model, decoded) as call:
+            response = await call.result()
+        return await _reply(kserve.encode, model.spec, decoded, response, headers)
+
+    async def generate(
+        self, name: str, version: int | None, headers: Headers, body: bytes
+    ) -> Reply:
+        model = self._engine.model(name, version)
+        decoded = await self._decode(partial(generate.decode, model.spec), headers, body)
+        responses = []
+        with self._start(model, decoded) as call:
+            async for response in call:
+                response.raise_error()
+                responses += [] if response.empty else [response]
+                if len(responses) > 1:
+                    break
+        if len(responses) != 1:
+            raise InferenceError(
+                "generate expects model to produce exactly 1 response, use generate stream for "
+                f"model that generates various number of responses (model '{name}')"
+            )
+        return await _reply(generate.encode, model.spec, decoded, responses[0], headers)
+
+    async def infer_stream(
+        self, name: str, version: int | None, headers: Headers, body: bytes, lifetime: ExitStack
+    ) -> EventStream:
+        """The request outlives this call, and is cancelled when `lifetime` closes."""
+        model = self._engine.model(name, version)
+        decoded = await self._decode_kserve(model.spec, headers, body)
+        if decoded.binary_outputs:
+            raise InferenceError(
+                f"events are text, so output '{min(decoded.binary_outputs)}' of model '{name}' "
+                "cannot be binary: leave out binary_data and binary_data_output"
+            )
+        call = lifetime.enter_context(self._start(model, decoded))
+        return await _stream(kserve.encode, call, decoded)
+
+    async def generate_stream(
+        self, name: str, version: int | None, headers: Headers, body: bytes, lifetime: ExitStack
+    ) -> EventStream:
+        model = self._engine.model(name, version)
+        decoded = await self._decode(partial(generate.decode, model.spec), headers, body)
+        call = lifetime.enter_context(self._start(model, decoded))
+        return await _stream(generate.encode, call, decoded)
+
+    def _start(self, model: Model, decoded: Decoded) -> Call:
+        log.debug("request %r for model %r", decoded.request.id, model.spec.name)
+        return self._engine.infer(model, decoded.request)
+
+    async def _decode_kserve(self, spec: ModelSpec, headers: Headers, body: bytes) -> Decoded:
+        length = headers.get(_HEADER_LENGTH)
+        return await self._decode(lambda plain: kserve.decode(spec, plain, length), headers, body)
+
+    async def _decode(
+        self, decode: Callable[[bytes], Decoded], headers: Headers, body: bytes
+    ) -> Decoded:
+        if encoding := headers.get(b"content-encoding"):
+            return await offload(True, lambda: decode(self._bodies.decoded(body, encoding)))
+        long = _LONG_BINARY if _HEADER_LENGTH in headers else _LONG_JSON
+        return await offload(len(body) > long, decode, body)
+
+
+async def _reply(
+    encode: Encode, spec: ModelSpec, decoded: Decoded, response: Response, headers: Headers
+) -> Reply:
+    accepted = headers.get(b"accept-encoding")
+    encoding = _choose_encoding(accepted) if accepted else None
+
+    def build() -> Reply:
+        parts = encode(spec, decoded, response)
+        body = b"".join(parts)
+        extra: tuple[tuple[str, str], ...] = JSON
+        if len(parts) > 1:
+            extra = (
+                ("Content-Type", "application/octet-stream"),
+                ("Inference-Header-Content-Length", str(len(parts[0]))),
+            )
+        if encoding is None:
+            return Reply(200, body, extra)
+        body = compression.compress(body, encoding)
+        return Reply(200, body, (*extra, ("Content-Encoding", encoding)))
+
+    is_cheap = encoding is None and len(decoded.binary_outputs) >= len(response.outputs or ())
+    return await offload(response.size > (_LONG_BINARY if is_cheap else _LONG_JSON), build)
+
+
+@lru_cache(32)
+def _choose_encoding(accepted: bytes) -> str | None:
+    choices = (*compression.ENCODINGS, "identity")
+    best = parse_accept_header(accepted.decode("latin-1")).best_match(choices)
+    return None if best == "identity" else best
+
+
+async def _stream(encode: Encode, call: Call, decoded: Decoded) -> EventStream:
+    """As in Triton, the first response decides the status, and any error is an event."""
+    first = await anext(call)
+    status = 200 if first.error is None else status_of(first.code)
+    return EventStream(status, _events(encode, call, decoded, first))
+
+
+async def _events(
+    encode: Encode, call: Call, decoded: Decoded, response: Response
+) -> AsyncIterator[bytes]:
+    while True:
+        if response.error is not None:
+            yield _event(error_body(response.error))
+        elif not response.empty:
+            is_long = response.size > _LONG_JSON
+            try:
+                [data] = await offload(is_long, encode, call.model.spec, decoded, response)
+            except InferenceError as error:
+                call.fail(error.message, error.code)
+                yield _event(error_body(error.message))
+                return
+            yield _event(data)
+        if response.final:
+            return
+        response = await anext(call)
+
+
+def _event(data: bytes) -> bytes:
+    return b"data: %b\n\n" % data

@@ -1,0 +1,167 @@
+"""JSON to tensor bytes and back. No value is wrapped, truncated or guessed on the way.
+
+Parsing is the standard library's, because Triton's clients write NaN and Infinity, which faster
+parsers refuse. Each function raises `ValueError`, and its caller names the model and tensor.
+"""
+
+import json
+import math
+import reprlib
+import struct
+from collections import Counter
+from itertools import chain
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tercet.scheduler.messages import Parameters
+from tercet.scheduler.tensors import Tensor, dtype_of, pack_strings, unpack_strings
+
+MAX_DEPTH = 100
+_TOO_DEEP = f"JSON nesting depth exceeds maximum allowed limit ({MAX_DEPTH})"
+
+
+class _Spelled(float):
+    """NaN or an infinity that was written as one. A plain infinite float is one that overflowed."""
+
+
+_INTEGER = (frozenset([int]), "an integer")
+_NUMBER = (frozenset([int, float, _Spelled]), "a number")
+# The code for `struct`, the types allowed, and their name.
+_FORMS = {
+    "BOOL": ("?", frozenset([bool]), "true or false"),
+    "UINT8": ("B", *_INTEGER),
+    "UINT16": ("H", *_INTEGER),
+    "UINT32": ("I", *_INTEGER),
+    "UINT64": ("Q", *_INTEGER),
+    "INT8": ("b", *_INTEGER),
+    "INT16": ("h", *_INTEGER),
+    "INT32": ("i", *_INTEGER),
+    "INT64": ("q", *_INTEGER),
+    "FP16": ("e", *_NUMBER),
+    "FP32": ("f", *_NUMBER),
+    "FP64": ("d", *_NUMBER),
+    "BF16": ("f", *_NUMBER),
+    "BYTES": ("", frozenset([str]), "a string"),
+}
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"key '{key}' is given twice")
+    return result
+
+
+_decoder = json.JSONDecoder(parse_constant=_Spelled, object_pairs_hook=_unique)
+
+
+def parse_object(text: bytes) -> dict[str, Any]:
+    try:
+        value = _decoder.decode(text.decode("utf-8-sig"))
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    except ValueError as error:
+        raise ValueError(f"failed to parse the request JSON buffer: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError("the request must be a JSON object")
+    return value
+
+
+def flatten(data: Any) -> list[Any]:
+    values = data if type(data) is list else [data]
+    for _ in range(MAX_DEPTH):
+        if list not in map(type, values):
+            return values
+        values = list(chain.from_iterable(v if type(v) is list else (v,) for v in values))
+    raise ValueError(_TOO_DEEP)
+
+
+def pack(values: list[Any], datatype: str) -> bytes:
+    code, allowed, description = _FORMS[datatype]
+    if not allowed.issuperset(map(type, values)):
+        index = next(index for index, value in enumerate(values) if type(value) not in allowed)
+        raise ValueError(f"element {index} is {_shown(values[index])}, not {description}")
+    if datatype == "BYTES":
+        return pack_strings([value.encode() for value in values])
+    try:
+        return _pack_numbers(values, code, datatype)
+    except (OverflowError, struct.error):
+        index = _first_unfit(values, code, datatype)
+        shown = _shown(values[index])
+        raise ValueError(f"element {index} is {shown}, which does not fit {datatype}") from None
+
+
+def unpack(tensor: Tensor, *, bare_scalar: bool = False) -> object:
+    """A tensor's elements, flat, ready for msgspec to write."""
+    if tensor.datatype == "BYTES":
+        values: Any = [string.decode() for string in unpack_strings(tensor.data)]
+    else:
+        values = np.frombuffer(tensor.data, dtype_of(tensor.datatype)).tolist()
+    result = values[0] if bare_scalar and len(values) == 1 else values
+    if _FORMS[tensor.datatype][1] is _NUMBER[0] and not math.isfinite(sum(values)):
+        return msgspec.Raw(json.dumps(result, separators=(",", ":")))  # msgspec would write null.
+    return result
+
+
+def parameters(given: dict[str, Any]) -> Parameters:
+    for name, value in given.items():
+        if not isinstance(value, bool | int | float | str):
+            raise ValueError(
+                f"parameter '{name}' has invalid type. It should be either 'int', 'bool', "
+                "'double' or 'string'."
+            )
+        if type(value) is _Spelled:
+            given[name] = float(value)
+        elif not isinstance(value, str) and not (
+            -(2**63) <= value < 2**64 if isinstance(value, int) else math.isfinite(value)
+        ):
+            raise ValueError(f"parameter '{name}' does not fit in 64 bits")
+        text(f"{name}{value}", f"parameter '{name}'")
+    return given
+
+
+def text(value: object, what: str) -> str:
+    """JSON can spell half a surrogate pair, which is not text and cannot be passed on."""
+    if not isinstance(value, str):
+        raise ValueError(f"Unable to parse {what}: {_shown(value)} is not a string")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"Unable to parse {what}: {error}") from None
+    return value
+
+
+def _pack_numbers(values: list[Any], code: str, datatype: str) -> bytes:
+    data = struct.pack(f"<{len(values)}{code}", *values)
+    if code not in "efd":
+        return data
+    array = np.frombuffer(data, f"<{code}")
+    if datatype == "BF16":
+        with np.errstate(all="ignore"):
+            array = array.astype(dtype_of(datatype))
+        data = array.tobytes()
+    if any(type(values[index]) is not _Spelled for index in np.isinf(array).nonzero()[0]):
+        raise OverflowError
+    return data
+
+
+def _first_unfit(values: list[Any], code: str, datatype: str) -> int:
+    start, end = 0, len(values)
+    while end - start > 1:
+        middle = (start + end) // 2
+        try:
+            _pack_numbers(values[start:middle], code, datatype)
+        except (OverflowError, struct.error):
+            end = middle
+        else:
+            start = middle
+    return start
+
+
+def _shown(value: object) -> str:
+    if type(value) is float and math.isinf(value):
+        return "a number beyond 1.8e308"
+    return json.dumps(value) if value is None or type(value) is bool else reprlib.repr(value)

@@ -1,0 +1,199 @@
+"""The bodies of `/infer`: KServe v2's JSON, with Triton's binary tensor extension."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.messages import Request, Response
+from tercet.scheduler.spec import ModelSpec
+from tercet.scheduler.tensors import DATATYPES, ITEM_SIZES, Tensor, format_shape, pack_strings
+from tercet.scheduler.validation import MAX_RANK, input_spec
+from tercet.server.http import json_values
+
+S = TypeVar("S")
+_Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_UNSUPPORTED = ("classification", "shared_memory_region")
+
+
+class _InputParameters(msgspec.Struct):
+    binary_data_size: _Size | None = None
+    shared_memory_region: Any = None
+
+
+class _Input(msgspec.Struct):
+    name: str
+    datatype: str
+    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=MAX_RANK)]
+    data: Any = None
+    parameters: _InputParameters | None = None
+
+
+class _OutputParameters(msgspec.Struct):
+    binary_data: bool | None = None
+    classification: Any = None
+    shared_memory_region: Any = None
+
+
+class _Output(msgspec.Struct):
+    name: str
+    parameters: _OutputParameters | None = None
+
+
+class _Body(msgspec.Struct):
+    inputs: list[dict[str, Any]]
+    outputs: list[dict[str, Any]] | None = None
+    id: Any = None
+    parameters: dict[str, Any] | None = None
+
+
+@dataclass(slots=True)
+class Decoded:
+    request: Request
+    binary_outputs: frozenset[str] = frozenset()
+
+
+def decode(spec: ModelSpec, body: bytes, header_length: bytes | None) -> Decoded:
+    """`header_length` is the Inference-Header-Content-Length, if any. Raises `InferenceError`."""
+    try:
+        length = len(body) if header_length is None else _header_length(header_length, len(body))
+        if length == 0 and header_length is not None:
+            return Decoded(Request([_raw_input(spec, body)]), frozenset(spec.outputs))
+        return _decode(spec, body, length)
+    except ValueError as error:
+        raise InferenceError(f"{error} (model '{spec.name}')") from None
+
+
+def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[bytes]:
+    """The JSON, followed by each output that was asked for in binary."""
+    outputs, binary = [], []
+    for tensor in response.outputs or ():
+        entry: dict[str, Any] = {
+            "name": tensor.name,
+            "datatype": tensor.datatype,
+            "shape": tensor.shape,
+        }
+        if tensor.name in decoded.binary_outputs:
+            entry["parameters"] = {"binary_data_size": len(tensor.data)}
+            binary.append(tensor.data)
+        else:
+            entry["data"] = output_values(spec, tensor)
+        outputs.append(entry)
+    message = envelope(spec, decoded.request)
+    if response.parameters:
+        message["parameters"] = response.parameters
+    message["outputs"] = outputs
+    return [msgspec.json.encode(message), *binary]
+
+
+def envelope(spec: ModelSpec, request: Request) -> dict[str, Any]:
+    model = {"model_name": spec.name, "model_version": str(spec.version)}
+    return {"id": request.id} | model if request.id else model
+
+
+def output_values(spec: ModelSpec, tensor: Tensor, *, bare_scalar: bool = False) -> object:
+    try:
+        return json_values.unpack(tensor, bare_scalar=bare_scalar)
+    except UnicodeDecodeError:
+        raise InferenceError(
+            f"output '{tensor.name}' of model '{spec.name}' is not UTF-8 text, so JSON cannot "
+            "carry it: ask /infer for it with the parameter binary_data"
+        ) from None
+
+
+def _decode(spec: ModelSpec, body: bytes, offset: int) -> Decoded:
+    given = _convert(json_values.parse_object(body[:offset]), _Body, "the request")
+    inputs = []
+    for item in given.inputs:
+        tensor, offset = _input(spec, _convert(item, _Input, "input"), body, offset)
+        inputs.append(tensor)
+    if offset < len(body):
+        raise ValueError(f"unexpected additional input data: {len(body) - offset} bytes")
+
+    parameters = json_values.parameters(given.parameters) if given.parameters else {}
+    all_binary = parameters.pop("binary_data_output", False)
+    if not isinstance(all_binary, bool):
+        raise ValueError("Unable to parse 'binary_data_output': it must be true or false")
+    outputs: dict[str, bool] = {}
+    for item in given.outputs or ():
+        output = _convert(item, _Output, "output")
+        options = output.parameters or _OutputParameters()
+        for feature in _UNSUPPORTED:
+            if getattr(options, feature):
+                raise ValueError(f"output '{output.name}': '{feature}' is not supported")
+        outputs[output.name] = all_binary if options.binary_data is None else options.binary_data
+    request_id = "" if given.id is None else json_values.text(given.id, "'id'")
+    request = Request(inputs, tuple(outputs), request_id, parameters)
+    if outputs:
+        return Decoded(request, frozenset(name for name, binary in outputs.items() if binary))
+    return Decoded(request, frozenset(spec.outputs if all_binary else ()))
+
+
+def _convert(value: dict[str, Any], kind: type[S], what: str) -> S:
+    try:
+        return msgspec.convert(value, kind)
+    except ValueError as error:
+        name = f" '{value['name']}'" if isinstance(value.get("name"), str) else ""
+        raise ValueError(f"Unable to parse {what}{name}: {error}") from None
+
+
+def _input(spec: ModelSpec, given: _Input, body: bytes, offset: int) -> tuple[Tensor, int]:
+    """The tensor, and where in the body the next binary one starts."""
+    name, size = input_spec(spec, given.name).name, None
+    if given.datatype not in DATATYPES:
+        raise ValueError(f"invalid datatype for input {name}: use one of {', '.join(DATATYPES)}")
+    if given.parameters is not None:
+        if given.parameters.shared_memory_region is not None:
+            raise ValueError(f"input '{name}': 'shared_memory_region' is not supported")
+        size = given.parameters.binary_data_size
+    if (given.data is None) == (size is None):
+        raise ValueError(
+            "Input must set only one of the following fields: 'data', 'binary_data_size' in "
+            f"'parameters'. But input '{name}' sets {'neither' if size is None else 'both'}"
+        )
+    if size is not None:
+        if (lacking := offset + size - len(body)) > 0:
+            raise ValueError(
+                f"unexpected size for input '{name}', expecting {lacking} additional bytes"
+            )
+        return Tensor(
+            name, given.datatype, given.shape, body[offset : offset + size]
+        ), offset + size
+    try:
+        values = json_values.flatten(given.data)
+        if len(values) != math.prod(given.shape):
+            raise ValueError(
+                "Shape does not match true shape of 'data' field: the shape is "
+                f"{format_shape(given.shape)}, and there are {len(values)} elements"
+            )
+        data = json_values.pack(values, given.datatype)
+    except ValueError as error:
+        raise ValueError(f"Unable to parse 'data': {error}, in input '{name}'") from None
+    return Tensor(name, given.datatype, given.shape, data), offset
+
+
+def _header_length(value: bytes, body_length: int) -> int:
+    value = value.strip()
+    if not (value.isdigit() and len(value) < 20 and int(value) <= body_length):
+        got = value.decode("latin-1")
+        raise ValueError(f"inference header size should be in range (0, {body_length}), got: {got}")
+    return int(value)
+
+
+def _raw_input(spec: ModelSpec, body: bytes) -> Tensor:
+    """A body that is nothing but the one input's bytes, as a batch of one."""
+    if len(spec.inputs) != 1:
+        raise ValueError(f"a raw request needs a model with 1 input, not {len(spec.inputs)}")
+    [tensor] = spec.inputs.values()
+    shape = tensor.published_shape
+    if spec.max_batch_size:
+        shape = (1, *shape[1:])
+    if shape.count(-1) > 1:
+        raise ValueError(f"a raw request cannot tell the variable dimensions of '{tensor.name}'")
+    if tensor.datatype == "BYTES":
+        data, free = pack_strings([body]), 1
+    else:
+        data, free = body, len(body) // (abs(math.prod(shape)) * ITEM_SIZES[tensor.datatype])
+    return Tensor(tensor.name, tensor.datatype, tuple(free if d == -1 else d for d in shape), data)

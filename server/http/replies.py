@@ -1,0 +1,57 @@
+"""An HTTP answer as both lanes take it, and the status for each error."""
+
+import json
+from collections.abc import AsyncIterator, Mapping
+from typing import NamedTuple
+
+from tercet.scheduler.errors import Code, InferenceError
+
+Headers = Mapping[bytes, bytes]  # With names in lower case.
+JSON = (("Content-Type", "application/json"),)
+
+# Triton answers 400 for any code that is not here.
+_STATUSES = {
+    Code.INTERNAL: 500,
+    Code.NOT_FOUND: 404,
+    Code.UNAVAILABLE: 503,
+    Code.UNSUPPORTED: 501,
+    Code.DEADLINE_EXCEEDED: 504,
+}
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes = b""
+    headers: tuple[tuple[str, str], ...] = JSON
+
+
+class EventStream(NamedTuple):
+    status: int
+    events: AsyncIterator[bytes]
+
+
+class HttpError(InferenceError):
+    """An error for which HTTP has a better status than its code would give."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def status_of(code: Code) -> int:
+    return _STATUSES.get(code, 400)
+
+
+def error_body(message: str) -> bytes:
+    # An error may quote the client, who may have sent a great deal.
+    text = message if len(message) <= 8192 else f"{message[:4096]} ... {message[-4096:]}"
+    return json.dumps({"error": text}, separators=(",", ":")).encode()
+
+
+def error_reply(error: InferenceError) -> Reply:
+    status = error.status if isinstance(error, HttpError) else status_of(error.code)
+    return Reply(status, error_body(error.message))
+
+
+def health_reply(*, healthy: bool) -> Reply:
+    return Reply(200 if healthy else 400, b"", (("Content-Type", "text/plain"),))

@@ -1,0 +1,59 @@
+"""HTTP on a port: the fast lane first, where there is one, and then Hypercorn."""
+
+import ssl
+
+from hypercorn.typing import ASGIFramework
+
+from tercet.scheduler.engine import Engine
+from tercet.server.http.apps import inference_app, metrics_app
+from tercet.server.http.bodies import Bodies
+from tercet.server.http.fast_lane import FastLane, serialize
+from tercet.server.http.guard import Guard
+from tercet.server.http.hypercorn_lane import HypercornLane
+from tercet.server.http.inference import Inference
+from tercet.server.http.replies import Reply, error_body
+from tercet.server.metadata import Metadata
+from tercet.server.net.connection import Connection
+from tercet.server.net.tls import secured
+
+
+class HttpService:
+    def __init__(
+        self,
+        app: ASGIFramework,
+        bodies: Bodies,
+        fast_lane: FastLane | None = None,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        self._fast_lane = fast_lane
+        self._hypercorn = HypercornLane(Guard(app, bodies, beside_fast_lane=fast_lane is not None))
+        self._tls = tls
+
+    async def serve(self, connection: Connection) -> None:
+        if self._fast_lane is None or await self._fast_lane.serve(connection):
+            await self._hypercorn.serve(secured(connection, self._tls))
+
+    async def refuse(self, connection: Connection, reason: str) -> None:
+        reply = serialize(Reply(503, error_body(reason)), close=True)
+        await secured(connection, self._tls).send_all(reply)
+
+    async def drain(self) -> None:
+        await self._hypercorn.drain()
+
+
+def inference_service(
+    engine: Engine,
+    metadata: Metadata,
+    *,
+    max_input_size: int,
+    fast_lane: bool,
+    tls: ssl.SSLContext | None,
+) -> HttpService:
+    bodies = Bodies(max_input_size)
+    inference = Inference(engine, bodies)
+    lane = FastLane(inference, metadata, bodies) if fast_lane and tls is None else None
+    return HttpService(inference_app(engine, inference, metadata), bodies, lane, tls)
+
+
+def metrics_service(engine: Engine) -> HttpService:
+    return HttpService(metrics_app(engine), Bodies(1 << 16))

@@ -1,0 +1,96 @@
+"""What the server says about itself and its models, in the shapes that both protocols use."""
+
+import time
+from typing import Any
+
+import trio
+
+import tercet
+from tercet.scheduler.engine import Engine
+from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.spec import TensorSpec
+from tercet.scheduler.statistics import Cause, ModelStatistics
+
+_EXTENSIONS = (
+    "binary_tensor_data",
+    "model_configuration",
+    "parameters",
+    "schedule_policy",
+    "statistics",
+)
+
+
+class Metadata:
+    def __init__(self, engine: Engine, *, strict_readiness: bool) -> None:
+        self._engine = engine
+        self._strict_readiness = strict_readiness
+        self.draining = False
+
+    def is_ready(self) -> bool:
+        return not self.draining and (self._engine.all_ready or not self._strict_readiness)
+
+    def is_model_ready(self, name: str, version: int | None) -> bool:
+        try:
+            return self._engine.model(name, version).ready
+        except InferenceError:
+            return False
+
+    def server(self) -> dict[str, Any]:
+        return {"name": "tercet", "version": tercet.__version__, "extensions": list(_EXTENSIONS)}
+
+    def model(self, name: str, version: int | None) -> dict[str, Any]:
+        spec = self._engine.model(name, version).spec
+        versions = self._engine.versions(name) if version is None else [version]
+        return {
+            "name": name,
+            "versions": [str(version) for version in versions],
+            "platform": spec.platform,
+            "inputs": [_tensor(tensor) for tensor in spec.inputs.values()],
+            "outputs": [_tensor(tensor) for tensor in spec.outputs.values()],
+        }
+
+    def statistics(self, name: str | None, version: int | None) -> dict[str, Any]:
+        """Triton's statistics extension, for one model or for all."""
+        engine = self._engine
+        if name is None:
+            models = list(engine.statistics().models)
+        else:
+            engine.model(name, version)  # Raises for one that is unknown.
+            versions = engine.versions(name) if version is None else [version]
+            models = [engine.model(name, version).statistics() for version in versions]
+        return {"model_stats": [_statistics(model) for model in models]}
+
+
+def _tensor(tensor: TensorSpec) -> dict[str, Any]:
+    return {"name": tensor.name, "datatype": tensor.datatype, "shape": list(tensor.published_shape)}
+
+
+def _statistics(model: ModelStatistics) -> dict[str, Any]:
+    tally = model.tally
+    done = tally.outcomes[Cause.DONE]
+    durations = {
+        "success": (done, tally.request_seconds),
+        "fail": (tally.failures.total(), tally.failure_seconds),
+        "queue": (done, tally.queue_seconds),
+        "compute_input": (done, 0),  # Copying is counted with the model's own time.
+        "compute_infer": (done, tally.compute_seconds),
+        "compute_output": (done, 0),
+        "cache_hit": (0, 0),
+        "cache_miss": (0, 0),
+    }
+    last = tally.last_answer
+    return {
+        "name": model.name,
+        "version": str(model.version),
+        "last_inference": 0
+        if last is None
+        else int(1e3 * (time.time() - trio.current_time() + last)),
+        "inference_count": tally.inferences,
+        "execution_count": tally.executions,
+        "inference_stats": {
+            key: {"count": count, "ns": int(seconds * 1e9)}
+            for key, (count, seconds) in durations.items()
+        },
+        "batch_stats": [],
+        "memory_usage": [],
+    }

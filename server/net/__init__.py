@@ -1,0 +1,1 @@
+"""Ports and connections, whatever is spoken on them."""

@@ -1,0 +1,102 @@
+"""One accepted TCP connection, as a Trio stream that can be handed from one reader to another."""
+
+import socket
+from contextlib import suppress
+
+import trio
+
+_CHUNK = 1 << 16
+_LINGER = 10
+_LINGER_IDLE = 0.5
+
+
+class Connection(trio.abc.HalfCloseableStream):
+    """Whatever serves it runs in `scope`, which is cancelled when the peer hangs up."""
+
+    def __init__(self, sock: socket.socket, send_timeout: float) -> None:
+        self.socket = sock
+        self.scope = trio.CancelScope()
+        self.unread = b""  # Received by one reader and left for the next.
+        self.idle = False  # Between requests, so that a drain may close it.
+        self._send_timeout = send_timeout
+        self._closed = False
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        limit = max_bytes or _CHUNK
+        if self.unread:
+            await trio.lowlevel.checkpoint()
+            data, self.unread = self.unread[:limit], self.unread[limit:]
+            return data
+        while True:
+            self._check_open()
+            # Waiting first saves a failed call, since a request seldom beats its reader here.
+            await trio.lowlevel.wait_readable(self.socket)
+            try:
+                return self.socket.recv(limit)
+            except BlockingIOError:
+                pass
+            except OSError as error:
+                raise trio.BrokenResourceError from error
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        await trio.lowlevel.checkpoint()
+        await self.send_now(data)
+
+    async def send_now(self, data: bytes | bytearray | memoryview) -> None:
+        """`send_all`, but a checkpoint only if it has to wait."""
+        rest = memoryview(data)
+        while rest:
+            self._check_open()
+            try:
+                rest = rest[self.socket.send(rest) :]
+            except BlockingIOError:
+                await self.wait_send_all_might_not_block()
+            except OSError as error:
+                raise trio.BrokenResourceError from error
+
+    async def wait_send_all_might_not_block(self) -> None:
+        with trio.move_on_after(self._send_timeout):
+            await trio.lowlevel.wait_writable(self.socket)
+            return
+        self.abort()
+        raise trio.BrokenResourceError("the peer has stopped reading")
+
+    async def send_eof(self) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
+        await trio.lowlevel.checkpoint()
+
+    async def aclose(self) -> None:
+        """End its use. The port closes the socket itself, after `linger`."""
+        self._close()
+        await trio.lowlevel.checkpoint()
+
+    def abort(self) -> None:
+        """Cancel its work, and wake even a task that has shielded its send."""
+        self.scope.cancel()
+        self._close()
+
+    def has_input(self) -> bool:
+        try:
+            return bool(self.socket.recv(1, socket.MSG_PEEK))
+        except OSError:
+            return False
+
+    async def linger(self) -> None:
+        """Discard what the peer is still sending: to close on it would reset our last answer."""
+        await self.send_eof()
+        self._closed = False
+        self.unread = b""
+        end = trio.current_time() + _LINGER
+        while True:
+            self.scope.deadline = min(end, trio.current_time() + _LINGER_IDLE)
+            if not await self.receive_some(16 * _CHUNK):
+                return
+
+    def _close(self) -> None:
+        self._closed = True
+        trio.lowlevel.notify_closing(self.socket)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise trio.ClosedResourceError

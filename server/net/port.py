@@ -1,0 +1,177 @@
+"""A listening port: it owns its connections, notices when their peers leave, and drains."""
+
+import errno
+import ipaddress
+import logging
+import select
+import socket
+from contextlib import suppress
+from typing import Protocol, Self
+
+import trio
+
+from tercet.server.net.connection import Connection
+
+log = logging.getLogger("tercet")
+
+_BACKLOG = 4096
+_ACCEPTS_PER_TURN = 64
+_MAX_REFUSALS = 256  # Connections past the limit that are being told so. Any more are just closed.
+# Unsent bytes that the kernel holds for a peer that is behind. Left alone it takes megabytes.
+_UNSENT_BYTES = 256 << 10
+_OUT_OF_ROOM = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+class PortError(Exception):
+    pass
+
+
+class Service(Protocol):
+    """What is spoken on a port."""
+
+    async def serve(self, connection: Connection) -> None: ...
+
+    async def refuse(self, connection: Connection, reason: str) -> None:
+        """Say, as well as the protocol can, that there is no room for this connection."""
+
+    async def drain(self) -> None:
+        """From now on, end each connection when its accepted requests are answered."""
+
+
+class Port:
+    def __init__(
+        self, flag: str, address: str, number: int, *, max_connections: int, send_timeout: float
+    ) -> None:
+        """Binds at once, so that a taken port is known before models load. Raises `PortError`."""
+        self._flag = flag
+        self._wanted = f"{address}:{number}"
+        self._max_connections = max_connections
+        self._send_timeout = send_timeout
+        self._connections: dict[int, Connection] = {}
+        self._refusals = 0
+        self._accepting = trio.CancelScope()
+        try:
+            self._socket = _bind(address, number)
+        except (OSError, UnicodeError) as error:
+            raise self._error(error) from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._socket.close()
+
+    @property
+    def address(self) -> str:
+        host, number = self._socket.getsockname()[:2]
+        return f"[{host}]:{number}" if ":" in host else f"{host}:{number}"
+
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback
+
+    def listen(self) -> None:
+        try:
+            self._socket.listen(_BACKLOG)
+        except OSError as error:
+            raise self._error(error) from None
+
+    def drain(self) -> None:
+        """Stop accepting. `serve` returns when the requests that it has are answered."""
+        self._accepting.cancel()
+
+    async def serve(self, service: Service) -> None:
+        with select.epoll() as self._hangups:
+            async with trio.open_nursery() as watcher:
+                watcher.start_soon(self._watch_hangups)
+                async with trio.open_nursery() as connections:
+                    with self._accepting:
+                        while True:
+                            await trio.lowlevel.wait_readable(self._socket)
+                            if not self._accept(connections, service, _ACCEPTS_PER_TURN):
+                                await trio.sleep(0.1)
+                    self._accept(connections, service, _BACKLOG)  # They think themselves accepted.
+                    self._socket.close()
+                    await service.drain()
+                    for connection in self._connections.values():
+                        if connection.idle and not connection.has_input():
+                            connection.abort()
+                watcher.cancel_scope.cancel()
+
+    def _accept(self, nursery: trio.Nursery, service: Service, most: int) -> bool:
+        for _ in range(most):
+            try:
+                sock, _ = self._socket.accept()
+            except BlockingIOError:
+                break
+            except OSError as error:
+                if error.errno in _OUT_OF_ROOM:
+                    log.error("cannot accept a connection: %s", error)
+                    return False
+                continue  # That peer's network error, which Linux reports here.
+            refused = len(self._connections) - self._refusals >= self._max_connections
+            if refused and self._refusals >= _MAX_REFUSALS:
+                sock.close()
+                continue
+            sock.setblocking(False)
+            connection = self._connections[sock.fileno()] = Connection(sock, self._send_timeout)
+            self._hangups.register(sock, select.EPOLLRDHUP | select.EPOLLONESHOT)
+            self._refusals += refused
+            nursery.start_soon(self._own, connection, service, refused, name="connection")
+        return True
+
+    async def _own(self, connection: Connection, service: Service, refused: bool) -> None:
+        try:
+            with connection.scope, suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+                if refused:
+                    connection.scope.relative_deadline = 1
+                    limit = f"{self._max_connections} (--max-connections)"
+                    await service.refuse(connection, f"too many connections: the limit is {limit}")
+                else:
+                    await service.serve(connection)
+                await connection.linger()
+        except Exception:  # Whatever one peer provokes ends only its own connection.
+            log.exception("error on a connection")
+        finally:
+            self._refusals -= refused
+            del self._connections[connection.socket.fileno()]
+            self._hangups.unregister(connection.socket)
+            connection.socket.close()
+
+    async def _watch_hangups(self) -> None:
+        """One epoll for all. It sees a hang-up behind unread bytes, and costs a request nothing."""
+        try:
+            while True:
+                await trio.lowlevel.wait_readable(self._hangups)
+                for fd, _ in self._hangups.poll(0):
+                    self._connections[fd].abort()
+        finally:
+            for connection in self._connections.values():
+                connection.abort()
+
+    def _error(self, error: Exception) -> PortError:
+        return PortError(
+            f"cannot listen on {self._wanted}: {getattr(error, 'strerror', error)}\n"
+            f"hint: choose another with --{self._flag}-port or --{self._flag}-address"
+        )
+
+
+def _bind(address: str, number: int) -> socket.socket:
+    found = socket.getaddrinfo(address.strip("[]"), number, type=socket.SOCK_STREAM)
+    family, _, _, _, place = min(found, key=lambda entry: entry[0])  # IPv4, for "localhost".
+    sock = socket.socket(family)
+    try:
+        # Accepted sockets inherit these.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        sock.setblocking(False)
+        sock.bind(place)
+    except OSError:
+        sock.close()
+        raise
+    return sock

@@ -1,0 +1,34 @@
+"""What a person is shown when a repository has been loaded."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tercet.model_repo.repository import Repository
+
+
+def print_report(repository: Repository, *, stderr: bool) -> None:
+    # Names and messages are users' text, so none of it is read as markup.
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 4096  # In a log, a reason stays on one line for `grep`.
+    table = Table("Model", "Version", "Status", box=box.SQUARE)
+    for column in table.columns:
+        column.overflow = "fold"
+    for state in repository.states:
+        if state.problem is None:
+            status = Text("READY", "green")
+        else:
+            status = Text.assemble(("UNAVAILABLE", "red"), f": {_printable(state.problem)}")
+        version = "-" if state.version is None else str(state.version)
+        table.add_row(Text(_printable(state.name)), version, status)
+    console.print(table)
+    for note in repository.notes:
+        console.print(f"note: {_printable(note)}", soft_wrap=True)
+    if not repository.states:
+        console.print("note: no models were found; each needs a folder such as NAME/1/model.py")
+
+
+def _printable(value: object) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(value))

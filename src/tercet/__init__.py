@@ -1,0 +1,34 @@
+"""Tercet: an inference server in which work stops when its caller leaves.
+
+The names in `__all__` are the whole public Python API. They are imported on first use, because
+every host process imports this module.
+"""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tercet.model_repo.host.context import Context
+    from tercet.scheduler.errors import Code, InferenceError
+
+__version__ = "0.1.0"
+__all__ = ["Code", "Context", "InferenceError"]
+
+_HOMES = {
+    "Code": "tercet.scheduler.errors",
+    "Context": "tercet.model_repo.host.context",
+    "InferenceError": "tercet.scheduler.errors",
+}
+
+if find_spec("tercet.scheduler") is None:
+    raise ImportError(
+        "Tercet was installed from a checkout without symbolic links, so its packages are missing. "
+        "Clone it with `git clone -c core.symlinks=true` and install it again."
+    )
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tercet' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,3 @@
+from tercet.server.cli import main
+
+main()
