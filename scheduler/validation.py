@@ -120,7 +120,7 @@ def _checked(spec: ModelSpec, expected: TensorSpec, tensor: Tensor) -> Tensor:
             f"but model '{spec.name}' expects '{expected.datatype}'"
         )
     if shape != expected.shape and not (_is_possible(shape) and expected.allows(shape)):
-        note = " The first dimension is the batch size." if spec.max_batch_size else ""
+        note = " NOTE: its first dimension is the batch size." if spec.max_batch_size else ""
         raise ValueError(
             f"unexpected shape for input '{name}' for model '{spec.name}'. Expected "
             f"{format_shape(expected.published_shape)}, got {format_shape(shape)}.{note}"

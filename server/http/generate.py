@@ -30,7 +30,7 @@ def decode(spec: ModelSpec, body: bytes) -> Decoded:
         request_id = json_values.text(given_id, "'id'")
         return Decoded(Request(inputs, (), request_id, json_values.parameters(fields)))
     except ValueError as error:
-        raise InferenceError(f"{error} (model '{spec.name}')") from None
+        raise InferenceError(f"{error} for model '{spec.name}'") from None
 
 
 def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[bytes]:

@@ -26,24 +26,25 @@ class _Spelled(float):
     """NaN or an infinity that was written as one. A plain infinite float is one that overflowed."""
 
 
-_INTEGER = (frozenset([int]), "an integer")
-_NUMBER = (frozenset([int, float, _Spelled]), "a number")
-# The code for `struct`, the types allowed, and their name.
+_SIGNED = (frozenset([int]), "signed-integer")
+_UNSIGNED = (frozenset([int]), "unsigned-integer")
+_NUMBER = (frozenset([int, float, _Spelled]), "number")
+# The code for `struct`, the types allowed, and Triton's name for them.
 _FORMS = {
-    "BOOL": ("?", frozenset([bool]), "true or false"),
-    "UINT8": ("B", *_INTEGER),
-    "UINT16": ("H", *_INTEGER),
-    "UINT32": ("I", *_INTEGER),
-    "UINT64": ("Q", *_INTEGER),
-    "INT8": ("b", *_INTEGER),
-    "INT16": ("h", *_INTEGER),
-    "INT32": ("i", *_INTEGER),
-    "INT64": ("q", *_INTEGER),
+    "BOOL": ("?", frozenset([bool]), "boolean"),
+    "UINT8": ("B", *_UNSIGNED),
+    "UINT16": ("H", *_UNSIGNED),
+    "UINT32": ("I", *_UNSIGNED),
+    "UINT64": ("Q", *_UNSIGNED),
+    "INT8": ("b", *_SIGNED),
+    "INT16": ("h", *_SIGNED),
+    "INT32": ("i", *_SIGNED),
+    "INT64": ("q", *_SIGNED),
     "FP16": ("e", *_NUMBER),
     "FP32": ("f", *_NUMBER),
     "FP64": ("d", *_NUMBER),
     "BF16": ("f", *_NUMBER),
-    "BYTES": ("", frozenset([str]), "a string"),
+    "BYTES": ("", frozenset([str]), "string"),
 }
 
 
@@ -80,10 +81,12 @@ def flatten(data: Any) -> list[Any]:
 
 
 def pack(values: list[Any], datatype: str) -> bytes:
-    code, allowed, description = _FORMS[datatype]
+    code, allowed, kind = _FORMS[datatype]
     if not allowed.issuperset(map(type, values)):
         index = next(index for index, value in enumerate(values) if type(value) not in allowed)
-        raise ValueError(f"element {index} is {_shown(values[index])}, not {description}")
+        raise ValueError(
+            f"attempt to access JSON non-{kind} as {kind}: element {index} is {_shown(values[index])}"
+        )
     if datatype == "BYTES":
         return pack_strings([value.encode() for value in values])
     try:
@@ -110,8 +113,8 @@ def parameters(given: dict[str, Any]) -> Parameters:
     for name, value in given.items():
         if not isinstance(value, bool | int | float | str):
             raise ValueError(
-                f"parameter '{name}' has invalid type. It should be either 'int', 'bool', "
-                "'double' or 'string'."
+                f"parameter '{name}' has invalid type. It should be either 'int', 'bool', or "
+                "'string'. A 'double' is allowed too"
             )
         if type(value) is _Spelled:
             given[name] = float(value)

@@ -1,6 +1,7 @@
 """The bodies of `/infer`: KServe v2's JSON, with Triton's binary tensor extension."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -15,6 +16,7 @@ from tercet.server.http import json_values
 
 S = TypeVar("S")
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_FIELD = re.compile(r"(?:field `|at `\$\.)(\w+)")  # The one that a msgspec error blames.
 _UNSUPPORTED = ("classification", "shared_memory_region")
 
 
@@ -63,7 +65,7 @@ def decode(spec: ModelSpec, body: bytes, header_length: bytes | None) -> Decoded
             return Decoded(Request([_raw_input(spec, body)]), frozenset(spec.outputs))
         return _decode(spec, body, length)
     except ValueError as error:
-        raise InferenceError(f"{error} (model '{spec.name}')") from None
+        raise InferenceError(f"{error} for model '{spec.name}'") from None
 
 
 def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[bytes]:
@@ -110,7 +112,7 @@ def _decode(spec: ModelSpec, body: bytes, offset: int) -> Decoded:
         tensor, offset = _input(spec, _convert(item, _Input, "input"), body, offset)
         inputs.append(tensor)
     if offset < len(body):
-        raise ValueError(f"unexpected additional input data: {len(body) - offset} bytes")
+        raise ValueError("unexpected additional input data")
 
     parameters = json_values.parameters(given.parameters) if given.parameters else {}
     all_binary = parameters.pop("binary_data_output", False)
@@ -123,10 +125,10 @@ def _decode(spec: ModelSpec, body: bytes, offset: int) -> Decoded:
         for feature in _UNSUPPORTED:
             if getattr(options, feature):
                 raise ValueError(f"output '{output.name}': '{feature}' is not supported")
-        outputs[output.name] = all_binary if options.binary_data is None else options.binary_data
+        outputs[output.name] = bool(options.binary_data)
     request_id = "" if given.id is None else json_values.text(given.id, "'id'")
     request = Request(inputs, tuple(outputs), request_id, parameters)
-    if outputs:
+    if outputs:  # As in Triton, `binary_data_output` is only for a request that lists none.
         return Decoded(request, frozenset(name for name, binary in outputs.items() if binary))
     return Decoded(request, frozenset(spec.outputs if all_binary else ()))
 
@@ -136,7 +138,9 @@ def _convert(value: dict[str, Any], kind: type[S], what: str) -> S:
         return msgspec.convert(value, kind)
     except ValueError as error:
         name = f" '{value['name']}'" if isinstance(value.get("name"), str) else ""
-        raise ValueError(f"Unable to parse {what}{name}: {error}") from None
+        found = _FIELD.search(str(error))
+        field = f" '{found[1]}'" if found else ""
+        raise ValueError(f"Unable to parse{field}: {error}, in {what}{name}") from None
 
 
 def _input(spec: ModelSpec, given: _Input, body: bytes, offset: int) -> tuple[Tensor, int]:
@@ -151,7 +155,8 @@ def _input(spec: ModelSpec, given: _Input, body: bytes, offset: int) -> tuple[Te
     if (given.data is None) == (size is None):
         raise ValueError(
             "Input must set only one of the following fields: 'data', 'binary_data_size' in "
-            f"'parameters'. But input '{name}' sets {'neither' if size is None else 'both'}"
+            "'parameters', 'shared_memory_region' in 'parameters'. But "
+            f"{'no field is' if size is None else 'two fields are'} set in input '{name}'"
         )
     if size is not None:
         if (lacking := offset + size - len(body)) > 0:
