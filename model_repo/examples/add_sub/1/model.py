@@ -1,5 +1,7 @@
 """The sum and the difference of two vectors, written for Triton's Python backend."""
 
+from __future__ import annotations
+
 import triton_python_backend_utils as pb_utils
 
 
