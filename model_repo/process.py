@@ -28,26 +28,36 @@ class _Outbox:
     def __init__(self, lane: socket.socket) -> None:
         self._lane = lane
         self._messages: list[link.Message] = []
+        self._unsent: bytes | memoryview = b""
         self._writer = trio.lowlevel.ParkingLot()
 
-    def post(self, message: link.Message) -> None:
-        if not self._messages:
-            self._writer.unpark_all()
+    def post(self, message: link.Message, *, now: bool = False) -> None:
+        """`now` is for a host that is idle, and should not wait for the end of the turn."""
         self._messages.append(message)
+        if now:
+            self._send_some()
+        if self._writer and (self._messages or self._unsent):
+            self._writer.unpark()
 
     async def write(self) -> None:
-        with suppress(ConnectionError):  # The reader reports it.
-            while True:
-                if not self._messages:
-                    await self._writer.park()
-                rest = memoryview(link.encode(self._messages))
-                self._messages = []
-                while rest:
-                    try:
-                        rest = rest[self._lane.send(rest) :]
-                    except BlockingIOError:
-                        await trio.lowlevel.wait_writable(self._lane)
-                del rest
+        while True:
+            self._send_some()
+            if self._unsent:
+                await trio.lowlevel.wait_writable(self._lane)
+            elif not self._messages:
+                await self._writer.park()
+
+    def _send_some(self) -> None:
+        if self._messages and not self._unsent:
+            self._unsent = memoryview(link.encode(self._messages))
+            self._messages = []
+        if self._unsent:
+            try:
+                self._unsent = self._unsent[self._lane.send(self._unsent) :] or b""
+            except BlockingIOError:
+                pass
+            except ConnectionError:  # The reader reports it.
+                self._unsent = b""
 
 
 class HostProcess:
@@ -56,13 +66,15 @@ class HostProcess:
         self.terminated = False
         self.orders = _Outbox(work)
         self.signals = _Outbox(signals)
+        self._unfinished = 0
         self._process = process
         self._lane = work
         self._reader = link.Reader[link.Report](link.Report)
         self._reports: deque[link.Report] = deque()
 
     def submit(self, batch: list[Job]) -> None:
-        self.orders.post(link.Submit(batch))
+        self.orders.post(link.Submit(batch), now=self._unfinished < self.concurrency)
+        self._unfinished += 1
 
     def cancel(self, ticket: int) -> None:
         self.signals.post(link.Cancel(ticket))
@@ -82,9 +94,11 @@ class HostProcess:
         while not self._reports:
             await trio.lowlevel.wait_readable(self._lane)
             try:
-                self._reports.extend(self._reader.read(self._lane))
+                reports = self._reader.read(self._lane)
             except (EOFError, msgspec.DecodeError):
                 raise HostGone(await self._obituary()) from None
+            self._reports.extend(reports)
+            self._unfinished -= list(map(type, reports)).count(link.Finished)
         return self._reports.popleft()
 
     async def report_to(self, seat: Seat) -> None:

@@ -8,6 +8,7 @@ returns. So no other task can see a cancelled call that might still be submitted
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
 
@@ -52,6 +53,7 @@ class Call:
     moves = 0  # On a root: goes up whenever anything in its tree does.
     _has_failed = False
     _has_ended = False
+    _has_response: trio.Event | None = None
     _has_room: trio.Event | None = None
 
     def __init__(
@@ -75,9 +77,7 @@ class Call:
         # An ensemble's steps have windows of their own, and its credit needs no round trip.
         self.room = 1 if model.spec.steps else window
         self.room_bytes = WINDOW_BYTES
-        self._unread = 0
-        capacity = window + SPILL + 1 if model.spec.decoupled else 1
-        self._outbox, self._inbox = trio.open_memory_channel[Response](capacity)
+        self._responses: deque[Response] = deque()  # Bounded by the room that it has granted.
 
     @property
     def root(self) -> Call:
@@ -112,18 +112,22 @@ class Call:
         if self._has_ended:
             await trio.lowlevel.checkpoint()
             raise StopAsyncIteration
-        response = await self._inbox.receive()
+        if self._responses:
+            await trio.lowlevel.checkpoint()
+        else:
+            self._has_response = trio.Event()
+            await self._has_response.wait()
+        response = self._responses.popleft()
         if response.final:
             self._has_ended = True
         elif self.cause is None:
-            self._unread -= 1
             self._note_backlog()
             self._grant(1, response.size)
         return response
 
     async def result(self) -> Response:
         """The one response of a model that is not decoupled. Raises `InferenceError`."""
-        response = await self._inbox.receive()
+        response = await anext(self)
         response.raise_error()
         return response
 
@@ -131,8 +135,7 @@ class Call:
         if self.cause is None:
             message, code = _CANCELS[cause]
             self.cancelled_at = trio.current_time()
-            for _ in range(self._inbox.statistics().current_buffer_used):
-                self._inbox.receive_nowait()
+            self._responses.clear()
             failure = Response.failure(f"{message} (model '{self.model.spec.name}')", code)
             self._abandon(failure, cause, Reason.CANCELED)
 
@@ -152,10 +155,9 @@ class Call:
             return
         self.room -= 1
         self.room_bytes -= response.size
-        self._unread += 1
-        if self._unread == 1:
+        self._deliver(response)
+        if self.unread_since is None:
             self._note_backlog()
-        self._outbox.send_nowait(response)
 
     def fail(self, message: str, code: Code, reason: Reason = Reason.OTHER) -> None:
         """Answer with an error, after the responses so far, and stop the work."""
@@ -171,6 +173,11 @@ class Call:
         self.spilled = True
         self._grant(SPILL, SPILL_BYTES)
 
+    def _deliver(self, response: Response) -> None:
+        self._responses.append(response)
+        if self._has_response is not None:
+            self._has_response.set()
+
     def _grant(self, count: int, size: int) -> None:
         self.room += count
         self.room_bytes += size
@@ -180,7 +187,7 @@ class Call:
 
     def _note_backlog(self) -> None:
         self.root.moves += 1
-        if self._unread and self.cause is None:
+        if self._responses and self.cause is None:
             self.unread_since = trio.current_time()
             self.model.stalls.watch(self)
         else:
@@ -198,7 +205,7 @@ class Call:
         self.cause = cause
         if self.unread_since is not None:
             self._note_backlog()
-        self._outbox.send_nowait(response)
+        self._deliver(response)
         tally = self.model.tally
         tally.outcomes[cause] += 1
         tally.last_answer = now = trio.current_time()

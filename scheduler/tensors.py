@@ -5,6 +5,7 @@ The scheduler never looks inside a tensor, so a request carries bytes from the s
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -67,6 +68,7 @@ class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
         return Tensor(name, self.datatype, shape, self.data)
 
 
+@cache
 def dtype_of(datatype: str) -> np.dtype[Any]:
     if datatype == "BF16":
         import ml_dtypes  # Most hosts never need it.

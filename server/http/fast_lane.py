@@ -71,12 +71,12 @@ class FastLane:
 
     async def _read_head(self, connection: Connection) -> int | None:
         """Leave a request at the start of `unread`, and return where its head ends."""
-        scope, data = connection.scope, connection.unread
+        data = connection.unread
         if data:
             await trio.lowlevel.checkpoint()  # A long pipeline must not hold the event loop.
         elif not self._metadata.draining or connection.has_input():
             connection.idle = True
-            scope.relative_deadline = IDLE_TIMEOUT
+            connection.close_at = trio.current_time() + IDLE_TIMEOUT
             data = await connection.receive_some()
             connection.idle = False
         connection.unread, searched = b"", 0
@@ -84,12 +84,12 @@ class FastLane:
             if len(data) >= MAX_HEAD_SIZE or not data.startswith((b"POST /", b"GET /")):
                 break
             if not searched:
-                scope.relative_deadline = READ_TIMEOUT
+                connection.close_at = trio.current_time() + READ_TIMEOUT
             if not (more := await connection.receive_some()):
                 return None
             searched = len(data) - 2
             data += more
-        scope.deadline = math.inf
+        connection.close_at = math.inf
         connection.unread = data
         return found.end() if found else None
 

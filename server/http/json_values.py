@@ -4,6 +4,7 @@ Parsing is the standard library's, because Triton's clients write NaN and Infini
 parsers refuse. Each function raises `ValueError`, and its caller names the model and tensor.
 """
 
+import codecs
 import json
 import math
 import reprlib
@@ -61,7 +62,7 @@ _decoder = json.JSONDecoder(parse_constant=_Spelled, object_pairs_hook=_unique)
 
 def parse_object(text: bytes) -> dict[str, Any]:
     try:
-        value = _decoder.decode(text.decode("utf-8-sig"))
+        value = _decoder.decode(text.removeprefix(codecs.BOM_UTF8).decode())
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     except ValueError as error:
@@ -84,9 +85,8 @@ def pack(values: list[Any], datatype: str) -> bytes:
     code, allowed, kind = _FORMS[datatype]
     if not allowed.issuperset(map(type, values)):
         index = next(index for index, value in enumerate(values) if type(value) not in allowed)
-        raise ValueError(
-            f"attempt to access JSON non-{kind} as {kind}: element {index} is {_shown(values[index])}"
-        )
+        problem = f"attempt to access JSON non-{kind} as {kind}"
+        raise ValueError(f"{problem}: element {index} is {_shown(values[index])}")
     if datatype == "BYTES":
         return pack_strings([value.encode() for value in values])
     try:

@@ -1,5 +1,6 @@
 """One accepted TCP connection, as a Trio stream that can be handed from one reader to another."""
 
+import math
 import socket
 from contextlib import suppress
 
@@ -18,6 +19,8 @@ class Connection(trio.abc.HalfCloseableStream):
         self.scope = trio.CancelScope()
         self.unread = b""  # Received by one reader and left for the next.
         self.idle = False  # Between requests, so that a drain may close it.
+        # A rough deadline, which is far cheaper to move at every request than the scope's.
+        self.close_at = math.inf
         self._send_timeout = send_timeout
         self._closed = False
 

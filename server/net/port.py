@@ -15,6 +15,7 @@ from tercet.server.net.connection import Connection
 log = logging.getLogger("tercet")
 
 _BACKLOG = 4096
+_SWEEP = 5
 _ACCEPTS_PER_TURN = 64
 _MAX_REFUSALS = 256  # Connections past the limit that are being told so. Any more are just closed.
 # Unsent bytes that the kernel holds for a peer that is behind. Left alone it takes megabytes.
@@ -84,6 +85,7 @@ class Port:
         with select.epoll() as self._hangups:
             async with trio.open_nursery() as watcher:
                 watcher.start_soon(self._watch_hangups)
+                watcher.start_soon(self._close_expired)
                 async with trio.open_nursery() as connections:
                     with self._accepting:
                         while True:
@@ -148,6 +150,14 @@ class Port:
         finally:
             for connection in self._connections.values():
                 connection.abort()
+
+    async def _close_expired(self) -> None:
+        while True:
+            await trio.sleep(_SWEEP)
+            now = trio.current_time()
+            for connection in self._connections.values():
+                if connection.close_at <= now:
+                    connection.abort()
 
     def _error(self, error: Exception) -> PortError:
         return PortError(

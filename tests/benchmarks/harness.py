@@ -1,0 +1,82 @@
+"""Start Tercet or a peer on loopback, and measure it from outside."""
+
+import http.client
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+TERCET = shlex.join([sys.executable, "-m", "tercet", "serve"])
+
+
+class Running(NamedTuple):
+    pid: int
+    http_port: int
+    grpc_port: int
+    seconds_to_ready: float
+
+
+def pss_mib(pid):
+    """The proportional set size of a process and all its descendants."""
+    root = psutil.Process(pid)
+    return sum(p.memory_full_info().pss for p in [root, *root.children(recursive=True)]) / 2**20
+
+
+@contextmanager
+def running(command, repository, *flags):
+    """`command` is any that takes Triton's flags."""
+    ports = _free_ports(3)
+    arguments = [*shlex.split(command), f"--model-repository={repository}", *flags]
+    for name, port in zip(("http", "grpc", "metrics"), ports, strict=True):
+        arguments += [f"--{name}-address=127.0.0.1", f"--{name}-port={port}"]
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("w+") as output:
+        start = time.monotonic()
+        env = {"TERCET_TEST_JOURNAL": os.devnull} | os.environ
+        process = subprocess.Popen(arguments, stdout=output, stderr=output, env=env)
+        try:
+            while not _is_ready(ports[0]):
+                if process.poll() is not None or time.monotonic() > start + 120:
+                    output.seek(0)
+                    sys.exit(f"{command} did not start:\n{output.read()}")
+                time.sleep(0.02)
+            yield Running(process.pid, ports[0], ports[1], time.monotonic() - start)
+        finally:
+            _stop(process)
+
+
+def _stop(process):
+    with suppress(psutil.NoSuchProcess):
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(5)
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+    process.kill()
+    process.wait()
+
+
+def _free_ports(count):
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [sock.getsockname()[1] for sock in sockets]
+
+
+def _is_ready(port):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
+    try:
+        connection.request("GET", "/v2/health/ready")
+        return connection.getresponse().status == 200
+    except OSError:
+        return False
+    finally:
+        connection.close()

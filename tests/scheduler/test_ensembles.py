@@ -1,0 +1,112 @@
+import pytest
+import trio
+
+from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.graph import GraphError
+from tercet.scheduler.spec import Batching, QueuePolicy
+from tercet.scheduler.statistics import Cause
+from tests.support.sim import text_of
+
+DIAMOND = [("a", "x", "t"), ("b", "t", "u"), ("c", "t", "v"), ("d", ("u", "v"), "y")]
+
+
+@pytest.fixture
+def models(world):
+    return {name: world.add_model(name) for name in "abcd"}
+
+
+async def test_branches_run_in_parallel(autojump_clock, world, models):
+    world.add_ensemble("e", *reversed(DIAMOND))
+    assert text_of(await world.call("e", "r").result()) == "r>a>b&r>a>c>d"
+    assert trio.current_time() == 3
+
+
+async def test_a_failed_step_cancels_its_sibling_and_the_caller_does_not_wait(
+    autojump_clock, world, models
+):
+    world.add_ensemble("e", *DIAMOND)
+    call = world.call("e", "r", {"b.fail": 1, "c.seconds": 50, "c.deaf": 1})
+    with pytest.raises(InferenceError, match="in ensemble 'e', b failed"):
+        await call.result()
+    assert (trio.current_time(), world.seen("told", "c")) == (2, ["r"])
+    await trio.sleep(10)
+    assert world.engine.statistics().live == 2  # The deaf step, and the request that owns it.
+    await trio.sleep(100)
+    assert world.seen("submit", "d") == []
+    assert models["c"].tally.outcomes == {Cause.SIBLING_FAILED: 1}
+
+
+async def test_a_deadline_reaches_a_nested_step(autojump_clock, world, models):
+    world.add_ensemble("inner", ("a", "x", "t"), ("b", "t", "y"))
+    world.add_ensemble("outer", ("inner", "x", "t"), ("inner", "t", "u"), ("c", "u", "y"))
+    assert text_of(await world.call("outer", "r").result()) == "r>a>b>a>b>c"
+    with pytest.raises(InferenceError, match="Deadline"):
+        await world.call("outer", "late", {"deadline_ms": 1500}).result()
+    assert world.seen("told", "b") == ["late"]
+    assert models["b"].tally.outcomes[Cause.DEADLINE] == 1
+
+
+async def test_only_the_steps_for_the_requested_outputs_run(autojump_clock, world, models):
+    steps = [("a", "x", "y"), ("b", "x", "w"), ("c", "x", "unread")]
+    world.add_ensemble("e", *steps, outputs=("y", "w"))
+    response = await world.call("e", "r", {"c.seconds": 7}, outputs=("w",)).result()
+    assert (text_of(response), trio.current_time()) == ("r>b", 7)
+    assert world.seen("submit", "a") == []
+
+
+async def test_an_omitted_tensor_fails_the_request_and_names_the_step(
+    autojump_clock, world, models
+):
+    world.add_ensemble("e", ("a", "x", "t"), ("b", "t", "u"), ("c", "u", "y"))
+    with pytest.raises(InferenceError, match="step 'b' lacks 't'"):
+        await world.call("e", "r", {"a.omit": 1}).result()
+
+
+async def test_steps_of_different_requests_share_a_batch(autojump_clock, world):
+    world.add_model("m", max_batch_size=64, batching=Batching(delay=1))
+    world.add_ensemble("e", ("m", "x", "y"))
+    calls = [world.call("e", f"{number:02}") for number in range(64)]
+    assert [text_of(await call.result()) for call in calls] == [f"{n:02}>m" for n in range(64)]
+    assert len(world.batches) == 1
+
+
+@pytest.mark.parametrize(("limit", "most"), [(1, 2), (4, 8), (0, 32)])
+async def test_requests_wait_before_a_fast_step_that_feeds_a_slow_one(
+    autojump_clock, world, limit, most
+):
+    world.add_model("fast", 0.01)
+    world.add_model("slow", 1)
+    world.add_ensemble("e", ("fast", "x", "t"), ("slow", "t", "y"), limit=limit)
+    calls = [world.call("e", str(number)) for number in range(100)]
+    for done, call in enumerate(calls):
+        await trio.sleep(0.5)
+        assert len(world.seen("end", "fast")) - len(world.seen("end", "slow")) <= most
+        assert not limit or world.engine.model("slow").statistics().live <= limit
+        if done == 50:
+            await world.call("fast", "direct").result()
+            world.log.pop()
+        await call.result()
+
+
+async def test_a_full_queue_at_a_step_fails_the_request(autojump_clock, world):
+    world.add_model("m", batching=Batching(default_policy=QueuePolicy(max_size=1)))
+    world.add_ensemble("e", ("m", "x", "y"))
+    calls = [world.call("e", name) for name in "abc"]
+    await trio.sleep(10)
+    [error] = [response.error for call in calls if (response := await anext(call)).error]
+    assert error.startswith("in ensemble 'e', Exceeds maximum queue size")
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ([("a", ("x", "u"), "t"), ("b", "t", "u"), ("c", "u", "y")], "cycle: . -> . -> ."),
+        ([("a", "nowhere", "y")], "no step writes it"),
+        ([("a", "x", "y"), ("b", "x", "y")], "written more than once"),
+        ([("a", "x", "t")], "output 'y' .* is not written"),
+        ([("absent", "x", "y")], "depends on 'absent'"),
+    ],
+)
+async def test_a_bad_graph_is_refused(autojump_clock, world, models, steps, message):
+    with pytest.raises(GraphError, match=message):
+        world.add_ensemble("e", *steps)

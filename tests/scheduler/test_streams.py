@@ -1,0 +1,126 @@
+import pytest
+import trio
+
+from tercet.scheduler.call import WINDOW
+from tercet.scheduler.graph import GraphError
+from tercet.scheduler.statistics import Cause
+from tests.support.sim import text_of
+
+MIB = 1 << 20
+
+
+async def texts(call):
+    with call:
+        return [r.error or text_of(r) async for r in call if not r.empty]
+
+
+@pytest.fixture
+def producer(world):
+    """Like a Triton model that calls `send` from `execute`."""
+    return world.add_model("p", 0, decoupled=True, blocking=True)
+
+
+@pytest.mark.parametrize(("size", "ahead"), [(0, WINDOW), (MIB, 4), (20 * MIB, 1)])
+async def test_the_window_counts_responses_and_bytes(autojump_clock, world, producer, size, ahead):
+    with world.call("p", "r", {"p.count": 100, "p.size": size}) as call:
+        for read in range(3):
+            await trio.sleep(1)
+            assert len(world.seen("sent")) == ahead + read
+            await anext(call)
+
+
+async def test_a_stalled_reader_delays_others_only_until_the_limit(autojump_clock, world, producer):
+    stalled = world.call("p", "stalled", {"p.count": 100})
+    assert await texts(world.call("p", "r")) == ["r>p0", "r>p1", "r>p2"]
+    assert 30 <= trio.current_time() < 30.1
+    assert stalled.cause is Cause.SLOW_READER
+    assert await texts(stalled) == ["Request was cancelled: slow reader (model 'p')"]
+
+
+async def test_a_reader_that_is_slow_but_moving_is_kept(autojump_clock, world, producer):
+    with world.call("p", "r", {"p.count": 40}) as call:
+        async for _ in call:
+            await trio.sleep(29)
+    assert call.cause is Cause.DONE
+
+
+@pytest.mark.parametrize("pause", [0, 5])
+async def test_with_a_limit_of_four_the_producer_is_at_most_twelve_ahead(
+    autojump_clock, world, producer, pause
+):
+    world.add_model("c", 0.2)
+    world.add_ensemble("e", ("p", "x", "t"), ("c", "t", "y"), limit=4)
+    with world.call("e", "r", {"p.count": 60}) as call:
+        for number in range(60):
+            await trio.sleep(pause)
+            # One more is made and waits in `send`, and the last one read may not be written yet.
+            assert (len(world.seen("sent")) + 1) - (number - 1) <= 12
+            assert text_of(await anext(call)) == f"r>p{number}>c"
+
+
+async def test_a_stalled_client_holds_no_token_of_an_ordinary_step(autojump_clock, world):
+    world.add_model("p", 0, decoupled=True, concurrency=2)
+    world.add_model("c", 0.1)
+    world.add_ensemble("e", ("p", "x", "t"), ("c", "t", "y"), limit=2)
+    with world.call("e", "stalled", {"p.count": 100}):
+        await trio.sleep(5)
+        assert len(await texts(world.call("e", "r"))) == 3
+        assert trio.current_time() < 6
+
+
+async def test_order_is_kept_through_a_step_with_many_instances(autojump_clock, world, producer):
+    world.add_model("c", 1, instances=4)
+    world.add_ensemble("e", ("p", "x", "t"), ("c", "t", "y"))
+    assert await texts(world.call("e", "r", {"p.count": 8})) == [f"r>p{n}>c" for n in range(8)]
+    assert trio.current_time() == 2
+
+
+async def test_a_join_pairs_nth_with_nth_and_drops_the_rest(autojump_clock, world, producer):
+    world.add_model("q", 1, decoupled=True)
+    world.add_model("j")
+    world.add_ensemble("e", ("p", "x", "t"), ("q", "x", "u"), ("j", ("t", "u"), "y"), limit=1)
+    call = world.call("e", "r", {"p.count": 50, "q.count": 2})
+    assert await texts(call) == ["r>p0&r>q0>j", "r>p1&r>q1>j"]
+
+
+async def test_an_empty_stream_ends_the_ensemble(autojump_clock, world, producer):
+    world.add_model("c")
+    world.add_ensemble("e", ("p", "x", "t"), ("c", "t", "y"))
+    assert await texts(world.call("e", "r", {"p.count": 0})) == []
+
+
+@pytest.mark.parametrize("limit", [0, 1])
+async def test_a_blocking_model_can_feed_itself(autojump_clock, world, producer, limit):
+    world.add_ensemble("e", ("p", "x", "t"), ("p", "t", "y"), limit=limit)
+    found = await texts(world.call("e", "r", {"p.count": 25}))
+    assert found == [f"r>p{i}>p{j}" for i in range(25) for j in range(25)]
+
+
+async def test_a_cycle_too_large_to_buffer_fails_at_once_and_is_named(
+    autojump_clock, world, producer
+):
+    world.add_ensemble("e", ("p", "x", "t"), ("p", "t", "y"))
+    [error] = await texts(world.call("e", "r", {"p.count": 100, "p.size": MIB}))
+    assert "streams wait for each other: 'p' -> 'p'" in error
+    assert trio.current_time() < 0.2
+
+
+async def test_a_cycle_through_two_requests_is_broken(autojump_clock, world, producer):
+    world.add_model("q", 0, decoupled=True, blocking=True)
+    world.add_ensemble("pq", ("p", "x", "t"), ("q", "t", "y"), limit=1)
+    world.add_ensemble("qp", ("q", "x", "t"), ("p", "t", "y"), limit=1)
+    counts = {}
+
+    async def read(name):
+        counts[name] = len(await texts(world.call(name, "r", {"p.count": 10, "q.count": 10})))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(read, "pq")
+        nursery.start_soon(read, "qp")
+    assert counts == {"pq": 100, "qp": 100}
+
+
+async def test_one_stream_cannot_be_joined_at_two_rates(autojump_clock, world, producer):
+    world.add_model("j")
+    with pytest.raises(GraphError, match="originated from different decoupled models"):
+        world.add_ensemble("e", ("p", "x", "t"), ("p", "t", "u"), ("j", ("t", "u"), "y"))
