@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from tercet.model_repo import link
+from tercet.model_repo.host.interrupts import Interrupted
 from tercet.model_repo.host.session import Batch, Session, Work
 
 Execute = Callable[[list[Work]], Awaitable[None]]
@@ -26,6 +27,8 @@ async def _serve(session: Session, execute: Execute, fail: Fail, concurrency: in
             running[task] = batch
             try:
                 await execute(batch.works)
+            except asyncio.CancelledError as error:
+                fail(session, batch.works, Interrupted().with_traceback(error.__traceback__))
             except BaseException as error:
                 fail(session, batch.works, error)
             del running[task]

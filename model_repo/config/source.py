@@ -133,6 +133,6 @@ def _syntax_hint(message: str) -> str:
     else:
         return "the file is in protobuf's text format: check this line's value, quotes and brackets"
     spellings = {name.lower(): name for name in known}
-    if close := difflib.get_close_matches(found[2].lower(), spellings, 1, 0.7):
+    if close := difflib.get_close_matches(found[2].lower(), spellings, 1):
         return f"did you mean {spellings[close[0]]}?"
     return f"expected one of {', '.join(known)}"

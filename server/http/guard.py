@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+import trio
 from hypercorn.typing import ASGIFramework
 
 from tercet.server.http.bodies import Bodies
@@ -63,7 +64,11 @@ class Guard:
         async def app_send(message: Any) -> None:
             if send_back and message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], _CLOSE]
-            await send(message)
+            # While it sends the last piece, Hypercorn reports a disconnect. For that Quart would
+            # cancel the send, and with it the connection's return to being idle.
+            is_last = message["type"] == "http.response.body" and not message.get("more_body")
+            with trio.CancelScope(shield=is_last):
+                await send(message)
 
         with ExitStack() as lifetime:
             # Hypercorn keeps its own scope until the connection's next request.

@@ -27,7 +27,9 @@ BODY = {"inputs": [given(name, VALUES, "INT32") for name in ("INPUT0", "INPUT1")
 
 def write_repository(root):
     config = 'backend: "python"\n'
-    for kind, name in [(kind, f"{kind.upper()}{n}") for kind in ("input", "output") for n in (0, 1)]:
+    for kind, name in [
+        (kind, f"{kind.upper()}{n}") for kind in ("input", "output") for n in (0, 1)
+    ]:
         config += tensor(kind, name, "INT32", "16")
     write_model(root, "add_sub", config, (EXAMPLES / "add_sub/1/model.py").read_text())
 
@@ -59,7 +61,9 @@ def measure(command, folder, options):
         script = folder / "request.lua"
         http_rate(server, script, 4, 1)
         for count in (1, 32):
-            figures[f"HTTP x{count}, requests/s"] = http_rate(server, script, count, options.seconds)
+            figures[f"HTTP x{count}, requests/s"] = http_rate(
+                server, script, count, options.seconds
+            )
         for count in (1, 32) if options.perf_analyzer else ():
             rate = grpc_rate(server, options.perf_analyzer, count, options.seconds)
             figures[f"gRPC x{count}, requests/s"] = rate

@@ -67,7 +67,9 @@ def _stop(process):
 
 def _free_ports(count):
     with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
         return [sock.getsockname()[1] for sock in sockets]
 
 

@@ -31,11 +31,11 @@ def wait_for(condition, what="a condition"):
 class Server:
     def __init__(self, process, folder):
         self.process = process
-        self._folder = folder
+        self.folder = folder
 
     @property
     def output(self):
-        return (self._folder / "output").read_text()
+        return (self.folder / "output").read_text()
 
     def wait_until_ready(self):
         wait_for(lambda: "tercet: ready" in self.output or self.process.poll() is not None)
@@ -46,7 +46,7 @@ class Server:
 
     def events(self, event=None, request_id=None, model=None):
         """What the probe models have noted so far."""
-        lines = (self._folder / "journal").read_text().split("\n")[:-1]
+        lines = (self.folder / "journal").read_text().split("\n")[:-1]
         wanted = {"event": event, "id": request_id, "model": model}
         entries = map(json.loads, lines)
         return [e for e in entries if all(v in (None, e[k]) for k, v in wanted.items())]
@@ -55,8 +55,8 @@ class Server:
         found = wait_for(lambda: self.events(event, request_id, model), f"{event} of {request_id}")
         return found[0]
 
-    def let_go(self, request_id):
-        (self._folder / f"go-{request_id}").touch()
+    def let_go(self, request_id, model="all"):
+        (self.folder / f"go-{model}-{request_id}").touch()
 
     def metrics_text(self):
         return Client(self.ports["metrics"]).get("/metrics").body.decode()

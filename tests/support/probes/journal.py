@@ -17,4 +17,4 @@ def note(event, request_id="", **details):
 
 def is_open(request_id):
     """Whether the test has called `Server.let_go` for this request."""
-    return (JOURNAL.parent / f"go-{request_id}").exists()
+    return any((JOURNAL.parent / f"go-{who}-{request_id}").exists() for who in (MODEL, "all"))

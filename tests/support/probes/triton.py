@@ -1,12 +1,10 @@
 """Copies x to y, once it has done what the request's parameter named after the model says.
 
 hold: until let go or cancelled.   ignore: until let go.   stubborn: the same, despite interrupts.
-lock: keep the GIL for a second.   crash: once let go.     fail: once let go, with an error.
+fail: once let go, with an error.
 """
 
-import ctypes
 import json
-import os
 import time
 
 import triton_python_backend_utils as pb_utils
@@ -21,9 +19,7 @@ class TritonPythonModel:
 
     def answer(self, request):
         name, mode = request.request_id(), json.loads(request.parameters()).get(MODEL)
-        if mode == "lock":
-            ctypes.PyDLL(None).sleep(1)
-        while mode not in (None, "lock") and not is_open(name):
+        while mode is not None and not is_open(name):
             if mode == "hold" and request.is_cancelled():
                 note("cancelled", name)
                 break
@@ -33,8 +29,6 @@ class TritonPythonModel:
                 note("interrupted", name)
                 if mode != "stubborn":
                     raise
-        if mode == "crash":
-            os._exit(3)
         note("end", name)
         if mode == "fail":
             return pb_utils.InferenceResponse(error=pb_utils.TritonError("the probe failed"))

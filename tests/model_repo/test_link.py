@@ -1,0 +1,50 @@
+import itertools
+import signal
+import socket
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tercet.model_repo import link
+from tercet.model_repo.host.session import Session
+from tercet.scheduler.messages import Job, Request, Response
+from tercet.scheduler.tensors import Tensor
+
+REPORTS = st.builds(link.Released, st.integers(1, 2**62)) | st.binary().map(
+    lambda data: link.Responded(1, Response([Tensor("y", "UINT8", (len(data),), data)]))
+)
+
+
+@given(st.lists(st.lists(REPORTS, min_size=1)), st.sets(st.integers(0, 400)))
+def test_frames_survive_any_cutting(frames, cuts):
+    data = b"".join(map(link.encode, frames))
+    reader = link.Reader(link.Report)
+    edges = itertools.pairwise([0, *sorted(cuts), None])
+    found = [message for start, end in edges for message in reader.feed(data[start:end])]
+    assert found == list(itertools.chain(*frames))
+
+
+@pytest.fixture
+def host(monkeypatch):
+    """A session whose signal thread never runs, as when a model holds the GIL."""
+    monkeypatch.setattr(threading.Thread, "start", lambda self: None)
+    monkeypatch.setattr(signal, "signal", lambda number, handler: None)
+    (work, far_work), (signals, far_signals) = socket.socketpair(), socket.socketpair()
+    with work, far_work, signals, far_signals:
+        yield Session(far_work, far_signals), work, signals
+
+
+def test_a_host_looks_for_cancels_before_each_start(host):
+    session, work, signals = host
+    signals.sendall(link.encode([link.Cancel(1), link.Cancel(3)]))
+    assert session.begin(link.Submit([Job(1, Request([]))])) is None
+    batch = session.begin(link.Submit([Job(2, Request([])), Job(3, Request([]))]))
+    assert [started.ticket for started in batch.works] == [2]
+    assert link.Reader(link.Report).read(work) == [
+        link.Released(1),
+        link.Released(3),
+        link.Finished(1, None),
+        link.Started([2]),
+    ]

@@ -1,0 +1,100 @@
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import tritonclient.http as triton
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer, Truncation
+
+from tercet.model_repo.pipeline import HUB_MODEL
+from tests.support import repos
+from tests.support.http import given, probe_body
+from tests.support.server import check, serve, wait_for
+
+NEGATE = "g (float[n, 2] x) => (float[n, 2] y) { y = Neg(x) }"
+TEXT = "g (string[n] x, int64 i) => (string y) { y = Gather(x, i) }"
+LOOP = """
+g (int64 x) => (int64 y) {
+    go = Constant<value = bool {1}>()
+    y = Loop(x, go, x) <body = b (int64 i, bool on, int64 v) => (bool more, int64 w) {
+        more = Identity(on)
+        w = Neg(v)
+    }>
+}
+"""
+
+
+def write_onnx(root, name, graph, config=None):
+    model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 17]>\n' + graph)
+    onnx.save(model, repos.write_model(root, name, config) / "model.onnx")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    write_onnx(root, "negate", NEGATE)
+    batching = "max_batch_size: 3 dynamic_batching { max_queue_delay_microseconds: 60000000 }"
+    write_onnx(root, "batched", NEGATE, 'platform: "onnxruntime_onnx"\n' + batching)
+    write_onnx(root, "text", TEXT)
+    write_onnx(root, "loop", LOOP)
+    with serve(root, "--with-embeddings") as server:
+        yield server
+
+
+def test_the_config_is_read_from_the_graph(server):
+    metadata = server.http.get("/v2/models/negate").json
+    assert metadata["platform"] == "onnxruntime_onnx"
+    assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, 2]}]
+    assert server.http.infer("negate", probe_body(x=[1] * 20, shape=[10, 2])).data() == [-1] * 20
+
+
+def test_requests_are_joined_and_split(server):
+    bodies = [probe_body(x=[1, 2], shape=[1, 2]), probe_body(x=[3, 4, 5, 6], shape=[2, 2])]
+    pending = [server.http.start("batched", body) for body in bodies]
+    assert [request.answer().data() for request in pending] == [[-1, -2], [-3, -4, -5, -6]]
+    assert server.metric("nv_inference_exec_count", model="batched") == 1
+
+
+def test_strings_scalars_and_a_bad_index(server):
+    def pick(index):
+        inputs = [given("x", ["a", "日本"], "BYTES"), given("i", [index], "INT64")]
+        return server.http.infer("text", {"inputs": inputs})
+
+    assert pick(1).data() == ["日本"]
+    assert pick(2).status == 400
+
+
+def test_a_hang_up_terminates_the_run(server):
+    pending = server.http.start("loop", {"inputs": [given("x", [2**62], "INT64")]})
+    wait_for(lambda: server.metric("nv_inference_exec_count", model="loop"))
+    pending.hang_up()
+    assert server.http.infer("loop", {"inputs": [given("x", [3], "INT64")]}).data() == [-3]
+    assert server.metric("tercet_instance_restarts") == 0
+
+
+def test_the_embedding_pipeline_equals_a_direct_run(server):
+    sentences = ["A cat sits on the mat.", "A kitten rests on a rug.", "税率 🙂", "", "word " * 400]
+    text = triton.InferInput("text", [len(sentences)], "BYTES")
+    text.set_data_from_numpy(np.array(sentences, object))
+    with triton.InferenceServerClient(f"127.0.0.1:{server.http.port}") as client:
+        served = client.infer("embed", [text]).as_numpy("embedding")
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(HUB_MODEL, "tokenizer.json")).compile()
+    session = onnxruntime.InferenceSession(hf_hub_download(HUB_MODEL, "onnx/model.onnx"))
+    for sentence, vector in zip(sentences, served, strict=True):
+        ids = np.array([tokenizer.encode(sentence, padding=None, truncation=Truncation(256)).ids])
+        feed = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+        mean = session.run(None, feed)[0][0].mean(axis=0)
+        np.testing.assert_allclose(vector, mean / np.linalg.norm(mean), atol=1e-5)
+    assert served[0] @ served[1] > 0.5 > served[0] @ served[2]
+
+
+def test_a_config_that_contradicts_the_graph(tmp_path):
+    write_onnx(tmp_path, "dims", NEGATE, repos.tensor("input", "x", dims="2"))
+    write_onnx(tmp_path, "type", NEGATE, "\n" + repos.tensor("output", "y", "INT8", "-1, 2"))
+    (repos.write_model(tmp_path, "pointer") / "model.onnx").write_text("version 1\noid sha256:0")
+    status, output = check(tmp_path)
+    assert status == 1
+    assert "dims/config.pbtxt:1: tensor 'x': the model expects dims [-1,2]" in output
+    assert "type/config.pbtxt:2: configuration expects datatype TYPE_INT8" in output
+    assert "Git LFS pointer" in output
