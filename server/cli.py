@@ -135,6 +135,7 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
     limits = parser.add_argument_group("limits")
     count = _number(int, 1)
     flag(limits, "http-max-input-size", count, "BYTES", "a body, also after decompression")
+    flag(limits, "grpc-max-message-size", count, "BYTES", "a request, also after decompression")
     flag(limits, "max-connections", count, "N", "open connections on each port")
     flag(limits, "max-requests", count, "N", "requests waiting or running, for each model")
     flag(limits, "max-request-bytes", count, "BYTES", "the inputs of those requests")

@@ -14,6 +14,8 @@ import trio
 
 from tercet.model_repo.repository import open_repository
 from tercet.scheduler.engine import Engine, Limits, open_engine
+from tercet.server.grpc.limits import Limits as GrpcLimits
+from tercet.server.grpc.service import GrpcService
 from tercet.server.http.service import inference_service, metrics_service
 from tercet.server.metadata import Metadata
 from tercet.server.net.port import Port, Service
@@ -171,6 +173,11 @@ def _bind(
         scheme = "https://" if settings.tls_cert else "http://"
         bound = port("http", settings.http_address, settings.http_port)
         endpoints.append(_Endpoint("HTTP", "http", scheme, bound, http))
+    if settings.allow_grpc:
+        limits = GrpcLimits(settings.grpc_max_message_size, settings.slow_reader_timeout_secs)
+        grpc = GrpcService(engine, metadata, limits, tls("h2"))
+        bound = port("grpc", settings.grpc_address, settings.grpc_port)
+        endpoints.append(_Endpoint("gRPC", "grpc", "", bound, grpc))
     if settings.allow_metrics:
         bound = port("metrics", settings.metrics_address, settings.metrics_port)
         endpoints.append(_Endpoint("metrics", "metrics", "http://", bound, metrics_service(engine)))

@@ -28,6 +28,7 @@ class Settings:
     tls_key: Path | None = None
 
     http_max_input_size: int = 512 << 20
+    grpc_max_message_size: int = 512 << 20
     max_connections: int = 16384
     max_requests: int = 16384
     max_request_bytes: int = 2 << 30

@@ -1,0 +1,171 @@
+"""Between Triton's inference messages and the engine's. Errors start with Triton's words."""
+
+import re
+from typing import Any
+
+from tritonclient.grpc.service_pb2 import (
+    ModelInferRequest,
+    ModelInferResponse,
+    ModelStreamInferResponse,
+)
+
+from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.messages import Parameters, Request, Response
+from tercet.scheduler.spec import ModelSpec
+from tercet.scheduler.tensors import Tensor
+from tercet.server.grpc import contents
+
+_EMPTY_FINAL = "triton_enable_empty_final_response"
+_UNSUPPORTED = ("classification", "shared_memory_region")
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
+# A message can hold millions of entries at two bytes each, and here each would become an object.
+_MAX_ENTRIES = 4096
+_INT64_MAX = 2**63 - 1
+
+
+class Decoded:
+    """A `ModelInferRequest`. Even a wrong one has its id, to go with its error on a stream."""
+
+    __slots__ = ("_request", "id", "model_name", "model_version", "size", "wants_empty_final")
+
+    def __init__(self, payload: bytes) -> None:
+        message = ModelInferRequest.FromString(payload)
+        self.id: str = message.id
+        self.model_name: str = message.model_name
+        self.model_version: str = message.model_version
+        self.size = len(payload)
+        self.wants_empty_final = False
+        self._request: Request | str
+        try:
+            parameters = _parameters(message) if message.parameters else {}
+            self.wants_empty_final = parameters.pop(_EMPTY_FINAL, False) is True
+            self._request = Request(_inputs(message), _outputs(message), self.id, parameters)
+        except InferenceError as error:
+            self._request = error.message
+
+    def request(self) -> Request:
+        """Raises `InferenceError`."""
+        if isinstance(self._request, str):
+            raise InferenceError(self._request)
+        return self._request
+
+
+def parse_version(text: str) -> int | None:
+    """Raises `InferenceError`."""
+    if not text:
+        return None
+    if not _INTEGER.fullmatch(text):
+        problem = f"failed to get model version from specified version string '{text}',"
+    elif (version := int(text)) < 0:
+        problem = f"invalid model version specified '{text}' ,"
+    else:
+        return version
+    raise InferenceError(f"{problem} version should be an integral value > 0")
+
+
+def encode(spec: ModelSpec, request_id: str, response: Response) -> bytes:
+    message = ModelInferResponse()
+    _fill(message, spec, request_id, response)
+    payload: bytes = message.SerializeToString()
+    return payload
+
+
+def encode_for_stream(spec: ModelSpec | None, decoded: Decoded, response: Response) -> bytes:
+    """`spec` is None for a request that was not admitted."""
+    message = ModelStreamInferResponse()
+    inner = message.infer_response
+    if spec is None:
+        inner.id = decoded.id
+    else:
+        _fill(inner, spec, decoded.id, response)
+    if response.error is not None:
+        # To a client, an empty error_message means success.
+        message.error_message = response.error or "the model failed, and gave no message"
+    inner.parameters["triton_final_response"].bool_param = response.final
+    payload: bytes = message.SerializeToString()
+    return payload
+
+
+def _fill(message: Any, spec: ModelSpec, request_id: str, response: Response) -> None:
+    message.model_name = spec.name
+    message.model_version = str(spec.version)
+    message.id = request_id
+    if response.error is not None:
+        return
+    for tensor in response.outputs or ():
+        message.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
+        message.raw_output_contents.append(tensor.data)
+    for name, value in response.parameters.items():
+        parameter = message.parameters[name]
+        if isinstance(value, bool):
+            parameter.bool_param = value
+        elif isinstance(value, str):
+            parameter.string_param = value
+        elif isinstance(value, float):
+            parameter.double_param = value
+        elif value > _INT64_MAX:
+            parameter.uint64_param = value
+        else:
+            parameter.int64_param = value
+
+
+def _parameters(message: Any) -> Parameters:
+    parameters = {}
+    for name in _entries(message.parameters, "parameters"):
+        parameter = message.parameters[name]
+        kind = parameter.WhichOneof("parameter_choice")
+        if kind is None or (name == _EMPTY_FINAL and kind != "bool_param"):
+            expected = "bool_param" if name == _EMPTY_FINAL else "a value"
+            raise InferenceError(f"invalid value type for '{name}' parameter, expected {expected}.")
+        parameters[name] = getattr(parameter, kind)
+    return parameters
+
+
+def _inputs(message: Any) -> list[Tensor]:
+    raw, tensors = message.raw_input_contents, []
+    for index, given in enumerate(_entries(message.inputs, "inputs")):
+        name, datatype = given.name, given.datatype
+        if given.parameters:
+            _refuse_unsupported(message, given, "input")
+        if given.HasField("contents"):
+            where = f"'{name}' for model '{message.model_name}'"
+            if raw:
+                raise InferenceError(
+                    "contents field must not be specified when using raw_input_contents "
+                    f"for {where}"
+                )
+            data = contents.pack(given.contents, datatype, f"input tensor {where}")
+        elif index < len(raw):
+            data = raw[index]
+        else:
+            raise InferenceError(
+                f"unable to find data for input tensor '{name}' for model "
+                f"'{message.model_name}' in request."
+            )
+        shape = tuple(_entries(given.shape, "dimensions in a shape")[:])
+        tensors.append(Tensor(name, datatype, shape, data))
+    return tensors
+
+
+def _outputs(message: Any) -> tuple[str, ...]:
+    names: dict[str, None] = {}
+    for output in _entries(message.outputs, "outputs"):
+        if output.parameters:
+            _refuse_unsupported(message, output, "output")
+        names[output.name] = None
+    return tuple(names)
+
+
+def _entries(field: Any, what: str) -> Any:
+    if len(field) > _MAX_ENTRIES:
+        raise InferenceError(f"the request has {len(field)} {what}; the limit is {_MAX_ENTRIES}")
+    return field
+
+
+def _refuse_unsupported(message: Any, tensor: Any, kind: str) -> None:
+    for feature in _UNSUPPORTED:
+        if feature in tensor.parameters:
+            raise InferenceError(
+                f"{kind} '{tensor.name}': '{feature}' is not supported "
+                f"for model '{message.model_name}'"
+            )

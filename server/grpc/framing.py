@@ -1,0 +1,131 @@
+"""gRPC's layer over HTTP/2, without I/O: a call's headers, and its length-prefixed messages."""
+
+import math
+import struct
+from typing import NamedTuple
+
+from tercet.server import compression
+from tercet.server.grpc.limits import MAX_METADATA
+from tercet.server.grpc.status import Headers, RpcError, Status
+
+_PREFIX = struct.Struct(">BI")  # Whether the message is compressed, and its length.
+_UNITS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+_CONTENT_TYPES = (b"application/grpc", b"application/grpc+proto")
+_FIELD_OVERHEAD = 32  # As HTTP/2 counts a header list.
+
+
+class Head(NamedTuple):
+    path: str
+    timeout: float
+    encoding: str | None
+    metadata: dict[bytes, bytes]
+
+
+def parse_head(headers: Headers) -> Head:
+    """Raises `RpcError`."""
+    size = sum([len(name) + len(value) + _FIELD_OVERHEAD for name, value in headers])
+    if size > MAX_METADATA:
+        message = f"the call's metadata takes {size} bytes; the limit is {MAX_METADATA}"
+        raise RpcError(Status.RESOURCE_EXHAUSTED, message)
+    fields = dict(headers)
+    if fields.get(b"content-type", b"").partition(b";")[0] not in _CONTENT_TYPES:
+        message = "this port speaks gRPC: the content-type must be application/grpc"
+        raise RpcError(Status.INTERNAL, message, 415)
+    if fields.get(b":method") != b"POST":
+        raise RpcError(Status.INTERNAL, "a gRPC call's method must be POST", 405)
+    encoding = fields.get(b"grpc-encoding", b"identity").decode("latin-1")
+    if encoding != "identity" and encoding not in compression.ENCODINGS:
+        message = f"grpc-encoding {encoding!r} is not supported: use gzip or deflate"
+        raise RpcError(Status.UNIMPLEMENTED, message)
+    timeout = fields.get(b"grpc-timeout")
+    return Head(
+        fields.get(b":path", b"").decode("latin-1"),
+        math.inf if timeout is None else parse_timeout(timeout),
+        None if encoding == "identity" else encoding,
+        fields,
+    )
+
+
+def parse_timeout(value: bytes) -> float:
+    digits, unit = value[:-1], value[-1:]
+    if not (digits.isdigit() and len(digits) <= 8 and unit in _UNITS):
+        raise RpcError(
+            Status.INTERNAL,
+            f"malformed grpc-timeout {value.decode('latin-1')!r}: "
+            "expected up to 8 digits and one of the units H, M, S, m, u, n",
+        )
+    return int(digits) * _UNITS[unit]
+
+
+def frame(payload: bytes, encoding: str | None = None) -> bytes:
+    if encoding is not None:
+        payload = compression.compress(payload, encoding)
+    return _PREFIX.pack(encoding is not None, len(payload)) + payload
+
+
+class Frame(NamedTuple):
+    compressed: bool
+    payload: bytes
+
+
+class Deframer:
+    """Cuts a stream's bytes into messages, however they were split on the way."""
+
+    def __init__(self, max_message: int) -> None:
+        self._max_message = max_message
+        self._buffer = bytearray()
+        self.taken = 0  # Where in the stream the next message starts.
+        self.missing = 0  # What that message lacked, when `take` last returned None.
+
+    @property
+    def held(self) -> int:
+        return len(self._buffer)
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+
+    def clear(self) -> None:
+        self._buffer.clear()
+
+    def take(self) -> Frame | None:
+        """Raises `RpcError` as soon as a prefix is wrong, without waiting for its message."""
+        buffer, end = self._buffer, _PREFIX.size
+        if len(buffer) >= end:
+            flag, length = _PREFIX.unpack_from(buffer)
+            if flag > 1:
+                raise RpcError(
+                    Status.INTERNAL, f"a message's compressed flag is {flag}, not 0 or 1"
+                )
+            if length > self._max_message:
+                raise _too_large(f"{length} vs. {self._max_message}")
+            end += length
+            if len(buffer) >= end:
+                payload = bytes(memoryview(buffer)[_PREFIX.size : end])
+                del buffer[:end]
+                self.taken += end
+                return Frame(flag == 1, payload)
+        self.missing = end - len(buffer)
+        return None
+
+
+def inflate(payload: bytes, encoding: str | None, max_message: int) -> bytes:
+    """Raises `RpcError`."""
+    if encoding is None:
+        raise RpcError(
+            Status.INTERNAL, "a message is compressed, but the call has no grpc-encoding"
+        )
+    try:
+        payload = compression.decompress(payload, encoding, max_message)
+    except ValueError as error:
+        raise RpcError(Status.INTERNAL, f"a message is not valid {encoding}: {error}") from None
+    if len(payload) > max_message:
+        raise _too_large(f"over {max_message} once decompressed")
+    return payload
+
+
+def _too_large(sizes: str) -> RpcError:
+    return RpcError(
+        Status.RESOURCE_EXHAUSTED,
+        f"Received message larger than max ({sizes}). "
+        "Use --grpc-max-message-size to increase the limit.",
+    )

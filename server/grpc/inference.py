@@ -1,0 +1,151 @@
+"""`ModelInfer` and `ModelStreamInfer`."""
+
+import logging
+import math
+from typing import NamedTuple
+
+import trio
+
+from tercet.scheduler.call import Call
+from tercet.scheduler.engine import Engine
+from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.messages import Response
+from tercet.scheduler.model import Model
+from tercet.scheduler.spec import ModelSpec
+from tercet.server.grpc import codec
+from tercet.server.grpc.codec import Decoded
+from tercet.server.grpc.limits import MAX_STREAM_REQUEST_BYTES, MAX_STREAM_REQUESTS
+from tercet.server.grpc.rpc import Rpc
+from tercet.server.grpc.status import RpcError, Status, status_of
+
+log = logging.getLogger("tercet")
+
+
+async def infer(engine: Engine, rpc: Rpc) -> None:
+    # In two steps, so that only the encoded response is held while it waits for its reader.
+    await rpc.send(await _answer(engine, rpc))
+
+
+async def infer_stream(engine: Engine, rpc: Rpc) -> None:
+    rpc.begin()
+    await _Exchange(engine, rpc).run()
+    if not rpc.stream.exhausted:
+        raise RpcError(
+            Status.UNAVAILABLE, "Server is stopping: requests that have no answer were not started"
+        )
+
+
+async def _answer(engine: Engine, rpc: Rpc) -> bytes:
+    decoded = await rpc.receive_one(Decoded)
+    model = _find(engine, decoded)
+    if model.spec.decoupled:
+        raise InferenceError(
+            "ModelInfer RPC doesn't support models with decoupled transaction policy: "
+            f"use ModelStreamInfer for model '{model.spec.name}'",
+            Code.UNSUPPORTED,
+        )
+    response = await _admit(engine, rpc, model, decoded).result()
+    rpc.calls.clear()
+    return codec.encode(model.spec, decoded.id, response)
+
+
+def _find(engine: Engine, decoded: Decoded) -> Model:
+    return engine.model(decoded.model_name, codec.parse_version(decoded.model_version))
+
+
+def _admit(engine: Engine, rpc: Rpc, model: Model, decoded: Decoded) -> Call:
+    if rpc.stream.closed:  # It was reset as this task was waking.
+        raise RpcError(Status.CANCELLED, "the client has left")
+    log.debug("request %r for model %r", decoded.id, model.spec.name)
+    call = engine.infer(model, decoded.request(), rpc.deadline)
+    rpc.calls[call] = None
+    return call
+
+
+class _Pending(NamedTuple):
+    decoded: Decoded
+    outcome: Call | Response  # The response is the error of a request that was not admitted.
+
+
+class _Exchange:
+    """The requests of one stream, which run concurrently.
+
+    As in Triton, ordinary models answer in the order of their requests, and decoupled models
+    whenever they have something to say.
+    """
+
+    def __init__(self, engine: Engine, rpc: Rpc) -> None:
+        self._engine = engine
+        self._rpc = rpc
+        self._errors_end_it = rpc.head.metadata.get(b"triton_grpc_error") == b"true"
+        self._sending = trio.StrictFIFOLock()
+        # `_unanswered` is its bound.
+        self._in_order, self._next_in_order = trio.open_memory_channel[_Pending](math.inf)
+        self._unanswered = 0
+        self._unanswered_bytes = 0
+        self._has_room = trio.lowlevel.ParkingLot()
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._relay_in_order)
+            while await self._start_next(nursery):
+                while (
+                    self._unanswered >= MAX_STREAM_REQUESTS
+                    or self._unanswered_bytes >= MAX_STREAM_REQUEST_BYTES
+                ):
+                    await self._has_room.park()
+            self._in_order.close()
+
+    async def _start_next(self, nursery: trio.Nursery) -> bool:
+        if (decoded := await self._rpc.receive(Decoded)) is None:
+            return False
+        self._unanswered += 1
+        self._unanswered_bytes += decoded.size
+        decoupled = False
+        try:
+            model = _find(self._engine, decoded)
+            decoupled = model.spec.decoupled
+            pending = _Pending(decoded, _admit(self._engine, self._rpc, model, decoded))
+        except InferenceError as error:
+            pending = _Pending(decoded, Response.failure(error.message, error.code))
+        if decoupled:
+            nursery.start_soon(self._relay, pending)
+        else:
+            self._in_order.send_nowait(pending)
+        return True
+
+    async def _relay_in_order(self) -> None:
+        async for pending in self._next_in_order:
+            await self._relay(pending)
+            del pending  # An idle stream holds no request.
+
+    async def _relay(self, pending: _Pending) -> None:
+        decoded, outcome = pending
+        if isinstance(outcome, Response):
+            await self._send(None, decoded, outcome)
+        else:
+            while not await self._relay_one(outcome, decoded):
+                pass
+            self._rpc.calls.pop(outcome, None)
+        self._unanswered -= 1
+        self._unanswered_bytes -= decoded.size
+        self._has_room.unpark_all()
+
+    async def _relay_one(self, call: Call, decoded: Decoded) -> bool:
+        """Whether that was the last. To read a response lets the model make another."""
+        response, spec = await anext(call), call.model.spec
+        if response.error is not None and self._errors_end_it:
+            call.fail(response.error, response.code)
+            raise RpcError(status_of(response.code), response.error)
+        if not (response.empty and spec.decoupled) or decoded.wants_empty_final:
+            await self._send(spec, decoded, response)
+        return response.final
+
+    async def _send(self, spec: ModelSpec | None, decoded: Decoded, response: Response) -> None:
+        try:
+            self._sending.acquire_nowait()
+        except trio.WouldBlock:
+            await self._sending.acquire()
+        await self._rpc.send(codec.encode_for_stream(spec, decoded, response))
+        # Not in a `finally`: nothing may follow a message that was cut short.
+        self._sending.release()

@@ -1,0 +1,131 @@
+"""One gRPC call: messages in, messages out, and exactly one status.
+
+It owns the engine's calls that were made for it. However it ends, they end with it, under the
+cause that ended it.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import trio
+from google.protobuf.message import DecodeError
+
+from tercet.scheduler.call import Call
+from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.statistics import Cause
+from tercet.server import compression
+from tercet.server.grpc import framing
+from tercet.server.grpc.status import OK_TRAILERS, Headers, RpcError, Status, trailers_of
+from tercet.server.grpc.stream import SlowReaderError, Stream
+from tercet.server.offload import offload
+
+log = logging.getLogger("tercet")
+
+T = TypeVar("T")
+Handler = Callable[["Rpc"], Awaitable[None]]
+
+_LONG = 256 << 10  # Past this, typed contents take milliseconds to convert.
+_WORTH_COMPRESSING = 1024
+_ACCEPTED = ",".join(("identity", *compression.ENCODINGS)).encode()
+_HEADERS: Headers = [
+    (b":status", b"200"),
+    (b"content-type", b"application/grpc"),
+    (b"grpc-accept-encoding", _ACCEPTED),
+]
+
+
+class Rpc:
+    _has_begun = False
+
+    def __init__(self, stream: Stream, head: framing.Head) -> None:
+        self.stream = stream
+        self.head = head
+        self.deadline = trio.current_time() + head.timeout
+        self.calls: dict[Call, None] = {}
+        self._scope = trio.CancelScope(deadline=self.deadline)
+        # A client that compresses is answered in kind.
+        self._encoding = head.encoding
+        if head.encoding and (accepted := head.metadata.get(b"grpc-accept-encoding")):
+            self._encoding = head.encoding if head.encoding.encode() in accepted else None
+
+    async def run(self, handler: Handler) -> None:
+        failure: RpcError | InferenceError | None = None
+        cause = Cause.CLIENT_LEFT
+        try:
+            with self._scope:
+                await handler(self)
+            if self._scope.cancelled_caught:
+                cause = Cause.DEADLINE  # A reset has ended the calls and the stream already.
+                failure = RpcError(Status.DEADLINE_EXCEEDED, "Deadline Exceeded")
+        except Exception as error:
+            failure = self._explain(error)
+            cause = Cause.SLOW_READER if isinstance(failure, SlowReaderError) else Cause.ERROR
+        finally:
+            self._end_calls(Cause.SIBLING_FAILED if cause is Cause.ERROR else cause)
+        trailers = OK_TRAILERS if failure is None else trailers_of(failure)
+        self.stream.end(trailers if self._has_begun else _HEADERS + trailers)
+
+    def cancel(self) -> None:
+        """The client has reset the stream. Its models are told before this returns."""
+        self._end_calls(Cause.CLIENT_LEFT)
+        self._scope.cancel()
+
+    async def receive(self, parse: Callable[[bytes], T], *, may_idle: bool = True) -> T | None:
+        """The next request, or None when no more will be read. Raises `RpcError`."""
+        stream = self.stream
+        if (frame := await stream.receive(may_idle=may_idle)) is None:
+            return None
+        if is_long := frame.compressed or len(frame.payload) > _LONG:
+            stream.charge(len(frame.payload))  # It may have to wait for a thread.
+        try:
+            return await offload(is_long, self._parse, parse, frame)
+        finally:
+            stream.settle()
+
+    async def receive_one(self, parse: Callable[[bytes], T]) -> T:
+        """The request of a method that takes just one."""
+        request = await self.receive(parse, may_idle=False)
+        if request is None:
+            raise RpcError(Status.INTERNAL, "the call ended without a request message")
+        return request
+
+    def begin(self) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            extra = [(b"grpc-encoding", self._encoding.encode())] if self._encoding else []
+            self.stream.send_headers(_HEADERS + extra)
+
+    async def send(self, payload: bytes) -> None:
+        """One task at a time. Raises `RpcError`."""
+        encoding = self._encoding if len(payload) >= _WORTH_COMPRESSING else None
+        payload = await offload(encoding is not None, framing.frame, payload, encoding)
+        self.begin()
+        await self.stream.send(payload)
+
+    def _parse(self, parse: Callable[[bytes], T], frame: framing.Frame) -> T:
+        payload = frame.payload
+        if frame.compressed:
+            payload = framing.inflate(payload, self.head.encoding, self.stream.limits.max_message)
+        try:
+            return parse(payload)
+        except DecodeError as error:
+            raise RpcError(Status.INTERNAL, f"Unable to parse request: {error}") from None
+
+    def _end_calls(self, cause: Cause) -> None:
+        for call in self.calls:
+            call.cancel(cause)
+        self.calls.clear()
+
+    def _explain(self, error: Exception) -> RpcError | InferenceError:
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, RpcError | InferenceError):
+            return error.with_traceback(None)  # Its frames hold messages, and would make a cycle.
+        log.error("error on a connection, in the gRPC call %r", self.head.path, exc_info=error)
+        return RpcError(Status.INTERNAL, "internal error; the server's log has the details")
+
+
+def refuse(stream: Stream, error: RpcError) -> None:
+    """End a call whose headers are wrong."""
+    stream.end([(b":status", b"%d" % error.http_status), *_HEADERS[1:], *trailers_of(error)])

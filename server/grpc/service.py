@@ -1,0 +1,46 @@
+"""gRPC on a port."""
+
+import ssl
+
+import trio
+
+from tercet.scheduler.engine import Engine
+from tercet.server.grpc.limits import Limits
+from tercet.server.grpc.methods import router
+from tercet.server.grpc.rpc import Handler, Rpc
+from tercet.server.grpc.session import Session
+from tercet.server.grpc.status import RpcError, Status
+from tercet.server.metadata import Metadata
+from tercet.server.net.connection import Connection
+from tercet.server.net.tls import secured
+
+
+class GrpcService:
+    def __init__(
+        self, engine: Engine, metadata: Metadata, limits: Limits, tls: ssl.SSLContext | None
+    ) -> None:
+        self._limits = limits
+        self._tls = tls
+        self._draining = trio.Event()
+        self._router = router(engine, metadata, self._draining)
+
+    async def serve(self, connection: Connection) -> None:
+        await self._run(connection, self._router, self._draining)
+
+    async def refuse(self, connection: Connection, reason: str) -> None:
+        # Clients show a call's status, and hide why a connection was closed.
+        told = trio.Event()
+
+        async def handler(rpc: Rpc) -> None:
+            told.set()
+            raise RpcError(Status.UNAVAILABLE, reason)
+
+        await self._run(connection, handler, told)
+
+    async def drain(self) -> None:
+        self._draining.set()
+
+    async def _run(self, connection: Connection, handler: Handler, draining: trio.Event) -> None:
+        stream = secured(connection, self._tls)
+        send_all = connection.send_now if stream is connection else stream.send_all
+        await Session(stream.receive_some, send_all, handler, self._limits).run(draining)

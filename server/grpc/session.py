@@ -1,0 +1,161 @@
+"""One HTTP/2 connection: a reader, a writer, and a task for each call.
+
+The reader never waits for a call, so pings and cancels pass whatever the calls are doing.
+"""
+
+import logging
+import math
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+
+import trio
+from jh2 import events
+from jh2.errors import ErrorCodes
+from jh2.exceptions import ProtocolError
+
+from tercet.server.grpc.framing import parse_head
+from tercet.server.grpc.http2 import Http2
+from tercet.server.grpc.limits import MAX_STREAMS, Limits
+from tercet.server.grpc.outlet import Outlet
+from tercet.server.grpc.rpc import Handler, Rpc, refuse
+from tercet.server.grpc.status import Headers, RpcError
+from tercet.server.grpc.stream import Stream
+
+log = logging.getLogger("tercet")
+
+_CHUNK = 256 << 10
+_FRAMES_PER_TURN = 128  # Then other connections get theirs.
+_ROUND_TRIP = 0.5  # How long a drain waits for the answer to its ping.
+_DRAIN_PING = b"draining"
+
+
+class Session:
+    def __init__(
+        self,
+        receive_some: Callable[[int], Awaitable[bytes | bytearray]],
+        send_all: Callable[[bytes], Awaitable[None]],
+        handler: Handler,
+        limits: Limits,
+    ) -> None:
+        self._receive_some = receive_some
+        self._handler = handler
+        self._limits = limits
+        self._http2 = Http2()
+        self._outlet = Outlet(self._http2, send_all)
+        self._open: dict[int, Rpc] = {}
+        self._unstarted: OrderedDict[int, Rpc] = OrderedDict()
+        self._last_id: int = Http2.HIGHEST_ALLOWED_STREAM_ID  # The last that will be served.
+        self._greeting = trio.move_on_after(limits.receive_timeout)
+        self._has_greeted = False
+        self._has_pong = trio.Event()
+        self._has_no_calls = trio.lowlevel.ParkingLot()
+
+    async def run(self, draining: trio.Event) -> None:
+        try:
+            with self._greeting:
+                async with trio.open_nursery() as writer:
+                    writer.start_soon(self._outlet.run)
+                    async with trio.open_nursery() as self._tasks:
+                        self._tasks.start_soon(self._drain, draining)
+                        await self._read()
+                        self._tasks.cancel_scope.cancel()
+                    self._outlet.close()
+        except* (trio.BrokenResourceError, trio.ClosedResourceError):
+            pass  # The client has gone.
+
+    async def _read(self) -> None:
+        http2, outlet = self._http2, self._outlet
+        try:
+            while data := await self._receive_some(_CHUNK):
+                for count, happened in enumerate(http2.receive_frames(data), 1):
+                    for event in happened:
+                        self._handle(event)
+                    if count % _FRAMES_PER_TURN == 0:
+                        outlet.flush()
+                        await trio.lowlevel.checkpoint()
+                        await outlet.keep_up()
+                http2.renew_window()
+                if http2.unsent:
+                    outlet.flush()
+                    await outlet.keep_up()
+        except ProtocolError as error:
+            log.debug("closing a gRPC connection: %r", error)
+            last_id = min(self._last_id, http2.highest_inbound_stream_id)
+            http2.go_away(last_id, error.error_code, str(error))
+            for rpc in list(self._open.values()):
+                rpc.cancel()
+                self._close(rpc.stream)
+
+    def _handle(self, event: events.Event) -> None:
+        match event:
+            case events.DataReceived() if rpc := self._open.get(event.stream_id):
+                rpc.stream.on_data(event.data, event.flow_controlled_length)
+            case events.RequestReceived():
+                self._accept(event.stream_id, event.headers, ended=event.stream_ended is not None)
+            case events.StreamEnded() if rpc := self._open.get(event.stream_id):
+                rpc.stream.on_end()
+            case events.StreamReset() if rpc := self._open.get(event.stream_id):
+                rpc.cancel()
+                self._close(rpc.stream)
+            case events.WindowUpdated(stream_id=0):
+                self._outlet.room_changed()
+            case events.WindowUpdated() if rpc := self._open.get(event.stream_id):
+                rpc.stream.on_window()
+            case events.RemoteSettingsChanged():
+                self._has_greeted, self._greeting.deadline = True, math.inf
+                for rpc in self._open.values():
+                    rpc.stream.on_window()
+            case events.PingAckReceived() if event.ping_data == _DRAIN_PING:
+                self._has_pong.set()
+
+    def _accept(self, stream_id: int, headers: Headers, *, ended: bool) -> None:
+        if len(self._open) >= MAX_STREAMS or stream_id > self._last_id:
+            self._http2.reset_stream(stream_id, ErrorCodes.REFUSED_STREAM)
+            self._http2.forget(stream_id)
+            return
+        stream = Stream(stream_id, self._http2, self._outlet, self._limits)
+        stream.ended = ended
+        try:
+            rpc = Rpc(stream, parse_head(headers))
+        except RpcError as error:
+            refuse(stream, error)
+            self._http2.forget(stream_id)
+            return
+        self._open[stream_id] = self._unstarted[stream_id] = rpc
+        self._tasks.start_soon(self._serve_next, name="gRPC call")
+
+    async def _serve_next(self) -> None:
+        # Trio starts tasks in any order. Each takes the oldest call, so calls start in theirs.
+        if self._unstarted:
+            _, rpc = self._unstarted.popitem(last=False)
+            try:
+                await rpc.run(self._handler)
+            finally:
+                self._close(rpc.stream)
+
+    def _close(self, stream: Stream) -> None:
+        if self._open.pop(stream.id, None) is not None:
+            self._unstarted.pop(stream.id, None)
+            stream.close()
+            self._http2.forget(stream.id)
+            if not self._open:
+                self._has_no_calls.unpark_all()
+
+    async def _drain(self, draining: trio.Event) -> None:
+        """RFC 9113, 6.8: a first GOAWAY stops new calls, and a second names the last to arrive."""
+        await draining.wait()
+        self._http2.go_away(self._last_id, why="Server is stopping")
+        self._http2.ping(_DRAIN_PING)
+        self._outlet.flush()
+        with trio.move_on_after(_ROUND_TRIP):
+            await self._has_pong.wait()
+        if not self._has_greeted:
+            self._greeting.cancel()  # The writer may be stuck in a TLS handshake.
+        self._last_id = self._http2.highest_inbound_stream_id
+        self._http2.go_away(self._last_id, why="Server is stopping")
+        self._outlet.flush()
+        for rpc in self._open.values():
+            rpc.stream.on_drain()
+        while self._open:
+            await self._has_no_calls.park()
+        self._tasks.cancel_scope.cancel()
