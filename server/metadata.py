@@ -54,9 +54,12 @@ class Metadata:
         engine = self._engine
         if name is None:
             models = list(engine.statistics().models)
+        elif not (versions := engine.versions(name)):
+            raise InferenceError(f"requested model '{name}' is not available")
+        elif version is not None and version not in versions:
+            raise InferenceError(f"requested model version is not available for model '{name}'")
         else:
-            engine.model(name, version)  # Raises for one that is unknown.
-            versions = engine.versions(name) if version is None else [version]
+            versions = versions if version is None else [version]
             models = [engine.model(name, version).statistics() for version in versions]
         return {"model_stats": [_statistics(model) for model in models]}
 

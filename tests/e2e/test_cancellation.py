@@ -39,7 +39,8 @@ def server(tmp_path_factory):
                         time.sleep(0.001)
                     if "crash" in request.parameters():
                         os._exit(3)
-                return [pb_utils.InferenceResponse([pb_utils.Tensor("y", request.inputs()[0].as_numpy())])]
+                y = pb_utils.Tensor("y", request.inputs()[0].as_numpy())
+                return [pb_utils.InferenceResponse([y])]
     """
     repos.write_model(root, "quick", repos.X_TO_Y, code)
     with serve(root) as server:

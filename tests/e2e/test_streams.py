@@ -48,7 +48,8 @@ SCRIPTED = """
     class TritonPythonModel:
         def execute(self, requests):
             y = pb_utils.InferenceResponse([pb_utils.Tensor("y", np.float32([7]))])
-            scope = {"send": requests[0].get_response_sender().send, "y": y, "Timer": threading.Timer}
+            send = requests[0].get_response_sender().send
+            scope = {"send": send, "y": y, "Timer": threading.Timer}
             exec(json.loads(requests[0].parameters())["do"], scope)
             return scope.get("result")
 """

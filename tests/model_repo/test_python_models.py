@@ -41,7 +41,8 @@ TRITON = """
                 "wanted": sorted(request.requested_output_names()),
             }
             outputs = {"y": x, "seen": np.array([json.dumps(seen)], object), "unlisted": x}
-            return [pb_utils.InferenceResponse([pb_utils.Tensor(*item) for item in outputs.items()])]
+            tensors = [pb_utils.Tensor(*item) for item in outputs.items()]
+            return [pb_utils.InferenceResponse(tensors)]
 """
 NUMPY = "import numpy as np, tercet, trio\nfrom numpy.typing import NDArray\nfrom typing import *\n"
 NATIVES = {

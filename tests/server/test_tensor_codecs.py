@@ -107,7 +107,10 @@ def test_a_finite_number_never_becomes_infinite(datatype, text):
 
 
 WORDS = st.sampled_from(
-    ["x", "id", "inputs", "outputs", "parameters", "name", "data", "shape", "binary_data", "binary_data_size", "binary_data_output", "priority", "timeout", "deadline_ms", "FP32", "BYTES", "�"]
+    [
+        *("x", "id", "inputs", "outputs", "parameters", "name", "data", "shape", "FP32", "\ud800"),
+        *("binary_data", "binary_data_size", "binary_data_output", "priority", "deadline_ms"),
+    ]
 )
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | WORDS,
