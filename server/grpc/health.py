@@ -28,6 +28,7 @@ async def watch(metadata: Metadata, draining: trio.Event, rpc: Rpc) -> None:
         is_last = draining.is_set()
         if (status := _status(metadata)) != said:
             await rpc.send(said := status)
+            rpc.stream.flush()
         if is_last:
             raise RpcError(Status.UNAVAILABLE, "Server is stopping")
         with trio.move_on_after(_WATCH_PERIOD):

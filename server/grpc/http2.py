@@ -1,8 +1,14 @@
-"""jh2's state machine, made fit for a server. All use of jh2's internals is in this module."""
+"""jh2's state machine, made fit for a server. All use of jh2's internals is in this module.
 
-from collections.abc import Iterator
+jh2 checks all that arrives. Responses go around it, since they are always HEADERS, DATA, HEADERS
+and their header blocks can be encoded once for all calls.
+"""
+
+import struct
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from jh2._hazmat import Encoder
 from jh2.config import H2Configuration
 from jh2.connection import H2Connection
 from jh2.errors import ErrorCodes
@@ -11,10 +17,15 @@ from jh2.exceptions import DenialOfServiceError, FrameTooLargeError, ProtocolErr
 from jh2.hyperframe.exceptions import HyperframeError
 from jh2.hyperframe.frame import GoAwayFrame
 from jh2.settings import SettingCodes, Settings
+from jh2.stream import StreamClosedBy
 
 from tercet.server.grpc import limits
 
 _FRAME_HEADER = 9
+_FRAME = struct.Struct(">IBI")  # Three bytes of length and one of type, the flags, the stream.
+_DATA, _HEADERS = 0, 1
+_END_STREAM, _END_HEADERS = 1, 4
+_NO_TABLE = b"\x20"  # RFC 7541, 6.3: a table size of zero, which suits any client's setting.
 _KNOWN_SETTINGS = frozenset(SettingCodes)
 # What HTTP/2 starts with. For both ends, jh2 assumes a browser's values instead.
 _INITIAL = {SettingCodes.HEADER_TABLE_SIZE: 4096, SettingCodes.INITIAL_WINDOW_SIZE: 65535}
@@ -24,14 +35,18 @@ _OURS = _INITIAL | {
     SettingCodes.MAX_FRAME_SIZE: limits.MAX_FRAME,
     SettingCodes.MAX_HEADER_LIST_SIZE: limits.MAX_HEADER_BLOCK,
 }
-# We make every header that we send, and `parse_head` checks each one that we use.
+# `parse_head` checks each header that we use.
 _CONFIG = H2Configuration(
     client_side=False,
     validate_inbound_headers=False,
     normalize_inbound_headers=False,
-    validate_outbound_headers=False,
-    normalize_outbound_headers=False,
 )
+
+
+def header_block(headers: list[tuple[bytes, bytes]]) -> bytes:
+    """It uses no compression table, so it is good on any connection. It must fit in 16 KiB."""
+    fields: bytes = Encoder().encode([(name, value, True) for name, value in headers], False)
+    return _NO_TABLE + fields
 
 
 class Http2(H2Connection):  # type: ignore[misc]  # jh2 ships no types.
@@ -77,6 +92,24 @@ class Http2(H2Connection):  # type: ignore[misc]  # jh2 ships no types.
         if sum([len(part.data) for part in buffer._headers_buffer]) > limits.MAX_HEADER_BLOCK:
             raise DenialOfServiceError(f"a header block is over {limits.MAX_HEADER_BLOCK} bytes")
 
+    def queue_headers(self, stream_id: int, block: bytes, *, last: bool = False) -> None:
+        """After the last, `forget` the stream before another frame is received."""
+        flags = _END_HEADERS | _END_STREAM if last else _END_HEADERS
+        self._data_to_send += _FRAME.pack(len(block) << 8 | _HEADERS, flags, stream_id) + block
+
+    def queue_data(self, stream_id: int, data: memoryview) -> None:
+        """It must fit in the stream's window and the connection's."""
+        self.outbound_flow_control_window -= len(data)
+        self.streams[stream_id].outbound_flow_control_window -= len(data)
+        step = self.max_outbound_frame_size
+        for start in range(0, len(data), step):
+            part = data[start : start + step]
+            self._data_to_send += _FRAME.pack(len(part) << 8 | _DATA, 0, stream_id)
+            self._data_to_send += part
+
+    def write_some(self, send: Callable[[bytearray], int]) -> None:
+        del self._data_to_send[: send(self._data_to_send)]
+
     def renew_window(self) -> None:
         used = limits.CONNECTION_WINDOW - self.inbound_flow_control_window
         if used > limits.CONNECTION_WINDOW // 2:
@@ -84,7 +117,8 @@ class Http2(H2Connection):  # type: ignore[misc]  # jh2 ships no types.
 
     def forget(self, stream_id: int) -> None:
         """Drop a stream that has closed."""
-        self._closed_streams[stream_id] = self.streams.pop(stream_id).closed_by
+        closed_by = self.streams.pop(stream_id).closed_by
+        self._closed_streams[stream_id] = closed_by or StreamClosedBy.SEND_END_STREAM
 
     def go_away(self, last_stream_id: int, code: int = ErrorCodes.NO_ERROR, why: str = "") -> None:
         """Unlike `close_connection`, this lets the open streams finish."""

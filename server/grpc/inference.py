@@ -28,6 +28,7 @@ async def infer(engine: Engine, rpc: Rpc) -> None:
 
 async def infer_stream(engine: Engine, rpc: Rpc) -> None:
     rpc.begin()
+    rpc.stream.flush()
     await _Exchange(engine, rpc).run()
     if not rpc.stream.exhausted:
         raise RpcError(
@@ -147,5 +148,6 @@ class _Exchange:
         except trio.WouldBlock:
             await self._sending.acquire()
         await self._rpc.send(codec.encode_for_stream(spec, decoded, response))
+        self._rpc.stream.flush(at_once=response.final and self._unanswered == 1)
         # Not in a `finally`: nothing may follow a message that was cut short.
         self._sending.release()

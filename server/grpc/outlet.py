@@ -1,21 +1,25 @@
 """A connection's one writer.
 
-Other tasks queue whole frames and never touch the socket. So a cancel cannot cut a frame in two,
+Other tasks queue whole frames and never wait on the socket. So a cancel cannot cut a frame in two,
 and all that was queued in one turn of the event loop leaves in one write.
 """
 
-from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import trio
 
 from tercet.server.grpc.http2 import Http2
 from tercet.server.grpc.limits import MAX_UNSENT, MAX_UNSENT_DATA
+from tercet.server.net.connection import Connection
 
 
 class Outlet:
-    def __init__(self, http2: Http2, send_all: Callable[[bytes], Awaitable[None]]) -> None:
+    def __init__(self, http2: Http2, transport: trio.abc.Stream) -> None:
         self._http2 = http2
-        self._send_all = send_all
+        self._socket = transport.socket if isinstance(transport, Connection) else None
+        self._send_all = (
+            transport.send_now if isinstance(transport, Connection) else transport.send_all
+        )
         self._writing = 0
         self._closing = False
         self._writer = trio.lowlevel.ParkingLot()
@@ -33,8 +37,15 @@ class Outlet:
     def has_line(self) -> bool:
         return self._line.locked()
 
-    def flush(self) -> None:
-        if self._writer:
+    def flush(self, *, at_once: bool = False) -> None:
+        """`at_once` saves a turn of the event loop, for a response that no other could join."""
+        if not self._writer:
+            return  # It is awake, and will find what was queued.
+        if at_once and self._socket is not None:
+            with suppress(OSError):  # The writer will wait, or meet the same error.
+                self._http2.write_some(self._socket.send)
+                self.room_changed()
+        if self._http2.unsent or self._closing:
             self._writer.unpark_all()
 
     def close(self) -> None:

@@ -16,7 +16,8 @@ from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.statistics import Cause
 from tercet.server import compression
 from tercet.server.grpc import framing
-from tercet.server.grpc.status import OK_TRAILERS, Headers, RpcError, Status, trailers_of
+from tercet.server.grpc.http2 import header_block
+from tercet.server.grpc.status import Headers, RpcError, Status, trailers_of
 from tercet.server.grpc.stream import SlowReaderError, Stream
 from tercet.server.offload import offload
 
@@ -33,6 +34,11 @@ _HEADERS: Headers = [
     (b"content-type", b"application/grpc"),
     (b"grpc-accept-encoding", _ACCEPTED),
 ]
+_BEGINNINGS = {None: header_block(_HEADERS)} | {
+    encoding: header_block([*_HEADERS, (b"grpc-encoding", encoding.encode())])
+    for encoding in compression.ENCODINGS
+}
+_OK = header_block([(b"grpc-status", b"0")])
 
 
 class Rpc:
@@ -63,8 +69,11 @@ class Rpc:
             cause = Cause.SLOW_READER if isinstance(failure, SlowReaderError) else Cause.ERROR
         finally:
             self._end_calls(Cause.SIBLING_FAILED if cause is Cause.ERROR else cause)
-        trailers = OK_TRAILERS if failure is None else trailers_of(failure)
-        self.stream.end(trailers if self._has_begun else _HEADERS + trailers)
+        if failure is None:
+            self.stream.end(_OK)
+        elif not self.stream.closed:
+            trailers = trailers_of(failure)
+            self.stream.end(header_block(trailers if self._has_begun else _HEADERS + trailers))
 
     def cancel(self) -> None:
         """The client has reset the stream. Its models are told before this returns."""
@@ -93,11 +102,10 @@ class Rpc:
     def begin(self) -> None:
         if not self._has_begun:
             self._has_begun = True
-            extra = [(b"grpc-encoding", self._encoding.encode())] if self._encoding else []
-            self.stream.send_headers(_HEADERS + extra)
+            self.stream.send_headers(_BEGINNINGS[self._encoding])
 
     async def send(self, payload: bytes) -> None:
-        """One task at a time. Raises `RpcError`."""
+        """One task at a time. It leaves with the status, or on a `flush`. Raises `RpcError`."""
         encoding = self._encoding if len(payload) >= _WORTH_COMPRESSING else None
         payload = await offload(encoding is not None, framing.frame, payload, encoding)
         self.begin()
@@ -128,4 +136,5 @@ class Rpc:
 
 def refuse(stream: Stream, error: RpcError) -> None:
     """End a call whose headers are wrong."""
-    stream.end([(b":status", b"%d" % error.http_status), *_HEADERS[1:], *trailers_of(error)])
+    status = (b":status", b"%d" % error.http_status)
+    stream.end(header_block([status, *_HEADERS[1:], *trailers_of(error)]))

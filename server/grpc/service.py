@@ -41,6 +41,4 @@ class GrpcService:
         self._draining.set()
 
     async def _run(self, connection: Connection, handler: Handler, draining: trio.Event) -> None:
-        stream = secured(connection, self._tls)
-        send_all = connection.send_now if stream is connection else stream.send_all
-        await Session(stream.receive_some, send_all, handler, self._limits).run(draining)
+        await Session(secured(connection, self._tls), handler, self._limits).run(draining)

@@ -6,7 +6,6 @@ The reader never waits for a call, so pings and cancels pass whatever the calls 
 import logging
 import math
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
 
 import trio
 from jh2 import events
@@ -30,18 +29,12 @@ _DRAIN_PING = b"draining"
 
 
 class Session:
-    def __init__(
-        self,
-        receive_some: Callable[[int], Awaitable[bytes | bytearray]],
-        send_all: Callable[[bytes], Awaitable[None]],
-        handler: Handler,
-        limits: Limits,
-    ) -> None:
-        self._receive_some = receive_some
+    def __init__(self, transport: trio.abc.Stream, handler: Handler, limits: Limits) -> None:
+        self._receive_some = transport.receive_some
         self._handler = handler
         self._limits = limits
         self._http2 = Http2()
-        self._outlet = Outlet(self._http2, send_all)
+        self._outlet = Outlet(self._http2, transport)
         self._open: dict[int, Rpc] = {}
         self._unstarted: OrderedDict[int, Rpc] = OrderedDict()
         self._last_id: int = Http2.HIGHEST_ALLOWED_STREAM_ID  # The last that will be served.

@@ -3,8 +3,6 @@
 from enum import IntEnum
 from urllib.parse import quote
 
-from jh2.hpack import NeverIndexedHeaderTuple
-
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.server.grpc.limits import MAX_STATUS_MESSAGE
 
@@ -39,8 +37,6 @@ _STATUSES = {
 _PLAIN = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 _LONGEST_CHARACTER = len("%F0%9F%8E%BB")
 
-OK_TRAILERS: Headers = [(b"grpc-status", b"0")]
-
 
 class RpcError(Exception):
     """Ends the whole call, where an `InferenceError` may end just one request of a stream."""
@@ -58,9 +54,7 @@ def status_of(code: Code) -> Status:
 
 def trailers_of(error: RpcError | InferenceError) -> Headers:
     status = error.status if isinstance(error, RpcError) else status_of(error.code)
-    # Kept out of the compression table, whose size the client chooses.
-    message = NeverIndexedHeaderTuple(b"grpc-message", encode_message(error.message))
-    return [(b"grpc-status", b"%d" % status), message]
+    return [(b"grpc-status", b"%d" % status), (b"grpc-message", encode_message(error.message))]
 
 
 def encode_message(message: str) -> bytes:

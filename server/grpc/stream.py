@@ -14,7 +14,7 @@ from tercet.server.grpc.framing import Deframer, Frame
 from tercet.server.grpc.http2 import Http2
 from tercet.server.grpc.limits import MESSAGE_WINDOW, PROGRESS, STREAM_WINDOW, Limits
 from tercet.server.grpc.outlet import Outlet
-from tercet.server.grpc.status import Headers, RpcError, Status
+from tercet.server.grpc.status import RpcError, Status
 
 
 class SlowReaderError(RpcError):
@@ -101,13 +101,15 @@ class Stream:
             self.limits.arriving.give_back(self._charged)
             self._charged = 0
 
-    def send_headers(self, headers: Headers) -> None:
+    def flush(self, *, at_once: bool = False) -> None:
+        self._outlet.flush(at_once=at_once)
+
+    def send_headers(self, block: bytes) -> None:
         if not self.closed:
-            self._http2.send_headers(self.id, headers)
-            self._outlet.flush()
+            self._http2.queue_headers(self.id, block)
 
     async def send(self, data: bytes) -> None:
-        """Return once all of it is within the client's window, and next in line for the socket."""
+        """Return once all of it is queued, within the client's window. `flush` or `end` next."""
         rest = memoryview(data)
         if not self._outlet.has_line:
             rest = self._send_some(rest)
@@ -121,12 +123,12 @@ class Stream:
         finally:
             budget.give_back(len(data))
 
-    def end(self, trailers: Headers) -> None:
+    def end(self, trailers: bytes) -> None:
         if not self.closed:
-            self._http2.send_headers(self.id, trailers, end_stream=True)
+            self._http2.queue_headers(self.id, trailers, last=True)
             if not self.ended:  # Tell the client to stop sending.
                 self._http2.reset_stream(self.id, ErrorCodes.NO_ERROR)
-            self._outlet.flush()
+            self._outlet.flush(at_once=len(self._http2.streams) == 1)
 
     def _wake_reader(self) -> None:
         if self._has_data is not None:
@@ -158,16 +160,14 @@ class Stream:
         size = min(len(data), self._own_window(), self._outlet.room)
         if size <= 0:
             return data
-        step = self._http2.max_outbound_frame_size
-        for start in range(0, size, step):
-            self._http2.send_data(self.id, data[start : min(size, start + step)])
-        self._outlet.flush()
+        self._http2.queue_data(self.id, data[:size])
         return data[size:]
 
     async def _send_slowly(self, rest: memoryview) -> None:
         timeout, mark = self.limits.send_timeout, len(rest)
         with trio.move_on_after(timeout) as patience:
             while rest:
+                self._outlet.flush()
                 while self._own_window() <= 0:
                     self._has_window = trio.Event()
                     await self._has_window.wait()

@@ -1,0 +1,103 @@
+"""The framing that we wrote, against any input."""
+
+from contextlib import suppress
+from urllib.parse import unquote
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jh2.exceptions import ProtocolError
+from jh2.hpack.hpack import Decoder
+
+from tercet.server.grpc import framing
+from tercet.server.grpc.http2 import Http2, header_block
+from tercet.server.grpc.limits import MAX_STATUS_MESSAGE
+from tercet.server.grpc.status import RpcError, Status, encode_message
+from tests.support import grpc_wire as h2
+
+encodings = st.sampled_from([None, "gzip", "deflate"])
+
+
+@given(st.lists(st.tuples(st.binary(max_size=200), encodings)), st.integers(1, 300))
+def test_messages_survive_any_split(messages, step):
+    data = b"".join(framing.frame(*message) for message in messages)
+    deframer, frames = framing.Deframer(1000), []
+    for start in range(0, len(data), step):
+        deframer.feed(data[start : start + step])
+        frames += iter(deframer.take, None)
+        assert deframer.missing > 0
+    assert (deframer.held, deframer.taken) == (0, len(data))
+    for (compressed, got), (sent, encoding) in zip(frames, messages, strict=True):
+        assert (framing.inflate(got, encoding, 200) if compressed else got) == sent
+
+
+@given(st.lists(st.binary(max_size=9) | st.integers(0, 40).map(lambda n: b"\0" + h2.number(n))))
+def test_any_bytes_are_messages_or_an_error_and_little_is_held(pieces):
+    deframer = framing.Deframer(20)
+    with suppress(RpcError):
+        for piece in pieces:
+            deframer.feed(piece)
+            assert all(len(frame.payload) <= 20 for frame in iter(deframer.take, None))
+            assert deframer.held + deframer.missing <= 25
+
+
+@given(st.sampled_from(["gzip", "deflate"]), st.integers(101, 10**6))
+def test_decompression_is_bounded(encoding, size):
+    with pytest.raises(RpcError) as caught:
+        framing.inflate(framing.frame(bytes(size), encoding)[5:], encoding, 100)
+    assert caught.value.status is Status.RESOURCE_EXHAUSTED
+
+
+@pytest.mark.parametrize(
+    ("value", "seconds"),
+    [(b"2H", 7200), (b"2M", 120), (b"2S", 2), (b"2m", 2e-3), (b"2u", 2e-6), (b"99999999n", 0.1)],
+)
+def test_timeouts(value, seconds):
+    assert framing.parse_timeout(value) == pytest.approx(seconds)
+
+
+@pytest.mark.parametrize("value", [b"", b"S", b"1", b"-1S", b"1.5S", b" 1S", b"123456789S", b"1s"])
+def test_malformed_timeouts(value):
+    with pytest.raises(RpcError, match="malformed grpc-timeout"):
+        framing.parse_timeout(value)
+
+
+@given(st.text(min_size=1, max_size=30), st.sampled_from([1, 200, 5000]))
+def test_a_status_message_is_a_legal_header_that_keeps_its_text(piece, repeats):
+    text = piece * repeats
+    encoded = encode_message(text)
+    assert len(encoded) <= MAX_STATUS_MESSAGE
+    assert all(0x20 <= byte < 0x7F for byte in encoded)
+    assert encoded == encoded.strip()
+    [(_, value)] = Decoder().decode(header_block([(b"grpc-message", encoded)]))
+    if (decoded := unquote(value, errors="strict")) != text:
+        assert len(text) > MAX_STATUS_MESSAGE // 12
+        half = (len(decoded) - len(" ... ")) // 2
+        assert decoded == f"{text[:half]} ... {text[-half:]}"
+
+
+frames = st.one_of(
+    st.builds(h2.headers, st.sampled_from([1, 3, 5]), st.just("ModelInfer")),
+    st.builds(
+        h2.frame,
+        st.integers(0, 11),
+        st.sampled_from([0, 1, 4, 5, 8, 0x24, 0x2D]),
+        st.sampled_from([0, 1, 2, 3]),
+        st.binary(max_size=12) | st.integers(0, 2**32 - 1).map(h2.number),
+    ),
+)
+
+
+@given(st.lists(frames, max_size=6), st.integers(1, 200))
+def test_any_frames_are_events_or_a_protocol_error(sent, step):
+    def outcome(step):
+        http2, data, seen = Http2(), h2.GREETING + b"".join(sent), []
+        try:
+            for start in range(0, len(data), step):
+                for events in http2.receive_frames(data[start : start + step]):
+                    seen += map(type, events)
+        except ProtocolError as error:
+            seen.append(error.error_code)
+        return seen
+
+    assert outcome(step) == outcome(1 << 20)
