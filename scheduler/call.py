@@ -10,13 +10,15 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import trio
 
 from tercet.scheduler.errors import Code
+from tercet.scheduler.events import Event, Kind
 from tercet.scheduler.messages import Request, Response
-from tercet.scheduler.statistics import Cause, Reason
+from tercet.scheduler.policies import Moment
+from tercet.scheduler.statistics import Cause, Reason, RecentCancel
 from tercet.scheduler.validation import reshape_outputs
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ WINDOW_BYTES = 4 << 20
 SPILL = 65536
 SPILL_BYTES = 32 << 20
 
+_SHOWN_ID = 256
 _CANCELS = {
     Cause.CLIENT_LEFT: ("Request was cancelled: its caller left", Code.CANCELLED),
     Cause.DEADLINE: ("Deadline exceeded", Code.DEADLINE_EXCEEDED),
@@ -49,7 +52,9 @@ class Call:
     started_at: float | None = None
     cancelled_at: float | None = None
     unread_since: float | None = None
+    recent: RecentCancel | None = None
     spilled = False
+    deserted = False  # Its caller has left, but the cancel policy has not stopped it.
     moves = 0  # On a root: goes up whenever anything in its tree does.
     _has_failed = False
     _has_ended = False
@@ -65,11 +70,15 @@ class Call:
         parent: Call | None = None,
         deadline: float = math.inf,
         window: int = WINDOW,
+        ordered: bool = False,
     ) -> None:
+        self.number = next(model.runtime.numbers)
         self.model = model
         self.request = request
         self.batch_size = batch_size
         self.parent = parent
+        # Part of a sequence or a stream, so that no queue order may move it.
+        self.ordered = ordered or bool(request.parameters.get("sequence_id"))
         self.children: dict[Call, None] = {}
         self.admitted_at = trio.current_time()
         self.deadline: float = deadline if parent is None else parent.deadline
@@ -92,10 +101,29 @@ class Call:
     def overdue(self) -> bool:
         return self.deadline <= trio.current_time()
 
+    @property
+    def shown_id(self) -> str:
+        """The client's id, which may be of any length, as logs and pages keep it."""
+        return self.request.id[:_SHOWN_ID]
+
     def tree(self) -> Iterator[Call]:
         yield self
         for child in self.children:
             yield from child.tree()
+
+    def note(self, kind: Kind, **details: Any) -> None:
+        """Record an event. Callers on the common path check first that anyone is listening."""
+        runtime = self.model.runtime
+        if runtime.record is not None:
+            time = round(trio.current_time() - runtime.opened_at, 6)
+            parent = None if self.parent is None else self.parent.number
+            runtime.record(Event(time, kind, self.number, parent, self.model.spec.name, **details))
+
+    def reconsider(self, moment: Moment) -> None:
+        """If the caller has left, cancel this request now, should the policy say so."""
+        policy = self.model.runtime.cancel_policy
+        if self.deserted and (policy is None or policy.stops(moment, self, trio.current_time())):
+            self.cancel(Cause.CLIENT_LEFT)
 
     # The caller's side.
 
@@ -103,7 +131,13 @@ class Call:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self.cancel(Cause.CLIENT_LEFT)
+        if self.cause is not None:
+            return
+        self.deserted = True
+        self.reconsider(Moment.LEFT)
+        if self.cause is None:
+            self.note(Kind.DESERTED)
+            self._discard_responses()
 
     def __aiter__(self) -> Self:
         return self
@@ -131,12 +165,17 @@ class Call:
         response.raise_error()
         return response
 
-    def cancel(self, cause: Cause) -> None:
+    def cancel(self, cause: Cause, detail: str = "") -> None:
         if self.cause is None:
             message, code = _CANCELS[cause]
             self.cancelled_at = trio.current_time()
             self._responses.clear()
-            failure = Response.failure(f"{message} (model '{self.model.spec.name}')", code)
+            if self.parent is None:
+                self.recent = RecentCancel(
+                    self.number, self.shown_id, self.model.spec.name, cause, self.cancelled_at
+                )
+                self.model.runtime.recent_cancels.append(self.recent)
+            failure = Response.failure(f"{message}{detail} (model '{self.model.spec.name}')", code)
             self._abandon(failure, cause, Reason.CANCELED)
 
     # The model's side.
@@ -149,6 +188,8 @@ class Call:
             self._has_failed = True
         elif self.model.reshapes and response.outputs:
             response.outputs = reshape_outputs(self.model.spec, response.outputs)
+        if self.model.runtime.record is not None and not response.empty:
+            self.note(Kind.RESPONSE, bytes=response.size)
         if response.final:
             cause = Cause.ERROR if self._has_failed else Cause.DONE
             self._answer(response, cause, Reason.BACKEND)
@@ -156,7 +197,9 @@ class Call:
         self.room -= 1
         self.room_bytes -= response.size
         self._deliver(response)
-        if self.unread_since is None:
+        if self.deserted:
+            self._discard_responses()
+        elif self.unread_since is None:
             self._note_backlog()
 
     def fail(self, message: str, code: Code, reason: Reason = Reason.OTHER) -> None:
@@ -178,6 +221,11 @@ class Call:
         if self._has_response is not None:
             self._has_response.set()
 
+    def _discard_responses(self) -> None:
+        while self._responses:
+            self._grant(1, self._responses.popleft().size)
+        self._note_backlog()
+
     def _grant(self, count: int, size: int) -> None:
         self.room += count
         self.room_bytes += size
@@ -189,12 +237,13 @@ class Call:
         self.root.moves += 1
         if self._responses and self.cause is None:
             self.unread_since = trio.current_time()
-            self.model.stalls.watch(self)
+            self.model.runtime.stalls.watch(self)
         else:
             self.unread_since = None
-            self.model.stalls.forget(self)
+            self.model.runtime.stalls.forget(self)
 
     def _abandon(self, response: Response, cause: Cause, reason: Reason) -> None:
+        self.note(Kind.CANCELLED, cause=cause)
         self._answer(response, cause, reason)
         self.scope.cancel()
         self.model.withdraw(self)
@@ -203,6 +252,8 @@ class Call:
 
     def _answer(self, response: Response, cause: Cause, reason: Reason) -> None:
         self.cause = cause
+        if self.model.runtime.record is not None:
+            self.note(Kind.ANSWERED, cause=cause)
         if self.unread_since is not None:
             self._note_backlog()
         self._deliver(response)

@@ -7,29 +7,33 @@ import math
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 
 import trio
 
 from tercet.scheduler.batching import WaitUntil, plan
 from tercet.scheduler.call import Call
 from tercet.scheduler.errors import Code
+from tercet.scheduler.events import Kind
 from tercet.scheduler.instance import Instance
 from tercet.scheduler.line import Line
 from tercet.scheduler.messages import Response
 from tercet.scheduler.model import Model
+from tercet.scheduler.policies import Moment
+from tercet.scheduler.runtime import Runtime
 from tercet.scheduler.seat import Seat
+from tercet.scheduler.shedding import ServiceTimes
 from tercet.scheduler.spec import ModelSpec
-from tercet.scheduler.stalls import Stalls
 from tercet.scheduler.statistics import Cause, Reason
-from tercet.scheduler.tokens import ByteBudget, Tokens
 
 _MIN_GRACE_POLL = 0.01
 
 
 class Dispatcher(Model):
-    def __init__(self, spec: ModelSpec, stalls: Stalls, tokens: Tokens, budget: ByteBudget) -> None:
-        super().__init__(spec, stalls, tokens, budget)
-        self._line = Line()
+    def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
+        super().__init__(spec, runtime)
+        self.service_times = ServiceTimes()
+        self._seat_numbers = count()
         self._seats: list[Seat] = []
         self._seat_of: dict[Call, Seat] = {}
         self._stopped: dict[Call, trio.Event] = {}  # Calls in the line or on a seat.
@@ -38,6 +42,7 @@ class Dispatcher(Model):
         # With `preserve_ordering`: calls in dispatch order, and the responses that came early.
         self._ordered = spec.batching is not None and spec.batching.preserve_ordering
         self._turns: OrderedDict[Call, Response | None] = OrderedDict()
+        self._line = Line(None if self._ordered else runtime.queue_order)
 
     @property
     def ready(self) -> bool:
@@ -55,7 +60,7 @@ class Dispatcher(Model):
 
         What it had started then fails, and the rest goes back to the head of the line.
         """
-        seat = Seat(self, instance)
+        seat = Seat(self, instance, next(self._seat_numbers))
         self._seats.append(seat)
         self._outage = None
         self.dispatch()
@@ -67,6 +72,7 @@ class Dispatcher(Model):
                 del self._seat_of[call]
                 if call.cause is None and call.started_at is None:
                     self._line.add(call, self._level(call), first=True)
+                    call.note(Kind.QUEUED)
                 else:
                     self.release(call)
             self.dispatch()
@@ -101,10 +107,9 @@ class Dispatcher(Model):
                 return
             else:
                 batch = planned
-            # A deadline's own task may not have had its turn yet.
-            if overdue := [call for call in batch if call.deadline <= now]:
-                for call in overdue:
-                    call.root.cancel(Cause.DEADLINE)
+            for call in batch:
+                self._drop_if_futile(call, now)
+            if any(call.cause for call in batch):
                 continue
             for call in batch:
                 line.remove(call)
@@ -134,6 +139,7 @@ class Dispatcher(Model):
             del self._turns[call]
             self._take_turns()
         if (seat := self._seat_of.get(call)) is not None:
+            call.note(Kind.TOLD)
             seat.instance.cancel(seat.tickets[call])
         elif call in self._stopped:
             if call in self._line:
@@ -166,6 +172,8 @@ class Dispatcher(Model):
         else:
             self._stopped[call] = trio.Event()
             self._line.add(call, level)
+            if self.runtime.record is not None:
+                call.note(Kind.QUEUED)
             self.dispatch()
 
     async def _run(self, call: Call) -> None:
@@ -203,6 +211,23 @@ class Dispatcher(Model):
                 await stopped.wait()
             if grace is not None and (seat := self._seat_of.get(call)) is not None:
                 seat.enforce(call, grace)
+
+    def _drop_if_futile(self, call: Call, now: float) -> None:
+        """Cancel a call that is about to be submitted, if it is no longer worth running."""
+        if call.deadline <= now:  # The deadline's own task has not had its turn yet.
+            call.root.cancel(Cause.DEADLINE)
+        elif (
+            call.deadline != math.inf
+            # What the instance has room for goes regardless, as the probe that heals an estimate.
+            and len(self._line) > self._room(call)
+            and self.service_times.is_hopeless(call, now)
+        ):
+            call.root.cancel(Cause.DEADLINE, ": shed, since it could not have finished in time")
+        elif self.runtime.cancel_policy is not None:
+            call.root.reconsider(Moment.BATCHING)
+
+    def _room(self, call: Call) -> int:
+        return max(1, self.spec.max_batch_size // call.batch_size) if self.spec.batching else 1
 
     def _free_seat(self, now: float) -> Seat | None:
         if len(self._seats) == 1:

@@ -1,9 +1,10 @@
 """The front door: every request enters here, and lives in the engine's nursery until released."""
 
+import heapq
 import math
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import trio
 
@@ -11,37 +12,29 @@ from tercet.scheduler.call import Call
 from tercet.scheduler.dispatcher import Dispatcher
 from tercet.scheduler.ensemble import Ensemble
 from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.events import Event
 from tercet.scheduler.graph import GraphError
 from tercet.scheduler.messages import Request
 from tercet.scheduler.model import Model
+from tercet.scheduler.policies import CancelPolicy, QueueOrder
+from tercet.scheduler.runtime import Limits, Runtime
 from tercet.scheduler.spec import ModelSpec
-from tercet.scheduler.stalls import Stalls
-from tercet.scheduler.statistics import Cause, EngineStatistics, Reason
-from tercet.scheduler.tokens import ByteBudget, Tokens
+from tercet.scheduler.statistics import Cause, EngineStatistics, LiveRequest, Reason, RecentCancel
 from tercet.scheduler.validation import prepare
 
 
-@dataclass(frozen=True, slots=True)
-class Limits:
-    # These two are for each version of each model.
-    max_requests: int = 16384
-    max_request_bytes: int = 2 << 30
-    slow_reader_timeout: float = 30
-
-
 class Engine:
-    def __init__(self, nursery: trio.Nursery, limits: Limits) -> None:
+    def __init__(self, nursery: trio.Nursery, runtime: Runtime) -> None:
         self._nursery = nursery
-        self._limits = limits
+        self._runtime = runtime
         self._models: dict[str, dict[int, Model]] = {}
         self._failures: set[str] = set()
-        self._stalls = Stalls(limits.slow_reader_timeout)
         self._stopping = False
-        nursery.start_soon(self._stalls.sweep)
+        nursery.start_soon(runtime.stalls.sweep)
 
     def add_model(self, spec: ModelSpec) -> Dispatcher:
         """Requests to it wait until an instance is attached."""
-        model = Dispatcher(spec, self._stalls, *self._front_door())
+        model = Dispatcher(spec, self._runtime)
         self._models.setdefault(spec.name, {})[spec.version] = model
         self._nursery.start_soon(model.keep_time)
         return model
@@ -59,7 +52,7 @@ class Engine:
                     *("ensemble_scheduling", "step", index, "model_name"),
                 ) from None
         spec = replace(spec, decoupled=any(step.spec.decoupled for step in steps))
-        model = Ensemble(spec, self._stalls, *self._front_door(), steps)
+        model = Ensemble(spec, self._runtime, steps)
         self._models.setdefault(spec.name, {})[spec.version] = model
         return model
 
@@ -84,20 +77,25 @@ class Engine:
     def all_ready(self) -> bool:
         return not self._failures and all(model.ready for model in self._all_models())
 
-    def infer(self, model: Model, request: Request, deadline: float = math.inf) -> Call:
-        """Admit a request at once, or raise `InferenceError`. Use the result in a `with` block."""
+    def infer(
+        self, model: Model, request: Request, deadline: float = math.inf, *, ordered: bool = False
+    ) -> Call:
+        """Admit a request at once, or raise `InferenceError`. Use the result in a `with` block.
+
+        `ordered` is for one of a stream of requests, which no queue order may rearrange.
+        """
         request, batch_size = prepare(model.spec, request)
         if "deadline_ms" in request.parameters:
             allowed = float(request.parameters["deadline_ms"]) / 1000
             deadline = min(deadline, trio.current_time() + allowed)
-        size = sum([len(tensor.data) for tensor in request.inputs])
+        size = request.size
         self._admit(model, size)
 
         def on_release() -> None:
             model.tokens.give_back()
             model.budget.give_back(size)
 
-        call = Call(model, request, batch_size, deadline=deadline)
+        call = Call(model, request, batch_size, deadline=deadline, ordered=ordered)
         model.launch(call, self._nursery, on_release)
         return call
 
@@ -110,6 +108,16 @@ class Engine:
 
     def statistics(self) -> EngineStatistics:
         return EngineStatistics(tuple(model.statistics() for model in self._all_models()))
+
+    def live_requests(self, most: int) -> list[LiveRequest]:
+        """The oldest requests that are not yet released, each with its steps."""
+        roots = (c for model in self._all_models() for c in model.live if c.parent is None)
+        oldest = heapq.nsmallest(most, roots, key=lambda call: call.number)
+        return [call.model.snapshot(call) for call in oldest]
+
+    def recent_cancels(self) -> list[RecentCancel]:
+        """Copies, newest first."""
+        return [replace(cancel) for cancel in reversed(self._runtime.recent_cancels)]
 
     def _admit(self, model: Model, size: int) -> None:
         if self._stopping:
@@ -127,18 +135,25 @@ class Engine:
             Code.UNAVAILABLE,
         )
 
-    def _front_door(self) -> tuple[Tokens, ByteBudget]:
-        return Tokens(self._limits.max_requests), ByteBudget(self._limits.max_request_bytes)
-
     def _all_models(self) -> Iterator[Model]:
         return (model for versions in self._models.values() for model in versions.values())
 
 
 @asynccontextmanager
-async def open_engine(limits: Limits = Limits()) -> AsyncIterator[Engine]:
-    """Leaving the block cancels every request, and waits until each is released."""
+async def open_engine(
+    limits: Limits | None = None,
+    *,
+    record: Callable[[Event], object] | None = None,
+    cancel_policy: CancelPolicy | None = None,
+    queue_order: QueueOrder | None = None,
+) -> AsyncIterator[Engine]:
+    """Leaving the block cancels every request, and waits until each is released.
+
+    `record` is called with each event, and must not block. With no policy, work stops as soon as
+    its caller leaves. With no order, queues are first in, first out.
+    """
     async with trio.open_nursery() as nursery:
-        engine = Engine(nursery, limits)
+        engine = Engine(nursery, Runtime(limits or Limits(), record, cancel_policy, queue_order))
         try:
             yield engine
         finally:

@@ -9,19 +9,20 @@ gives it back whether or not its response has been read. A streaming step may ho
 long as its reader waits, so the gate never admits more requests than such a step has tokens.
 """
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from functools import lru_cache
 
 import trio
 
 from tercet.scheduler.call import Call
+from tercet.scheduler.events import Kind
 from tercet.scheduler.graph import Graph
+from tercet.scheduler.line import Line
 from tercet.scheduler.model import Model
 from tercet.scheduler.passage import Passage, Step
+from tercet.scheduler.runtime import Runtime
 from tercet.scheduler.spec import ModelSpec
-from tercet.scheduler.stalls import Stalls
-from tercet.scheduler.tokens import ByteBudget, Tokens
+from tercet.scheduler.tokens import Tokens
 
 # A step's limit where the config gives none, unless its model can run more than half of it.
 DEFAULT_INFLIGHT = 16
@@ -29,16 +30,9 @@ DEFAULT_INFLIGHT_STREAMS = 256
 
 
 class Ensemble(Model):
-    def __init__(
-        self,
-        spec: ModelSpec,
-        stalls: Stalls,
-        tokens: Tokens,
-        budget: ByteBudget,
-        models: Sequence[Model],
-    ) -> None:
+    def __init__(self, spec: ModelSpec, runtime: Runtime, models: Sequence[Model]) -> None:
         """`models` has one entry for each step. Raises `GraphError`."""
-        super().__init__(spec, stalls, tokens, budget)
+        super().__init__(spec, runtime)
         self._graph = graph = Graph(spec, [model.spec for model in models])
         self._route = lru_cache(64)(graph.route)
         self._steps = [
@@ -48,7 +42,8 @@ class Ensemble(Model):
         limits = [step.tokens.limit for step in self._steps if step.model.spec.decoupled]
         self._gate = Tokens(min(limits, default=sum(step.tokens.limit for step in self._steps)))
         # The gate keeps a line of its own, because tasks would reach its channel in any order.
-        self._outside: OrderedDict[Call, trio.Event] = OrderedDict()
+        self._line = Line(runtime.queue_order)
+        self._outside: dict[Call, trio.Event] = {}
         self._inside: dict[Call, Passage] = {}
 
     @property
@@ -60,7 +55,9 @@ class Ensemble(Model):
         return self._gate.limit
 
     def withdraw(self, call: Call) -> None:
-        self._outside.pop(call, None)  # Once inside, its scope and its children are enough.
+        # Once it is inside, its scope and its children are enough.
+        if self._outside.pop(call, None) is not None:
+            self._line.remove(call)
 
     def credit(self, call: Call, count: int, size: int) -> None:
         pass  # Its passage waits on the call itself.
@@ -76,6 +73,8 @@ class Ensemble(Model):
             self._enter(call)
         else:
             self._outside[call] = trio.Event()
+            self._line.add(call, 0)
+            call.note(Kind.QUEUED)
 
     async def _run(self, call: Call) -> None:
         if call in self._outside:
@@ -87,14 +86,16 @@ class Ensemble(Model):
         if self._inside.pop(call, None) is None:
             return
         if self._outside:  # The token passes to the first in line.
-            first, entered = self._outside.popitem(last=False)
+            first = next(iter(self._line))
+            self._line.remove(first)
+            self._outside.pop(first).set()
             self._enter(first)
-            entered.set()
         else:
             self._gate.give_back()
 
     def _enter(self, call: Call) -> None:
         call.started_at = trio.current_time()
+        call.note(Kind.STARTED)
         self.tally.executions += 1
         route = self._route(call.request.outputs)
         self._inside[call] = Passage(call, self._graph, route, self._steps)

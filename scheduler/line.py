@@ -1,14 +1,22 @@
-"""A model's waiting line: by priority, then by arrival. Any call can leave it at once."""
+"""A model's waiting line: by priority, then by arrival or a queue order. Any call can leave it.
+
+While a call that belongs to a sequence or a stream is waiting, the queue order is set aside.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import chain
 
+import trio
+
 from tercet.scheduler.call import Call
+from tercet.scheduler.policies import QueueOrder
 
 
 class Line:
-    def __init__(self) -> None:
+    def __init__(self, order: QueueOrder | None) -> None:
+        self._order = order
+        self._ordered_calls = 0
         # For each priority level, those on time and then those past their queue timeout.
         self._lanes: dict[tuple[int, bool], OrderedDict[Call, None]] = {}
         self._places: dict[Call, tuple[int, bool]] = {}
@@ -20,7 +28,11 @@ class Line:
         return call in self._places
 
     def __iter__(self) -> Iterator[Call]:
-        return chain.from_iterable(self._lanes.values())
+        if (order := self._order) is None or self._ordered_calls:
+            return chain.from_iterable(self._lanes.values())
+        now = trio.current_time()
+        lanes = filter(None, self._lanes.values())
+        return chain.from_iterable(order.arrange(lane.keys(), now) for lane in lanes)
 
     def waiting_at(self, level: int) -> int:
         return sum(len(self._lanes.get((level, late), ())) for late in (False, True))
@@ -31,6 +43,7 @@ class Line:
             self._lanes[place] = OrderedDict()
             self._lanes = dict(sorted(self._lanes.items()))
         self._lanes[place][call] = None
+        self._ordered_calls += call.ordered
         if first:
             self._lanes[place].move_to_end(call, last=False)
 
@@ -38,5 +51,6 @@ class Line:
         place = self._places.pop(call)
         lane = self._lanes[place]
         del lane[call]
+        self._ordered_calls -= call.ordered
         if not lane and len(self._lanes) > 1:  # A config may allow billions of levels.
             del self._lanes[place]

@@ -14,6 +14,10 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     id: str = ""
     parameters: Parameters = {}
 
+    @property
+    def size(self) -> int:
+        return sum([len(tensor.data) for tensor in self.inputs])
+
 
 class Response(msgspec.Struct, array_like=True, gc=False):
     """One of a request's responses. A stream may end with one that is `empty`."""

@@ -1,5 +1,6 @@
 """What every kind of model shares: each of its calls has a task, which ends at release."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from copy import deepcopy
@@ -7,20 +8,22 @@ from copy import deepcopy
 import trio
 
 from tercet.scheduler.call import Call
+from tercet.scheduler.events import Kind
+from tercet.scheduler.runtime import Runtime
 from tercet.scheduler.spec import ModelSpec
-from tercet.scheduler.stalls import Stalls
-from tercet.scheduler.statistics import Cause, ModelStatistics, Tally
+from tercet.scheduler.statistics import Cause, LiveRequest, ModelStatistics, Tally
 from tercet.scheduler.tokens import ByteBudget, Tokens
 
 
 class Model(ABC):
     """One version of a model, as the scheduler serves it."""
 
-    def __init__(self, spec: ModelSpec, stalls: Stalls, tokens: Tokens, budget: ByteBudget) -> None:
+    def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
         self.spec = spec
-        self.stalls = stalls
-        self.tokens = tokens  # These two bound the front door. Ensemble steps have their own.
-        self.budget = budget
+        self.runtime = runtime
+        # These two bound the front door. Ensemble steps have their own.
+        self.tokens = Tokens(runtime.limits.max_requests)
+        self.budget = ByteBudget(runtime.limits.max_request_bytes)
         self.tally = Tally()
         self.live: dict[Call, None] = {}
         self.reshapes = any(tensor.reshape is not None for tensor in spec.outputs.values())
@@ -62,6 +65,8 @@ class Model(ABC):
         self.live[call] = None
         if call.parent is not None:
             call.parent.children[call] = None
+        if self.runtime.record is not None:
+            self._note_admission(call)
         self._accept(call)
         nursery.start_soon(self._own, call, on_release, name=self.spec.name)
 
@@ -70,6 +75,37 @@ class Model(ABC):
         spec, tally = self.spec, deepcopy(self.tally)
         return ModelStatistics(
             spec.name, spec.version, len(self.live), pending, self._tokens_held(), tally
+        )
+
+    def snapshot(self, call: Call) -> LiveRequest:
+        now = trio.current_time()
+        if call.cause is not None:
+            state = "stopping"
+        else:
+            state = "queued" if call.started_at is None else "blocked" if call.full else "running"
+        return LiveRequest(
+            request=call.number,
+            id=call.shown_id,
+            model=self.spec.name,
+            version=self.spec.version,
+            state=state,
+            cause=call.cause,
+            age=now - call.admitted_at,
+            deadline=None if call.deadline == math.inf else call.deadline - now,
+            # One from the front door or from its step, and an ensemble's from its gate.
+            tokens=1 + bool(self.spec.steps and call.started_at is not None),
+            steps=tuple(child.model.snapshot(child) for child in call.children),
+        )
+
+    def _note_admission(self, call: Call) -> None:
+        deadline = round(call.deadline - self.runtime.opened_at, 6)
+        call.note(
+            Kind.ADMITTED,
+            version=self.spec.version,
+            id=call.shown_id or None,
+            deadline=None if deadline == math.inf else deadline,
+            ensemble=bool(self.spec.steps),
+            bytes=call.request.size,
         )
 
     def _tokens_held(self) -> int:
@@ -85,7 +121,13 @@ class Model(ABC):
                 call.root.cancel(Cause.DEADLINE if call.overdue else Cause.SHUTDOWN)
             await self._stop(call)
             if call.cancelled_at is not None:
-                self.tally.observe_cancel(trio.current_time() - call.cancelled_at)
+                seconds = trio.current_time() - call.cancelled_at
+                self.tally.observe_cancel(seconds)
+                if call.recent is not None:
+                    call.recent.released_after = seconds
+            if self.runtime.record is not None:
+                call.note(Kind.RELEASED)
+            call.request.inputs = []  # Its response may wait a long time for a reader.
             del self.live[call]
             if call.parent is not None:
                 del call.parent.children[call]

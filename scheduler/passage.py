@@ -17,6 +17,7 @@ from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.graph import CALLER, Graph, Route
 from tercet.scheduler.messages import Parameters, Request, Response
 from tercet.scheduler.model import Model
+from tercet.scheduler.policies import Moment
 from tercet.scheduler.spec import StepSpec
 from tercet.scheduler.statistics import Cause
 from tercet.scheduler.tensors import Shape, Tensor, shapes_agree
@@ -157,11 +158,13 @@ class Passage:
         self.waiting_for_tokens -= 1
         if call.overdue:
             call.root.cancel(Cause.DEADLINE)
+        call.root.reconsider(Moment.NEXT_STEP)
         if call.cause is not None:  # It came since this task was woken.
             step.tokens.give_back()
             return Bundle({}, {})
         window = max(1, min(WINDOW, step.tokens.limit // 2))
-        child = Call(step.model, request, batch_size, parent=call, window=window)
+        ordered = call.ordered or index in self._graph.streamed
+        child = Call(step.model, request, batch_size, parent=call, window=window, ordered=ordered)
         step.model.launch(child, self._nursery, step.tokens.give_back)
         return child
 

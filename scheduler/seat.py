@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from tercet.scheduler.call import Call
+from tercet.scheduler.events import Kind
 from tercet.scheduler.instance import Instance
 from tercet.scheduler.messages import Job, Response
 
@@ -22,7 +23,8 @@ MIN_UNWIND = 0.25
 
 
 class Seat:
-    def __init__(self, dispatcher: Dispatcher, instance: Instance) -> None:
+    def __init__(self, dispatcher: Dispatcher, instance: Instance, number: int) -> None:
+        self.number = number
         self.instance = instance
         self.tickets: dict[Call, int] = {}  # Submitted and not yet released.
         self.batches: dict[int, list[Call]] = {}  # Not yet finished, by their first ticket.
@@ -51,6 +53,9 @@ class Seat:
             self._calls[ticket] = call
             jobs.append(Job(ticket, call.request, call.room, call.room_bytes))
         self.batches[jobs[0].ticket] = batch
+        if self._dispatcher.runtime.record is not None:
+            for call in batch:
+                call.note(Kind.SUBMITTED, instance=self.number, batch=jobs[0].ticket)
         self.instance.submit(jobs)
 
     def enforce(self, call: Call, grace: float) -> None:
@@ -64,9 +69,11 @@ class Seat:
                 return
         if self._interrupted_at is None:
             self._interrupted_at = now
+            call.note(Kind.INTERRUPTED)
             self.instance.interrupt()
         elif now >= self._interrupted_at + max(grace, MIN_UNWIND) and not self._terminated:
             self._terminated = True
+            call.note(Kind.KILLED)
             self.instance.terminate()
 
     def frozen_by(self) -> list[Call] | None:
@@ -89,7 +96,10 @@ class Seat:
         self._last_start = now = trio.current_time()
         self._dispatcher.tally.executions += 1
         for ticket in tickets:
-            self._calls[ticket].started_at = now
+            call = self._calls[ticket]
+            call.started_at = now
+            if self._dispatcher.runtime.record is not None:
+                call.note(Kind.STARTED)
 
     def responded(self, ticket: int, response: Response) -> None:
         call = self._calls[ticket]
@@ -115,7 +125,10 @@ class Seat:
 
     def finished(self, first_ticket: int, seconds: float | None) -> None:
         """`seconds` is how long the model ran, or None if the whole batch was cancelled first."""
-        del self.batches[first_ticket]
+        batch = self.batches.pop(first_ticket)
         if seconds is not None:
             self._short_calls = seconds < SHORT_CALL
+            if not self._dispatcher.spec.decoupled:  # A stream's length says little of the next.
+                cut_short = all(call.cancelled_at is not None for call in batch)
+                self._dispatcher.service_times.observe(seconds, cut_short=cut_short)
         self._dispatcher.dispatch()

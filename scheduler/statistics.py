@@ -70,3 +70,29 @@ class EngineStatistics:
     @property
     def live(self) -> int:
         return sum(model.live for model in self.models)
+
+
+@dataclass(frozen=True, slots=True)
+class LiveRequest:
+    """A request that is not yet released, with its steps. Durations are in seconds."""
+
+    request: int  # Its number in the event log.
+    id: str
+    model: str
+    version: int
+    state: str
+    cause: Cause | None
+    age: float
+    deadline: float | None  # From now.
+    tokens: int
+    steps: tuple["LiveRequest", ...]
+
+
+@dataclass(slots=True)
+class RecentCancel:
+    request: int
+    id: str
+    model: str
+    cause: Cause
+    at: float  # On Trio's clock.
+    released_after: float | None = None

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,7 +14,17 @@ from tercet.server.settings import Settings
 _BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
+# Each has `main(arguments) -> int` in `tercet.server.tools.NAME.command`, imported only when used.
+_TOOLS = {
+    "trace": "check an event log against the cancellation contract",
+    "simulate": "run the scheduler on a scenario, under a mock clock",
+    "stress": "send generated requests, hang-ups and deadlines to a running server",
+}
+
+
 def main() -> NoReturn:
+    if sys.argv[1:] and sys.argv[1] in _TOOLS:
+        sys.exit(import_module(f"tercet.server.tools.{sys.argv[1]}.command").main(sys.argv[2:]))
     parser = _parser()
     options = vars(parser.parse_args())
     if (options.get("tls_cert") is None) != (options.get("tls_key") is None):
@@ -91,6 +102,8 @@ def _parser() -> argparse.ArgumentParser:
         epilog="example: tercet check models",
     )
     check.add_argument("repository", metavar="REPO", nargs="+", type=Path)
+    for name, description in _TOOLS.items():
+        commands.add_parser(name, help=description)
     return parser
 
 

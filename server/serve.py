@@ -13,7 +13,8 @@ from pathlib import Path
 import trio
 
 from tercet.model_repo.repository import open_repository
-from tercet.scheduler.engine import Engine, Limits, open_engine
+from tercet.scheduler.engine import Engine, open_engine
+from tercet.scheduler.runtime import Limits
 from tercet.server.grpc.limits import Limits as GrpcLimits
 from tercet.server.grpc.service import GrpcService
 from tercet.server.http.service import inference_service, metrics_service

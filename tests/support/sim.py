@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import trio
 
-from tercet.scheduler.engine import Limits, open_engine
+from tercet.scheduler.engine import open_engine
 from tercet.scheduler.messages import Request, Response
+from tercet.scheduler.runtime import Limits
 from tercet.scheduler.spec import ModelSpec, StepSpec, TensorSpec
 from tercet.scheduler.tensors import Tensor
 
@@ -215,7 +216,10 @@ class World:
 
 
 @asynccontextmanager
-async def open_world(**limits):
-    async with open_engine(Limits(**limits)) as engine, trio.open_nursery() as nursery:
+async def open_world(limits=None, **options):
+    async with (
+        open_engine(Limits(**limits or {}), **options) as engine,
+        trio.open_nursery() as nursery,
+    ):
         yield World(engine, nursery)
         nursery.cancel_scope.cancel()

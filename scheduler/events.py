@@ -1,0 +1,42 @@
+"""What happens to each request, as the event log stores it. No event holds tensor data."""
+
+from enum import StrEnum
+
+import msgspec
+
+from tercet.scheduler.statistics import Cause
+
+
+class Kind(StrEnum):
+    ADMITTED = "admitted"
+    QUEUED = "queued"  # In a model's line, or at an ensemble's gate. Again, if its instance dies.
+    SUBMITTED = "submitted"  # Sent to an instance.
+    STARTED = "started"  # Its instance has reported the start, or it has passed the gate.
+    RESPONSE = "response"  # The model's response was accepted for the caller.
+    DESERTED = "deserted"  # Its caller left, and the cancel policy let the work go on.
+    CANCELLED = "cancelled"  # Its work is to stop. With the cause `error`, because it has failed.
+    ANSWERED = "answered"
+    TOLD = "told"  # The cancel was sent to its instance.
+    INTERRUPTED = "interrupted"
+    KILLED = "killed"
+    RELEASED = "released"
+
+
+class Event(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    time: float  # Seconds since the engine opened.
+    event: Kind
+    request: int  # Numbered in order of admission, steps included.
+    parent: int | None
+    model: str
+    # On `admitted`:
+    version: int | None = None
+    id: str | None = None  # The client's.
+    deadline: float | None = None
+    ensemble: bool = False
+    # On `admitted`, the inputs' size. On `response`, the outputs'.
+    bytes: int | None = None
+    # On `submitted`: which of the model's processes, and the batch's number there.
+    instance: int | None = None
+    batch: int | None = None
+    # On `cancelled` and `answered`:
+    cause: Cause | None = None

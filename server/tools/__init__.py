@@ -1,0 +1,1 @@
+"""The cancellation lab: `tercet trace`, `tercet simulate`, `tercet stress` and test helpers."""
