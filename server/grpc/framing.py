@@ -2,7 +2,9 @@
 
 import math
 import struct
-from typing import NamedTuple
+from itertools import chain
+
+import msgspec
 
 from tercet.server import compression
 from tercet.server.grpc.limits import MAX_METADATA
@@ -14,7 +16,7 @@ _CONTENT_TYPES = (b"application/grpc", b"application/grpc+proto")
 _FIELD_OVERHEAD = 32  # As HTTP/2 counts a header list.
 
 
-class Head(NamedTuple):
+class Head(msgspec.Struct, gc=False):
     path: str
     timeout: float
     encoding: str | None
@@ -23,7 +25,7 @@ class Head(NamedTuple):
 
 def parse_head(headers: Headers) -> Head:
     """Raises `RpcError`."""
-    size = sum([len(name) + len(value) + _FIELD_OVERHEAD for name, value in headers])
+    size = sum(map(len, chain.from_iterable(headers))) + _FIELD_OVERHEAD * len(headers)
     if size > MAX_METADATA:
         message = f"the call's metadata takes {size} bytes; the limit is {MAX_METADATA}"
         raise RpcError(Status.RESOURCE_EXHAUSTED, message)
@@ -63,7 +65,7 @@ def frame(payload: bytes, encoding: str | None = None) -> bytes:
     return _PREFIX.pack(encoding is not None, len(payload)) + payload
 
 
-class Frame(NamedTuple):
+class Frame(msgspec.Struct, gc=False):
     compressed: bool
     payload: bytes
 

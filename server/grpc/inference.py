@@ -2,8 +2,8 @@
 
 import logging
 import math
-from typing import NamedTuple
 
+import msgspec
 import trio
 
 from tercet.scheduler.call import Call
@@ -12,9 +12,9 @@ from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Response
 from tercet.scheduler.model import Model
 from tercet.scheduler.spec import ModelSpec
-from tercet.server.grpc import codec
-from tercet.server.grpc.codec import Decoded
+from tercet.server.grpc import responses
 from tercet.server.grpc.limits import MAX_STREAM_REQUEST_BYTES, MAX_STREAM_REQUESTS
+from tercet.server.grpc.requests import Decoded, parse_version
 from tercet.server.grpc.rpc import Rpc
 from tercet.server.grpc.status import RpcError, Status, status_of
 
@@ -47,11 +47,11 @@ async def _answer(engine: Engine, rpc: Rpc) -> bytes:
         )
     response = await _admit(engine, rpc, model, decoded).result()
     rpc.calls.clear()
-    return codec.encode(model.spec, decoded.id, response)
+    return responses.encode(model.spec, decoded.id, response)
 
 
 def _find(engine: Engine, decoded: Decoded) -> Model:
-    return engine.model(decoded.model_name, codec.parse_version(decoded.model_version))
+    return engine.model(decoded.model_name, parse_version(decoded.model_version))
 
 
 def _admit(engine: Engine, rpc: Rpc, model: Model, decoded: Decoded) -> Call:
@@ -63,7 +63,7 @@ def _admit(engine: Engine, rpc: Rpc, model: Model, decoded: Decoded) -> Call:
     return call
 
 
-class _Pending(NamedTuple):
+class _Pending(msgspec.Struct):
     decoded: Decoded
     outcome: Call | Response  # The response is the error of a request that was not admitted.
 
@@ -121,7 +121,7 @@ class _Exchange:
             del pending  # An idle stream holds no request.
 
     async def _relay(self, pending: _Pending) -> None:
-        decoded, outcome = pending
+        decoded, outcome = pending.decoded, pending.outcome
         if isinstance(outcome, Response):
             await self._send(None, decoded, outcome)
         else:
@@ -147,7 +147,7 @@ class _Exchange:
             self._sending.acquire_nowait()
         except trio.WouldBlock:
             await self._sending.acquire()
-        await self._rpc.send(codec.encode_for_stream(spec, decoded, response))
+        await self._rpc.send(responses.encode_for_stream(spec, decoded.id, response))
         self._rpc.stream.flush(at_once=response.final and self._unanswered == 1)
         # Not in a `finally`: nothing may follow a message that was cut short.
         self._sending.release()

@@ -9,7 +9,7 @@ from tritonclient.grpc import service_pb2
 
 from tercet.scheduler.engine import Engine
 from tercet.server.grpc import health, inference
-from tercet.server.grpc.codec import parse_version
+from tercet.server.grpc.requests import parse_version
 from tercet.server.grpc.rpc import Handler, Rpc
 from tercet.server.grpc.status import RpcError, Status
 from tercet.server.metadata import Metadata

@@ -85,10 +85,11 @@ class Rpc:
         stream = self.stream
         if (frame := await stream.receive(may_idle=may_idle)) is None:
             return None
-        if is_long := frame.compressed or len(frame.payload) > _LONG:
-            stream.charge(len(frame.payload))  # It may have to wait for a thread.
         try:
-            return await offload(is_long, self._parse, parse, frame)
+            if not frame.compressed and len(frame.payload) <= _LONG:
+                return self._parse(parse, frame)
+            stream.charge(len(frame.payload))  # It may have to wait for a thread.
+            return await offload(True, self._parse, parse, frame)
         finally:
             stream.settle()
 
@@ -106,8 +107,10 @@ class Rpc:
 
     async def send(self, payload: bytes) -> None:
         """One task at a time. It leaves with the status, or on a `flush`. Raises `RpcError`."""
-        encoding = self._encoding if len(payload) >= _WORTH_COMPRESSING else None
-        payload = await offload(encoding is not None, framing.frame, payload, encoding)
+        if self._encoding is None or len(payload) < _WORTH_COMPRESSING:
+            payload = framing.frame(payload)
+        else:
+            payload = await offload(True, framing.frame, payload, self._encoding)
         self.begin()
         await self.stream.send(payload)
 

@@ -5,6 +5,7 @@ python -m tests.benchmarks.grpc_churn
 
 import argparse
 import asyncio
+import math
 import tempfile
 import time
 from collections import Counter
@@ -25,7 +26,8 @@ STUCK = "import trio\n\nasync def infer(x):\n    await trio.sleep_forever()\n"
 
 async def churn(server, calls, concurrency):
     pid, port, peers = server.process.pid, server.ports["grpc"], set()
-    numbers, outcomes, start = iter(range(1, calls + 1)), Counter(), time.monotonic()
+    rounds = math.ceil(calls / 3)
+    numbers, outcomes, start = iter(range(1, rounds + 1)), Counter(), time.monotonic()
     echo, stuck = probe("echo"), probe("stuck")
 
     def report(number):
@@ -35,20 +37,13 @@ async def churn(server, calls, concurrency):
         print(f"{number:8} {seconds:8.1f} {rss:15.1f} {pss_mib(pid):13.1f}", flush=True)
 
     async def work(client):
-        doomed = None
         for number in numbers:
-            if number % 3:
-                await client.infer(**echo)
-            else:
-                if doomed is not None:
-                    doomed.cancel()
-                doomed = asyncio.create_task(client.infer(**stuck))
-                await asyncio.sleep(0)  # Let it be sent.
-            outcomes["answered" if number % 3 else "cancelled"] += 1
-            if number % max(1, calls // 10) == 0:
-                report(number)
-        if doomed is not None:
-            doomed.cancel()
+            doomed = asyncio.create_task(client.infer(**stuck))
+            await client.infer(**echo)
+            await client.infer(**echo)
+            outcomes.update(answered=2, cancelled=int(doomed.cancel()))
+            if number % max(1, rounds // 10) == 0:
+                report(3 * number)
 
     print("   calls  seconds  server RSS MiB  tree PSS MiB")
     async with InferenceServerClient(address(server)) as client:

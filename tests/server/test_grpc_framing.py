@@ -8,10 +8,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jh2.exceptions import ProtocolError
 from jh2.hpack.hpack import Decoder
+from tritonclient.grpc.service_pb2 import (
+    ModelInferRequest,
+    ModelInferResponse,
+    ModelStreamInferResponse,
+)
 
-from tercet.server.grpc import framing
+from tercet.scheduler.messages import Response
+from tercet.scheduler.spec import ModelSpec
+from tercet.scheduler.tensors import Tensor
+from tercet.server.grpc import framing, responses
 from tercet.server.grpc.http2 import Http2, header_block
 from tercet.server.grpc.limits import MAX_STATUS_MESSAGE
+from tercet.server.grpc.requests import Decoded
 from tercet.server.grpc.status import RpcError, Status, encode_message
 from tests.support import grpc_wire as h2
 
@@ -27,8 +36,9 @@ def test_messages_survive_any_split(messages, step):
         frames += iter(deframer.take, None)
         assert deframer.missing > 0
     assert (deframer.held, deframer.taken) == (0, len(data))
-    for (compressed, got), (sent, encoding) in zip(frames, messages, strict=True):
-        assert (framing.inflate(got, encoding, 200) if compressed else got) == sent
+    for frame, (sent, encoding) in zip(frames, messages, strict=True):
+        got = frame.payload
+        assert (framing.inflate(got, encoding, 200) if frame.compressed else got) == sent
 
 
 @given(st.lists(st.binary(max_size=9) | st.integers(0, 40).map(lambda n: b"\0" + h2.number(n))))
@@ -101,3 +111,30 @@ def test_any_frames_are_events_or_a_protocol_error(sent, step):
         return seen
 
     assert outcome(step) == outcome(1 << 20)
+
+
+KINDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
+values = st.booleans() | st.integers(-(2**63), 2**63 - 1) | st.floats(allow_nan=False) | st.text()
+tensors = st.integers(0, 20_000).map(lambda size: Tensor("y", "UINT8", (size,), bytes(size)))
+
+
+@given(st.lists(tensors, max_size=3), st.text(), st.dictionaries(st.text(max_size=9), values))
+def test_messages_agree_with_protobufs_own(tensors, request_id, parameters):
+    described = [{"name": t.name, "datatype": t.datatype, "shape": t.shape} for t in tensors]
+    data, spec = [tensor.data for tensor in tensors], ModelSpec("m", 7, {}, {})
+    shared = {
+        "model_name": "m",
+        "model_version": "7",
+        "id": request_id,
+        "parameters": {name: {KINDS[type(value)]: value} for name, value in parameters.items()},
+    }
+    sent = ModelInferRequest(**shared, inputs=described, raw_input_contents=data)
+    request = Decoded(sent.SerializeToString()).request()
+    assert (request.inputs, request.id, request.parameters) == (tensors, request_id, parameters)
+
+    response = Response(tensors, parameters=parameters)
+    expected = ModelInferResponse(**shared, outputs=described, raw_output_contents=data)
+    assert ModelInferResponse.FromString(responses.encode(spec, request_id, response)) == expected
+    expected.parameters["triton_final_response"].bool_param = True
+    streamed = responses.encode_for_stream(spec, request_id, response)
+    assert ModelStreamInferResponse.FromString(streamed).infer_response == expected

@@ -1,17 +1,12 @@
-"""Between Triton's inference messages and the engine's. Errors start with Triton's words."""
+"""Triton's inference requests as the engine's. Errors start with Triton's words."""
 
 import re
 from typing import Any
 
-from tritonclient.grpc.service_pb2 import (
-    ModelInferRequest,
-    ModelInferResponse,
-    ModelStreamInferResponse,
-)
+from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from tercet.scheduler.errors import InferenceError
-from tercet.scheduler.messages import Parameters, Request, Response
-from tercet.scheduler.spec import ModelSpec
+from tercet.scheduler.messages import Parameters, Request
 from tercet.scheduler.tensors import Tensor
 from tercet.server.grpc import contents
 
@@ -20,7 +15,6 @@ _UNSUPPORTED = ("classification", "shared_memory_region")
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 # A message can hold millions of entries at two bytes each, and here each would become an object.
 _MAX_ENTRIES = 4096
-_INT64_MAX = 2**63 - 1
 
 
 class Decoded:
@@ -61,52 +55,6 @@ def parse_version(text: str) -> int | None:
     else:
         return version
     raise InferenceError(f"{problem} version should be an integral value > 0")
-
-
-def encode(spec: ModelSpec, request_id: str, response: Response) -> bytes:
-    message = ModelInferResponse()
-    _fill(message, spec, request_id, response)
-    payload: bytes = message.SerializeToString()
-    return payload
-
-
-def encode_for_stream(spec: ModelSpec | None, decoded: Decoded, response: Response) -> bytes:
-    """`spec` is None for a request that was not admitted."""
-    message = ModelStreamInferResponse()
-    inner = message.infer_response
-    if spec is None:
-        inner.id = decoded.id
-    else:
-        _fill(inner, spec, decoded.id, response)
-    if response.error is not None:
-        # To a client, an empty error_message means success.
-        message.error_message = response.error or "the model failed, and gave no message"
-    inner.parameters["triton_final_response"].bool_param = response.final
-    payload: bytes = message.SerializeToString()
-    return payload
-
-
-def _fill(message: Any, spec: ModelSpec, request_id: str, response: Response) -> None:
-    message.model_name = spec.name
-    message.model_version = str(spec.version)
-    message.id = request_id
-    if response.error is not None:
-        return
-    for tensor in response.outputs or ():
-        message.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
-        message.raw_output_contents.append(tensor.data)
-    for name, value in response.parameters.items():
-        parameter = message.parameters[name]
-        if isinstance(value, bool):
-            parameter.bool_param = value
-        elif isinstance(value, str):
-            parameter.string_param = value
-        elif isinstance(value, float):
-            parameter.double_param = value
-        elif value > _INT64_MAX:
-            parameter.uint64_param = value
-        else:
-            parameter.int64_param = value
 
 
 def _parameters(message: Any) -> Parameters:

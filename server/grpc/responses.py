@@ -1,0 +1,93 @@
+"""The engine's responses as Triton's messages.
+
+Encoded protobuf messages merge when they are joined. So the part that a model repeats in every
+response is encoded once, and tensors are copied once where protobuf would copy them three times.
+"""
+
+from functools import lru_cache
+
+from tritonclient.grpc.service_pb2 import ModelInferResponse, ModelStreamInferResponse
+
+from tercet.scheduler.messages import Parameters, Response
+from tercet.scheduler.spec import ModelSpec
+from tercet.scheduler.tensors import Shape
+
+_INT64_MAX = 2**63 - 1
+_LENGTH_DELIMITED = 2
+_ID: int = ModelInferResponse.ID_FIELD_NUMBER
+_RAW_OUTPUT: int = ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
+_ERROR: int = ModelStreamInferResponse.ERROR_MESSAGE_FIELD_NUMBER
+_INNER: int = ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
+
+
+def encode(spec: ModelSpec, request_id: str, response: Response) -> bytes:
+    """A `ModelInferResponse`."""
+    return b"".join(_parts(spec, request_id, response))
+
+
+def encode_for_stream(spec: ModelSpec | None, request_id: str, response: Response) -> bytes:
+    """A `ModelStreamInferResponse`. `spec` is None for a request that was not admitted."""
+    parts = [*_parts(spec, request_id, response), _FINAL[response.final]]
+    parts.insert(0, _opening(_INNER, sum(map(len, parts))))
+    if response.error is not None:
+        # To a client, an empty error_message means success.
+        parts.append(_text(_ERROR, response.error or "the model failed, and gave no message"))
+    return b"".join(parts)
+
+
+def _parts(spec: ModelSpec | None, request_id: str, response: Response) -> list[bytes]:
+    parts = [_text(_ID, request_id)] if request_id else []
+    if spec is not None:
+        outputs = (response.outputs or ()) if response.error is None else ()
+        layout = tuple([(tensor.name, tensor.datatype, tensor.shape) for tensor in outputs])
+        parts.append(_description(spec.name, spec.version, layout))
+        for tensor in outputs:
+            parts += _opening(_RAW_OUTPUT, len(tensor.data)), tensor.data
+    if response.parameters:
+        parts.append(_parameters(response.parameters))
+    return parts
+
+
+@lru_cache(1024)
+def _description(model: str, version: int, layout: tuple[tuple[str, str, Shape], ...]) -> bytes:
+    message = ModelInferResponse(model_name=model, model_version=str(version))
+    for name, datatype, shape in layout:
+        message.outputs.add(name=name, datatype=datatype, shape=shape)
+    payload: bytes = message.SerializeToString()
+    return payload
+
+
+def _parameters(parameters: Parameters) -> bytes:
+    message = ModelInferResponse()
+    for name, value in parameters.items():
+        parameter = message.parameters[name]
+        if isinstance(value, bool):
+            parameter.bool_param = value
+        elif isinstance(value, str):
+            parameter.string_param = value
+        elif isinstance(value, float):
+            parameter.double_param = value
+        elif value > _INT64_MAX:
+            parameter.uint64_param = value
+        else:
+            parameter.int64_param = value
+    payload: bytes = message.SerializeToString()
+    return payload
+
+
+_FINAL = {final: _parameters({"triton_final_response": final}) for final in (False, True)}
+
+
+def _text(field: int, text: str) -> bytes:
+    data = text.encode()
+    return _opening(field, len(data)) + data
+
+
+@lru_cache(1024)
+def _opening(field: int, length: int) -> bytes:
+    """The tag of a field numbered under 16, and its length as a varint."""
+    opening = [field << 3 | _LENGTH_DELIMITED]
+    while length > 0x7F:
+        opening.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*opening, length])
