@@ -5,9 +5,7 @@ A request's parameters, named `MODEL.key`, say how it behaves there:
 seconds, count and size (a stream's), fail, omit, and deaf (1 ignores cancels, 2 interrupts too).
 """
 
-import math
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import trio
@@ -17,6 +15,7 @@ from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.runtime import Limits
 from tercet.scheduler.spec import ModelSpec, StepSpec, TensorSpec
 from tercet.scheduler.tensors import Tensor
+from tercet.server.tools.simulate.instance import SimulatedInstance
 
 
 class Event(NamedTuple):
@@ -40,119 +39,76 @@ def _tensors(*names, batched=False):
     return {name: TensorSpec(name, "UINT8", shape, optional=name == "z") for name in names}
 
 
-@dataclass
-class _Job:
-    ticket: int
-    request: Request
-    room: int
-    room_bytes: int
-    started: bool = False
-    cancelled: bool = False
-    changed: trio.Event = field(default_factory=trio.Event)
+class SimInstance(SimulatedInstance):
+    """Notes all that it is told and does, and runs a batch's members one after another."""
 
-    def wake(self):
-        self.changed.set()
-        self.changed = trio.Event()
-
-
-class SimInstance:
     def __init__(self, world, spec, seconds, blocking):
-        self.concurrency = spec.concurrency
-        self._world, self._spec, self._seconds, self._blocking = world, spec, seconds, blocking
-        self._jobs = {}
-        self._submitted, self._batches = trio.open_memory_channel(math.inf)
-        self._life = trio.CancelScope()
-        self._interrupted = False
+        super().__init__(spec)
+        self._world, self._seconds, self._blocking = world, seconds, blocking
 
     def submit(self, batch):
         for job in batch:
             self._note("submit", job)
-            self._jobs[job.ticket] = _Job(job.ticket, job.request, job.room, job.room_bytes)
-        self._submitted.send_nowait([self._jobs[job.ticket] for job in batch])
+        super().submit(batch)
 
     def cancel(self, ticket):
-        job = self._jobs[ticket]
-        self._note("told", job)
-        job.cancelled = True
-        job.wake()
-
-    def credit(self, ticket, count, size):
-        job = self._jobs[ticket]
-        job.room += count
-        job.room_bytes += size
-        job.wake()
+        self._note("told", self.works[ticket])
+        super().cancel(ticket)
 
     def interrupt(self):
-        self._interrupted = True
-        for job in self._jobs.values():
-            self._note("interrupt", job)
-            job.wake()
+        for work in self.works.values():
+            self._note("interrupt", work)
+        super().interrupt()
 
     def terminate(self):
-        for job in self._jobs.values():
-            if job.started:
-                self._note("killed", job)
-        self._life.cancel()
+        for work in self.works.values():
+            if work.started:
+                self._note("killed", work)
+        super().terminate()
 
-    async def run(self, model):
-        with model.attach(self) as self._seat, self._life:
-            async with trio.open_nursery() as nursery:
-                for _ in range(self.concurrency):
-                    nursery.start_soon(self._run_batches)
+    async def execute(self, batch):
+        if started := [work for work in batch if work.started]:
+            self._world.batches.append((self.spec.name, [work.request.id for work in started]))
+        for work in started:
+            self._note("start", work)
+        for work in batch:
+            if work.started:
+                await self._answer(work)
+                self._note("end", work)
+            self.release(work)
 
-    async def _run_batches(self):
-        async for batch in self._batches:
-            began = trio.current_time()
-            jobs = [job for job in batch if not job.cancelled]
-            if jobs:
-                self._seat.started([job.ticket for job in jobs])
-                self._world.batches.append((self._spec.name, [job.request.id for job in jobs]))
-            for job in jobs:
-                job.started = True
-                self._note("start", job)
-            for job in batch:
-                if job.started:
-                    await self._execute(job)
-                    self._note("end", job)
-                del self._jobs[job.ticket]
-                self._seat.released(job.ticket)
-            self._interrupted = False
-            self._seat.finished(batch[0].ticket, trio.current_time() - began if jobs else None)
+    async def _answer(self, work):
+        name = self.spec.name
 
-    async def _execute(self, job):
         def option(key, default=0):
-            return job.request.parameters.get(f"{self._spec.name}.{key}", default)
+            return work.request.parameters.get(f"{name}.{key}", default)
 
         def must_stop():
-            return job.cancelled and option("deaf") < 1 + self._interrupted
+            return work.cancelled and option("deaf") < 1 + self.interrupted
 
-        text = "&".join(tensor.data.decode().replace(" ", "") for tensor in job.request.inputs)
-        text += f">{self._spec.name}"
-        for number in range(option("count", 3) if self._spec.decoupled else 1):
+        text = "&".join(tensor.data.decode().replace(" ", "") for tensor in work.request.inputs)
+        text += f">{name}"
+        for number in range(option("count", 3) if self.spec.decoupled else 1):
             with trio.move_on_after(option("seconds", self._seconds)):
-                while not must_stop():
-                    await job.changed.wait()
+                await self.until(must_stop)
             if option("fail") or must_stop():
-                self._seat.responded(job.ticket, Response.failure(f"{self._spec.name} failed"))
+                self.respond(work, Response.failure(f"{name} failed"))
                 return
-            if not self._spec.decoupled:
-                rows = 1 if self._spec.max_batch_size else None
+            if not self.spec.decoupled:
+                rows = 1 if self.spec.max_batch_size else None
                 outputs = [] if option("omit") else [text_tensor("y", text, rows)]
-                self._seat.responded(job.ticket, Response(outputs))
+                self.respond(work, Response(outputs))
                 return
-            while (job.room <= 0 or job.room_bytes <= 0) and not job.cancelled:
-                if self._blocking:
-                    self._seat.jammed(job.ticket)
-                await job.changed.wait()
-            response = Response([text_tensor("y", f"{text}{number}".ljust(option("size")))], False)
-            job.room -= 1
-            job.room_bytes -= response.size
-            self._note("sent", job)
-            self._seat.responded(job.ticket, response)
-        self._seat.responded(job.ticket, Response())
+            if self._blocking and work.must_wait:
+                self.seat.jammed(work.ticket)
+            await self.until(lambda: not work.must_wait)
+            self._note("sent", work)
+            padded = f"{text}{number}".ljust(option("size"))
+            self.respond(work, Response([text_tensor("y", padded)], False))
+        self.respond(work, Response())
 
-    def _note(self, kind, job):
-        self._world.note(kind, self._spec.name, job.request.id)
+    def _note(self, kind, work):
+        self._world.note(kind, self.spec.name, work.request.id)
 
 
 class World:

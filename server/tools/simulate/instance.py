@@ -1,0 +1,118 @@
+"""The `Instance` protocol, kept by tasks instead of a process. A subclass says what a batch does."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import trio
+
+from tercet.scheduler.dispatcher import Dispatcher
+from tercet.scheduler.messages import Job, Response
+from tercet.scheduler.spec import ModelSpec
+
+
+class Work:
+    """A job, as its instance knows it."""
+
+    started = False
+    cancelled = False
+
+    def __init__(self, job: Job) -> None:
+        self.ticket = job.ticket
+        self.request = job.request
+        self.room = job.room
+        self.room_bytes = job.room_bytes
+
+    @property
+    def must_wait(self) -> bool:
+        return (self.room <= 0 or self.room_bytes <= 0) and not self.cancelled
+
+
+class SimulatedInstance(ABC):
+    """One life of one instance. To restart it, make another."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.concurrency = spec.concurrency
+        self.interrupted = False
+        self.works: dict[int, Work] = {}
+        self._submitted, self._batches = trio.open_memory_channel[list[Work]](math.inf)
+        self._life = trio.CancelScope()
+        self._waiters: dict[trio.Event, Callable[[], bool]] = {}
+
+    @abstractmethod
+    async def execute(self, batch: list[Work]) -> None:
+        """Run the members that have `started`. Any that it does not release are, on its return."""
+
+    async def run(self, model: Dispatcher) -> None:
+        """Serve until terminated."""
+        with model.attach(self) as self.seat, self._life:
+            async with trio.open_nursery() as nursery:
+                for _ in range(self.concurrency):
+                    nursery.start_soon(self._run_batches)
+
+    # The scheduler's orders.
+
+    def submit(self, batch: list[Job]) -> None:
+        works = [Work(job) for job in batch]
+        self.works.update((work.ticket, work) for work in works)
+        self._submitted.send_nowait(works)
+
+    def cancel(self, ticket: int) -> None:
+        self.works[ticket].cancelled = True
+        self._wake()
+
+    def credit(self, ticket: int, count: int, size: int) -> None:
+        work = self.works[ticket]
+        work.room += count
+        work.room_bytes += size
+        self._wake()
+
+    def interrupt(self) -> None:
+        self.interrupted = True
+        self._wake()
+
+    def terminate(self) -> None:
+        self._life.cancel()
+
+    # For `execute`.
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        """Wait for an order that makes the condition true. If it is so already, keep the turn."""
+        while not condition():
+            met = trio.Event()
+            self._waiters[met] = condition
+            try:
+                await met.wait()
+            finally:
+                del self._waiters[met]
+
+    def respond(self, work: Work, response: Response) -> None:
+        if not response.final:
+            work.room -= 1
+            work.room_bytes -= response.size
+        self.seat.responded(work.ticket, response)
+
+    def release(self, work: Work) -> None:
+        if self.works.pop(work.ticket, None) is not None:
+            self.seat.released(work.ticket)
+
+    def _wake(self) -> None:
+        for met, condition in self._waiters.items():
+            if condition():
+                met.set()
+
+    async def _run_batches(self) -> None:
+        async for batch in self._batches:
+            began = trio.current_time()
+            wanted = [work for work in batch if not work.cancelled]
+            for work in wanted:
+                work.started = True
+            if wanted:
+                self.seat.started([work.ticket for work in wanted])
+            await self.execute(batch)
+            for work in batch:
+                self.release(work)
+            # An interrupt is for all the work that was running, and for none that comes later.
+            self.interrupted &= any(work.started for work in self.works.values())
+            self.seat.finished(batch[0].ticket, trio.current_time() - began if wanted else None)
