@@ -104,7 +104,12 @@ class HostProcess:
     async def report_to(self, seat: Seat) -> None:
         """Runs until it raises `HostGone`."""
         while True:
-            _relay(self._reports.popleft() if self._reports else await self.receive(), seat)
+            report = self._reports.popleft() if self._reports else await self.receive()
+            try:
+                _relay(report, seat)
+            except KeyError:
+                raise HostGone("its process reported on work that it did not have") from None
+            del report  # It may hold large tensors.
 
     async def watch(self) -> None:
         """End the link with the process, even if a child of the model keeps its sockets open."""

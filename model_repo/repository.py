@@ -118,6 +118,8 @@ class Repository:
         except GraphError as error:
             return Problem(str(error), field=error.where)
         folder.config.model_transaction_policy.decoupled = model.spec.decoupled
+        for doubt in model.graph.doubts:
+            self.notes.append(folder.source.locate(Problem(str(doubt), field=doubt.where)))
         return None
 
     def _record(self, name: str, version: int | None, problem: Problem | None = None) -> None:

@@ -18,6 +18,7 @@ from tercet.scheduler.errors import Code
 from tercet.scheduler.events import Event, Kind
 from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.policies import Moment
+from tercet.scheduler.spec import QueuePolicy
 from tercet.scheduler.statistics import Cause, Reason, RecentCancel
 from tercet.scheduler.validation import reshape_outputs
 
@@ -105,6 +106,14 @@ class Call:
     def shown_id(self) -> str:
         """The client's id, which may be of any length, as logs and pages keep it."""
         return self.request.id[:_SHOWN_ID]
+
+    @property
+    def priority(self) -> int:
+        return int(self.request.parameters.get("priority", 0))
+
+    def queue_timeout(self, policy: QueuePolicy) -> float:
+        asked = int(self.request.parameters.get("timeout", 0)) / 1e6 if policy.allow_override else 0
+        return min(policy.timeout, asked or math.inf) or math.inf
 
     def tree(self) -> Iterator[Call]:
         yield self
@@ -207,6 +216,10 @@ class Call:
         if self.cause is None:
             self._abandon(Response.failure(message, code), Cause.ERROR, reason)
 
+    def expire(self) -> None:
+        message = f"Request timeout expired in the queue of model '{self.model.spec.name}'"
+        self.fail(message, Code.UNAVAILABLE, Reason.REJECTED)
+
     async def wait_for_room(self) -> None:
         while self.full:
             self._has_room = trio.Event()
@@ -214,6 +227,7 @@ class Call:
 
     def spill(self) -> None:
         self.spilled = True
+        self.root.moves += 1
         self._grant(SPILL, SPILL_BYTES)
 
     def _deliver(self, response: Response) -> None:

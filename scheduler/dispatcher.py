@@ -122,6 +122,8 @@ class Dispatcher(Model):
         if call in self._turns:
             self._turns[call] = response
             self._take_turns()
+            if call in self._turns:
+                call.note(Kind.HELD)
         else:
             call.respond(response)
 
@@ -187,11 +189,7 @@ class Dispatcher(Model):
         assert self.spec.batching is not None
         level = self._level(call)
         policy = self.spec.batching.policy(level)
-        if not (timeout := policy.timeout):
-            return
-        if policy.allow_override and (asked := int(call.request.parameters.get("timeout", 0))):
-            timeout = min(timeout, asked / 1e6)
-        with trio.move_on_at(call.admitted_at + timeout):
+        with trio.move_on_at(call.admitted_at + call.queue_timeout(policy)):
             await stopped.wait()
         if call not in self._line:
             return
@@ -200,8 +198,7 @@ class Dispatcher(Model):
             self._line.add(call, level, late=True)
             self.dispatch()
         else:
-            message = f"Request timeout expired in the queue of model '{self.spec.name}'"
-            call.fail(message, Code.UNAVAILABLE, Reason.REJECTED)
+            call.expire()
 
     async def _stop(self, call: Call) -> None:
         grace = self.spec.cancel_grace
@@ -241,7 +238,7 @@ class Dispatcher(Model):
     def _level(self, call: Call) -> int:
         if self.spec.batching is None:
             return 0
-        return self.spec.batching.level(int(call.request.parameters.get("priority", 0)))
+        return self.spec.batching.level(call.priority)
 
     def _take_turns(self) -> None:
         while self._turns:

@@ -20,7 +20,7 @@ from tercet.scheduler.policies import CancelPolicy, QueueOrder
 from tercet.scheduler.runtime import Limits, Runtime
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.statistics import Cause, EngineStatistics, LiveRequest, Reason, RecentCancel
-from tercet.scheduler.validation import prepare
+from tercet.scheduler.validation import Prepared, prepare
 
 
 class Engine:
@@ -78,13 +78,20 @@ class Engine:
         return not self._failures and all(model.ready for model in self._all_models())
 
     def infer(
-        self, model: Model, request: Request, deadline: float = math.inf, *, ordered: bool = False
+        self,
+        model: Model,
+        request: Request | Prepared,
+        deadline: float = math.inf,
+        *,
+        ordered: bool = False,
     ) -> Call:
         """Admit a request at once, or raise `InferenceError`. Use the result in a `with` block.
 
         `ordered` is for one of a stream of requests, which no queue order may rearrange.
         """
-        request, batch_size = prepare(model.spec, request)
+        request, batch_size = (
+            request if isinstance(request, Prepared) else prepare(model.spec, request)
+        )
         if "deadline_ms" in request.parameters:
             allowed = float(request.parameters["deadline_ms"]) / 1000
             deadline = min(deadline, trio.current_time() + allowed)

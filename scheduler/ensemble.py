@@ -9,6 +9,7 @@ gives it back whether or not its response has been read. A streaming step may ho
 long as its reader waits, so the gate never admits more requests than such a step has tokens.
 """
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -33,7 +34,7 @@ class Ensemble(Model):
     def __init__(self, spec: ModelSpec, runtime: Runtime, models: Sequence[Model]) -> None:
         """`models` has one entry for each step. Raises `GraphError`."""
         super().__init__(spec, runtime)
-        self._graph = graph = Graph(spec, [model.spec for model in models])
+        self.graph = graph = Graph(spec, [model.spec for model in models])
         self._route = lru_cache(64)(graph.route)
         self._steps = [
             Step(step, model, Tokens(spec.max_inflight or _default_limit(model)))
@@ -41,6 +42,8 @@ class Ensemble(Model):
         ]
         limits = [step.tokens.limit for step in self._steps if step.model.spec.decoupled]
         self._gate = Tokens(min(limits, default=sum(step.tokens.limit for step in self._steps)))
+        # To wait at the gate is to wait for the steps, so their queue policies hold there too.
+        self._batchings = [model.spec.batching for model in models if model.spec.batching]
         # The gate keeps a line of its own, because tasks would reach its channel in any order.
         self._line = Line(runtime.queue_order)
         self._outside: dict[Call, trio.Event] = {}
@@ -73,12 +76,20 @@ class Ensemble(Model):
             self._enter(call)
         else:
             self._outside[call] = trio.Event()
-            self._line.add(call, 0)
+            levels = (batching.level(call.priority) for batching in self._batchings)
+            self._line.add(call, next(filter(None, levels), 0))
             call.note(Kind.QUEUED)
 
     async def _run(self, call: Call) -> None:
         if call in self._outside:
-            await self._outside[call].wait()
+            policies = [
+                batching.policy(batching.level(call.priority)) for batching in self._batchings
+            ]
+            timeouts = [call.queue_timeout(policy) for policy in policies if not policy.delay_late]
+            with trio.move_on_at(call.admitted_at + min(timeouts, default=math.inf)):
+                await self._outside[call].wait()
+        if call in self._outside:
+            call.expire()
         if call in self._inside:
             await self._inside[call].run()
 
@@ -98,7 +109,7 @@ class Ensemble(Model):
         call.note(Kind.STARTED)
         self.tally.executions += 1
         route = self._route(call.request.outputs)
-        self._inside[call] = Passage(call, self._graph, route, self._steps)
+        self._inside[call] = Passage(call, self.graph, route, self._steps)
 
     def _tokens_held(self) -> int:
         steps = sum(step.tokens.held for step in self._steps)
@@ -107,4 +118,8 @@ class Ensemble(Model):
 
 def _default_limit(model: Model) -> int:
     least = DEFAULT_INFLIGHT_STREAMS if model.spec.decoupled else DEFAULT_INFLIGHT
-    return max(least, 2 * model.capacity)
+    # A queue with a size must be able to fill, or it would never refuse.
+    queued = 0
+    if (batching := model.spec.batching) is not None:
+        queued = sum(p.max_size for p in (batching.default_policy, *batching.policies.values()))
+    return max(least, 2 * model.capacity + queued)

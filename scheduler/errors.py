@@ -22,5 +22,5 @@ class InferenceError(Exception):
 
     def __init__(self, message: str, code: Code = Code.INVALID_ARG) -> None:
         super().__init__(message)
-        self.message = message
-        self.code = code
+        self.message = str(message)
+        self.code = Code(code)

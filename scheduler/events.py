@@ -13,6 +13,7 @@ class Kind(StrEnum):
     SUBMITTED = "submitted"  # Sent to an instance.
     STARTED = "started"  # Its instance has reported the start, or it has passed the gate.
     RESPONSE = "response"  # The model's response was accepted for the caller.
+    HELD = "held"  # Its model has answered, but `preserve_ordering` makes the response wait.
     DESERTED = "deserted"  # Its caller left, and the cancel policy let the work go on.
     CANCELLED = "cancelled"  # Its work is to stop. With the cause `error`, because it has failed.
     ANSWERED = "answered"

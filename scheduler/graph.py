@@ -31,6 +31,7 @@ class Graph:
         """`models` has one entry for each step. Raises `GraphError`."""
         self._spec = spec
         self._models = models
+        self.doubts: list[GraphError] = []  # What is allowed, but seldom meant.
         self.writers = dict.fromkeys(spec.inputs, CALLER)
         # Each tensor as its writer declares it.
         self._declared = {name: (spec, _inner(tensor)) for name, tensor in spec.inputs.items()}
@@ -111,6 +112,8 @@ class Graph:
 
     def _check_ends(self) -> None:
         spec = self._spec
+        if not spec.outputs:
+            raise GraphError(f"ensemble '{spec.name}' must have an output", "platform")
         read = {tensor for step in spec.steps for tensor in step.inputs.values()}
         for index, name in enumerate(spec.inputs):
             if name not in read and name not in spec.outputs:
@@ -162,17 +165,22 @@ class Graph:
                 for stream, since in paths[source].items():
                     # One stream at two rates: to pair them could take a buffer of any size.
                     if joined.setdefault(stream, since) != since:
-                        raise self._different_rates(index)
+                        problem = "receives inputs originated from different decoupled models"
+                        raise self._about_join(index, problem)
             if joined:
                 streamed.add(index)
+                if not all(paths[source] for source in self._sources.get(index, ends)):
+                    problem = (
+                        "joins a stream with a single response, so all but its first are dropped"
+                    )
+                    self.doubts.append(self._about_join(index, problem))
             if index != CALLER and self._models[index].decoupled:
                 joined = {stream: (*since, index) for stream, since in joined.items()}
                 joined = joined or {index: ()}
             paths[index] = joined
         return frozenset(streamed)
 
-    def _different_rates(self, index: int) -> GraphError:
-        problem = "receives inputs originated from different decoupled models"
+    def _about_join(self, index: int, problem: str) -> GraphError:
         if index == CALLER:
             return GraphError(f"in ensemble {self._spec.name}, the response {problem}", "output")
         name = self._models[index].name

@@ -39,11 +39,8 @@ class Stalls:
             await trio.sleep(_SWEEP)
             self._cancel_slow_readers()
             stuck = self._stuck()
-            for root in stuck:
-                if suspects.get(root) == root.moves:
-                    _break_cycle(root)
-                    stuck = []  # That may have freed the others.
-                    break
+            if stuck and all(suspects.get(root) == root.moves for root in stuck):
+                _break_cycle(stuck)
             suspects = {root: root.moves for root in stuck}
 
     def _cancel_slow_readers(self) -> None:
@@ -53,32 +50,51 @@ class Stalls:
                 call.cancel(Cause.SLOW_READER)
 
     def _stuck(self) -> list[Call]:
-        """The requests whose callers are waiting, and whose work waits only for each other."""
-        roots = dict.fromkeys(call.root for call in self._backlogged if call.full)
-        waits: dict[Call, list[Call]] = {}
-        for root in roots:
-            if root.unread_since is None and (streams := _obstacles(root)) is not None:
-                waits[root] = [stream.root for stream in streams]
-        while free := [root for root in waits if any(other not in waits for other in waits[root])]:
-            for root in free:
-                del waits[root]
-        return list(waits)
+        """Requests whose callers are waiting, and whose work waits only for each other, if any."""
+        waits: dict[Call, list[Call] | None] = {}
+        unseen = [call.root for call in self._backlogged if call.full]
+        while unseen:
+            if (root := unseen.pop()) not in waits:
+                waits[root] = _obstacles(root)
+                unseen += waits[root] or ()
+        # Those that merely wait for a cycle are not to blame, so take the smallest closed group.
+        groups = [group for root in waits if (group := _closure(root, waits))]
+        return min(groups, key=len, default=[])
+
+
+def _closure(root: Call, waits: dict[Call, list[Call] | None]) -> list[Call]:
+    """The request and all that it waits for, or nothing if one of them can move."""
+    group, members = [root], {root}
+    for member in group:
+        if (others := waits[member]) is None:
+            return []
+        group += [other for other in others if other not in members]
+        members.update(others)
+    return sorted(group, key=lambda call: call.number)
 
 
 def _obstacles(root: Call) -> list[Call] | None:
-    streams = []
+    """The requests that must move before this one can, or None if it can by itself."""
+    if root.unread_since is not None:
+        return None
+    roots: dict[Call, None] = {}
     for call in root.tree():
-        if (found := call.model.obstacles(call)) is None:
+        if (streams := call.model.obstacles(call)) is None:
             return None
-        streams += found
-    return streams
+        roots.update(dict.fromkeys(stream.root for stream in streams))
+    return list(roots)
 
 
-def _break_cycle(root: Call) -> None:
-    full = [call for call in root.tree() if call.full]
+def _break_cycle(roots: list[Call]) -> None:
+    full = [call for root in roots for call in root.tree() if call.full]
     if fresh := [call for call in full if not call.spilled]:
         fresh[0].spill()
-        return
+    elif full:
+        _fail(full[0].root)
+
+
+def _fail(root: Call) -> None:
+    full = [call for call in root.tree() if call.full]
     waiting = [call for call in root.tree() if not call.full and not call.children]
     cycle = " -> ".join(f"'{call.model.spec.name}'" for call in full + waiting)
     root.fail(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Parameters, Request
@@ -14,8 +15,13 @@ _UNSIGNED = ("priority", "timeout")
 _TRITON_PARAMETERS = ("triton_enable_empty_final_response",)
 
 
-def prepare(spec: ModelSpec, request: Request) -> tuple[Request, int]:
-    """The request as the model will see it, and its batch size. Raises `InferenceError`."""
+class Prepared(NamedTuple):
+    request: Request  # As the model will see it.
+    batch_size: int
+
+
+def prepare(spec: ModelSpec, request: Request) -> Prepared:
+    """Raises `InferenceError`. It may run in any thread, which is worth it for many strings."""
     for name in request.outputs:
         if name not in spec.outputs:
             raise InferenceError(f"unexpected inference output '{name}' for model '{spec.name}'")
@@ -30,7 +36,7 @@ def prepare(spec: ModelSpec, request: Request) -> tuple[Request, int]:
     except ValueError as error:
         raise InferenceError(f"[request id: {request.id or '<id_unknown>'}] {error}") from None
     outputs = request.outputs or tuple(spec.outputs)
-    return Request(inputs, outputs, request.id, request.parameters), batch_size
+    return Prepared(Request(inputs, outputs, request.id, request.parameters), batch_size)
 
 
 def input_spec(spec: ModelSpec, name: str) -> TensorSpec:

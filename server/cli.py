@@ -43,6 +43,7 @@ def _run(command: str, options: dict[str, Any]) -> int:
 
     from tercet.model_repo.logs import configure_logging
     from tercet.model_repo.problems import LoadError
+    from tercet.server.eventlog import EventLogError
     from tercet.server.net.port import PortError
 
     configure_logging(verbose=options.get("log_verbose", 0) > 0)
@@ -54,7 +55,7 @@ def _run(command: str, options: dict[str, Any]) -> int:
             status = trio.run(check, options["repository"])
         else:
             status = _serve(Settings(**options))
-    except* (LoadError, PortError) as group:
+    except* (EventLogError, LoadError, PortError) as group:
         error: BaseException = group
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
@@ -136,6 +137,15 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
     flag(models, "exit-timeout-secs", _number(float, 0), "N", "how long a stop waits for requests")
     flag(models, "log-verbose", _number(int, 0), "N", "above 0, log each request")
 
+    flag(
+        models, "event-log", Path, "FILE", "write what happens to each request, for `tercet trace`"
+    )
+    models.add_argument(
+        "--queue-order",
+        choices=("fifo", "adaptive"),
+        help="adaptive serves the newest request first while a queue stands (default: fifo)",
+    )
+
     ports = parser.add_argument_group("ports")
     for name, title in (("http", "HTTP"), ("grpc", "gRPC"), ("metrics", "metrics")):
         flag(ports, f"allow-{name}", _boolean, "BOOL", f"serve {title}")
@@ -149,6 +159,7 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
     count = _number(int, 1)
     flag(limits, "http-max-input-size", count, "BYTES", "a body, also after decompression")
     flag(limits, "grpc-max-message-size", count, "BYTES", "a request, also after decompression")
+    flag(limits, "http-max-json-size", count, "BYTES", "the JSON in a body")
     flag(limits, "max-connections", count, "N", "open connections on each port")
     flag(limits, "max-requests", count, "N", "requests waiting or running, for each model")
     flag(limits, "max-request-bytes", count, "BYTES", "the inputs of those requests")

@@ -8,7 +8,7 @@ import trio
 T = TypeVar("T")
 
 _limiter = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("offload limiter", None)
-_THREADS = 4  # This also bounds how many bodies are being decompressed at once.
+_THREADS = 2  # This also bounds how many bodies are being decompressed at once.
 
 
 async def offload(is_long: bool, function: Callable[..., T], *args: object) -> T:

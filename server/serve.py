@@ -6,7 +6,7 @@ import resource
 import signal
 import ssl
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,9 @@ import trio
 
 from tercet.model_repo.repository import open_repository
 from tercet.scheduler.engine import Engine, open_engine
+from tercet.scheduler.policies import AdaptiveOrder
 from tercet.scheduler.runtime import Limits
+from tercet.server.eventlog import open_event_log
 from tercet.server.grpc.limits import Limits as GrpcLimits
 from tercet.server.grpc.service import GrpcService
 from tercet.server.http.service import inference_service, metrics_service
@@ -40,13 +42,18 @@ class _Endpoint:
 
 
 async def serve(settings: Settings, roots: Sequence[Path]) -> int:
-    """Return the exit status. Raises `LoadError` or `PortError`, perhaps in a group."""
+    """Return the exit status. Raises the errors that `cli` reports, perhaps in a group."""
     _allow_many_files()
     limits = Limits(
         settings.max_requests, settings.max_request_bytes, settings.slow_reader_timeout_secs
     )
+    order = AdaptiveOrder() if settings.queue_order == "adaptive" else None
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals, ExitStack() as ports:
-        async with open_engine(limits) as engine, trio.open_nursery() as nursery:
+        async with (
+            open_event_log(settings.event_log) if settings.event_log else nullcontext() as record,
+            open_engine(limits, record=record, queue_order=order) as engine,
+            trio.open_nursery() as nursery,
+        ):
             metadata = Metadata(engine, strict_readiness=settings.strict_readiness)
             endpoints = _bind(settings, engine, metadata, ports)
             stopper = _Stopper(signals)
@@ -168,6 +175,7 @@ def _bind(
             engine,
             metadata,
             max_input_size=settings.http_max_input_size,
+            max_json_size=settings.http_max_json_size,
             fast_lane=settings.http_fast_lane,
             tls=tls("http/1.1"),
         )

@@ -13,6 +13,8 @@ class Settings:
     exit_timeout_secs: float = 30
     strict_readiness: bool = True
     log_verbose: int = 0
+    event_log: Path | None = None
+    queue_order: str = "fifo"
 
     allow_http: bool = True
     http_address: str = "127.0.0.1"
@@ -29,6 +31,7 @@ class Settings:
 
     http_max_input_size: int = 512 << 20
     grpc_max_message_size: int = 512 << 20
+    http_max_json_size: int = 128 << 20
     max_connections: int = 16384
     max_requests: int = 16384
     max_request_bytes: int = 2 << 30

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from tercet.model_repo import link
 from tercet.model_repo.backends.base import Backend, model_file
+from tercet.model_repo.host import importable
 from tercet.model_repo.host import triton_python_backend_utils as pb_utils
 from tercet.model_repo.problems import LoadError, Problem
 
 
 def open_python_model(load: link.Load) -> Backend:
     path = model_file(load)
-    sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
-    pb_utils._model_dir = load.folder
-    _add_to_path(path.parent, Path(load.folder))
+    pb_utils._model_dir = str(path.parent)
+    _add_to_path(Path(importable.__file__).parent, path.parent, Path(load.folder))
     # As in Triton the version's folder is the package, so relative imports work too.
     module = importlib.import_module(f"{load.version}.{path.stem}")
     if hasattr(module, "TritonPythonModel"):

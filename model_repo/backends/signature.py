@@ -75,6 +75,12 @@ class Signature:
         config["model_transaction_policy"]["decoupled"] = self.streams
         self._model = config["name"]
         self._types = {t["name"]: from_config_type(t["data_type"]) for t in config["output"]}
+        batch = [-1] if config["max_batch_size"] else []
+        self._shapes = {
+            tensor["name"]: batch + model_dims(tensor)
+            for tensor in config["output"]
+            if ("output", tensor["name"]) not in any_shape
+        }
         return any_shape
 
     def arguments(self, arrays: Arrays) -> dict[str, Any]:
@@ -95,9 +101,14 @@ class Signature:
             returned = dict.fromkeys(self._types, returned)
         if unknown := returned.keys() - self._types.keys():
             raise TypeError(f"`infer` gave the unknown output {unknown.pop()!r}")
-        return {
-            name: _converted(name, value, self._types[name]) for name, value in returned.items()
-        }
+        if missing := getattr(self._returned, "__required_keys__", set()) - returned.keys():
+            raise TypeError(f"`infer` left out the output {min(missing)!r}")
+        arrays = {name: _converted(name, v, self._types[name]) for name, v in returned.items()}
+        for name, array in arrays.items():
+            if not shapes_agree(self._shapes.get(name, array.shape), array.shape):
+                found, declared = format_shape(array.shape), format_shape(self._shapes[name])
+                raise TypeError(f"output '{name}' has shape {found}; expected {declared}")
+        return arrays
 
     def _outputs(self, listed: list[str]) -> dict[str, Declared]:
         returned = self._returned
@@ -178,7 +189,11 @@ def _check(tensor: link.Config, declared: Declared, batch: int, *field: str | in
 def _converted(name: str, value: Any, datatype: str) -> NDArray[Any]:
     """Floats may be rounded to the declared type. Any other change of value is an error."""
     if datatype == "BYTES":
-        return np.asarray(value, object)
+        strings = np.asarray(value, object)
+        for item in strings.flat:
+            if not isinstance(item, bytes | str):
+                raise TypeError(f"output '{name}' holds a {type(item).__name__}, not a string")
+        return strings
     array, dtype = np.asarray(value), dtype_of(datatype)
     if array.dtype == dtype:
         return array

@@ -5,8 +5,8 @@ import os
 import signal
 import socket
 import sys
+import threading
 import traceback
-from contextlib import suppress
 from pathlib import Path
 
 from tercet.model_repo import link
@@ -14,6 +14,8 @@ from tercet.model_repo.backends.base import Backend, describe_exception, log
 from tercet.model_repo.host.session import Session
 from tercet.model_repo.logs import configure_logging
 from tercet.model_repo.problems import LoadError, Problem
+
+_EXIT_PATIENCE = 2
 
 
 def main() -> None:
@@ -23,6 +25,7 @@ def main() -> None:
     work_lane, signal_lane = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:3])
     for lane in (work_lane, signal_lane):
         lane.set_inheritable(False)
+        os.register_at_fork(after_in_child=lane.close)
     session = Session(work_lane, signal_lane)
 
     load = session.receive()
@@ -87,5 +90,13 @@ def _explain(error: BaseException, load: link.Load) -> Problem:
 
 
 if __name__ == "__main__":
-    with suppress(EOFError, BrokenPipeError):  # The server has gone.
+    try:
         main()
+    except BaseException as error:
+        if not isinstance(error, EOFError | OSError):  # Those mean that the link has gone.
+            traceback.print_exc()
+        os._exit(1)
+    # Exit handlers may run, but a thread of the model's must not keep the process.
+    timer = threading.Timer(_EXIT_PATIENCE, os._exit, [0])
+    timer.daemon = True
+    timer.start()

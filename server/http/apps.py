@@ -11,7 +11,7 @@ from werkzeug.exceptions import HTTPException
 from tercet.model_repo.config.source import to_json
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import Code, InferenceError
-from tercet.server import metrics
+from tercet.server import debug, metrics
 from tercet.server.http.guard import SCOPE_KEY, Exchange
 from tercet.server.http.inference import Inference
 from tercet.server.http.replies import EventStream, Reply, error_body, error_reply, health_reply
@@ -105,6 +105,15 @@ def metrics_app(engine: Engine) -> QuartTrio:
     async def scrape() -> Response:
         text = metrics.render(engine.statistics())
         return _response(Reply(200, text.encode(), (("Content-Type", metrics.CONTENT_TYPE),)))
+
+    @app.get("/debug/tree")
+    async def live_tree() -> Response:
+        return _response(Reply(200, debug.tree(engine)))
+
+    @app.get("/")
+    @app.get("/debug", strict_slashes=False)
+    async def live_page() -> Response:
+        return _response(Reply(200, debug.page(), (("Content-Type", "text/html; charset=utf-8"),)))
 
     return app
 

@@ -1,6 +1,7 @@
-"""The limits on request bodies, the same on both lanes."""
+"""The limits on bodies, the same on both lanes."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 
 import trio
 
@@ -11,12 +12,28 @@ from tercet.server.http.replies import HttpError
 MAX_HEAD_SIZE = 64 << 10
 READ_TIMEOUT = 60  # For the next piece of a request that has begun.
 IDLE_TIMEOUT = 600  # For the next request.
+_LEAST_BUDGET = 64 << 20
 
 
 class Bodies:
-    def __init__(self, max_size: int) -> None:
+    def __init__(self, max_size: int, max_json_size: int) -> None:
+        self.max_json_size = max_json_size
         self._max_size = max_size
-        self._arriving = ByteBudget(max(4 * max_size, 256 << 20))
+        self._arriving = ByteBudget(max(4 * max_size, _LEAST_BUDGET))
+        self._unsent = 0
+
+    @contextmanager
+    def sending(self, size: int) -> Iterator[None]:
+        """Count a reply, whose request has been released, while its client reads it."""
+        self._unsent += size
+        try:
+            yield
+        finally:
+            self._unsent -= size
+
+    def check_unsent(self) -> None:
+        if self._unsent > (limit := self._arriving.limit):
+            raise HttpError(f"over {limit} bytes of replies are waiting to be read: try again", 503)
 
     def check_size(self, size: int, what: str = "request body") -> None:
         if size > self._max_size:

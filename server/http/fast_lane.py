@@ -21,6 +21,7 @@ from tercet.server.net.connection import Connection
 _INFER = re.compile(rb"/v2/models/([\w.+@=:,~-]+)(?:/versions/(\d{1,18}))?/infer")
 _PROBES = (b"/v2/health/live", b"/v2/health/ready")
 _NOT_SIMPLE = frozenset([b"expect", b"transfer-encoding", b"upgrade"])
+_LARGE_REPLY = 64 << 10
 _HEAD_END = re.compile(rb"\n\r?\n")
 _STATUS_LINES = {
     status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus
@@ -49,11 +50,11 @@ def match_inference(url: bytes, headers: Headers) -> re.Match[bytes] | None:
     return None
 
 
-def serialize(reply: Reply, *, close: bool) -> bytes:
+def head_of(reply: Reply, *, close: bool) -> bytes:
     fields = "".join([f"{name}: {value}\r\n" for name, value in reply.headers])
     last = "Connection: close\r\n" if close else ""
     head = f"{_STATUS_LINES[reply.status]}{fields}Content-Length: {len(reply.body)}\r\n{last}\r\n"
-    return head.encode() + reply.body
+    return head.encode()
 
 
 class FastLane:
@@ -116,7 +117,13 @@ class FastLane:
         else:
             return True
         close = close or self._metadata.draining
-        await connection.send_now(serialize(reply, close=close))
+        if len(reply.body) < _LARGE_REPLY:
+            await connection.send_now(head_of(reply, close=close) + reply.body)
+        else:
+            body = b""  # The request's may be as large, and this send may take long.
+            with self._bodies.sending(len(reply.body)):
+                await connection.send_now(head_of(reply, close=close))
+                await connection.send_now(reply.body)
         return False if close else None
 
     async def _read_body(self, connection: Connection, start: int, length: int) -> bytes:

@@ -13,10 +13,14 @@ from tercet.server.http import json_values
 from tercet.server.http.kserve import Decoded, envelope, output_values
 
 
-def decode(spec: ModelSpec, body: bytes) -> Decoded:
+def decode(
+    spec: ModelSpec, body: bytes, header_length: bytes | None, max_json_size: int
+) -> Decoded:
     """A key that names an input is that tensor; any other is a parameter."""
     try:
-        fields = json_values.parse_object(body)
+        if header_length is not None:
+            raise ValueError("generate takes no binary data")
+        fields = json_values.parse_object(body, max_json_size)
         nested = fields.pop("parameters", {})
         if not isinstance(nested, dict):
             raise ValueError("Expected JSON object for keyword: 'parameters'")

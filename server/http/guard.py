@@ -67,7 +67,8 @@ class Guard:
             # While it sends the last piece, Hypercorn reports a disconnect. For that Quart would
             # cancel the send, and with it the connection's return to being idle.
             is_last = message["type"] == "http.response.body" and not message.get("more_body")
-            with trio.CancelScope(shield=is_last):
+            size = len(message.get("body", b""))
+            with trio.CancelScope(shield=is_last), self._bodies.sending(size):
                 await send(message)
 
         with ExitStack() as lifetime:

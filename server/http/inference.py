@@ -3,7 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
-from functools import lru_cache, partial
+from functools import lru_cache
 
 from werkzeug.http import parse_accept_header
 
@@ -13,6 +13,7 @@ from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Response
 from tercet.scheduler.model import Model
 from tercet.scheduler.spec import ModelSpec
+from tercet.scheduler.validation import Prepared, prepare
 from tercet.server import compression
 from tercet.server.http import generate, kserve
 from tercet.server.http.bodies import Bodies
@@ -22,12 +23,13 @@ from tercet.server.offload import offload
 
 log = logging.getLogger("tercet")
 
+Decode = Callable[[ModelSpec, bytes, bytes | None, int], Decoded]
 Encode = Callable[[ModelSpec, Decoded, Response], list[bytes]]
 
 _HEADER_LENGTH = b"inference-header-content-length"
 # Beyond these sizes a conversion takes a millisecond or more.
 _LONG_JSON = 64 << 10
-_LONG_BINARY = 4 << 20
+_LONG_BINARY = 1 << 20
 
 
 class Inference:
@@ -45,8 +47,8 @@ class Inference:
                 f"use /infer_stream or /generate_stream for model '{name}'",
                 Code.UNSUPPORTED,
             )
-        decoded = await self._decode_kserve(model.spec, headers, body)
-        with self._start(model, decoded) as call:
+        decoded, prepared = await self._decode(kserve.decode, model.spec, headers, body)
+        with self._start(model, prepared) as call:
             response = await call.result()
         return await _reply(kserve.encode, model.spec, decoded, response, headers)
 
@@ -54,9 +56,9 @@ class Inference:
         self, name: str, version: int | None, headers: Headers, body: bytes
     ) -> Reply:
         model = self._engine.model(name, version)
-        decoded = await self._decode(partial(generate.decode, model.spec), headers, body)
+        decoded, prepared = await self._decode(generate.decode, model.spec, headers, body)
         responses = []
-        with self._start(model, decoded) as call:
+        with self._start(model, prepared) as call:
             async for response in call:
                 response.raise_error()
                 responses += [] if response.empty else [response]
@@ -74,38 +76,40 @@ class Inference:
     ) -> EventStream:
         """The request outlives this call, and is cancelled when `lifetime` closes."""
         model = self._engine.model(name, version)
-        decoded = await self._decode_kserve(model.spec, headers, body)
+        decoded, prepared = await self._decode(kserve.decode, model.spec, headers, body)
         if decoded.binary_outputs:
             raise InferenceError(
                 f"events are text, so output '{min(decoded.binary_outputs)}' of model '{name}' "
                 "cannot be binary: leave out binary_data and binary_data_output"
             )
-        call = lifetime.enter_context(self._start(model, decoded))
+        call = lifetime.enter_context(self._start(model, prepared))
         return await _stream(kserve.encode, call, decoded)
 
     async def generate_stream(
         self, name: str, version: int | None, headers: Headers, body: bytes, lifetime: ExitStack
     ) -> EventStream:
         model = self._engine.model(name, version)
-        decoded = await self._decode(partial(generate.decode, model.spec), headers, body)
-        call = lifetime.enter_context(self._start(model, decoded))
+        decoded, prepared = await self._decode(generate.decode, model.spec, headers, body)
+        call = lifetime.enter_context(self._start(model, prepared))
         return await _stream(generate.encode, call, decoded)
 
-    def _start(self, model: Model, decoded: Decoded) -> Call:
-        log.debug("request %r for model %r", decoded.request.id, model.spec.name)
-        return self._engine.infer(model, decoded.request)
-
-    async def _decode_kserve(self, spec: ModelSpec, headers: Headers, body: bytes) -> Decoded:
-        length = headers.get(_HEADER_LENGTH)
-        return await self._decode(lambda plain: kserve.decode(spec, plain, length), headers, body)
+    def _start(self, model: Model, prepared: Prepared) -> Call:
+        log.debug("request %r for model %r", prepared.request.id, model.spec.name)
+        self._bodies.check_unsent()
+        return self._engine.infer(model, prepared)
 
     async def _decode(
-        self, decode: Callable[[bytes], Decoded], headers: Headers, body: bytes
-    ) -> Decoded:
-        if encoding := headers.get(b"content-encoding"):
-            return await offload(True, lambda: decode(self._bodies.decoded(body, encoding)))
-        long = _LONG_BINARY if _HEADER_LENGTH in headers else _LONG_JSON
-        return await offload(len(body) > long, decode, body)
+        self, decode: Decode, spec: ModelSpec, headers: Headers, body: bytes
+    ) -> tuple[Decoded, Prepared]:
+        encoding, length = headers.get(b"content-encoding"), headers.get(_HEADER_LENGTH)
+
+        def work() -> tuple[Decoded, Prepared]:
+            plain = self._bodies.decoded(body, encoding) if encoding else body
+            decoded = decode(spec, plain, length, self._bodies.max_json_size)
+            return decoded, prepare(spec, decoded.request)
+
+        long = _LONG_JSON if length is None else _LONG_BINARY
+        return await offload(bool(encoding) or len(body) > long, work)
 
 
 async def _reply(

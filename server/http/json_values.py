@@ -18,6 +18,7 @@ import numpy as np
 
 from tercet.scheduler.messages import Parameters
 from tercet.scheduler.tensors import Tensor, dtype_of, pack_strings, unpack_strings
+from tercet.server.http.replies import HttpError
 
 MAX_DEPTH = 100
 _TOO_DEEP = f"JSON nesting depth exceeds maximum allowed limit ({MAX_DEPTH})"
@@ -60,7 +61,13 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _decoder = json.JSONDecoder(parse_constant=_Spelled, object_pairs_hook=_unique)
 
 
-def parse_object(text: bytes) -> dict[str, Any]:
+def parse_object(text: bytes, max_size: int) -> dict[str, Any]:
+    if len(text) > max_size:  # Parsed, it may take twenty times its size.
+        raise HttpError(
+            f"request JSON exceeds the maximum allowed size of {max_size} bytes. Send tensors as "
+            "binary data, or use --http-max-json-size to increase the limit.",
+            413,
+        )
     try:
         value = _decoder.decode(text.removeprefix(codecs.BOM_UTF8).decode())
     except RecursionError:

@@ -57,13 +57,15 @@ class Decoded:
     binary_outputs: frozenset[str] = frozenset()
 
 
-def decode(spec: ModelSpec, body: bytes, header_length: bytes | None) -> Decoded:
+def decode(
+    spec: ModelSpec, body: bytes, header_length: bytes | None, max_json_size: int
+) -> Decoded:
     """`header_length` is the Inference-Header-Content-Length, if any. Raises `InferenceError`."""
     try:
         length = len(body) if header_length is None else _header_length(header_length, len(body))
         if length == 0 and header_length is not None:
             return Decoded(Request([_raw_input(spec, body)]), frozenset(spec.outputs))
-        return _decode(spec, body, length)
+        return _decode(spec, json_values.parse_object(body[:length], max_json_size), body, length)
     except ValueError as error:
         raise InferenceError(f"{error} for model '{spec.name}'") from None
 
@@ -105,8 +107,8 @@ def output_values(spec: ModelSpec, tensor: Tensor, *, bare_scalar: bool = False)
         ) from None
 
 
-def _decode(spec: ModelSpec, body: bytes, offset: int) -> Decoded:
-    given = _convert(json_values.parse_object(body[:offset]), _Body, "the request")
+def _decode(spec: ModelSpec, header: dict[str, Any], body: bytes, offset: int) -> Decoded:
+    given = _convert(header, _Body, "the request")
     inputs = []
     for item in given.inputs:
         tensor, offset = _input(spec, _convert(item, _Input, "input"), body, offset)

@@ -7,7 +7,7 @@ from hypercorn.typing import ASGIFramework
 from tercet.scheduler.engine import Engine
 from tercet.server.http.apps import inference_app, metrics_app
 from tercet.server.http.bodies import Bodies
-from tercet.server.http.fast_lane import FastLane, serialize
+from tercet.server.http.fast_lane import FastLane, head_of
 from tercet.server.http.guard import Guard
 from tercet.server.http.hypercorn_lane import HypercornLane
 from tercet.server.http.inference import Inference
@@ -34,8 +34,8 @@ class HttpService:
             await self._hypercorn.serve(secured(connection, self._tls))
 
     async def refuse(self, connection: Connection, reason: str) -> None:
-        reply = serialize(Reply(503, error_body(reason)), close=True)
-        await secured(connection, self._tls).send_all(reply)
+        reply = Reply(503, error_body(reason))
+        await secured(connection, self._tls).send_all(head_of(reply, close=True) + reply.body)
 
     async def drain(self) -> None:
         await self._hypercorn.drain()
@@ -46,14 +46,15 @@ def inference_service(
     metadata: Metadata,
     *,
     max_input_size: int,
+    max_json_size: int,
     fast_lane: bool,
     tls: ssl.SSLContext | None,
 ) -> HttpService:
-    bodies = Bodies(max_input_size)
+    bodies = Bodies(max_input_size, max_json_size)
     inference = Inference(engine, bodies)
     lane = FastLane(inference, metadata, bodies) if fast_lane and tls is None else None
     return HttpService(inference_app(engine, inference, metadata), bodies, lane, tls)
 
 
 def metrics_service(engine: Engine) -> HttpService:
-    return HttpService(metrics_app(engine), Bodies(1 << 16))
+    return HttpService(metrics_app(engine), Bodies(1 << 16, 0))

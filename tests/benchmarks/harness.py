@@ -31,8 +31,8 @@ def pss_mib(pid):
 
 
 @contextmanager
-def running(command, repository, *flags):
-    """`command` is any that takes Triton's flags."""
+def running(command, repository, *flags, patience=5):
+    """`command` is any that takes Triton's flags. It gets `patience` seconds to stop."""
     ports = _free_ports(3)
     arguments = [*shlex.split(command), f"--model-repository={repository}", *flags]
     for name, port in zip(("http", "grpc", "metrics"), ports, strict=True):
@@ -49,15 +49,15 @@ def running(command, repository, *flags):
                 time.sleep(0.02)
             yield Running(process.pid, ports[0], ports[1], time.monotonic() - start)
         finally:
-            _stop(process)
+            _stop(process, patience)
 
 
-def _stop(process):
+def _stop(process, patience):
     with suppress(psutil.NoSuchProcess):
         children = psutil.Process(process.pid).children(recursive=True)
         process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            process.wait(5)
+            process.wait(patience)
         for child in children:
             with suppress(psutil.NoSuchProcess):
                 child.kill()

@@ -191,6 +191,29 @@ def test_limits_on_requests_and_connections_refuse_at_once(root):
         assert [pending.answer().status for pending in held] == [200, 200]
 
 
+@pytest.mark.parametrize("lane", ["true", "false"])
+def test_limits_on_json_and_on_unread_replies(tmp_path, lane):
+    repos.write_identity(tmp_path, "echo")
+    flags = (
+        f"--http-max-input-size={16 << 20}",
+        "--http-max-json-size=99",
+        f"--http-fast-lane={lane}",
+    )
+    raw = {"Inference-Header-Content-Length": 0}
+    with serve(tmp_path, *flags) as server:
+        answer = server.http.infer("echo", b" " * 100)
+        assert answer.status == 413
+        assert "--http-max-json-size" in answer.error
+        unread = []
+        for _ in range(4):
+            unread.append(server.http.start("echo", bytes(16 << 20), raw))
+            assert unread[-1].connection.sock.recv(1) == b"H"
+        wait_for(lambda: b"waiting to be read" in server.http.infer("echo", bytes(4), raw).body)
+        for pending in unread:
+            pending.hang_up()
+        assert wait_for(lambda: server.http.infer("echo", bytes(4), raw).status == 200)
+
+
 def test_tls(root, tmp_path):
     authority = trustme.CA()
     certificate = authority.issue_cert("localhost")

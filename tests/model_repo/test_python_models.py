@@ -38,6 +38,7 @@ TRITON = """
                 "siblings": server.NAME + scheduler.NAME + relative.NAME,
                 "dtype": pb_utils.triton_string_to_numpy(config["data_type"]).__name__,
                 "options": options,
+                "folder": pb_utils.get_model_dir(),
                 "wanted": sorted(request.requested_output_names()),
             }
             outputs = {"y": x, "seen": np.array([json.dumps(seen)], object), "unlisted": x}
@@ -49,6 +50,14 @@ NATIVES = {
     "double": """
 async def infer(x: NDArray[np.float32]) -> NDArray[np.float32]:
     return 2 * x.astype(np.float64)
+""",
+    "typed": """
+class Outputs(TypedDict):
+    n: Annotated[NDArray[np.int8], 2]
+    s: NDArray[np.str_]
+
+async def infer(code: NDArray[np.str_]) -> Outputs:
+    return eval(code.item())
 """,
     "shout": """
 class Outputs(TypedDict):
@@ -136,6 +145,7 @@ def test_what_a_triton_model_sees(server):
     )
     assert (seen["model_instance_name"], seen["model_version"]) == ("triton_0", "1")
     assert seen["model_repository"].endswith("/triton")
+    assert seen["folder"].endswith("/triton/1")
     assert json.loads(seen["model_config"]) == server.http.get("/v2/models/triton/config").json
     assert "printed at load" in server.output
     assert "WARNING tercet.model.triton_0: logged at %s" in server.output
@@ -163,6 +173,10 @@ def test_an_errors_code_becomes_its_status(server, code, status):
         ({"statement": "sys.exit(1)"}, "SystemExit"),
         ({"statement": "raise ValueError(chr(0xd800))"}, r"ValueError: \ud800"),
         ({"statement": "pb_utils.InferenceRequest()"}, "does not support business logic"),
+        (
+            {"statement": "import tercet; raise tercet.InferenceError('no', 400)"},
+            "not a valid Code",
+        ),
         ({"returns": "[]"}, "Number of InferenceResponse objects do not match"),
         ({"returns": "(1,)"}, "Expected a list"),
         ({"returns": "[1]"}, "Expected an 'InferenceResponse'"),
@@ -179,6 +193,33 @@ def test_a_models_mistake_fails_only_that_request(server, options, words):
     assert words in answer.error
     assert server.http.infer("triton", probe_body()).data("y") == [2]
     assert server.metric("tercet_instance_restarts") == 0
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "import os; os.waitpid(os.fork() or sys.exit(0), 0)",
+        "import multiprocessing as m; p = m.get_context('spawn').Process(target=TritonPythonModel);"
+        "p.start(); p.join(); assert p.exitcode == 0",
+    ],
+    ids=["fork", "spawn"],
+)
+def test_a_model_can_start_processes(server, statement):
+    assert server.http.infer("triton", probe_body(statement=statement)).data("y") == [2]
+    assert server.metric("tercet_instance_restarts") == 0
+
+
+@pytest.mark.parametrize(
+    ("returned", "words"),
+    [
+        ("{'n': [1], 's': ['a']}", "has shape [1]; expected [2]"),
+        ("{'n': [1, 2]}", "left out the output 's'"),
+        ("{'n': [1, 2], 's': [None]}", "holds a NoneType"),
+        ("{'n': [1, 2.5], 's': ['a']}", "do not fit INT8"),
+    ],
+)
+def test_a_native_output_is_held_to_its_annotation(server, returned, words):
+    assert words in server.http.infer("typed", {"code": returned}, route="generate").error
 
 
 def test_a_traceback_reaches_the_servers_output(server):

@@ -80,11 +80,11 @@ async def test_requests_wait_before_a_fast_step_that_feeds_a_slow_one(
     calls = [world.call("e", str(number)) for number in range(100)]
     for done, call in enumerate(calls):
         await trio.sleep(0.5)
-        assert len(world.seen("end", "fast")) - len(world.seen("end", "slow")) <= most
+        parked = {*world.seen("end", "fast")} - {"direct", *world.seen("end", "slow")}
+        assert len(parked) <= most
         assert not limit or world.engine.model("slow").statistics().live <= limit
         if done == 50:
             await world.call("fast", "direct").result()
-            world.log.pop()
         await call.result()
 
 
@@ -95,6 +95,30 @@ async def test_a_full_queue_at_a_step_fails_the_request(autojump_clock, world):
     await trio.sleep(10)
     [error] = [response.error for call in calls if (response := await anext(call)).error]
     assert error.startswith("in ensemble 'e', Exceeds maximum queue size")
+
+
+@pytest.mark.parametrize("policy", [QueuePolicy(max_size=30), QueuePolicy(timeout=30.5)])
+async def test_a_steps_queue_policy_holds_behind_the_gate(autojump_clock, world, policy):
+    world.add_model("m", batching=Batching(default_policy=policy))
+    world.add_ensemble("e", ("m", "x", "y"))
+    calls = [world.call("e", str(number)) for number in range(100)]
+    await trio.sleep(50)
+    assert all(call.cause for call in calls)
+    assert 31 <= len(world.seen("start")) < 50
+
+
+async def test_a_steps_priorities_hold_at_the_gate(autojump_clock, world):
+    world.add_model("m", batching=Batching(priority_levels=2, default_priority=2))
+    world.add_ensemble("e", ("m", "x", "y"))
+    for number in range(100):
+        world.call("e", str(number))
+    await world.call("e", "urgent", {"priority": 1}).result()
+    assert trio.current_time() <= 3
+
+
+async def test_an_ensemble_needs_an_output(autojump_clock, world, models):
+    with pytest.raises(GraphError, match="must have an output"):
+        world.add_ensemble("e", ("a", "x", "t"), outputs=())
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,29 @@ async def test_a_cycle_through_two_requests_is_broken(autojump_clock, world, pro
     assert counts == {"pq": 100, "qp": 100}
 
 
+async def test_a_cycle_through_a_request_whose_stream_has_ended(autojump_clock, world, producer):
+    world.add_ensemble("inner", ("p", "x", "y"), limit=1)
+    world.add_ensemble("outer", ("p", "x", "t"), ("inner", "t", "y"))
+    counts = {}
+
+    async def read(count):
+        parameters = {"p.count": count, "p.seconds": 0.001}
+        counts[count] = len(await texts(world.call("outer", "r", parameters)))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(read, 2)
+        await trio.sleep(0.0005)
+        nursery.start_soon(read, 40)
+    assert counts == {2: 4, 40: 1600}
+
+
+async def test_a_stream_joined_with_one_response_is_doubted(autojump_clock, world, producer):
+    world.add_model("j")
+    [doubt] = world.add_ensemble("e", ("p", "x", "t"), ("j", ("t", "x"), "y")).graph.doubts
+    assert "all but its first are dropped" in str(doubt)
+    assert await texts(world.call("e", "r")) == ["r>p0&r>j"]
+
+
 async def test_one_stream_cannot_be_joined_at_two_rates(autojump_clock, world, producer):
     world.add_model("j")
     with pytest.raises(GraphError, match="originated from different decoupled models"):

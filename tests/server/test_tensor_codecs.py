@@ -18,6 +18,7 @@ from tercet.scheduler.tensors import DATATYPES, Tensor, dtype_of
 from tercet.scheduler.validation import prepare
 from tercet.server.http import generate, json_values, kserve
 
+LIMIT = 1 << 20
 SHAPES = npst.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4)
 
 
@@ -68,7 +69,7 @@ def test_a_tensor_survives_a_request_and_a_response(array, form, binary_output):
         entry["data"] = (array.ravel() if form == "flat" else array).tolist()
     body = {"inputs": [entry], "parameters": {"binary_data_output": binary_output}}
     head = json.dumps(body, default=bytes.decode).encode()
-    decoded = kserve.decode(spec, head + tensor.data * (form == "binary"), b"%d" % len(head))
+    decoded = kserve.decode(spec, head + tensor.data * (form == "binary"), b"%d" % len(head), LIMIT)
     request, _ = prepare(spec, decoded.request)
     assert same(request.inputs[0].to_numpy(), array)
 
@@ -100,7 +101,7 @@ def test_an_integer_out_of_range_is_never_wrapped(datatype, above, excess):
     ],
 )
 def test_a_finite_number_never_becomes_infinite(datatype, text):
-    values = json_values.parse_object(b'{"v": [Infinity, %b]}' % text.encode())["v"]
+    values = json_values.parse_object(b'{"v": [Infinity, %b]}' % text.encode(), LIMIT)["v"]
     assert np.frombuffer(json_values.pack(values[:1], datatype), dtype_of(datatype)) == math.inf
     with pytest.raises(ValueError, match=r"element 1 .* does not fit"):
         json_values.pack(values, datatype)
@@ -130,10 +131,10 @@ def test_any_body_is_either_usable_or_refused(datatype, in_tensor, in_body, tail
     entry = {"name": "x", "datatype": datatype, "shape": [0], "data": []} | in_tensor
     head = json.dumps({"inputs": [entry]} | in_body).encode()
     for decode in (
-        lambda: kserve.decode(spec, head, None),
-        lambda: kserve.decode(spec, head + tail, b"%d" % len(head)),
-        lambda: kserve.decode(spec, tail, b"0"),
-        lambda: generate.decode(spec, json.dumps(in_body).encode()),
+        lambda: kserve.decode(spec, head, None, LIMIT),
+        lambda: kserve.decode(spec, head + tail, b"%d" % len(head), LIMIT),
+        lambda: kserve.decode(spec, tail, b"0", LIMIT),
+        lambda: generate.decode(spec, json.dumps(in_body).encode(), None, LIMIT),
     ):
         with suppress(InferenceError):
             request, _ = prepare(spec, decode().request)
