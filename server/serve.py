@@ -4,10 +4,8 @@ import gc
 import logging
 import resource
 import signal
-import ssl
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 
 import trio
@@ -16,13 +14,9 @@ from tercet.model_repo.repository import open_repository
 from tercet.scheduler.engine import Engine, open_engine
 from tercet.scheduler.policies import AdaptiveOrder
 from tercet.scheduler.runtime import Limits
+from tercet.server.endpoints import Endpoint, announce, bind_endpoints
 from tercet.server.eventlog import open_event_log
-from tercet.server.grpc.limits import Limits as GrpcLimits
-from tercet.server.grpc.service import GrpcService
-from tercet.server.http.service import inference_service, metrics_service
 from tercet.server.metadata import Metadata
-from tercet.server.net.port import Port, Service
-from tercet.server.net.tls import load_context
 from tercet.server.report import print_report
 from tercet.server.settings import Settings
 
@@ -30,15 +24,6 @@ log = logging.getLogger("tercet")
 
 _LAST_WORDS = 1  # Seconds in which to tell cancelled callers why.
 _MIN_FINALIZE = 5
-
-
-@dataclass(frozen=True, slots=True)
-class _Endpoint:
-    title: str
-    flag: str
-    scheme: str
-    port: Port
-    service: Service
 
 
 async def serve(settings: Settings, roots: Sequence[Path]) -> int:
@@ -55,7 +40,7 @@ async def serve(settings: Settings, roots: Sequence[Path]) -> int:
             trio.open_nursery() as nursery,
         ):
             metadata = Metadata(engine, strict_readiness=settings.strict_readiness)
-            endpoints = _bind(settings, engine, metadata, ports)
+            endpoints = bind_endpoints(settings, engine, metadata, ports)
             stopper = _Stopper(signals)
             nursery.start_soon(stopper.listen)
             status = await _run(settings, roots, engine, metadata, endpoints, stopper)
@@ -89,7 +74,7 @@ async def _run(
     roots: Sequence[Path],
     engine: Engine,
     metadata: Metadata,
-    endpoints: list[_Endpoint],
+    endpoints: list[Endpoint],
     stopper: _Stopper,
 ) -> int:
     status = 0
@@ -112,18 +97,18 @@ async def _listen(
     settings: Settings,
     engine: Engine,
     metadata: Metadata,
-    endpoints: list[_Endpoint],
+    endpoints: list[Endpoint],
     stopper: _Stopper,
 ) -> None:
     for endpoint in endpoints:
         endpoint.port.listen()
-    _announce(endpoints)
+    announce(endpoints)
     # What exists now lives for good, and requests leave few cycles: spare them the collector.
     gc.freeze()
     gc.set_threshold(20_000)
     drained = {endpoint.flag: trio.Event() for endpoint in endpoints}
 
-    async def serve_port(endpoint: _Endpoint) -> None:
+    async def serve_port(endpoint: Endpoint) -> None:
         await endpoint.port.serve(endpoint.service)
         drained[endpoint.flag].set()
 
@@ -151,55 +136,6 @@ async def _listen(
             with trio.move_on_after(_LAST_WORDS):
                 await wait_until_drained()
         nursery.cancel_scope.cancel()
-
-
-def _bind(
-    settings: Settings, engine: Engine, metadata: Metadata, ports: ExitStack
-) -> list[_Endpoint]:
-    def port(flag: str, address: str, number: int) -> Port:
-        # A stream's own limit comes first, so that its reader is told, and counted, as slow.
-        send_timeout = 2 * settings.slow_reader_timeout_secs
-        limit = settings.max_connections
-        return ports.enter_context(
-            Port(flag, address, number, max_connections=limit, send_timeout=send_timeout)
-        )
-
-    def tls(protocol: str) -> ssl.SSLContext | None:
-        if settings.tls_cert is None or settings.tls_key is None:
-            return None
-        return load_context(settings.tls_cert, settings.tls_key, protocol)
-
-    endpoints = []
-    if settings.allow_http:
-        http = inference_service(
-            engine,
-            metadata,
-            max_input_size=settings.http_max_input_size,
-            max_json_size=settings.http_max_json_size,
-            fast_lane=settings.http_fast_lane,
-            tls=tls("http/1.1"),
-        )
-        scheme = "https://" if settings.tls_cert else "http://"
-        bound = port("http", settings.http_address, settings.http_port)
-        endpoints.append(_Endpoint("HTTP", "http", scheme, bound, http))
-    if settings.allow_grpc:
-        limits = GrpcLimits(settings.grpc_max_message_size, settings.slow_reader_timeout_secs)
-        grpc = GrpcService(engine, metadata, limits, tls("h2"))
-        bound = port("grpc", settings.grpc_address, settings.grpc_port)
-        endpoints.append(_Endpoint("gRPC", "grpc", "", bound, grpc))
-    if settings.allow_metrics:
-        bound = port("metrics", settings.metrics_address, settings.metrics_port)
-        endpoints.append(_Endpoint("metrics", "metrics", "http://", bound, metrics_service(engine)))
-    return endpoints
-
-
-def _announce(endpoints: list[_Endpoint]) -> None:
-    for endpoint in endpoints:
-        reach = "open to the network"
-        if endpoint.port.is_loopback:
-            reach = f"loopback only; --{endpoint.flag}-address=0.0.0.0 opens it to the network"
-        log.info("%s on %s%s (%s)", endpoint.title, endpoint.scheme, endpoint.port.address, reach)
-    log.info("ready")
 
 
 def _allow_many_files() -> None:

@@ -1,0 +1,75 @@
+"""Which ports the settings ask for, and what is spoken on each."""
+
+import logging
+import ssl
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from tercet.scheduler.engine import Engine
+from tercet.server.grpc.limits import Limits as GrpcLimits
+from tercet.server.grpc.service import GrpcService
+from tercet.server.http.service import inference_service, metrics_service
+from tercet.server.metadata import Metadata
+from tercet.server.net.port import Port, Service
+from tercet.server.net.tls import load_context
+from tercet.server.settings import Settings
+
+log = logging.getLogger("tercet")
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    title: str
+    flag: str
+    scheme: str
+    port: Port
+    service: Service
+
+
+def bind_endpoints(
+    settings: Settings, engine: Engine, metadata: Metadata, ports: ExitStack
+) -> list[Endpoint]:
+    def port(flag: str, address: str, number: int) -> Port:
+        # A stream's own limit comes first, so that its reader is told, and counted, as slow.
+        send_timeout = 2 * settings.slow_reader_timeout_secs
+        limit = settings.max_connections
+        return ports.enter_context(
+            Port(flag, address, number, max_connections=limit, send_timeout=send_timeout)
+        )
+
+    def tls(protocol: str) -> ssl.SSLContext | None:
+        if settings.tls_cert is None or settings.tls_key is None:
+            return None
+        return load_context(settings.tls_cert, settings.tls_key, protocol)
+
+    endpoints = []
+    if settings.allow_http:
+        http = inference_service(
+            engine,
+            metadata,
+            max_input_size=settings.http_max_input_size,
+            max_json_size=settings.http_max_json_size,
+            fast_lane=settings.http_fast_lane,
+            tls=tls("http/1.1"),
+        )
+        scheme = "https://" if settings.tls_cert else "http://"
+        bound = port("http", settings.http_address, settings.http_port)
+        endpoints.append(Endpoint("HTTP", "http", scheme, bound, http))
+    if settings.allow_grpc:
+        limits = GrpcLimits(settings.grpc_max_message_size, settings.slow_reader_timeout_secs)
+        grpc = GrpcService(engine, metadata, limits, tls("h2"))
+        bound = port("grpc", settings.grpc_address, settings.grpc_port)
+        endpoints.append(Endpoint("gRPC", "grpc", "", bound, grpc))
+    if settings.allow_metrics:
+        bound = port("metrics", settings.metrics_address, settings.metrics_port)
+        endpoints.append(Endpoint("metrics", "metrics", "http://", bound, metrics_service(engine)))
+    return endpoints
+
+
+def announce(endpoints: list[Endpoint]) -> None:
+    for endpoint in endpoints:
+        reach = "open to the network"
+        if endpoint.port.is_loopback:
+            reach = f"loopback only; --{endpoint.flag}-address=0.0.0.0 opens it to the network"
+        log.info("%s on %s%s (%s)", endpoint.title, endpoint.scheme, endpoint.port.address, reach)
+    log.info("ready")
