@@ -1,4 +1,4 @@
-"""The `Instance` protocol, kept by tasks instead of a process. A subclass says what a batch does."""
+"""The `Instance` protocol, kept by tasks instead of a process. Subclasses run the batches."""
 
 import math
 from abc import ABC, abstractmethod

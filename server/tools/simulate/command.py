@@ -1,0 +1,190 @@
+"""The command line of `tercet simulate`."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
+from itertools import product
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import track
+
+from tercet.model_repo.problems import LoadError, Problem
+from tercet.server.eventlog import end_line, event_line, header_line
+from tercet.server.tools.simulate.policies import POLICIES, find_order, find_policy
+from tercet.server.tools.simulate.run import MAX_DRAIN, Result, Variant, simulate
+from tercet.server.tools.simulate.setup import Setup, load_setup
+from tercet.server.tools.simulate.source import BUILT_IN
+from tercet.server.tools.simulate.table import Results, print_csv, print_table
+from tercet.server.tools.simulate.workload import check_size
+
+_PLOT_SUFFIXES = (".svg", ".png", ".pdf")
+
+
+def main(arguments: list[str]) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    counts = (len(options.policy or ()), len(options.queue_order or ()), len(options.load))
+    if options.json and (max(*counts, options.runs) > 1 or options.plot):
+        parser.error("--json prints one history: one policy, order, load and run, and no plot")
+    # A run holds nothing that needs cleaning up, and a plug-in may be in an endless loop.
+    handler = signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+    try:
+        _run(options)
+        sys.stdout.flush()
+    except LoadError as error:
+        print(f"error: {_printable(error)}", file=sys.stderr)
+        return 1
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the flush at exit.
+        if isinstance(error, BrokenPipeError):
+            return 141
+        print(f"error: cannot write the output: {error.strerror}", file=sys.stderr)
+        return 1
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    return 0
+
+
+def _run(options: argparse.Namespace) -> None:
+    setup = load_setup(options.scenario or BUILT_IN)
+    check_size(setup, max(options.load))
+    names = options.policy or (["structured"] if options.json else POLICIES)
+    policies = [find_policy(name) for name in dict.fromkeys(names)]
+    orders = [find_order(name) for name in dict.fromkeys(options.queue_order or ["fifo"])]
+    variants = [Variant(p, o, load) for load, o, p in product(options.load, orders, policies)]
+    if options.json:
+        _print_log(setup, options.seed, variants[0])
+        return
+    if options.plot and find_spec("matplotlib") is None:
+        hint = "in Tercet's checkout: pip install '.[lab]'"
+        raise LoadError(Problem("--plot needs matplotlib", hint))
+
+    seeds = range(options.seed, options.seed + options.runs)
+    results = _compare(setup, variants, seeds)
+    title = _printable(options.scenario.name if options.scenario else "The built-in scenario")
+    title += f": {setup.scenario.duration_s:g} s of arrivals, "
+    title += f"seed {seeds[0]}" if len(seeds) == 1 else f"mean of seeds {seeds[0]} to {seeds[-1]}"
+    if options.csv:
+        print_csv(results, options.seed)
+    else:
+        print(title, end="\n\n")
+        print_table(results)
+    _print_notes(results)
+    if options.plot:
+        from tercet.server.tools.simulate.plot import draw_plots
+
+        try:
+            draw_plots(results, title, options.plot)
+        except OSError as error:
+            message = f"cannot write the plots: {error.strerror}"
+            raise LoadError(Problem(message, file=str(options.plot))) from None
+
+
+def _print_log(setup: Setup, seed: int, variant: Variant) -> None:
+    write = sys.stdout.buffer.write
+    write(header_line())
+    result = simulate(setup, seed, variant, lambda event: write(event_line(event)))
+    write(end_line(result.events.total()))
+
+
+def _compare(setup: Setup, variants: list[Variant], seeds: range) -> Results:
+    results: dict[Variant, list[Result]] = {variant: [] for variant in variants}
+    runs = list(product(variants, seeds))
+    console = Console(stderr=True)
+    quiet = not (console.is_terminal and sys.stdout.isatty())
+    for variant, seed in track(runs, "Simulating", console=console, transient=True, disable=quiet):
+        results[variant].append(simulate(setup, seed, variant))
+    return results
+
+
+def _print_notes(results: Results) -> None:
+    runs = [run for runs in results.values() for run in runs]
+    notes = {
+        "some callers were refused at the engine's limits on requests and bytes": any(
+            run.offered > run.measures.requests for run in runs
+        ),
+        f"work that was unfinished {MAX_DRAIN} s after the arrivals ended was cut short": any(
+            not run.drained for run in runs
+        ),
+    }
+    for note, applies in notes.items():
+        if applies:
+            print(f"note: {note}", file=sys.stderr)
+
+
+def _printable(value: object) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(value))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tercet simulate",
+        description="Run the real scheduler on a scenario under a mock clock, and compare "
+        "cancellation policies on the same arrivals and service times.",
+        epilog="example: tercet simulate --seed 1 --load 0.5,1,2 --plot policies.svg",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add(
+        "scenario", nargs="?", type=Path, metavar="SCENARIO", help="a TOML file (default: built in)"
+    )
+    add("--seed", type=_whole(0, 2**63), default=0, metavar="N", help="(default: 0)")
+    add("--runs", type=_whole(1, 1000), default=1, metavar="N", help="use N seeds, from --seed up")
+    add(
+        "--load",
+        type=_loads,
+        default=[1.0],
+        metavar="X,...",
+        help="multiply the callers' rates by each of these (default: 1)",
+    )
+    add(
+        "--policy",
+        action="append",
+        metavar="NAME",
+        help=f"{', '.join(POLICIES)} or FILE.py:CLASS; may be repeated "
+        "(default: all four; with --json, structured)",
+    )
+    add(
+        "--queue-order",
+        action="append",
+        metavar="NAME",
+        help="fifo, adaptive or FILE.py:CLASS; may be repeated (default: fifo)",
+    )
+    add("--plot", type=_plot_path, metavar="FILE", help="also draw plots, as SVG, PNG or PDF")
+    output = parser.add_mutually_exclusive_group().add_argument
+    output("--json", action="store_true", help="print only the event log, for `tercet trace`")
+    output("--csv", action="store_true", help="print a row for each run, instead of the table")
+    return parser
+
+
+def _whole(least: int, most: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"expected {least} to {most}, got {text}")
+        return int(text)
+
+    return integer
+
+
+def _loads(text: str) -> list[float]:
+    try:
+        loads = sorted({float(part) for part in text.split(",")})
+    except ValueError:
+        loads = [0]
+    if not all(0.001 <= load <= 1000 for load in loads):
+        message = f"expected numbers from 0.001 to 1000, such as 0.5,1,2; got {text!r}"
+        raise argparse.ArgumentTypeError(message)
+    return loads
+
+
+def _plot_path(text: str) -> Path:
+    path = Path(text)
+    if path.suffix not in _PLOT_SUFFIXES:
+        raise argparse.ArgumentTypeError(f"the name must end in {', '.join(_PLOT_SUFFIXES)}")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {str(path.parent)!r}")
+    return path

@@ -1,0 +1,171 @@
+"""One history: the real engine under the mock clock, between simulated callers and instances."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import trio
+from trio.testing import MockClock
+
+from tercet.scheduler.call import Call
+from tercet.scheduler.dispatcher import Dispatcher
+from tercet.scheduler.engine import Engine, open_engine
+from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.events import Event, Kind
+from tercet.scheduler.messages import Parameters, Request
+from tercet.server.tools.determinism import deterministic
+from tercet.server.tools.simulate.policies import ORDERS, POLICIES, Guard, Order, Policy
+from tercet.server.tools.simulate.scenario import Crash
+from tercet.server.tools.simulate.setup import Setup
+from tercet.server.tools.simulate.timed import TimedInstance
+from tercet.server.tools.simulate.workload import Arrival, Workload, blobs
+from tercet.server.tools.trace.measures import Latencies, Measures
+
+MAX_DRAIN = 3600  # Seconds after the last arrival, until the engine is shut down.
+
+
+@dataclass(frozen=True, slots=True)
+class Variant:
+    policy: Policy = POLICIES["structured"]
+    order: Order = ORDERS["fifo"]
+    load: float = 1
+
+
+@dataclass(slots=True)
+class Result:
+    duration: float
+    offered: int = 0
+    latency: Latencies = field(default_factory=Latencies)  # Of callers who got it all in time.
+    measures: Measures = field(default_factory=Measures)
+    events: Counter[Kind] = field(default_factory=Counter)
+    drained: bool = False
+
+    @property
+    def goodput(self) -> float:
+        return self.latency.count / self.duration
+
+
+def simulate(
+    setup: Setup, seed: int, variant: Variant, record: Callable[[Event], object] | None = None
+) -> Result:
+    """Raises what `record` raises, and `LoadError` for a plug-in's failure."""
+    run = _Run(setup, seed, variant, record)
+    with deterministic(seed):
+        trio.run(run.main, clock=MockClock(autojump_threshold=0))
+    if run.error is not None:
+        raise run.error
+    return run.result
+
+
+class _Run:
+    def __init__(
+        self, setup: Setup, seed: int, variant: Variant, record: Callable[[Event], object] | None
+    ) -> None:
+        self.result = Result(setup.scenario.duration_s)
+        self.error: Exception | None = None
+        self._setup = setup
+        self._variant = variant
+        self._listener = record
+        self._workload = Workload(setup, seed, variant.load)
+        self._guard = Guard(variant.policy, variant.order, self._fail)
+        self._instances: dict[tuple[str, int], TimedInstance] = {}
+        self._scope = trio.CancelScope()
+        self._released = trio.Event()
+
+    async def main(self) -> None:
+        async with (
+            open_engine(
+                record=self._record,
+                cancel_policy=self._guard if self._variant.policy.make else None,
+                queue_order=self._guard if self._variant.order.make else None,
+            ) as engine,
+            trio.open_nursery() as machines,
+        ):
+            self._start_models(engine, machines)
+            await trio.testing.wait_all_tasks_blocked()
+            self._scope.deadline = self.result.duration + MAX_DRAIN
+            with self._scope:
+                async with trio.open_nursery() as callers:
+                    for arrival in self._workload.arrivals():
+                        await trio.sleep_until(arrival.time)
+                        if call := self._send(engine, arrival):
+                            callers.start_soon(self._wait, call, arrival)
+                # Work that outlives its caller is the point, so it is followed to its end.
+                while self.result.events[Kind.ADMITTED] > self.result.events[Kind.RELEASED]:
+                    self._released = trio.Event()
+                    await self._released.wait()
+                self.result.drained = True
+            engine.shut_down()
+            machines.cancel_scope.cancel()
+
+    def _start_models(self, engine: Engine, nursery: trio.Nursery) -> None:
+        scenario = self._setup.scenario
+        for spec in self._setup.specs.values():
+            if spec.steps:
+                engine.add_ensemble(spec)
+                continue
+            grace = spec.cancel_grace
+            if not self._variant.policy.enforces:
+                grace = None
+            elif grace is None:
+                grace = scenario.cancel_grace_ms / 1000
+            model = engine.add_model(replace(spec, cancel_grace=grace))
+            for index in range(spec.instances):
+                nursery.start_soon(self._keep_instance, model, index)
+        for fault in scenario.faults:
+            if isinstance(fault, Crash):
+                nursery.start_soon(self._crash, fault)
+
+    async def _keep_instance(self, dispatcher: Dispatcher, index: int) -> None:
+        model = self._setup.models[dispatcher.spec.name]
+        while True:
+            instance = TimedInstance(dispatcher.spec, model, self._workload)
+            self._instances[model.name, index] = instance
+            await instance.run(dispatcher)
+            await trio.sleep(model.restart_ms / 1000)
+
+    async def _crash(self, fault: Crash) -> None:
+        await trio.sleep_until(max(fault.at_s, 1e-9))  # Not before the instances have started.
+        self._instances[fault.model, fault.instance].terminate()
+
+    def _send(self, engine: Engine, arrival: Arrival) -> Call | None:
+        self.result.offered += 1
+        callers = arrival.callers
+        model = engine.model(callers.model)
+        parameters: Parameters = {"priority": callers.priority} if callers.priority else {}
+        request = Request(blobs(model.spec.inputs, callers.input_bytes), (), arrival.id, parameters)
+        told = callers.sends_deadline and self._variant.policy.sees_deadlines
+        try:
+            return engine.infer(
+                model, request, arrival.time + arrival.patience if told else math.inf
+            )
+        except InferenceError:  # Refused at the front door.
+            return None
+
+    async def _wait(self, call: Call, arrival: Arrival) -> None:
+        limit = arrival.time + arrival.patience
+        # One who sent a deadline is answered by then, and leaving too would race with that.
+        with call, trio.move_on_at(limit if call.deadline == math.inf else math.inf):
+            async for response in call:
+                if response.error is not None:
+                    return
+                if not response.final and arrival.callers.read_ms:
+                    await trio.sleep(arrival.callers.read_ms / 1000)
+            if trio.current_time() <= limit:
+                self.result.latency.add(trio.current_time() - arrival.time)
+
+    def _record(self, event: Event) -> None:
+        self.result.events[event.event] += 1
+        self.result.measures.feed(event)
+        if event.event is Kind.RELEASED:
+            self._released.set()
+        if self._listener is not None and self.error is None:
+            try:
+                self._listener(event)
+            except Exception as error:
+                self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self.error = self.error or error
+        self._scope.cancel()

@@ -1,0 +1,83 @@
+"""The figures that are compared, and their table."""
+
+import csv
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from tercet.server.tools.simulate.run import Result, Variant
+from tercet.server.tools.trace.measures import Latencies
+
+Results = Mapping[Variant, Sequence[Result]]  # One for each seed.
+
+
+class Figure(NamedTuple):
+    heading: str
+    digits: int
+    of: Callable[[Result], float | None]  # None where there was nothing to measure.
+
+    def values(self, runs: Sequence[Result]) -> list[float]:
+        return [value for run in runs if (value := self.of(run)) is not None]
+
+    def mean(self, runs: Sequence[Result]) -> str:
+        values = self.values(runs)
+        return f"{fmean(values):,.{self.digits}f}" if values else "-"
+
+
+def _percent(part: float, whole: float) -> float | None:
+    return 100 * part / whole if whole else None
+
+
+def _ms(latencies: Latencies, share: float) -> float | None:
+    return 1000 * latencies.quantile(share) if latencies.count else None
+
+
+FIGURES = {
+    "goodput": Figure("Goodput\n/s", 1, lambda run: run.goodput),
+    "in_time_percent": Figure("In time\n%", 1, lambda r: _percent(r.latency.count, r.offered)),
+    "latency_p99_ms": Figure("Latency\np99 ms", 0, lambda run: _ms(run.latency, 0.99)),
+    "wasted_percent": Figure(
+        "Wasted\nwork %", 1, lambda run: _percent(run.measures.wasted_work, run.measures.work)
+    ),
+    "cancel_p50_ms": Figure("Cancel\np50 ms", 0, lambda r: _ms(r.measures.cancel_latency, 0.5)),
+    "cancel_p99_ms": Figure("Cancel\np99 ms", 0, lambda r: _ms(r.measures.cancel_latency, 0.99)),
+    "peak_mib": Figure("Peak\nMiB", 1, lambda run: run.measures.peak_bytes / 2**20),
+}
+
+
+def label(variant: Variant, results: Results) -> str:
+    if all(other.order.make is None for other in results):
+        return variant.policy.name
+    return f"{variant.policy.name}, {variant.order.name}"
+
+
+def print_table(results: Results) -> None:
+    table = Table("Load", "Policy", box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for figure in FIGURES.values():
+        table.add_column(figure.heading, justify="right")
+    last = None
+    for variant, runs in results.items():
+        if last not in (None, variant.load) and len({v.load for v in results}) < len(results):
+            table.add_section()
+        last = variant.load
+        means = [figure.mean(runs) for figure in FIGURES.values()]
+        table.add_row(f"{variant.load:g}x", label(variant, results), *means)
+    # A number is never cut to fit, and a plug-in's name is not markup.
+    Console(width=4096, markup=False, emoji=False, highlight=False).print(table)
+
+
+def print_csv(results: Results, first_seed: int) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["load", "policy", "queue_order", "seed", "offered", *FIGURES])
+    for variant, runs in results.items():
+        for seed, run in enumerate(runs, first_seed):
+            values = [figure.of(run) for figure in FIGURES.values()]
+            writer.writerow(
+                [variant.load, variant.policy.name, variant.order.name, seed, run.offered]
+                + ["" if value is None else round(value, 4) for value in values]
+            )

@@ -1,0 +1,73 @@
+"""A scenario's instance: it takes the time that the workload asks, and stops as its model would."""
+
+import math
+
+import trio
+
+from tercet.scheduler.messages import Response
+from tercet.scheduler.spec import ModelSpec
+from tercet.server.tools.simulate.instance import SimulatedInstance, Work
+from tercet.server.tools.simulate.scenario import Model
+from tercet.server.tools.simulate.workload import Demand, Workload, blobs
+
+
+class TimedInstance(SimulatedInstance):
+    def __init__(self, spec: ModelSpec, model: Model, workload: Workload) -> None:
+        super().__init__(spec)
+        self._model = model
+        self._workload = workload
+
+    async def execute(self, batch: list[Work]) -> None:
+        for work in batch:
+            if not work.started:
+                self.release(work)
+        works = [work for work in batch if work.started]
+        if self.spec.decoupled:
+            async with trio.open_nursery() as nursery:
+                for work in works:
+                    nursery.start_soon(self._stream, work)
+        elif works:
+            await self._call(works)
+
+    async def _call(self, works: list[Work]) -> None:
+        now = trio.current_time()
+        demands = [self._workload.service(self._model, w.request.id).next(now) for w in works]
+        if await self._compute(works, demands):
+            for work, demand in zip(works, demands, strict=True):
+                self.respond(work, self._response(work, demand, final=True))
+
+    async def _stream(self, work: Work) -> None:
+        service = self._workload.service(self._model, work.request.id)
+        for _ in range(self._model.responses or 0):
+            demand = service.next(trio.current_time())
+            if not await self._compute([work], [demand]):
+                return
+            self.respond(work, self._response(work, demand, final=False))
+            if demand.fails:
+                return
+            await self.until(lambda: not work.must_wait)
+        self.respond(work, Response())
+
+    async def _compute(self, works: list[Work], demands: list[Demand]) -> bool:
+        """Whether it ran to its end. A batch is as slow, and as deaf, as its worst member."""
+        began = trio.current_time()
+        seconds = max(demand.seconds for demand in demands)
+        seconds += (len(works) - 1) * self._model.per_item_ms / 1000
+
+        def can_stop() -> bool:
+            heeded = ("cancel", "interrupt") if self.interrupted else ("cancel",)
+            return all(w.cancelled for w in works) and all(d.heeds in heeded for d in demands)
+
+        with trio.move_on_at(began + seconds):
+            await self.until(can_stop)
+            if period := self._model.check_every_ms / 1000:
+                checks = math.ceil((trio.current_time() - began) / max(period, 1e-9))
+                with trio.move_on_at(began + checks * period):
+                    await self.until(lambda: self.interrupted)
+            return False
+        return True
+
+    def _response(self, work: Work, demand: Demand, *, final: bool) -> Response:
+        if demand.fails:
+            return Response.failure(f"a simulated error in model '{self.spec.name}'")
+        return Response(blobs(work.request.outputs, self._model.output_bytes), final)

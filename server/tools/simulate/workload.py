@@ -1,0 +1,128 @@
+"""What a seed decides: who arrives when, how long they wait, and how long each call takes.
+
+Each draw is keyed by whom it is for, never by its turn, so every policy meets the same workload.
+"""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from itertools import count
+from typing import NamedTuple
+
+from tercet.scheduler.tensors import Tensor
+from tercet.server.tools.simulate.distributions import draw, stream
+from tercet.server.tools.simulate.scenario import Callers, Error, Hang, Model, Slowdown
+from tercet.server.tools.simulate.setup import Setup
+
+MAX_REQUESTS = 1_000_000
+MAX_RESPONSES = 10_000_000
+
+
+class Arrival(NamedTuple):
+    time: float
+    id: str  # The group's index, and the caller's number in it.
+    patience: float
+    callers: Callers
+
+
+class Demand(NamedTuple):
+    """What one response asks of its model."""
+
+    seconds: float
+    heeds: str
+    fails: bool
+
+
+class Workload:
+    def __init__(self, setup: Setup, seed: int, load: float) -> None:
+        self._scenario = setup.scenario
+        self._seed = seed
+        self._load = load
+        self._calls: Counter[tuple[str, str]] = Counter()
+
+    def arrivals(self) -> Iterator[Arrival]:
+        return heapq.merge(*map(self._arrivals_of, range(len(self._scenario.callers))))
+
+    def service(self, model: Model, request_id: str) -> "Service":
+        """For the request's next call of this model. After a stream, there are several."""
+        self._calls[model.name, request_id] += 1
+        key = (model.name, request_id, self._calls[model.name, request_id])
+        faults = [fault for fault in self._scenario.faults if fault.model == model.name]
+        return Service(model, faults, self._seed, key)
+
+    def _arrivals_of(self, index: int) -> Iterator[Arrival]:
+        callers = self._scenario.callers[index]
+        gaps, waits = stream(self._seed, "arrivals", index), stream(self._seed, "patience", index)
+        end = min(callers.until_s, self._scenario.duration_s)
+        position = 0.0  # In mean gaps, so that another load is the same callers, closer together.
+        for number in count():
+            position = number if callers.arrivals == "even" else position + gaps.expovariate(1)
+            time = round(callers.from_s + position / (callers.rate * self._load), 6)
+            if time >= end:
+                return
+            patience = math.inf if callers.patience_ms is None else draw(callers.patience_ms, waits)
+            yield Arrival(time, f"{index}.{number}", patience, callers)
+
+
+class Service:
+    def __init__(self, model: Model, faults: Collection[object], seed: int, key: object) -> None:
+        self._model = model
+        self._faults = faults
+        self._times = stream(seed, "service", key)
+        # Apart, so that adding a fault to a scenario leaves its service times as they were.
+        self._luck = stream(seed, "faults", key) if faults else self._times
+
+    def next(self, now: float) -> Demand:
+        seconds, heeds, fails = draw(self._model.service_ms, self._times), self._model.heeds, False
+        factor = 1.0
+        for fault in self._faults:
+            # Each draws whether or not it is active, since `now` depends on the policy.
+            if isinstance(fault, Error):
+                fails |= self._luck.random() < fault.share and fault.covers(now)
+            elif isinstance(fault, Hang):
+                length = draw(fault.for_ms, self._luck)
+                if self._luck.random() < fault.share and fault.covers(now):
+                    seconds, heeds = length, fault.heeds
+            elif isinstance(fault, Slowdown) and fault.covers(now):
+                factor *= fault.factor
+        return Demand(seconds * factor, heeds, fails)
+
+
+def blobs(names: Collection[str], size: int) -> list[Tensor]:
+    """Tensors that share the size between them. Those of one size share their memory."""
+    data = _zeros(size // len(names))
+    return [Tensor(name, "UINT8", (1, len(data)), data) for name in names]
+
+
+_zeros = lru_cache(256)(bytes)
+
+
+def check_size(setup: Setup, load: float) -> None:
+    """Refuse a run that would take hours. Raises `LoadError`."""
+    lengths: dict[str, int] = {}  # For one call of each model: its own responses,
+    totals: dict[str, int] = {}  # and those with its steps'.
+    for name, spec in setup.specs.items():
+        totals[name] = 1 if spec.steps else setup.models[name].responses or 1
+        written: dict[str, int] = {}
+        for step in spec.steps:
+            calls = min(written.get(tensor, 1) for tensor in step.inputs.values())
+            written |= dict.fromkeys(step.outputs.values(), calls * lengths[step.model])
+            totals[name] += calls * totals[step.model]
+        lengths[name] = max(written.values(), default=totals[name])
+
+    requests = responses = 0
+    for index, callers in enumerate(setup.scenario.callers):
+        seconds = min(callers.until_s, setup.scenario.duration_s) - callers.from_s
+        expected = math.ceil(load * callers.rate * seconds)
+        requests += expected
+        responses += expected * totals[callers.model]
+        if requests > MAX_REQUESTS:
+            message = f"a run may have {MAX_REQUESTS:,} requests; this one would have {requests:,}"
+        elif responses > MAX_RESPONSES:
+            message = f"a run may have {MAX_RESPONSES:,} responses, those of steps included"
+        else:
+            continue
+        hint = "lower `rate`, `duration_s`, `responses` or --load"
+        raise setup.source.error(message, "callers", index, "rate", hint=hint)
