@@ -45,7 +45,7 @@ _NEXT = {
     Kind.ADMITTED: {Kind.QUEUED},
     Kind.QUEUED: {Kind.SUBMITTED},
     Kind.SUBMITTED: {Kind.STARTED, Kind.QUEUED},
-    Kind.STARTED: {"held"},
+    Kind.STARTED: {Kind.HELD},
 }
 _NEXT_IN_ENSEMBLE = {Kind.ADMITTED: {Kind.QUEUED, Kind.STARTED}, Kind.QUEUED: {Kind.STARTED}}
 _ON_INSTANCE = (Kind.SUBMITTED, Kind.STARTED)
@@ -213,7 +213,7 @@ class Checker:
     def _respond(self, life: _Life) -> None:
         if life.answer:
             self._report(Invariant.ONE_OUTCOME, life, "had a response after its answer")
-        elif life.place not in (Kind.STARTED, "held"):
+        elif life.place not in (Kind.STARTED, Kind.HELD):
             self._report(Invariant.LIFECYCLE, life, "had a response before it started")
 
     def _answer(self, life: _Life, event: Event) -> None:
@@ -224,7 +224,7 @@ class Checker:
             self._report(Invariant.ONE_OUTCOME, life, problem)
         elif not life.cancel and event.cause not in _OWN_CAUSES:
             self._report(Invariant.REACH, life, f"was answered '{event.cause}' but not cancelled")
-        elif event.cause is Cause.DONE and life.place not in (Kind.STARTED, "held"):
+        elif event.cause is Cause.DONE and life.place not in (Kind.STARTED, Kind.HELD):
             self._report(Invariant.LIFECYCLE, life, "was done before it started")
         life.answer = event
         self._leave_seat(life)

@@ -97,7 +97,7 @@ class Measures:
             self.crossed_starts += call.root.left_at is not None and call.root.cause is not None
         elif kind is Kind.RELEASED:
             self._release(call, event)
-        elif kind == "held":
+        elif kind is Kind.HELD:
             call.stopped_at = event.time
         elif event.parent is None:
             root = call.root

@@ -1,0 +1,100 @@
+"""The command line of `tercet trace`."""
+
+import argparse
+import os
+import sys
+from collections import Counter
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+
+from tercet.server.eventlog import EventLogError
+from tercet.server.tools.trace.invariants import Checker, Invariant, Violation
+from tercet.server.tools.trace.measures import Measures
+from tercet.server.tools.trace.reader import Reader
+from tercet.server.tools.trace.report import describe, summary, verdict
+from tercet.server.tools.trace.timeline import Timeline
+
+_SHOWN = 20
+
+
+def main(arguments: list[str]) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        status = _trace(options.log, options.perfetto, show_all=options.all)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except EventLogError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except OSError as error:
+        name = error.filename or options.perfetto or options.log
+        print(f"error: {name}: {error.strerror}", file=sys.stderr)
+        return 2
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tercet trace",
+        description="Check an event log against the cancellation contract, and measure it.",
+        epilog="example:\n  tercet serve --event-log=events.jsonl\n"
+        "  tercet trace events.jsonl --perfetto=timeline.json\n\n"
+        "exit status: 0 no violation, 1 a violation or an edited log, 2 the log cannot be read",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("log", metavar="LOG", help="an event log, or - for standard input")
+    parser.add_argument(
+        "--perfetto", type=Path, metavar="FILE", help="write a timeline for ui.perfetto.dev"
+    )
+    parser.add_argument(
+        "--all", action="store_true", help=f"print every violation, not only the first {_SHOWN}"
+    )
+    return parser
+
+
+def _trace(log: str, export: Path | None, *, show_all: bool) -> int:
+    name = "<stdin>" if log == "-" else log
+    checker, measures = Checker(), Measures()
+    observers: list[Measures | Timeline] = [measures]
+    broken: Counter[Invariant] = Counter()
+
+    def show(violations: list[Violation]) -> None:
+        for violation in violations:
+            broken[violation.invariant] += 1
+            if show_all or broken.total() <= _SHOWN:
+                print(f"{name}:{reader.line}: {describe(violation)}\n")
+
+    source = 0 if log == "-" else log
+    with open(source, encoding="utf-8-sig", errors="replace") as file, ExitStack() as stack:  # noqa: PTH123
+        reader = Reader(file, name)
+        events = iter(reader)
+        first = next(events, None)  # What is no log is refused before anything is overwritten.
+        if export is not None:
+            if export.exists() and os.path.samestat(export.stat(), os.fstat(file.fileno())):
+                raise EventLogError(f"--perfetto={export} would overwrite the log itself")
+            timeline = Timeline(stack.enter_context(export.open("wb")))
+            stack.callback(timeline.finish)
+            observers.append(timeline)
+        for event in chain([first], events):
+            if event is None:
+                checker.skip_gap()
+                for observer in observers:
+                    observer.skip_gap()
+            else:
+                if violations := checker.feed(event):
+                    show(violations)
+                for observer in observers:
+                    observer.feed(event)
+    if reader.ended:
+        show(checker.finish())
+    if not show_all and broken.total() > _SHOWN:
+        print(f"{broken.total() - _SHOWN:,} more violations: --all prints them\n")
+    lines = [*reader.flaws, *summary(reader, measures, checker.live), verdict(reader, broken)]
+    print("\n".join(lines))
+    return 1 if broken or reader.flaw_count else 0

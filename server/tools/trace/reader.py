@@ -1,0 +1,119 @@
+"""Read an event log a line at a time, and keep count of all that is amiss with the file itself."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import TextIO
+
+import msgspec
+
+from tercet.scheduler.events import Event, Kind
+from tercet.server.eventlog import FORMAT, VERSION, EventLogError
+
+_MAX_LINE = 1 << 16
+_KEPT = 20  # Flaws, and names of unknown events. The rest are only counted.
+_KINDS = frozenset(Kind)
+
+
+class _Other(msgspec.Struct):
+    """Any line but an event that this release knows."""
+
+    format: str | None = None
+    version: int | None = None
+    lost: int | None = None
+    end: bool = False
+    events: int | None = None
+    event: str | None = None
+
+
+_decode_event = msgspec.json.Decoder(Event).decode
+_decode_other = msgspec.json.Decoder(_Other).decode
+
+
+class Reader:
+    """Yields each event, and None where some are missing. Raises `EventLogError`."""
+
+    def __init__(self, file: TextIO, name: str) -> None:
+        self.line = 0
+        self.events = 0
+        self.lost = 0
+        self.ended = False
+        self.unknown: Counter[str] = Counter()
+        self.flaws: list[str] = []  # Signs that the file is not as it was written.
+        self.flaw_count = 0
+        self._file = file
+        self._name = name
+        self._has_header = False
+
+    def __iter__(self) -> Iterator[Event | None]:
+        while text := self._file.readline(_MAX_LINE):
+            self.line += 1
+            try:
+                event = _decode_event(text)
+            except msgspec.DecodeError as error:
+                if self._read_other(text, error):
+                    yield None
+                continue
+            if not self._has_header and not self.events:
+                self._flaw("there is no header, so the beginning may be missing")
+                yield None
+            if self.ended:
+                self._flaw("an event stands after the end line")
+            self.events += 1
+            yield event
+        if not self._has_header and not self.events:
+            raise EventLogError(f"{self._name} is empty: an event log has at least a header")
+
+    def _read_other(self, text: str, error: msgspec.DecodeError) -> bool:
+        """Return whether the line stands for lost events."""
+        if len(text) == _MAX_LINE and not text.endswith("\n"):
+            raise self._refusal(f"not an event log: the line has over {_MAX_LINE} characters")
+        if text.isspace():
+            return False
+        try:
+            other = _decode_other(text)
+        except (msgspec.DecodeError, RecursionError):
+            other = _Other()
+        if other.format == FORMAT:
+            self._read_header(other)
+        elif other.lost is not None:
+            self.lost += other.lost
+            return True
+        elif other.end:
+            self._read_end(other)
+        elif other.event is not None and other.event not in _KINDS:
+            known = other.event in self.unknown or len(self.unknown) < _KEPT
+            self.unknown[other.event if known else "..."] += 1
+        elif self.line == 1 and not text.rstrip().endswith("}"):
+            raise self._refusal("not an event log, as `tercet serve --event-log` writes one")
+        elif text.endswith("\n") or self.ended:  # A crash may leave half a line, and no more.
+            self._flaw(f"not an event: {error}")
+        if self.flaw_count >= _KEPT and not self._has_header and not self.events:
+            raise self._refusal("not an event log: no header or event so far")
+        return False
+
+    def _read_header(self, header: _Other) -> None:
+        if header.version != VERSION:
+            raise self._refusal(
+                f"the log has format version {header.version}, and this Tercet reads version "
+                f"{VERSION}: use the release that wrote it, or a later one"
+            )
+        if self._has_header and self.events:
+            raise self._refusal("another log begins here: check each as a file of its own")
+        if self._has_header:
+            self._flaw("the header is repeated")
+        self._has_header = True
+
+    def _read_end(self, end: _Other) -> None:
+        if self.ended:
+            self._flaw("the end line is repeated")
+        elif end.events not in (self.events, self.events + self.unknown.total()):
+            self._flaw(f"{end.events} events were written, and {self.events} are here")
+        self.ended = True
+
+    def _flaw(self, problem: str) -> None:
+        self.flaw_count += 1
+        if len(self.flaws) < _KEPT:
+            self.flaws.append(f"{self._name}:{self.line}: {problem}")
+
+    def _refusal(self, problem: str) -> EventLogError:
+        return EventLogError(f"{self._name}:{self.line}: {problem}")

@@ -1,0 +1,106 @@
+"""Write a history in the Trace Event format, which Perfetto opens.
+
+Slices on one track must nest. So each model is a "process", and each of its live requests has a
+"thread" to itself, which a later request reuses. Under a request's slice stand its states.
+"""
+
+import heapq
+from dataclasses import dataclass, field
+from typing import BinaryIO
+
+import msgspec
+
+from tercet.scheduler.events import Event, Kind
+
+_STATES = {
+    Kind.QUEUED: "queued",
+    Kind.SUBMITTED: "submitted",
+    Kind.STARTED: "running",
+    Kind.HELD: "held",
+    Kind.ANSWERED: "stopping",
+}
+_LATEST = 1e9  # Seconds. Perfetto counts nanoseconds in 64 bits.
+
+
+@dataclass(slots=True)
+class _Model:
+    pid: int
+    lanes: int = 0
+    free: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Lane:
+    model: _Model
+    tid: int
+    state: str | None = None
+
+
+class Timeline:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._models: dict[str, _Model] = {}
+        self._lanes: dict[int, _Lane] = {}
+        self._micros = 0
+        self._separator = b""
+        file.write(b'{"traceEvents":[\n')
+
+    def feed(self, event: Event) -> None:
+        self._micros = max(self._micros, round(min(max(event.time, 0), _LATEST) * 1e6))
+        kind = event.event
+        if (lane := self._lanes.get(event.request)) is None:
+            if kind is Kind.ADMITTED:
+                self._admit(event)
+        elif kind is Kind.RELEASED:
+            self._vacate(self._lanes.pop(event.request))
+        elif kind in _STATES and lane.state != _STATES[Kind.ANSWERED]:
+            if lane.state is not None:
+                self._write(lane, "E")
+            lane.state = _STATES[kind]
+            self._write(lane, "B", name=lane.state, args=details(event))
+        else:
+            self._write(lane, "i", name=kind, s="t", args=details(event))
+
+    def skip_gap(self) -> None:
+        while self._lanes:
+            self._vacate(self._lanes.popitem()[1])
+
+    def finish(self) -> None:
+        """A request that was never released stays open, which Perfetto shows as such."""
+        self._file.write(b"\n]}\n")
+
+    def _admit(self, event: Event) -> None:
+        if (model := self._models.get(event.model)) is None:
+            model = self._models[event.model] = _Model(len(self._models) + 1)
+            self._write(_Lane(model, 0), "M", name="process_name", args={"name": event.model})
+        if model.free:
+            lane = _Lane(model, heapq.heappop(model.free))
+        else:
+            model.lanes += 1
+            lane = _Lane(model, model.pid * 1_000_000 + model.lanes)
+            self._write(lane, "M", name="thread_name", args={"name": "requests"})
+        name = f"{event.model} #{event.request}"
+        self._write(lane, "B", name=name, args={"request": event.request} | details(event))
+        if event.parent is not None and (parent := self._lanes.get(event.parent)):
+            self._write(parent, "s", name="step", id=event.request)
+            self._write(lane, "f", name="step", id=event.request, bp="e")
+        self._lanes[event.request] = lane
+
+    def _vacate(self, lane: _Lane) -> None:
+        if lane.state is not None:
+            self._write(lane, "E")
+        self._write(lane, "E")
+        heapq.heappush(lane.model.free, lane.tid)
+
+    def _write(self, lane: _Lane, phase: str, **fields: object) -> None:
+        fields.update(ph=phase, cat="tercet", ts=self._micros, pid=lane.model.pid, tid=lane.tid)
+        self._file.write(self._separator + msgspec.json.encode(fields))
+        self._separator = b",\n"
+
+
+def details(event: Event) -> dict[str, object]:
+    """The fields that not every event has."""
+    fields: dict[str, object] = msgspec.to_builtins(event)
+    for name in ("time", "event", "request", "parent", "model"):
+        del fields[name]
+    return fields
