@@ -1,0 +1,1 @@
+"""The state machine that tests the scheduler, and the faults that test the machine."""

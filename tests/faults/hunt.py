@@ -1,0 +1,81 @@
+"""Run the machine against one planted fault."""
+
+from dataclasses import dataclass
+
+from hypothesis import HealthCheck, Phase, Verbosity, seed, settings
+from hypothesis.stateful import invariant, run_state_machine_as_test
+
+from tests.faults.machine import STEPS, Scheduler
+from tests.faults.stage import Setting, play
+
+
+@dataclass
+class Catch:
+    plays: int = 0  # Until the first failure.
+    first_steps: int = 0
+    setting: Setting | None = None
+    script: list | None = None
+    problem: str = ""
+
+    def describe(self):
+        models, ensembles = self.setting.repository
+        used = {step[1] for step in self.script if step[0] == "submit"}
+        for name in reversed(ensembles):
+            used |= {step[0] for step in ensembles[name][0] if name in used}
+        lines = [f"{name} = {spec}" for name, spec in (models | ensembles).items() if name in used]
+        changed = self.setting._field_defaults.items() ^ list(self.setting._asdict().items())[1:]
+        lines += [f"{name} = {getattr(self.setting, name)}" for name in sorted(dict(changed))]
+        lines += [f"{name}({', '.join(map(repr, rest))})" for name, *rest in self.script]
+        return "\n".join([*lines, self.problem])
+
+
+class _CaughtError(Exception):
+    pass
+
+
+def hunt(fault, number, *, shrink=True):
+    """Only the invariant that the fault should break counts, and only if it holds without it."""
+    catch = Catch()
+    verdicts = {}  # Shrinking plays the same beginnings many times.
+
+    def judge(setting, script):
+        catch.plays += not catch.first_steps
+        with fault.planted():
+            try:
+                play(setting, script)
+            except AssertionError as error:
+                return str(error)
+            except ExceptionGroup:
+                pass  # The fault crashed the engine, which any test would notice.
+        return ""
+
+    class Hunter(Scheduler):
+        @invariant()
+        def the_contract_holds(self):
+            if (key := repr((self.setting, self.script))) not in verdicts:
+                verdicts[key] = judge(self.setting, self.script)
+            if verdicts[key].startswith(fault.breaks):
+                catch.first_steps = catch.first_steps or len(self.script)
+                catch.setting, catch.script, catch.problem = (
+                    self.setting,
+                    self.script,
+                    verdicts[key],
+                )
+                raise _CaughtError
+
+    options = settings(
+        max_examples=1000,
+        stateful_step_count=STEPS,
+        phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
+        database=None,
+        derandomize=False,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        verbosity=Verbosity.quiet,
+    )
+    try:
+        run_state_machine_as_test(seed(number)(Hunter), settings=options)
+    except _CaughtError:
+        play(catch.setting, catch.script)  # Hypothesis ends with the smallest.
+        return catch
+    return None

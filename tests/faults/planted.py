@@ -1,0 +1,143 @@
+"""Faults to plant in the scheduler. Each patches it from outside, for the length of a block."""
+
+from contextlib import contextmanager
+from typing import NamedTuple
+from unittest.mock import patch
+
+from tercet.scheduler import stalls
+from tercet.scheduler.call import Call
+from tercet.scheduler.dispatcher import Dispatcher
+from tercet.scheduler.ensemble import Ensemble
+from tercet.scheduler.events import Kind
+from tercet.scheduler.messages import Response
+from tercet.scheduler.model import Model
+from tercet.scheduler.seat import Seat
+from tercet.scheduler.statistics import Cause
+from tercet.scheduler.tokens import ByteBudget
+from tercet.server.tools.trace.invariants import Invariant
+
+FAULTS = {}
+
+
+class Fault(NamedTuple):
+    owner: object
+    attribute: str
+    replacement: object  # It gets the original, and then the original's arguments.
+    breaks: Invariant
+
+    @contextmanager
+    def planted(self):
+        original = getattr(self.owner, self.attribute)
+
+        def faulty(*arguments, **keywords):
+            return self.replacement(original, *arguments, **keywords)
+
+        with patch.object(self.owner, self.attribute, faulty):
+            yield
+
+
+def fault(owner, attribute, breaks):
+    def register(replacement):
+        FAULTS[replacement.__name__.replace("_", "-")] = Fault(
+            owner, attribute, replacement, breaks
+        )
+
+    return register
+
+
+@fault(Ensemble, "_stop", Invariant.HONEST_CAPACITY)
+async def leaked_token(stop, ensemble, call):
+    """A cancelled request keeps its token from the ensemble's gate."""
+    await stop(ensemble, call)
+    if call.cancelled_at is not None:
+        ensemble._gate.try_take()
+
+
+@fault(ByteBudget, "give_back", Invariant.HONEST_CAPACITY)
+def leaked_bytes(give_back, budget, size):
+    """Bytes are given back only by the last request to leave."""
+    if budget.held == size:
+        give_back(budget, size)
+
+
+@fault(Dispatcher, "_stop", Invariant.HONEST_CAPACITY)
+async def early_release(stop, dispatcher, call):
+    """A cancelled request is released while its model still runs."""
+
+
+@fault(Dispatcher, "_drop_if_futile", Invariant.NO_LATE_START)
+def late_start(drop, dispatcher, call, now):
+    """A request is submitted in the instant of its deadline, before its own task has woken."""
+    if call.deadline > now:
+        drop(dispatcher, call, now)
+
+
+@fault(Call, "respond", Invariant.ONE_OUTCOME)
+def two_answers(respond, call, response):
+    """The model's answer is passed on after a cancel has answered."""
+    if call.cause is not None and response.final:
+        call.cause = None
+    respond(call, response)
+
+
+@fault(Dispatcher, "withdraw", Invariant.REACH)
+def untold_instance(withdraw, dispatcher, call):
+    """The log says that the instance was told, and it was not."""
+    if call in dispatcher._seat_of and call not in dispatcher._turns:
+        call.note(Kind.TOLD)
+    else:
+        withdraw(dispatcher, call)
+
+
+@fault(Call, "cancel", Invariant.REACH)
+def cancel_stops_at_nesting(cancel, call, cause, detail=""):
+    """A cancel reaches an ensemble's steps, but not the steps of those."""
+    if call.parent is None or call.parent.parent is None:
+        cancel(call, cause, detail)
+
+
+@fault(Dispatcher, "withdraw", Invariant.ISOLATION)
+def cancel_takes_the_batch(withdraw, dispatcher, call):
+    """A cancel stops the other members of the request's batch too."""
+    withdraw(dispatcher, call)
+    if seat := dispatcher._seat_of.get(call):
+        for other in list(seat.tickets):
+            other.root.cancel(Cause.CLIENT_LEFT)
+
+
+@fault(Seat, "enforce", Invariant.ENFORCEMENT)
+def never_killed(enforce, seat, call, grace):
+    """Work that ignores the interrupt is left to run."""
+    if seat._interrupted_at is None:
+        enforce(seat, call, grace)
+
+
+@fault(Call, "respond", Invariant.BOUNDED_MEMORY)
+def credit_without_a_read(respond, call, response):
+    """A stream's window opens again when a response arrives, not when it is read."""
+    respond(call, response)
+    if call.cause is None:
+        call._grant(1, response.size)
+
+
+@fault(Model, "launch", Invariant.OWNERSHIP)
+def orphaned_step(launch, model, call, nursery, on_release):
+    """A step's task is started in the engine's nursery, not in its request's."""
+    if call.parent is None:
+        model.runtime.nursery = nursery
+    launch(model, call, model.runtime.nursery, on_release)
+
+
+@fault(stalls, "_break_cycle", Invariant.PROGRESS)
+def deadlock_between_requests(break_cycle, roots):
+    """A cycle of streams is broken only if it lies within one request."""
+    if len(roots) == 1:
+        break_cycle(roots)
+
+
+@fault(Dispatcher, "release", Invariant.ISOLATION)
+def crash_looks_like_success(release, dispatcher, call):
+    """A stream whose instance dies is ended as if it were whole."""
+    if dispatcher.spec.decoupled:
+        call.respond(Response())
+    release(dispatcher, call)

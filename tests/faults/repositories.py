@@ -1,0 +1,118 @@
+"""Generated model repositories, and the results that their models owe."""
+
+from typing import NamedTuple
+
+from hypothesis import strategies as st
+
+from tercet.scheduler.graph import GraphError
+from tercet.scheduler.spec import Batching, QueuePolicy
+
+# All times are multiples of this, so that cancels often meet starts and ends in the same instant.
+TICK = 1 / 16
+_MOST_RESPONSES = 50
+
+
+class Repository(NamedTuple):
+    models: dict  # Each name's arguments to `World.add_model`.
+    ensembles: dict  # Each name's steps, and its limit.
+
+    def add_to(self, world):
+        for name, fields in self.models.items():
+            world.add_model(name, **fields)
+        for name, (steps, limit) in self.ensembles.items():
+            try:
+                world.add_ensemble(name, *steps, limit=limit)
+            except GraphError as error:
+                if not any(why in str(error) for why in ("different decoupled", "depends on 'e'")):
+                    raise
+
+    def owed(self, name, inputs, count):
+        """The responses to these inputs, where each stream has `count` of them."""
+        if name in self.models:
+            text = "&".join(inputs) + f">{name}"
+            return [f"{text}{n}" for n in range(count)] if self._depth(name) else [text]
+        streams = {"x": inputs[:1]}
+        for model, sources, target in self.ensembles[name][0]:
+            joined = zip(*(streams[source] for source in sources), strict=False)
+            streams[target] = [text for pair in joined for text in self.owed(model, pair, count)]
+        return streams["y"]
+
+    def affordable(self, name, count):
+        """Streams of streams multiply, so shorten them."""
+        while count ** self._depth(name) > _MOST_RESPONSES:
+            count -= 1
+        return count
+
+    @property
+    def may_refuse(self):
+        batchings = filter(None, (fields.get("batching") for fields in self.models.values()))
+        return any(batching.default_policy != QueuePolicy() for batching in batchings)
+
+    def _depth(self, name):
+        if name in self.models:
+            return int("decoupled" in self.models[name])
+        depths = {"x": 0}
+        for model, sources, target in self.ensembles[name][0]:
+            depths[target] = self._depth(model) + max(depths[source] for source in sources)
+        return max(depths.values())
+
+
+def _some(**fields):
+    """Leave out what is false, so that a shrunk example shows only what matters."""
+    return st.fixed_dictionaries(fields).map(
+        lambda drawn: {name: value for name, value in drawn.items() if value or name == "seconds"}
+    )
+
+
+_POLICIES = [*[QueuePolicy()] * 4, QueuePolicy(max_size=1), QueuePolicy(timeout=TICK)]
+_UNARY = _some(
+    seconds=st.sampled_from([TICK, 0, 2 * TICK]),
+    instances=st.sampled_from([None, 2]),
+    cancel_grace=st.sampled_from([None, TICK]),
+    batching=st.none()
+    | st.builds(
+        Batching,
+        delay=st.sampled_from([0, TICK]),
+        preserve_ordering=st.booleans(),
+        default_policy=st.sampled_from(_POLICIES),
+    ),
+).map(lambda fields: fields | ({"max_batch_size": 3} if "batching" in fields else {}))
+_STREAMING = _some(
+    seconds=st.sampled_from([0, TICK]),
+    decoupled=st.just(True),
+    instances=st.sampled_from([None, 2]),
+    concurrency=st.sampled_from([None, 2]),
+    blocking=st.booleans(),
+).filter(lambda fields: not ("concurrency" in fields and "blocking" in fields))
+_BLOCKING = _some(seconds=st.sampled_from([0, TICK]), decoupled=st.just(1), blocking=st.just(1))
+
+
+@st.composite
+def _graphs(draw, models):
+    """Forks, joins, and steps that feed no output."""
+    count = draw(st.integers(1, 3))
+    steps, tensors = [], ["x"]
+    for index in range(count):
+        sources = draw(st.lists(st.sampled_from(tensors), min_size=1, max_size=2))
+        tensors.append("y" if index == count - 1 else f"t{index}")
+        model = draw(st.sampled_from(models))
+        steps.append((model, tuple(sources[:1] if model == "e" else sources), tensors[-1]))
+    return steps, draw(st.sampled_from([0, 1, 2]))
+
+
+def _chains(models):
+    pairs = st.tuples(st.sampled_from(models), st.sampled_from(models))
+    return pairs.map(lambda pair: ([(pair[0], ("x",), "t"), (pair[1], ("t",), "y")], 1))
+
+
+def _repositories(others, graphs):
+    return st.builds(
+        Repository,
+        st.fixed_dictionaries({"a": _UNARY, "b": others, "c": others}),
+        st.fixed_dictionaries({"e": graphs("bca"), "f": graphs("ebca")}),
+    )
+
+
+# Chance seldom gives all that a deadlock needs, so some repositories are made of nothing else:
+# streams that block their only instance, chained and nested under a limit of 1.
+REPOSITORIES = _repositories(_UNARY | _STREAMING, _graphs) | _repositories(_BLOCKING, _chains)
