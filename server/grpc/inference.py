@@ -54,11 +54,13 @@ def _find(engine: Engine, decoded: Decoded) -> Model:
     return engine.model(decoded.model_name, parse_version(decoded.model_version))
 
 
-def _admit(engine: Engine, rpc: Rpc, model: Model, decoded: Decoded) -> Call:
+def _admit(
+    engine: Engine, rpc: Rpc, model: Model, decoded: Decoded, *, ordered: bool = False
+) -> Call:
     if rpc.stream.closed:  # It was reset as this task was waking.
         raise RpcError(Status.CANCELLED, "the client has left")
     log.debug("request %r for model %r", decoded.id, model.spec.name)
-    call = engine.infer(model, decoded.request(), rpc.deadline)
+    call = engine.infer(model, decoded.request(), rpc.deadline, ordered=ordered)
     rpc.calls[call] = None
     return call
 
@@ -106,7 +108,9 @@ class _Exchange:
         try:
             model = _find(self._engine, decoded)
             decoupled = model.spec.decoupled
-            pending = _Pending(decoded, _admit(self._engine, self._rpc, model, decoded))
+            pending = _Pending(
+                decoded, _admit(self._engine, self._rpc, model, decoded, ordered=True)
+            )
         except InferenceError as error:
             pending = _Pending(decoded, Response.failure(error.message, error.code))
         if decoupled:

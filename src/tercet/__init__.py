@@ -1,7 +1,7 @@
 """Tercet: an inference server in which work stops when its caller leaves.
 
-The names in `__all__` are the whole public Python API. They are imported on first use, because
-every host process imports this module.
+The names in `__all__`, and `tercet.testing`, are the whole public Python API. They are imported on
+first use, because every host process imports this module.
 """
 
 from importlib import import_module
@@ -11,14 +11,27 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tercet.model_repo.host.context import Context
     from tercet.scheduler.errors import Code, InferenceError
+    from tercet.scheduler.policies import CancelPolicy, Moment, QueueOrder, RequestView
 
 __version__ = "0.1.0"
-__all__ = ["Code", "Context", "InferenceError"]
+__all__ = [
+    "CancelPolicy",
+    "Code",
+    "Context",
+    "InferenceError",
+    "Moment",
+    "QueueOrder",
+    "RequestView",
+]
 
 _HOMES = {
+    "CancelPolicy": "tercet.scheduler.policies",
     "Code": "tercet.scheduler.errors",
     "Context": "tercet.model_repo.host.context",
     "InferenceError": "tercet.scheduler.errors",
+    "Moment": "tercet.scheduler.policies",
+    "QueueOrder": "tercet.scheduler.policies",
+    "RequestView": "tercet.scheduler.policies",
 }
 
 if find_spec("tercet.scheduler") is None:
