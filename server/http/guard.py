@@ -39,8 +39,6 @@ class Guard:
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         headers = dict(scope["headers"])
         try:
-            if scope["http_version"] not in ("1.0", "1.1"):
-                raise HttpError("this port speaks HTTP/1.1 only", 505)
             self._bodies.check_size(int(headers.get(b"content-length", 0)))
             body = await self._read_body(receive)
         except HttpError as error:

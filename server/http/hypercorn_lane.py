@@ -8,6 +8,7 @@ because there a peer can make it buffer without bound.
 import logging
 import math
 import sys
+from contextlib import suppress
 from typing import Any
 
 import h11
@@ -25,12 +26,20 @@ from tercet.server.http.replies import error_body
 _MALFORMED = {
     431: f"the request's head is larger than {MAX_HEAD_SIZE} bytes",
     501: "the only Transfer-Encoding supported is chunked",
+    505: "this port speaks HTTP/1.1 only",
 }
+
+
+class _Refused(Exception):
+    pass
 
 
 class _Http11(H11Protocol):
     async def _check_protocol(self, event: h11.Request) -> None:
         """This is where Hypercorn would switch to HTTP/2."""
+        if event.http_version not in (b"1.0", b"1.1"):
+            await self._send_error_response(505)
+            raise _Refused
 
     async def _create_stream(self, request: h11.Request) -> None:
         # A server may ignore an offer to upgrade. Without it, no WebSocket is opened either.
@@ -70,7 +79,8 @@ class _Server(TCPServer):
             wrapper.server,
             self.protocol_send,
         )
-        await super()._read_data()
+        with suppress(_Refused):
+            await super()._read_data()
         await self.idle_task.stop()  # It would keep a closed connection for the whole idle time.
 
 
