@@ -98,7 +98,7 @@ class HostProcess:
             except (EOFError, msgspec.DecodeError):
                 raise HostGone(await self._obituary()) from None
             self._reports.extend(reports)
-            self._unfinished -= list(map(type, reports)).count(link.Finished)
+            self._unfinished -= [*map(type, reports)].count(link.Finished)
         return self._reports.popleft()
 
     async def report_to(self, seat: Seat) -> None:

@@ -94,7 +94,7 @@ class Dispatcher(Model):
 
     def dispatch(self) -> None:
         spec, line = self.spec, self._line
-        while line and self._seats:
+        while (waiting := len(line)) and self._seats:
             now = trio.current_time()
             if (seat := self._free_seat(now)) is None:
                 return
@@ -108,8 +108,9 @@ class Dispatcher(Model):
             else:
                 batch = planned
             for call in batch:
-                self._drop_if_futile(call, now)
-            if any(call.cause for call in batch):
+                if call.deadline != math.inf or self.runtime.cancel_policy is not None:
+                    self._drop_if_futile(call, now)
+            if len(line) < waiting:
                 continue
             for call in batch:
                 line.remove(call)

@@ -1,4 +1,4 @@
-"""jh2's state machine, made fit for a server. All use of jh2's internals is in this module.
+"""jh2's state machine, made fit for a server. Only this and `shortcut` use its internals.
 
 jh2 checks all that arrives. Responses go around it, since they are always HEADERS, DATA, HEADERS
 and their header blocks can be encoded once for all calls.
@@ -22,9 +22,9 @@ from jh2.stream import StreamClosedBy
 from tercet.server.grpc import limits
 
 _FRAME_HEADER = 9
-_FRAME = struct.Struct(">IBI")  # Three bytes of length and one of type, the flags, the stream.
-_DATA, _HEADERS = 0, 1
-_END_STREAM, _END_HEADERS = 1, 4
+FRAME = struct.Struct(">IBI")  # Three bytes of length and one of type, the flags, the stream.
+DATA, HEADERS = 0, 1
+END_STREAM, END_HEADERS = 1, 4
 _NO_TABLE = b"\x20"  # RFC 7541, 6.3: a table size of zero, which suits any client's setting.
 _KNOWN_SETTINGS = frozenset(SettingCodes)
 # What HTTP/2 starts with. For both ends, jh2 assumes a browser's values instead.
@@ -73,7 +73,7 @@ class Http2(H2Connection):  # type: ignore[misc]  # jh2 ships no types.
         # The session counts them, and refuses just that stream.
         return 0
 
-    def receive_frames(self, data: bytes | bytearray) -> Iterator[list[Event]]:
+    def receive_frames(self, data: bytes) -> Iterator[list[Event]]:
         """Each frame's events, before the next frame has any effect. Raises `ProtocolError`.
 
         `receive_data` would expand all the header blocks in `data` at once.
@@ -94,8 +94,8 @@ class Http2(H2Connection):  # type: ignore[misc]  # jh2 ships no types.
 
     def queue_headers(self, stream_id: int, block: bytes, *, last: bool = False) -> None:
         """After the last, `forget` the stream before another frame is received."""
-        flags = _END_HEADERS | _END_STREAM if last else _END_HEADERS
-        self._data_to_send += _FRAME.pack(len(block) << 8 | _HEADERS, flags, stream_id) + block
+        flags = END_HEADERS | END_STREAM if last else END_HEADERS
+        self._data_to_send += FRAME.pack(len(block) << 8 | HEADERS, flags, stream_id) + block
 
     def queue_data(self, stream_id: int, data: memoryview) -> None:
         """It must fit in the stream's window and the connection's."""
@@ -104,7 +104,7 @@ class Http2(H2Connection):  # type: ignore[misc]  # jh2 ships no types.
         step = self.max_outbound_frame_size
         for start in range(0, len(data), step):
             part = data[start : start + step]
-            self._data_to_send += _FRAME.pack(len(part) << 8 | _DATA, 0, stream_id)
+            self._data_to_send += FRAME.pack(len(part) << 8 | DATA, 0, stream_id)
             self._data_to_send += part
 
     def write_some(self, send: Callable[[bytearray], int]) -> None:

@@ -17,6 +17,7 @@ from tercet.server.grpc.http2 import Http2
 from tercet.server.grpc.limits import MAX_STREAMS, Limits
 from tercet.server.grpc.outlet import Outlet
 from tercet.server.grpc.rpc import Handler, Rpc, refuse
+from tercet.server.grpc.shortcut import QuickHttp2
 from tercet.server.grpc.status import Headers, RpcError
 from tercet.server.grpc.stream import Stream
 
@@ -33,7 +34,7 @@ class Session:
         self._receive_some = transport.receive_some
         self._handler = handler
         self._limits = limits
-        self._http2 = Http2()
+        self._http2 = QuickHttp2()
         self._outlet = Outlet(self._http2, transport)
         self._open: dict[int, Rpc] = {}
         self._unstarted: OrderedDict[int, Rpc] = OrderedDict()
@@ -60,7 +61,7 @@ class Session:
         http2, outlet = self._http2, self._outlet
         try:
             while data := await self._receive_some(_CHUNK):
-                for count, happened in enumerate(http2.receive_frames(data), 1):
+                for count, happened in enumerate(http2.receive_frames(bytes(data)), 1):
                     for event in happened:
                         self._handle(event)
                     if count % _FRAMES_PER_TURN == 0:

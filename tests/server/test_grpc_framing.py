@@ -21,6 +21,7 @@ from tercet.server.grpc import framing, responses
 from tercet.server.grpc.http2 import Http2, header_block
 from tercet.server.grpc.limits import MAX_STATUS_MESSAGE
 from tercet.server.grpc.requests import Decoded
+from tercet.server.grpc.shortcut import QuickHttp2
 from tercet.server.grpc.status import RpcError, Status, encode_message
 from tests.support import grpc_wire as h2
 
@@ -116,6 +117,47 @@ def test_any_frames_are_events_or_a_protocol_error(sent, step):
 KINDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 values = st.booleans() | st.integers(-(2**63), 2**63 - 1) | st.floats(allow_nan=False) | st.text()
 tensors = st.integers(0, 20_000).map(lambda size: Tensor("y", "UINT8", (size,), bytes(size)))
+
+
+STREAMS = st.sampled_from([1, 3, 5, 7])
+plain_frames = st.one_of(
+    st.builds(h2.headers, STREAMS, st.just("ModelInfer")),
+    st.builds(
+        h2.frame,
+        st.just(h2.DATA),
+        st.sampled_from([0, h2.END_STREAM]),
+        STREAMS,
+        st.sampled_from([0, 5, 40_000]).map(bytes),
+    ),
+    st.builds(
+        h2.frame,
+        st.just(h2.WINDOW_UPDATE),
+        st.just(0),
+        st.just(0) | STREAMS,
+        st.sampled_from([0, 1, 2**30, 2**31 - 65536, 2**31]).map(h2.number),
+    ),
+    st.builds(h2.frame, st.just(h2.RST_STREAM), st.just(0), STREAMS, st.just(h2.number(8))),
+)
+
+
+@given(st.lists(st.lists(plain_frames | plain_frames | frames, max_size=3), max_size=5))
+def test_the_shortcut_does_what_jh2_would(reads):
+    def outcome(http2):
+        seen = []
+        opening = [[h2.GREETING, h2.headers(1, "ModelInfer")], [h2.headers(3, "ModelInfer")]]
+        try:
+            for read in opening + reads:
+                for events in http2.receive_frames(b"".join(read)):
+                    seen += [(repr(e), getattr(e, "stream_ended", None) is None) for e in events]
+        except ProtocolError as error:
+            return seen, error.error_code
+        windows = [(http2.outbound_flow_control_window, http2.inbound_flow_control_window)]
+        for stream in http2.streams.values():
+            sizes = stream.outbound_flow_control_window, stream.inbound_flow_control_window
+            windows.append((*sizes, vars(stream.state_machine)))
+        return seen, windows, http2.data_to_send()
+
+    assert outcome(QuickHttp2()) == outcome(Http2())
 
 
 @given(st.lists(tensors, max_size=3), st.text(), st.dictionaries(st.text(max_size=9), values))
