@@ -74,14 +74,14 @@ def _run(options: argparse.Namespace) -> None:
         print(title, end="\n\n")
         print_table(results)
     _print_notes(results)
-    if options.plot:
+    for path in options.plot or ():
         from tercet.server.tools.simulate.plot import draw_plots
 
         try:
-            draw_plots(results, title, options.plot)
+            draw_plots(results, title, path)
         except OSError as error:
             message = f"cannot write the plots: {error.strerror}"
-            raise LoadError(Problem(message, file=str(options.plot))) from None
+            raise LoadError(Problem(message, file=str(path))) from None
 
 
 def _print_log(setup: Setup, seed: int, variant: Variant) -> None:
@@ -154,7 +154,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME",
         help="fifo, adaptive or FILE.py:CLASS; may be repeated (default: fifo)",
     )
-    add("--plot", type=_plot_path, metavar="FILE", help="also draw plots, as SVG, PNG or PDF")
+    add(
+        "--plot",
+        type=_plot_path,
+        action="append",
+        metavar="FILE",
+        help="also draw plots, as SVG, PNG or PDF; may be repeated",
+    )
     output = parser.add_mutually_exclusive_group().add_argument
     output("--json", action="store_true", help="print only the event log, for `tercet trace`")
     output("--csv", action="store_true", help="print a row for each run, instead of the table")

@@ -6,6 +6,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure as Canvas
+from matplotlib.ticker import SymmetricalLogLocator
 
 from tercet.server.tools.simulate.run import Variant
 from tercet.server.tools.simulate.table import FIGURES, Figure, Results, label
@@ -14,7 +15,8 @@ from tercet.server.tools.simulate.table import FIGURES, Figure, Results, label
 _PANELS = {
     "goodput": ("Goodput (requests/s answered in time)", False),
     "wasted_percent": ("Wasted work (% of all work)", False),
-    "cancel_p99_ms": ("Cancel latency (ms, 99th percentile)", True),
+    # Not a percentile: as load rises, instant cancels of waiting requests would push hangs past it.
+    "cancel_max_ms": ("Cancel latency (ms, the worst of a run)", True),
     "peak_mib": ("Peak memory (MiB of inputs held)", True),
 }
 _COLOURS = ("#d55e00", "#e69f00", "#0072b2", "#009e73", "#cc79a7", "#56b4e9", "#000000")
@@ -67,9 +69,10 @@ def _lines(axes: Any, figure: Figure, results: Results, *, wide: bool) -> None:
         axes.fill_between(list(points), least, most, color=colour, alpha=0.15, linewidth=0)
     if wide:
         axes.set_yscale("symlog", linthresh=1, linscale=0.3)
+        axes.yaxis.set_major_locator(SymmetricalLogLocator(base=10, linthresh=1, subs=(1, 3)))
         axes.yaxis.set_major_formatter("{x:,.0f}")
         axes.autoscale_view()
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(bottom=max(0, axes.get_ylim()[0]) if wide else 0)
     axes.set_xlabel("Load (times the scenario's rates)")
     axes.grid(alpha=0.25)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import trio
-from trio.testing import MockClock
+from trio.testing import MockClock, wait_all_tasks_blocked
 
 from tercet.scheduler.call import Call
 from tercet.scheduler.dispatcher import Dispatcher
@@ -83,8 +83,8 @@ class _Run:
             trio.open_nursery() as machines,
         ):
             self._start_models(engine, machines)
-            await trio.testing.wait_all_tasks_blocked()
-            self._scope.deadline = self.result.duration + MAX_DRAIN
+            machines.start_soon(self._cut_short, engine)
+            await wait_all_tasks_blocked()
             with self._scope:
                 async with trio.open_nursery() as callers:
                     for arrival in self._workload.arrivals():
@@ -98,6 +98,11 @@ class _Run:
                 self.result.drained = True
             engine.shut_down()
             machines.cancel_scope.cancel()
+
+    async def _cut_short(self, engine: Engine) -> None:
+        await trio.sleep_until(self.result.duration + MAX_DRAIN)
+        engine.shut_down()
+        self._scope.cancel()
 
     def _start_models(self, engine: Engine, nursery: trio.Nursery) -> None:
         scenario = self._setup.scenario

@@ -45,7 +45,7 @@ FIGURES = {
         "Wasted\nwork %", 1, lambda run: _percent(run.measures.wasted_work, run.measures.work)
     ),
     "cancel_p50_ms": Figure("Cancel\np50 ms", 0, lambda r: _ms(r.measures.cancel_latency, 0.5)),
-    "cancel_p99_ms": Figure("Cancel\np99 ms", 0, lambda r: _ms(r.measures.cancel_latency, 0.99)),
+    "cancel_max_ms": Figure("Cancel\nmax ms", 0, lambda r: _ms(r.measures.cancel_latency, 1)),
     "peak_mib": Figure("Peak\nMiB", 1, lambda run: run.measures.peak_bytes / 2**20),
 }
 
