@@ -4,7 +4,9 @@ A log says what it lacks. Events that found the buffer full are counted in a `lo
 place, and the end line comes only after everything else, so a log without one was cut.
 """
 
+import errno
 import logging
+import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from io import FileIO
@@ -58,6 +60,7 @@ class _Writer:
         self._ending = False
         self._wake = trio.Event()
         self._scope = trio.CancelScope(shield=True)
+        self._thread = trio.CapacityLimiter(1)  # Requests may have all of the shared ones.
 
     def record(self, event: Event) -> None:
         if self._lost or len(self._buffer) >= _BUFFER_BYTES:
@@ -98,7 +101,10 @@ class _Writer:
         """What the disk refuses stays in the buffer, so the log goes on if space is freed."""
         try:
             written = await trio.to_thread.run_sync(
-                self._file.write, self._buffer[:_WRITE_BYTES], abandon_on_cancel=True
+                self._file.write,
+                self._buffer[:_WRITE_BYTES],
+                abandon_on_cancel=True,
+                limiter=self._thread,
             )
         except OSError as error:
             if not self._failing:
@@ -132,9 +138,13 @@ def _open(path: Path) -> FileIO:
             names = (earlier.with_name(f"{earlier.name}.{number}") for number in count(1))
             kept = earlier.rename(next(name for name in names if not name.exists()))
             log.info("the earlier event log is now %s", kept)
-        return FileIO(path, "a")
+        # To wait for a pipe's reader would hold the event loop.
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o666)
     except OSError as error:
-        raise EventLogError(f"cannot write the event log {path}: {error.strerror}") from None
+        why = "nothing is reading it" if error.errno == errno.ENXIO else error.strerror
+        raise EventLogError(f"cannot write the event log {path}: {why}") from None
+    os.set_blocking(descriptor, True)
+    return FileIO(descriptor, "w")
 
 
 @asynccontextmanager

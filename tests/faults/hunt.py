@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from hypothesis import HealthCheck, Phase, Verbosity, seed, settings
 from hypothesis.stateful import invariant, run_state_machine_as_test
+from rich.pretty import pretty_repr
 
 from tests.faults.machine import STEPS, Scheduler
 from tests.faults.stage import Setting, play
@@ -22,9 +23,11 @@ class Catch:
         used = {step[1] for step in self.script if step[0] == "submit"}
         for name in reversed(ensembles):
             used |= {step[0] for step in ensembles[name][0] if name in used}
-        lines = [f"{name} = {spec}" for name, spec in (models | ensembles).items() if name in used]
-        changed = self.setting._field_defaults.items() ^ list(self.setting._asdict().items())[1:]
-        lines += [f"{name} = {getattr(self.setting, name)}" for name in sorted(dict(changed))]
+        shown = {name: spec for name, spec in (models | ensembles).items() if name in used}
+        for name, default in Setting._field_defaults.items():
+            if (value := getattr(self.setting, name)) != default:
+                shown[name] = value
+        lines = [f"{name} = {pretty_repr(value, max_width=90)}" for name, value in shown.items()]
         lines += [f"{name}({', '.join(map(repr, rest))})" for name, *rest in self.script]
         return "\n".join([*lines, self.problem])
 

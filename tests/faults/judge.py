@@ -6,8 +6,6 @@ instances were really sent, what the callers really got, and the tokens that are
 
 from collections import Counter
 
-import trio
-
 from tercet.scheduler.call import WINDOW
 from tercet.scheduler.events import Kind
 from tercet.scheduler.seat import MIN_UNWIND
@@ -19,6 +17,7 @@ from tests.support.sim import text_of
 
 class Judge:
     def __init__(self, setting, callers):
+        self.world = None  # Once it is open.
         self.problems = []
         self.events = []
         self.live = {}  # Each live request's admission.
@@ -33,6 +32,8 @@ class Judge:
             self.live[event.request] = event
             if event.parent in self.live:
                 self._check_limit(self.live[event.parent].model, event.model)
+        elif event.event is Kind.RESPONSE:
+            self._check_window(event)
         elif event.event is Kind.RELEASED:
             self.live.pop(event.request, None)
 
@@ -43,26 +44,26 @@ class Judge:
         self._expect(admitted or not due, Invariant.HONEST_CAPACITY, f"{name} was refused")
         self._expect(due or not admitted, Invariant.BOUNDED_MEMORY, f"{name} was admitted")
 
-    def check_state(self, world):
+    def check_state(self):
         for name in (*self._repository.models, *self._repository.ensembles):
-            if world.engine.versions(name):
-                self._check_model(name, world.engine.model(name))
-        self._check_instances(world)
+            if self.world.engine.versions(name):
+                self._check_model(name, self.world.engine.model(name))
+        self._check_instances()
         for caller in self._callers:
             call = caller.call
             found = [text_of(response) for response in caller.responses if response.outputs]
             problem = f"{call.request.id} got {found}, not {caller.owed}"
             self._expect(found == caller.owed[: len(found)], Invariant.ISOLATION, problem)
 
-    def check_end(self, world):
-        self.check_state(world)
+    def check_end(self):
+        self.check_state()
         self.problems += map(describe, self._checker.finish())
-        for model in world.engine.statistics().models:
+        for model in self.world.engine.statistics().models:
             problem = f"'{model.name}' still holds {model.tokens_held} tokens"
             self._expect(not model.tokens_held, Invariant.HONEST_CAPACITY, problem)
         for caller in self._callers:
-            self._check_outcome(world, caller)
-        self._check_starts(world)
+            self._check_outcome(caller)
+        self._check_starts()
         self._check_enforcement()
 
     def _check_limit(self, ensemble, model):
@@ -79,17 +80,21 @@ class Judge:
             (model.tokens.held, model.budget.held),
             (len(roots), sum(e.bytes for e in roots)),
         )
-        problem = f"'{name}' holds {held} tokens and bytes, and its live requests {owed}"
+        problem = f"'{name}' holds (tokens, bytes) = {held}, and its live requests have {owed}"
         self._expect(held == owed, Invariant.HONEST_CAPACITY, problem)
-        for call in model.live:
-            unread = len(call._responses)
-            problem = f"request {call.number} is {unread} responses ahead of its reader"
-            self._expect(unread <= WINDOW + 1 or call.spilled, Invariant.BOUNDED_MEMORY, problem)
 
-    def _check_instances(self, world):
+    def _check_window(self, event):
+        [call] = [c for c in self.world.engine.model(event.model).live if c.number == event.request]
+        limit = call.parent and self._repository.ensembles[call.parent.model.spec.name][1]
+        window = max(1, limit // 2) if limit else WINDOW
+        unread = len(call._responses)
+        problem = f"'{event.model}' sends with {unread} responses unread, in a window of {window}"
+        self._expect(unread <= window or call.spilled, Invariant.BOUNDED_MEMORY, problem)
+
+    def _check_instances(self):
         live = Counter((event.model, event.id) for event in self.live.values())
         cancelled = {c.call.request.id for c in self._callers if c.call.cancelled_at is not None}
-        for (model, _), instance in world.instances.items():
+        for (model, _), instance in self.world.instances.items():
             for work in instance.works.values():
                 name = work.request.id
                 live[model, name] -= 1
@@ -98,10 +103,10 @@ class Judge:
                 problem = f"'{model}' does not know that {name} was cancelled"
                 self._expect(work.cancelled or name not in cancelled, Invariant.REACH, problem)
 
-    def _check_outcome(self, world, caller):
+    def _check_outcome(self, caller):
         call, responses = caller.call, caller.responses
         name = call.request.id
-        fair = caller.fair_causes | ({Cause.ERROR} if world.seen("crash") else set())
+        fair = caller.fair_causes | ({Cause.ERROR} if self.world.seen("crash") else set())
         self._expect(call.cause in fair, Invariant.ISOLATION, f"{name} ended as '{call.cause}'")
         answers = [e for e in self.events if e.request == call.number and e.event is Kind.ANSWERED]
         in_time = all(answer.time <= call.deadline for answer in answers)
@@ -114,10 +119,10 @@ class Judge:
         whole = sum(bool(response.outputs) for response in responses) == len(caller.owed)
         self._expect(whole or call.cause is not Cause.DONE, Invariant.ISOLATION, f"{name} is short")
 
-    def _check_starts(self, world):
+    def _check_starts(self):
         deadlines = {caller.call.request.id: caller.call.deadline for caller in self._callers}
         left = set()
-        for time, kind, model, name in world.log:
+        for time, kind, model, name in self.world.log:
             if kind == "left":
                 left.add(name)
             elif kind in ("submit", "start"):
@@ -143,4 +148,4 @@ class Judge:
 
     def _expect(self, holds, invariant, problem):
         if not holds:
-            self.problems.append(f"{invariant}: {problem}, at {trio.current_time()} s")
+            self.problems.append(f"{invariant}: {problem}")

@@ -18,21 +18,23 @@ STEPS = 10
 _TROUBLES = [
     {},
     {},
-    {},
+    {"a.deaf": 2, "a.seconds": 12 * TICK},
+    {"b.deaf": 2, "b.seconds": 2 * TICK},
     {"a.fail": 1},
     {"b.fail": 1},
     {"a.deaf": 1, "a.seconds": 12 * TICK},
-    {"a.deaf": 2, "a.seconds": 12 * TICK},
 ]
 _REQUESTS = st.tuples(
-    st.sampled_from("aefbefc"),
+    st.sampled_from("aefabeffc"),
     st.sampled_from([1, 0, 2, 20, 20, 20]),
     st.sampled_from(_TROUBLES),
-    st.sampled_from([None, None, None, 1, 0, 2, 4]),
+    st.sampled_from([None, None, None, 1, 1, 0, 2, 4]),
 )
+# Long streams through both ensembles at once, so that two requests may wait for each other.
+_RIVALS = st.permutations([(model, 20, {}, None) for model in "ef"])
 _CALLERS = st.integers(0, 5)
 # Now, or in the midst of whatever the next steps set going.
-_CHECKPOINTS = st.just(0) | st.integers(0, 40)
+_CHECKPOINTS = st.sampled_from(range(60))
 
 
 class Scheduler(RuleBasedStateMachine):
@@ -45,7 +47,7 @@ class Scheduler(RuleBasedStateMachine):
         seed=st.integers(0, 255),
         max_requests=st.sampled_from([100, 100, 2]),
         adaptive=st.booleans(),
-        requests=st.lists(_REQUESTS, min_size=1, max_size=3),
+        requests=st.lists(_REQUESTS, min_size=1, max_size=4) | _RIVALS,
     )
     def open(self, requests, **setting):
         self.setting = Setting(**setting)

@@ -68,7 +68,7 @@ _POLICIES = [*[QueuePolicy()] * 4, QueuePolicy(max_size=1), QueuePolicy(timeout=
 _UNARY = _some(
     seconds=st.sampled_from([TICK, 0, 2 * TICK]),
     instances=st.sampled_from([None, 2]),
-    cancel_grace=st.sampled_from([None, TICK]),
+    cancel_grace=st.sampled_from([None, TICK, TICK]),
     batching=st.none()
     | st.builds(
         Batching,
@@ -84,7 +84,9 @@ _STREAMING = _some(
     concurrency=st.sampled_from([None, 2]),
     blocking=st.booleans(),
 ).filter(lambda fields: not ("concurrency" in fields and "blocking" in fields))
-_BLOCKING = _some(seconds=st.sampled_from([0, TICK]), decoupled=st.just(1), blocking=st.just(1))
+_BLOCKING = _some(
+    seconds=st.sampled_from([0, TICK]), decoupled=st.just(True), blocking=st.just(True)
+)
 
 
 @st.composite
@@ -109,7 +111,7 @@ def _repositories(others, graphs):
     return st.builds(
         Repository,
         st.fixed_dictionaries({"a": _UNARY, "b": others, "c": others}),
-        st.fixed_dictionaries({"e": graphs("bca"), "f": graphs("ebca")}),
+        st.fixed_dictionaries({"e": graphs("bca"), "f": graphs("eebca")}),
     )
 
 

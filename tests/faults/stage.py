@@ -81,14 +81,15 @@ class Stage(trio.abc.Instrument):
             open_world(limits, record=self.judge.record, queue_order=order) as self._world,
             trio.open_nursery() as self._nursery,
         ):
+            self.judge.world = self._world
             self._repository.add_to(self._world)
             await trio.testing.wait_all_tasks_blocked()
             for name, *arguments in script:
                 if (waiting := getattr(self, name)(*arguments)) is not None:
                     await waiting
-                self.judge.check_state(self._world)
+                self.judge.check_state()
             await self._run_out()
-            self.judge.check_end(self._world)
+            self.judge.check_end()
             self._nursery.cancel_scope.cancel()
 
     # The steps.
@@ -159,7 +160,7 @@ class Stage(trio.abc.Instrument):
             name, *arguments = due[1]
             try:
                 getattr(self, name)(*arguments)
-                self.judge.check_state(self._world)
+                self.judge.check_state()
             except Exception as error:  # Trio would only log it.
                 self.judge.problems.append(f"crash: {error!r}")
 
@@ -172,7 +173,7 @@ class Stage(trio.abc.Instrument):
         while self.judge.live and seen != len(self.judge.events) and not self.judge.problems:
             seen = len(self.judge.events)
             await trio.sleep(_SILENCE)
-            self.judge.check_state(self._world)
+            self.judge.check_state()
         self.missed, self._armed = self._armed, []
         if not self.judge.live:
             for caller in self.callers:

@@ -12,6 +12,7 @@ from tercet.server.eventlog import FORMAT, VERSION, EventLogError
 _MAX_LINE = 1 << 16
 _KEPT = 20  # Flaws, and names of unknown events. The rest are only counted.
 _KINDS = frozenset(Kind)
+_NO_LOG = "not an event log, as `tercet serve --event-log` writes: no header or event so far"
 
 
 class _Other(msgspec.Struct):
@@ -49,7 +50,7 @@ class Reader:
             self.line += 1
             try:
                 event = _decode_event(text)
-            except msgspec.DecodeError as error:
+            except (msgspec.DecodeError, RecursionError) as error:
                 if self._read_other(text, error):
                     yield None
                 continue
@@ -61,9 +62,11 @@ class Reader:
             self.events += 1
             yield event
         if not self._has_header and not self.events:
+            if self.line:
+                raise self._refusal(_NO_LOG)
             raise EventLogError(f"{self._name} is empty: an event log has at least a header")
 
-    def _read_other(self, text: str, error: msgspec.DecodeError) -> bool:
+    def _read_other(self, text: str, error: Exception) -> bool:
         """Return whether the line stands for lost events."""
         if len(text) == _MAX_LINE and not text.endswith("\n"):
             raise self._refusal(f"not an event log: the line has over {_MAX_LINE} characters")
@@ -83,12 +86,10 @@ class Reader:
         elif other.event is not None and other.event not in _KINDS:
             known = other.event in self.unknown or len(self.unknown) < _KEPT
             self.unknown[other.event if known else "..."] += 1
-        elif self.line == 1 and not text.rstrip().endswith("}"):
-            raise self._refusal("not an event log, as `tercet serve --event-log` writes one")
         elif text.endswith("\n") or self.ended:  # A crash may leave half a line, and no more.
             self._flaw(f"not an event: {error}")
         if self.flaw_count >= _KEPT and not self._has_header and not self.events:
-            raise self._refusal("not an event log: no header or event so far")
+            raise self._refusal(_NO_LOG)
         return False
 
     def _read_header(self, header: _Other) -> None:

@@ -38,7 +38,7 @@ def summary(reader: Reader, measures: Measures, live: int) -> Iterator[str]:
         yield "cancel latency  no cancels"
     if measures.crossed_starts:
         yield f"crossed starts  {measures.crossed_starts:,}"
-    yield f"most held       {measures.peak_live:,} requests, {measures.peak_bytes:,} input bytes"
+    yield f"most held       {measures.peak_live:,} live, {measures.peak_bytes:,} input bytes"
     for name, count in reader.unknown.items():
         yield f"skipped         {count:,} of the unknown event {name[:80]!r}"
     if reader.lost:
