@@ -66,10 +66,12 @@ class Tensor:
     __slots__ = ("_array", "_name")
 
     def __init__(self, name: str, array: NDArray[Any]) -> None:
-        if not isinstance(array, np.ndarray | np.generic):
-            raise TypeError(f"tensor '{name}' needs a NumPy array, not {type(array).__name__}")
+        if type(array) is not np.ndarray:
+            if not isinstance(array, np.ndarray | np.generic):
+                raise TypeError(f"tensor '{name}' needs a NumPy array, not {type(array).__name__}")
+            array = np.asarray(array)
         self._name = name
-        self._array = np.asarray(array)
+        self._array = array
 
     def name(self) -> str:
         return self._name
@@ -172,8 +174,7 @@ class InferenceResponse:
         if self._error is not None:
             return Response.failure(self._error.message(), self._error.code(), final=final)
         arrays = {tensor._name: tensor._array for tensor in self._outputs}
-        names = [name for name in request.outputs if name in arrays]
-        outputs = [tensors.Tensor.from_numpy(name, arrays[name]) for name in names]
+        outputs = [tensors.Tensor.from_numpy(n, arrays[n]) for n in request.outputs if n in arrays]
         return Response(outputs, final, self._parameters)
 
 
@@ -205,7 +206,7 @@ class Logger:
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
-    return _tensor_named(inference_request.inputs(), name)
+    return _tensor_named(inference_request._inputs, name)
 
 
 def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
@@ -258,7 +259,7 @@ def __getattr__(name: str) -> object:
 
 def _tensor_named(candidates: list[Tensor], name: str) -> Tensor | None:
     for tensor in candidates:
-        if tensor.name() == name:
+        if tensor._name == name:
             return tensor
     return None
 
