@@ -1,0 +1,1 @@
+"""`tercet stress`: generated requests and awkward callers, against any KServe v2 server."""

@@ -1,0 +1,35 @@
+"""`tercet stress`."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from tercet.server.tools.stress.options import Options, parse
+
+
+def main(arguments: Sequence[str]) -> int:
+    options = parse(arguments)
+    try:
+        status = _run(options)
+    except* KeyboardInterrupt:
+        status = 130
+    except* BrokenPipeError:
+        # Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    return status
+
+
+def _run(options: Options) -> int:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its errors are reported anyway.
+    from tercet.server.tools.stress.client import StressError
+    from tercet.server.tools.stress.report import Screen, printable
+    from tercet.server.tools.stress.run import NO_VERDICT, stress
+
+    screen = Screen()
+    try:
+        return stress(options, screen)
+    except StressError as error:
+        screen.clear()
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return NO_VERDICT

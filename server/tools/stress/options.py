@@ -1,0 +1,149 @@
+"""The flags of `tercet stress`. This imports little, so that `--help` answers at once."""
+
+import argparse
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import SplitResult, urlsplit
+
+Range = tuple[float, float]
+
+_TIMEOUT = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    url: SplitResult
+    model: str
+    duration: float
+    seed: int
+    range: list[tuple[str | None, Range]]
+    sizes: tuple[int, int]
+    ragged: bool
+    callers: int
+    timeout: float
+    shrink_time: float
+    metrics_url: SplitResult | None
+    save_dir: Path
+    replay: Path | None
+
+    def aim(self) -> list[str]:
+        """The flags that say what is tested, and how it is judged."""
+        flags = [f"--url={self.url.geturl()}", f"--model={self.model}"]
+        if self.metrics_url:
+            flags.append(f"--metrics-url={self.metrics_url.geturl()}")
+        return flags + [f"--timeout={self.timeout:g}"] * (self.timeout != _TIMEOUT)
+
+    def draws(self, ranges: Mapping[str | None, Range]) -> list[str]:
+        """The flags that draw the same scenarios again."""
+        return [
+            f"--duration={self.duration:g}",
+            f"--seed={self.seed}",
+            f"--callers={self.callers}",
+            f"--sizes={self.sizes[0]}:{self.sizes[1]}",
+            *["--ragged"] * self.ragged,
+            *(f"--range={f'{n}=' if n else ''}{low}:{high}" for n, (low, high) in ranges.items()),
+        ]
+
+
+def parse(arguments: Sequence[str]) -> Options:
+    parser = argparse.ArgumentParser(
+        prog="tercet stress",
+        description="Send a KServe v2 server generated requests, from callers who wait, hang up, "
+        "set deadlines or read slowly. Exits with 0 if it passes, 1 on a fault, and 2 if there is "
+        "no verdict. It may crash a faulty server, so aim it at one that is meant for tests.",
+        epilog="example: tercet stress --url http://localhost:8000 --model add_sub --duration 10",
+        allow_abbrev=False,
+    )
+
+    def flag(
+        name: str, kind: Callable[[str], object], metavar: str, text: str, default: object
+    ) -> None:
+        text += "" if default is None else " (default: %(default)s)"
+        parser.add_argument(name, type=kind, metavar=metavar, help=text, default=default)
+
+    add, seconds = parser.add_argument, _within(float, 0.1, 1e7)
+    add("--url", type=_url, required=True, help="http://, https://, grpc:// or grpcs://HOST:PORT")
+    add("--model", type=_name, required=True, metavar="NAME", help="the model to call")
+    flag("--duration", seconds, "SECONDS", "how long to look for a fault", 30)
+    flag("--seed", _within(int, 0, 2**64), "N", "draw the same scenarios again", None)
+    add(
+        "--range",
+        type=_range,
+        action="append",
+        default=[],
+        metavar="[INPUT=]LOW:HIGH",
+        help="the numbers for one input, or all; may be repeated; a negative one needs the "
+        "form --range=-5:5 (default: as wide as is cheap to answer, up to -1024:1024)",
+    )
+    flag("--sizes", _sizes, "LOW:HIGH", "the size of each free dimension", "1:8")
+    add("--ragged", action="store_true", help="let inputs differ in their free dimensions")
+    flag("--callers", _within(int, 1, 256), "N", "the most callers at once", 4)
+    flag("--timeout", seconds, "SECONDS", "silence for this long is a hang", _TIMEOUT)
+    flag("--shrink-time", _within(float, 0, 1e7), "SECONDS", "extra time to shrink a fault", 20)
+    text = "Tercet's metrics port (default: the HTTP port plus 2, or the gRPC port plus 1)"
+    flag("--metrics-url", _url, "URL", text, None)
+    flag("--save-dir", Path, "DIR", "where to save a scenario that shows a fault", ".")
+    flag("--replay", Path, "FILE", "play a saved scenario once, and draw nothing", None)
+    given = parser.parse_args(arguments)
+    if given.metrics_url and not given.metrics_url.scheme.startswith("http"):
+        parser.error("argument --metrics-url: metrics are served over http://")
+    if given.seed is None:
+        given.seed = secrets.randbelow(10**9)
+    return Options(**vars(given))
+
+
+def _url(text: str) -> SplitResult:
+    try:
+        url = urlsplit(text if "://" in text else f"http://{text}")
+        has_port = url.port is not None
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
+    if url.scheme not in ("http", "https", "grpc", "grpcs") or not url.hostname:
+        problem = "expected http://, https://, grpc:// or grpcs://, and then HOST:PORT"
+    elif url.query or url.fragment or "@" in url.netloc:
+        problem = "a query, a fragment or a user name is not supported"
+    elif not (text.isascii() and text.isprintable()) or " " in text:
+        problem = "only ASCII without spaces is allowed"
+    elif url.scheme.startswith("grpc") and (not has_port or url.path.strip("/")):
+        problem = "gRPC needs a port, and takes no path"
+    else:
+        return url
+    raise argparse.ArgumentTypeError(f"{text!r}: {problem}")
+
+
+def _name(text: str) -> str:
+    if not text or not text.isprintable():
+        raise argparse.ArgumentTypeError(f"expected a model's name, got {text!r}")
+    return text
+
+
+def _within(kind: type[int] | type[float], least: float, most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if least <= (value := kind(text)) <= most:
+            return value
+        raise argparse.ArgumentTypeError(f"{text} is not from {least} to {most:g}")
+
+    return number
+
+
+def _range(text: str) -> tuple[str | None, Range]:
+    name, _, bounds = text.rpartition("=")
+    try:
+        # A large integer would lose digits as a float.
+        low, high = (int(n) if n.lstrip("-").isdecimal() else float(n) for n in bounds.split(":"))
+        if low <= high:
+            return name or None, (low, high)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(
+        f"expected two numbers, the lower first, as in 0:9; got {text!r}"
+    )
+
+
+def _sizes(text: str) -> tuple[int, int]:
+    name, (low, high) = _range(text)
+    if name or not (isinstance(low, int) and isinstance(high, int) and low >= 0 and high <= 2**24):
+        raise argparse.ArgumentTypeError(f"expected whole numbers from 0 to {2**24}; got {text!r}")
+    return low, high

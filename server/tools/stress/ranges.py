@@ -1,0 +1,67 @@
+"""Choose ranges for the inputs that were given none.
+
+Metadata does not say what a number means, and it may be seconds to sleep or chunks to send. So the
+range starts at -1 to 1, and doubles for as long as the largest values are answered cheaply.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import trio
+
+from tercet.server.tools.stress.client import StressError
+from tercet.server.tools.stress.judge import Outcome
+from tercet.server.tools.stress.scenario import Space
+from tercet.server.tools.stress.search import Finding
+from tercet.server.tools.stress.trial import Trials
+from tercet.server.tools.testing.interface import Interface
+from tercet.server.tools.testing.strategies import Range, fit
+
+Given = Mapping[str | None, Range]  # None stands for every other input.
+
+WIDEST = 1024
+_CHEAP_SECONDS = 0.5
+_CHEAP_ELEMENTS = 1 << 20
+
+
+def ranges_for(interface: Interface, given: Given, limit: int) -> dict[str, Range]:
+    """Raises `StressError`."""
+    numeric = {s.name: s for s in interface.inputs if s.datatype not in ("BOOL", "BYTES")}
+    for name in given:
+        if name is not None and name not in numeric:
+            message = f"the model has no numeric input {name!r}; it has {list(numeric)}"
+            raise StressError(f"--range: {message}")
+    try:
+        return {
+            name: fit(spec, given.get(name) or given.get(None) or (-limit, limit))
+            for name, spec in numeric.items()
+        }
+    except ValueError as error:
+        raise StressError(f"--range: {error}") from None
+
+
+async def widen(
+    trials: Trials, space: Space, given: Given, seconds: float, usual: float
+) -> tuple[int, Finding | None]:
+    """The limit for numbers, and any fault that was met on the way.
+
+    It takes about `seconds` at most. `usual` is how long the plainest request took.
+    """
+    cheap = min(_CHEAP_SECONDS + usual, trials.timeout / 4)
+    end, limit, first = trio.current_time() + seconds, 1, None
+    for trying in (2**power for power in range(WIDEST.bit_length())):
+        if trio.current_time() > end:
+            break
+        wider = replace(space, ranges=ranges_for(space.interface, given, trying))
+        scenario = (wider.plain(trying),)
+        elements, verified = trials.elements, trials.outcomes[Outcome.VERIFIED]
+        with trio.move_on_after(cheap) as slow:
+            if fault := await trials.call(scenario):
+                return trying, Finding(scenario, fault, "it may not be the smallest")
+        elements = trials.elements - elements
+        first = elements if first is None else first
+        is_large = elements > max(first, _CHEAP_ELEMENTS)
+        if slow.cancelled_caught or is_large or trials.outcomes[Outcome.VERIFIED] == verified:
+            break
+        limit = trying
+    return limit, None

@@ -1,0 +1,68 @@
+"""What the person is told. All that came from the server is shown as text, never as escapes."""
+
+import sys
+import time
+from collections import Counter
+
+from tercet.server.tools.stress.judge import Outcome
+from tercet.server.tools.stress.saved import request_json
+from tercet.server.tools.stress.scenario import SLOW_READS, Manner
+from tercet.server.tools.stress.search import Finding
+
+_LONGEST = 2000
+_MANNERS = {
+    Manner.WAIT: "waits for the answer",
+    Manner.HANG_UP: "hangs up after {ms} ms",
+    Manner.DEADLINE: "has a deadline of {ms} ms",
+    Manner.READ_SLOWLY: f"pauses {{ms}} ms before each of its first {SLOW_READS} reads",
+    Manner.CUT_OFF: "hangs up while sending",
+}
+
+
+def printable(text: str) -> str:
+    if len(text) > _LONGEST:
+        text = f"{text[: _LONGEST // 2]} ... {text[-_LONGEST // 2 :]}"
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def counts(outcomes: Counter[Outcome]) -> str:
+    parts = [f"{outcomes[o]} {o}" for o in Outcome if outcomes[o] or o is Outcome.VERIFIED]
+    return f"{outcomes.total()} requests: {', '.join(parts)}"
+
+
+def describe(finding: Finding) -> list[str]:
+    first, *rest = str(finding.fault).strip().split("\n", 40)
+    lines = [f"FAULT: {first}", *(f"  {line}" for line in rest)]
+    if finding.scenario:
+        lines.append(f"scenario ({finding.remark}):")
+    for number, caller in enumerate(finding.scenario, 1):
+        lines.append(f"  caller {number} {_MANNERS[caller.manner].format(ms=caller.ms)}")
+        lines.append(f"    {request_json(caller)}")
+    return lines
+
+
+class Screen:
+    """Results go to standard output. Progress goes to standard error, in place on a terminal."""
+
+    def __init__(self) -> None:
+        self.start = self._shown = time.monotonic()
+        self._in_place = sys.stderr.isatty()
+
+    def say(self, *lines: str) -> None:
+        self.clear()
+        print(*map(printable, lines), sep="\n", flush=True)
+
+    def progress(self, text: str) -> None:
+        now = time.monotonic()
+        # A log gets a line a second at first, and fewer as the run goes on.
+        if now - self._shown >= (0.1 if self._in_place else max(1, (now - self.start) / 10)):
+            self._shown = now
+            line = f"{now - self.start:4.0f} s  {text}"
+            if self._in_place:  # With wrapping off, a narrow terminal keeps it on one line.
+                print(f"\r\x1b[?7l{line}\x1b[K\x1b[?7h", end="", file=sys.stderr, flush=True)
+            else:
+                print(line, file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if self._in_place:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,172 @@
+"""One run, from the first question to the verdict."""
+
+import shlex
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import replace
+
+import trio
+from hypothesis.configuration import set_hypothesis_home_dir
+
+from tercet.server.tools.stress import saved
+from tercet.server.tools.stress.client import Client, StressError
+from tercet.server.tools.stress.judge import Outcome
+from tercet.server.tools.stress.leftovers import Leftovers, Unseen, conventional_url
+from tercet.server.tools.stress.options import Options
+from tercet.server.tools.stress.ranges import WIDEST, ranges_for, widen
+from tercet.server.tools.stress.report import Screen, counts, describe
+from tercet.server.tools.stress.scenario import Scenario, Space
+from tercet.server.tools.stress.search import Finding, Search
+from tercet.server.tools.stress.target import discover, make_client
+from tercet.server.tools.stress.trial import Trials
+
+PASSED, FAULT, NO_VERDICT, INTERRUPTED = 0, 1, 2, 130
+
+
+def stress(options: Options, screen: Screen) -> int:
+    """The exit status. Raises `StressError`."""
+    replay = saved.load(options.replay) if options.replay else None
+    with closing(make_client(options.url)) as client, tempfile.TemporaryDirectory() as home:
+        set_hypothesis_home_dir(home)  # Or it leaves a folder where the command was run.
+        return _Run(options, screen, client).run(replay)
+
+
+class _Run:
+    def __init__(self, options: Options, screen: Screen, client: Client) -> None:
+        self._options = options
+        self._screen = screen
+        self._client = client
+        self._given = dict(options.range)
+        target = trio.run(discover, client, options.url, options.model)
+        ranges = ranges_for(target.interface, self._given, 1)
+        self._space = Space(
+            target.interface, ranges, options.sizes, options.ragged, options.callers
+        )
+        self._trials = Trials(client, target, options.timeout, self._space.plain(0))
+        self._trials.on_progress = self._show_progress
+        self._end = time.monotonic() + options.duration
+        self._search = Search(self._trials, self._end, options.shrink_time)
+        self._early: Finding | None = None  # Found outside the search.
+        self._usual = 0.0
+
+    def run(self, replay: Scenario | None) -> int:
+        options, target = self._options, self._trials.target
+        kind = "decoupled model" if target.decoupled else "model"
+        plan = f"replaying {options.replay}" if replay else f"seed {options.seed}"
+        server = f"{target.server} {target.version}".strip()
+        self._screen.say(f"{server} at {options.url.geturl()}, {kind} {target.model!r}, {plan}")
+        interrupted = False
+        try:
+            self._explore(replay)
+        except* KeyboardInterrupt:
+            interrupted = True
+        if finding := self._search.finding or self._early:
+            self._report(finding)
+            return FAULT
+        if interrupted:
+            self._screen.say(f"interrupted after {counts(self._trials.outcomes)}")
+            return INTERRUPTED
+        return self._conclude()
+
+    def _explore(self, replay: Scenario | None) -> None:
+        trials = self._trials
+        self._early = trio.run(self._open)
+        if self._early:
+            return
+        if replay:
+            trials.outcomes.clear()
+            if fault := trio.run(trials.play, replay):
+                self._early = Finding(replay, fault, "as saved")
+        else:
+            self._choose_ranges()
+            # After a fault, a search makes sense only if the server is still well.
+            if not self._early or trio.run(trials.is_well):
+                self._search.run(self._space, self._options.seed)
+        if not (self._early or self._search.finding) and (fault := trio.run(trials.finish)):
+            self._early = Finding((), fault)
+
+    async def _open(self) -> Finding | None:
+        """Send the plainest request, and see that the metrics port counts it."""
+        trials, options = self._trials, self._options
+        url = options.metrics_url or conventional_url(options.url, self._client.metrics_offset)
+        leftovers = Leftovers(url) if url and trials.target.is_tercet else None
+        before = None
+        try:
+            before = await leftovers.answered() if leftovers else None
+        except Unseen as error:
+            self._cannot_see(error)
+        start = trio.current_time()
+        if fault := await trials.call((trials.canary,)):
+            return Finding((trials.canary,), fault, "the plainest request")
+        self._usual = trio.current_time() - start
+        if leftovers is None:
+            is_tercet = trials.target.is_tercet
+            trials.unseen = "give --metrics-url" if is_tercet else "the server is not Tercet"
+        elif before is not None:
+            try:
+                if await leftovers.answered() == before:
+                    raise Unseen(f"{leftovers.url} did not count our request, so is another's")
+                trials.leftovers = leftovers
+            except Unseen as error:
+                self._cannot_see(error)
+        return None
+
+    def _cannot_see(self, error: Unseen) -> None:
+        if self._options.metrics_url:
+            raise StressError(f"--metrics-url: {error}")
+        self._trials.unseen = f"{error}; give --metrics-url"
+
+    def _choose_ranges(self) -> None:
+        given, space = self._given, self._space
+        if None in given or set(space.ranges) <= set(given):
+            return
+        seconds = self._options.duration / 2
+        limit, self._early = trio.run(widen, self._trials, space, given, seconds, self._usual)
+        given[None] = (-limit, limit)
+        self._space = replace(space, ranges=ranges_for(space.interface, given, limit))
+        narrow = limit < WIDEST and not self._early
+        why = ", since larger ones were not answered, or not cheaply" if narrow else ""
+        self._screen.say(f"numbers from {-limit} to {limit}{why} (--range)")
+
+    def _show_progress(self) -> None:
+        if finding := self._search.finding:
+            self._screen.progress(f"found a fault ({finding.fault.kind}); shrinking it")
+        else:
+            self._screen.progress(counts(self._trials.outcomes))
+
+    def _conclude(self) -> int:
+        trials, say = self._trials, self._screen.say
+        say(counts(trials.outcomes))
+        if trials.last_rejection:
+            say(f"the last refusal: {trials.last_rejection}")
+        if trials.leftovers:
+            say(f"nothing was left alive, according to {trials.leftovers.url}")
+        else:
+            say(f"NOT CHECKED whether anything was left alive: {trials.unseen}")
+        if not trials.outcomes[Outcome.VERIFIED]:
+            say("NO VERDICT: there was no response to verify; see --range and --sizes")
+            return NO_VERDICT
+        say(f"PASSED: no fault in {time.monotonic() - self._screen.start:.1f} s")
+        return PASSED
+
+    def _report(self, finding: Finding) -> None:
+        options, say = self._options, self._screen.say
+        say(*describe(finding))
+        if options.replay:
+            return
+        command = ["tercet", "stress", *options.aim()]
+        say(f"seed {options.seed}: {shlex.join(command + options.draws(self._given))}")
+        if finding.scenario:
+            try:
+                path = saved.save(
+                    options.save_dir,
+                    finding.scenario,
+                    options.model,
+                    options.seed,
+                    str(finding.fault),
+                )
+            except OSError as error:
+                say(f"cannot save the scenario in {options.save_dir}: {error.strerror}")
+            else:
+                say(f"replay: {shlex.join([*command, f'--replay={path}'])}")

@@ -1,0 +1,94 @@
+"""A scenario as a file, for `--replay`. Its tensors are in KServe's JSON."""
+
+import math
+from itertools import count
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from tercet.scheduler.tensors import DATATYPES, Tensor
+from tercet.server.http import json_values
+from tercet.server.tools.stress.client import StressError
+from tercet.server.tools.stress.http import tensor_json
+from tercet.server.tools.stress.scenario import Caller, Manner, Scenario
+
+FORMAT = 1
+MAX_CALLERS = 256
+_MAX_FILE = 256 << 20
+
+
+class _Input(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    datatype: str
+    shape: tuple[Annotated[int, msgspec.Meta(ge=0, lt=2**63)], ...]
+    data: list[Any]
+
+
+class _Caller(msgspec.Struct, forbid_unknown_fields=True):
+    inputs: list[_Input]
+    outputs: tuple[str, ...] = ()
+    manner: Manner = Manner.WAIT
+    ms: Annotated[int, msgspec.Meta(ge=0, le=3_600_000)] = 0
+    binary: bool = False
+
+
+class _File(msgspec.Struct):
+    callers: Annotated[list[_Caller], msgspec.Meta(min_length=1, max_length=MAX_CALLERS)]
+
+
+def request_json(caller: Caller) -> str:
+    """A body that `/infer` takes."""
+    body: dict[str, Any] = {"inputs": list(map(tensor_json, caller.inputs))}
+    if caller.outputs:
+        body["outputs"] = [{"name": name} for name in caller.outputs]
+    return msgspec.json.encode(body).decode()
+
+
+def save(folder: Path, scenario: Scenario, model: str, seed: int, fault: str) -> Path:
+    """Writes a new file, and never over an old one. Raises `OSError`."""
+    callers = [
+        {
+            "manner": caller.manner,
+            "ms": caller.ms,
+            "binary": caller.binary,
+            "outputs": caller.outputs,
+            "inputs": list(map(tensor_json, caller.inputs)),
+        }
+        for caller in scenario
+    ]
+    content = {"format": FORMAT, "model": model, "seed": seed, "fault": fault, "callers": callers}
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = (folder / f"stress-{seed}{f'-{n}' if n > 1 else ''}.json" for n in count(1))
+    path = next(path for path in paths if not path.exists())
+    with path.open("xb") as file:
+        file.write(msgspec.json.encode(content) + b"\n")
+    return path
+
+
+def load(path: Path) -> Scenario:
+    """Raises `StressError`."""
+    try:
+        with path.open("rb") as file:
+            if len(text := file.read(_MAX_FILE + 1)) > _MAX_FILE:
+                raise ValueError(f"larger than {_MAX_FILE >> 20} MiB")
+        content = json_values.parse_object(text)
+        if (version := content.get("format")) != FORMAT:
+            raise ValueError(f"its format is {version!r}, and this release reads format {FORMAT}")
+        return tuple(
+            Caller(tuple(map(_tensor, c.inputs)), c.outputs, c.manner, c.ms, c.binary)
+            for c in msgspec.convert(content, _File).callers
+        )
+    except OSError as error:
+        raise StressError(f"{path}: {error.strerror}") from None
+    except ValueError as error:
+        raise StressError(f"{path}: {error}") from None
+
+
+def _tensor(given: _Input) -> Tensor:
+    values = json_values.flatten(given.data)
+    if given.datatype not in DATATYPES:
+        raise ValueError(f"input {given.name!r} has the unknown data type {given.datatype!r}")
+    if len(values) != math.prod(given.shape):
+        raise ValueError(f"input {given.name!r}: {len(values)} elements do not fill its shape")
+    return Tensor(given.name, given.datatype, given.shape, json_values.pack(values, given.datatype))

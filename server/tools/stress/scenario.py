@@ -1,0 +1,82 @@
+"""A scenario is a few callers who ask at the same time. It is what is drawn, shrunk and saved."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+from hypothesis import strategies as st
+
+from tercet.scheduler.tensors import Tensor, dtype_of
+from tercet.server.tools.testing.interface import Interface
+from tercet.server.tools.testing.strategies import Range, Values, fit, inputs_of
+
+
+class Manner(StrEnum):
+    WAIT = "wait"
+    HANG_UP = "hang_up"  # After `ms`.
+    DEADLINE = "deadline"  # Of `ms`.
+    READ_SLOWLY = "read_slowly"  # Pauses for `ms` before each of its first few reads.
+    CUT_OFF = "cut_off"  # Hangs up halfway through sending.
+
+
+LEAVING = (Manner.HANG_UP, Manner.DEADLINE, Manner.CUT_OFF)
+SLOW_READS = 3
+# Most callers wait, since only an answer can be checked.
+_MANNERS = (Manner.WAIT, Manner.WAIT, *Manner)
+_MILLISECONDS = (1, 2, 5, 10, 20, 50, 100)
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[str, ...] = ()  # None named asks for all.
+    manner: Manner = Manner.WAIT
+    ms: int = 0
+    binary: bool = False  # Over HTTP, where the server has that extension.
+
+
+Scenario = tuple[Caller, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Space:
+    """Which requests may be drawn."""
+
+    interface: Interface
+    ranges: dict[str, Range]  # For every numeric input.
+    sizes: tuple[int, int]
+    ragged: bool
+    callers: int
+
+    def scenarios(self) -> st.SearchStrategy[Scenario]:
+        values: Values = self.ranges
+        arrays = inputs_of(self.interface, values, self.sizes, ragged=self.ragged)
+        names = [spec.name for spec in self.interface.outputs]
+        outputs = st.lists(st.sampled_from(names), unique=True) if names else st.just([])
+
+        @st.composite
+        def callers(draw: st.DrawFn) -> Caller:
+            inputs = tuple(Tensor.from_numpy(*item) for item in draw(arrays).items())
+            wanted, binary = tuple(draw(outputs)), draw(st.booleans())
+            manner = draw(st.sampled_from(_MANNERS))
+            timed = manner not in (Manner.WAIT, Manner.CUT_OFF)
+            ms = draw(st.sampled_from(_MILLISECONDS)) if timed else 0
+            return Caller(inputs, wanted, manner, ms, binary)
+
+        return st.lists(callers(), min_size=1, max_size=self.callers).map(tuple)
+
+    def plain(self, near: float) -> Caller:
+        """A caller who waits, with the smallest shapes, and each number as `near` as it may be."""
+        inputs = []
+        required = [spec for spec in self.interface.inputs if not spec.optional]
+        for spec in self.interface.inputs if near else required or self.interface.inputs[:1]:
+            shape = [self.sizes[0] if dim == -1 else dim for dim in spec.published_shape]
+            if self.interface.max_batch_size and spec.published_shape[:1] == (-1,):
+                shape[0] = 1
+            value: object = b"" if spec.datatype == "BYTES" else False
+            if spec.name in self.ranges:
+                low, high = fit(spec, self.ranges[spec.name])
+                value = min(max(near, low), high)
+            array = np.full(shape, value, dtype_of(spec.datatype))
+            inputs.append(Tensor.from_numpy(spec.name, array))
+        return Caller(tuple(inputs))

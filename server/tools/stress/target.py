@@ -1,0 +1,75 @@
+"""Find out what is being tested, or say at once why that cannot be done."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+from urllib.parse import SplitResult
+
+import msgspec
+import trio
+
+from tercet.server.tools.stress.client import (
+    Broken,
+    Client,
+    Malformed,
+    Refused,
+    StressError,
+    Target,
+)
+from tercet.server.tools.stress.http import HttpClient
+from tercet.server.tools.testing.interface import read_interface
+
+PATIENCE = 5  # Seconds for an answer that runs no model.
+
+
+class _Server(msgspec.Struct):
+    name: str
+    version: str | None = None
+    extensions: tuple[str, ...] = ()
+
+
+class _Transactions(msgspec.Struct):
+    decoupled: bool = False
+
+
+class _Config(msgspec.Struct):
+    model_transaction_policy: _Transactions | None = None
+    sequence_batching: dict[str, Any] | None = None
+
+
+def make_client(url: SplitResult) -> Client:
+    if url.scheme.startswith("http"):
+        return HttpClient(url)
+    from tercet.server.tools.stress.grpc import GrpcClient  # It is slow to import.
+
+    return GrpcClient(url)
+
+
+async def discover(client: Client, url: SplitResult, model: str) -> Target:
+    """Raises `StressError`."""
+    is_http = isinstance(client, HttpClient)
+    other = "a gRPC port needs grpc://" if is_http else "an HTTP port needs http://"
+    failing, hint = f"no KServe v2 server answers at {url.geturl()}", f" ({other})"
+    try:
+        with trio.fail_after(PATIENCE):
+            server = msgspec.convert(await client.server_metadata(), _Server)
+            failing, hint = f"cannot read the metadata of model {model!r}", ""
+            metadata, config = await client.model_metadata(model), {}
+            if "model_configuration" in server.extensions:
+                with suppress(Refused):  # It may be closed to us, and the metadata will do.
+                    config = await client.model_config(model)
+        interface, traits = read_interface(config | metadata), msgspec.convert(config, _Config)
+    except trio.TooSlowError:
+        raise StressError(f"{failing}: no answer in {PATIENCE} s{hint}") from None
+    except (Broken, Malformed, Refused, ValueError) as error:
+        hint = "" if "refused" in str(error) else hint
+        raise StressError(f"{failing}: {error}{hint}") from None
+    decoupled = (traits.model_transaction_policy or _Transactions()).decoupled
+    sequences = traits.sequence_batching is not None
+    target = Target(
+        server.name, server.version or "", server.extensions, model, interface, decoupled, sequences
+    )
+    if decoupled and is_http and not target.is_tercet:
+        # The body of `/generate_stream` has no shapes, so it cannot tell a batch from a long row.
+        interface = replace(interface, max_batch_size=min(1, interface.max_batch_size))
+    return replace(target, interface=interface)

@@ -1,0 +1,1 @@
+"""What `tercet.testing` is made of. `tercet stress` draws from the same strategies."""

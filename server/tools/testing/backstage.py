@@ -1,0 +1,144 @@
+"""The engine and its models, in a thread with a Trio run of its own.
+
+pytest-trio starts a new run for each test and for each Hypothesis example, and nothing in a run can
+outlive it. So models that are to be loaded once cannot live there.
+"""
+
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import trio
+
+from tercet.model_repo.problems import LoadError
+from tercet.model_repo.repository import open_repository
+from tercet.scheduler.engine import Engine, open_engine
+from tercet.scheduler.events import Event
+from tercet.scheduler.statistics import LiveRequest
+from tercet.server.tools.trace.invariants import Checker
+
+_FINALIZE = 10  # Seconds in which models may finalize, before they are killed.
+_POLL = 0.002
+_SHOWN = 10
+
+
+class Backstage:
+    """Only its own thread may use it, but for `token`."""
+
+    token: trio.lowlevel.TrioToken
+    engine: Engine
+
+    def __init__(self, roots: Sequence[Path]) -> None:
+        self.problems: list[str] = []
+        self._roots = roots
+        self._checker = Checker()
+        self._loaded = trio.Event()
+        self._whole = trio.CancelScope()
+        self._this_load = trio.CancelScope()
+        self._serving = trio.CancelScope()
+
+    async def run(self, ready: Future[None]) -> None:
+        with self._whole:
+            while not self._serving.cancel_called:
+                self._checker, self._this_load = Checker(), trio.CancelScope()
+                with self._this_load:
+                    await self._serve(ready)
+            if not self._this_load.cancel_called:
+                self.problems += map(str, self._checker.finish())
+
+    def stop(self) -> None:
+        self._serving.cancel()
+        self._whole.relative_deadline = _FINALIZE if self._loaded.is_set() else 0
+
+    async def loaded(self) -> Engine:
+        await self._loaded.wait()
+        return self.engine
+
+    async def check(self, patience: float) -> list[str]:
+        """What has gone wrong since the last check."""
+        engine = await self.loaded()
+        with trio.move_on_after(patience):
+            while engine.statistics().live:  # noqa: ASYNC110 - It is read through snapshots.
+                await trio.sleep(_POLL)
+        if stuck := engine.live_requests(_SHOWN):
+            self.problems += [f"still alive after {patience:g} s: {_describe(r)}" for r in stuck]
+            # Stuck work would fail every later example too, and so mislead the shrinker.
+            if engine is self.engine and self._loaded.is_set():
+                self._loaded = trio.Event()
+                engine.shut_down()
+                self._this_load.cancel()
+            await self.loaded()
+        problems, self.problems = self.problems, []
+        return problems
+
+    async def _serve(self, ready: Future[None]) -> None:
+        async with open_engine(record=self._record) as engine, open_repository(engine) as models:
+            await models.load(self._roots)
+            if failed := [state for state in models.states if state.problem]:
+                raise LoadFailure("\n".join(f"model '{s.name}': {s.problem}" for s in failed))
+            if not models.states:
+                raise LoadFailure(f"no models in {', '.join(map(str, self._roots))}")
+            self.engine = engine
+            self._loaded.set()
+            if not ready.done():
+                ready.set_result(None)
+            stopping = self._serving = trio.CancelScope()
+            with stopping:
+                await trio.sleep_forever()
+
+    def _record(self, event: Event) -> None:
+        self.problems += map(str, self._checker.feed(event))
+
+
+class LoadFailure(Exception):
+    pass
+
+
+def _describe(request: LiveRequest) -> str:
+    cause = f", answered as {request.cause}" if request.cause else ""
+    steps = "".join(f"; its step {_describe(step)}" for step in request.steps)
+    return f"request {request.request} to '{request.model}' ({request.state}{cause}){steps}"
+
+
+@contextmanager
+def open_backstage(roots: Sequence[Path]) -> Iterator[Backstage]:
+    """Blocks until the models are loaded. Raises `RuntimeError` if any is not."""
+    backstage, running = Backstage(roots), threading.Event()
+    ready, ended = Future[None](), Future[None]()
+
+    async def main() -> None:
+        backstage.token = trio.lowlevel.current_trio_token()
+        running.set()
+        await backstage.run(ready)
+
+    def run() -> None:
+        try:
+            trio.run(main)
+        except BaseException as error:
+            (ended if ready.done() else ready).set_exception(_plain(error))
+        finally:
+            running.set()
+
+    thread = threading.Thread(target=run, name="tercet.testing", daemon=True)
+    thread.start()
+    running.wait()
+    try:
+        ready.result()
+        yield backstage
+    finally:
+        with suppress(trio.RunFinishedError):
+            backstage.token.run_sync_soon(backstage.stop)
+        thread.join()
+        if ended.done():
+            ended.result()
+
+
+def _plain(error: BaseException) -> BaseException:
+    leaf = error
+    while isinstance(leaf, BaseExceptionGroup) and len(leaf.exceptions) == 1:
+        leaf = leaf.exceptions[0]
+    if isinstance(leaf, LoadError | LoadFailure):
+        return RuntimeError(f"cannot load the repository: {leaf}")
+    return error
