@@ -102,9 +102,13 @@ def _graphs(draw, models):
     return steps, draw(st.sampled_from([0, 1, 2]))
 
 
+def chain(pair):
+    """One model into another, under a limit of 1."""
+    return [(pair[0], ("x",), "t"), (pair[1], ("t",), "y")], 1
+
+
 def _chains(models):
-    pairs = st.tuples(st.sampled_from(models), st.sampled_from(models))
-    return pairs.map(lambda pair: ([(pair[0], ("x",), "t"), (pair[1], ("t",), "y")], 1))
+    return st.tuples(st.sampled_from(models), st.sampled_from(models)).map(chain)
 
 
 def _repositories(others, graphs):

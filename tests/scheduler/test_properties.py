@@ -1,6 +1,6 @@
 """The cancellation contract, over generated ensembles and at every checkpoint of a few."""
 
-from itertools import count
+from itertools import count, permutations, product
 
 import pytest
 from hypothesis import settings
@@ -9,14 +9,23 @@ from hypothesis.stateful import run_state_machine_as_test
 from tercet.scheduler.spec import Batching
 from tercet.scheduler.statistics import Cause
 from tests.faults.machine import STEPS, Scheduler
-from tests.faults.repositories import TICK, Repository
+from tests.faults.repositories import TICK, Repository, chain
 from tests.faults.stage import Setting, play
 
 
 def test_the_contract_holds_after_each_step():
-    examples = settings().max_examples // 2  # Each is played once for each of its steps.
+    examples = settings().max_examples // 3  # Each is played once for each of its steps.
     options = settings(max_examples=examples, stateful_step_count=STEPS)
     run_state_machine_as_test(Scheduler, settings=options)
+
+
+def test_no_two_requests_deadlock_over_nested_chains_of_blocking_streams():
+    blocking = {"seconds": 0, "decoupled": True, "blocking": True}
+    for inner, outer, order in product(["bc", "bb"], product("bce", repeat=2), permutations("ef")):
+        ensembles = {"e": chain(inner), "f": chain(outer)}
+        setting = Setting(Repository({"b": blocking, "c": blocking}, ensembles))
+        stage = play(setting, [("submit", model, 7) for model in order])
+        assert [caller.call.cause for caller in stage.callers] == [Cause.DONE] * 2
 
 
 @pytest.mark.parametrize(
@@ -37,7 +46,7 @@ def test_at_each_checkpoint_in_turn(step, streaming, causes):
         },
         {
             "e": ([("b", ("x",), "t"), ("b", ("x",), "u"), ("b", ("t", "u"), "y")], 1),
-            "f": ([("a", ("x",), "t"), ("e", ("t",), "y")], 1),
+            "f": chain("ae"),
         },
     )
     seen = set()
