@@ -67,7 +67,7 @@ class Exchange:
                 await self.before_read()
                 with _translated():
                     data = await self._stream.receive_some(_READ)
-                self._http.receive_data(data)
+                self._http.receive_data(bytes(data))
         except h11.RemoteProtocolError as error:
             if data == b"":
                 raise Broken("the server closed the connection before it had answered") from None

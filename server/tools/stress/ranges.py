@@ -55,13 +55,15 @@ async def widen(
         wider = replace(space, ranges=ranges_for(space.interface, given, trying))
         scenario = (wider.plain(trying),)
         elements, verified = trials.elements, trials.outcomes[Outcome.VERIFIED]
-        with trio.move_on_after(cheap) as slow:
-            if fault := await trials.call(scenario):
-                return trying, Finding(scenario, fault, "it may not be the smallest")
+        # Half of this was cheap, so it can be waited for, and silence is a hang.
+        in_time = trio.current_time() + cheap
+        if fault := await trials.call(scenario, in_time):
+            return trying, Finding(scenario, fault, "it may not be the smallest")
+        is_slow = trio.current_time() > in_time
         elements = trials.elements - elements
         first = elements if first is None else first
         is_large = elements > max(first, _CHEAP_ELEMENTS)
-        if slow.cancelled_caught or is_large or trials.outcomes[Outcome.VERIFIED] == verified:
+        if is_slow or is_large or trials.outcomes[Outcome.VERIFIED] == verified:
             break
         limit = trying
     return limit, None

@@ -1,6 +1,7 @@
 """One run, from the first question to the verdict."""
 
 import shlex
+import signal
 import tempfile
 import time
 from contextlib import closing
@@ -45,10 +46,10 @@ class _Run:
         )
         self._trials = Trials(client, target, options.timeout, self._space.plain(0))
         self._trials.on_progress = self._show_progress
-        self._end = time.monotonic() + options.duration
-        self._search = Search(self._trials, self._end, options.shrink_time)
+        self._search = Search(self._trials, options.duration, options.shrink_time)
         self._early: Finding | None = None  # Found outside the search.
         self._usual = 0.0
+        self._interrupted = False
 
     def run(self, replay: Scenario | None) -> int:
         options, target = self._options, self._trials.target
@@ -56,15 +57,19 @@ class _Run:
         plan = f"replaying {options.replay}" if replay else f"seed {options.seed}"
         server = f"{target.server} {target.version}".strip()
         self._screen.say(f"{server} at {options.url.geturl()}, {kind} {target.model!r}, {plan}")
-        interrupted = False
+        # Raised just anywhere, KeyboardInterrupt could be lost in one of Hypothesis's callbacks,
+        # or leave one of gRPC's locks held. So it is raised when progress is next shown.
+        previous = signal.signal(signal.SIGINT, self._on_interrupt)
         try:
             self._explore(replay)
         except* KeyboardInterrupt:
-            interrupted = True
+            self._interrupted = True
+        finally:
+            signal.signal(signal.SIGINT, previous)
         if finding := self._search.finding or self._early:
             self._report(finding)
             return FAULT
-        if interrupted:
+        if self._interrupted:
             self._screen.say(f"interrupted after {counts(self._trials.outcomes)}")
             return INTERRUPTED
         return self._conclude()
@@ -129,7 +134,13 @@ class _Run:
         why = ", since larger ones were not answered, or not cheaply" if narrow else ""
         self._screen.say(f"numbers from {-limit} to {limit}{why} (--range)")
 
+    def _on_interrupt(self, *_: object) -> None:
+        self._interrupted = True
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second one ends the process.
+
     def _show_progress(self) -> None:
+        if self._interrupted:
+            raise KeyboardInterrupt
         if finding := self._search.finding:
             self._screen.progress(f"found a fault ({finding.fault.kind}); shrinking it")
         else:

@@ -1,5 +1,6 @@
 """A scenario as a file, for `--replay`. Its tensors are in KServe's JSON."""
 
+import json
 import math
 from itertools import count
 from pathlib import Path
@@ -21,7 +22,7 @@ _MAX_FILE = 256 << 20
 class _Input(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     datatype: str
-    shape: tuple[Annotated[int, msgspec.Meta(ge=0, lt=2**63)], ...]
+    shape: tuple[Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)], ...]
     data: list[Any]
 
 
@@ -31,6 +32,10 @@ class _Caller(msgspec.Struct, forbid_unknown_fields=True):
     manner: Manner = Manner.WAIT
     ms: Annotated[int, msgspec.Meta(ge=0, le=3_600_000)] = 0
     binary: bool = False
+
+
+class _Head(msgspec.Struct):
+    format: int
 
 
 class _File(msgspec.Struct):
@@ -72,8 +77,8 @@ def load(path: Path) -> Scenario:
         with path.open("rb") as file:
             if len(text := file.read(_MAX_FILE + 1)) > _MAX_FILE:
                 raise ValueError(f"larger than {_MAX_FILE >> 20} MiB")
-        content = json_values.parse_object(text)
-        if (version := content.get("format")) != FORMAT:
+        content = json.loads(text)
+        if (version := msgspec.convert(content, _Head).format) != FORMAT:
             raise ValueError(f"its format is {version!r}, and this release reads format {FORMAT}")
         return tuple(
             Caller(tuple(map(_tensor, c.inputs)), c.outputs, c.manner, c.ms, c.binary)
@@ -81,7 +86,7 @@ def load(path: Path) -> Scenario:
         )
     except OSError as error:
         raise StressError(f"{path}: {error.strerror}") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise StressError(f"{path}: {error}") from None
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tercet.scheduler.tensors import Tensor, dtype_of
 from tercet.server.tools.testing.interface import Interface
-from tercet.server.tools.testing.strategies import Range, Values, fit, inputs_of
+from tercet.server.tools.testing.strategies import Range, fit, inputs_of
 
 
 class Manner(StrEnum):
@@ -49,8 +49,7 @@ class Space:
     callers: int
 
     def scenarios(self) -> st.SearchStrategy[Scenario]:
-        values: Values = self.ranges
-        arrays = inputs_of(self.interface, values, self.sizes, ragged=self.ragged)
+        arrays = inputs_of(self.interface, self.ranges, self.sizes, ragged=self.ragged)
         names = [spec.name for spec in self.interface.outputs]
         outputs = st.lists(st.sampled_from(names), unique=True) if names else st.just([])
 
@@ -63,7 +62,9 @@ class Space:
             ms = draw(st.sampled_from(_MILLISECONDS)) if timed else 0
             return Caller(inputs, wanted, manner, ms, binary)
 
-        return st.lists(callers(), min_size=1, max_size=self.callers).map(tuple)
+        # With `min_size=1`, Hypothesis sometimes fails to shrink away the first caller.
+        lists = st.lists(callers(), max_size=self.callers)
+        return lists.filter(lambda drawn: drawn != []).map(tuple)
 
     def plain(self, near: float) -> Caller:
         """A caller who waits, with the smallest shapes, and each number as `near` as it may be."""

@@ -1,22 +1,24 @@
 """Hypothesis draws scenarios until time is up, and shrinks the first that shows a fault."""
 
 import hashlib
+import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 import hypothesis
 import trio
 from hypothesis.errors import NoSuchExample
 
-from tercet.server.tools.stress.judge import Fault
+from tercet.server.tools.stress.judge import Fault, Kind
 from tercet.server.tools.stress.scenario import Scenario, Space
 from tercet.server.tools.stress.trial import Trials
 
 # Hypothesis remembers what it has tried, so a long run is many short ones.
 _ROUND = 300
 _RETRY = 0.1
+_SHORTEST_TIMEOUT = 0.5
 
 
 @dataclass(slots=True)
@@ -31,13 +33,18 @@ class _Stop(BaseException):
 
 
 class Search:
-    def __init__(self, trials: Trials, end: float, shrink_time: float) -> None:
+    def __init__(self, trials: Trials, duration: float, shrink_time: float) -> None:
         self.finding: Finding | None = None
         self._trials = trials
-        self._end = end  # On `time.monotonic`.
+        self._end = time.monotonic() + duration
+        self._least = duration / 2  # However long the preparations take.
         self._shrink_time = shrink_time
         self._verdicts: dict[bytes, bool] = {}
-        self._hurt = False
+        self._hurt = self._down = False
+        # To wait out each hang in full would leave time for few attempts. So they are judged in
+        # haste, and the smallest replaces `finding` only once it has had the whole timeout.
+        self._haste: float | None = None
+        self._smallest: Finding | None = None
 
     def run(self, space: Space, seed: int) -> None:
         settings = hypothesis.settings(
@@ -50,45 +57,81 @@ class Search:
         )
         scenarios, random = space.scenarios(), Random(seed)
         with suppress(_Stop):
-            while self.finding is None:
+            while self._smallest is None:
                 with suppress(NoSuchExample):
-                    smallest = hypothesis.find(
-                        scenarios, self._fails, settings=settings, random=random
-                    )
-                    self._finish(smallest)
-
-    def _finish(self, smallest: Scenario) -> None:
-        assert self.finding is not None
-        self.finding.scenario, self.finding.remark = smallest, "shrunk"
+                    hypothesis.find(scenarios, self._fails, settings=settings, random=random)
+            self._drop_callers(self._smallest)
+            self._smallest.remark = "shrunk"
+        if self.finding and self._smallest and self.finding is not self._smallest:
+            self._confirm(self._smallest, self.finding)
 
     def _fails(self, scenario: Scenario) -> bool:
-        if self.finding is not None:
-            # A race may not repeat, and Hypothesis needs one verdict for each scenario.
-            if (key := _key(scenario)) not in self._verdicts:
-                self._verdicts[key] = self._fails_too(scenario, self.finding)
-            return self._verdicts[key]
+        if self._smallest is not None:
+            return self._fails_too(scenario, self._smallest)
+        if self._least:
+            self._end, self._least = max(self._end, time.monotonic() + self._least), 0
         if (left := self._end - time.monotonic()) <= 0:
             raise _Stop
-        if fault := trio.run(self._trials.play, scenario, left):
-            self.finding = Finding(scenario, fault, "shrinking was cut short")
-            self._verdicts[_key(scenario)] = self._hurt = True
-            self._end = time.monotonic() + self._shrink_time
-        return fault is not None
-
-    def _fails_too(self, scenario: Scenario, finding: Finding) -> bool:
-        if time.monotonic() >= self._end:
-            finding.remark = "--shrink-time ran out, so there may be a smaller one"
-            raise _Stop
-        # A server that is still hurt would fail anything, and the wrong request would be blamed.
-        if self._hurt and not trio.run(self._recover):
-            finding.remark = "the server did not recover, so it could not be shrunk further"
-            raise _Stop
-        fault = trio.run(self._trials.play, scenario, self._end - time.monotonic())
-        self._hurt = fault is not None
-        if fault is None or fault.kind is not finding.fault.kind:
+        if (fault := trio.run(self._trials.play, scenario, left)) is None:
             return False
-        finding.scenario, finding.fault = scenario, fault
+        self.finding = self._smallest = Finding(scenario, fault, "shrinking was interrupted")
+        self._verdicts[_key(scenario)] = self._hurt = True
+        self._end = time.monotonic() + self._shrink_time
+        haste = max(_SHORTEST_TIMEOUT, 2 * self._trials.longest_wait)
+        if fault.kind in (Kind.HANG, Kind.LEFT_ALIVE) and haste < self._trials.timeout:
+            self._haste, self._smallest = haste, replace(self.finding)
+        self._drop_callers(self._smallest)
         return True
+
+    def _drop_callers(self, smallest: Finding) -> None:
+        """The step that helps most, and that Hypothesis may take late or never."""
+        for index in reversed(range(len(smallest.scenario))):
+            if fewer := smallest.scenario[:index] + smallest.scenario[index + 1 :]:
+                self._fails_too(fewer, smallest)
+
+    def _fails_too(self, scenario: Scenario, smallest: Finding) -> bool:
+        # A race may not repeat, and Hypothesis needs one verdict for each scenario.
+        if (key := _key(scenario)) not in self._verdicts:
+            if time.monotonic() >= self._end:
+                smallest.remark = "--shrink-time ran out, so there may be a smaller one"
+                raise _Stop
+            if not self._recovered():
+                smallest.remark = "the server did not recover, so it could not be shrunk further"
+                raise _Stop
+            fault = self._play(scenario, self._haste)
+            self._verdicts[key] = fault is not None and fault.kind is smallest.fault.kind
+            if fault and self._verdicts[key] and len(scenario) <= len(smallest.scenario):
+                smallest.fault = fault
+        if self._verdicts[key] and len(scenario) <= len(smallest.scenario):
+            smallest.scenario = scenario
+        return self._verdicts[key]
+
+    def _confirm(self, smallest: Finding, first: Finding) -> None:
+        if smallest.scenario == first.scenario:
+            first.remark = smallest.remark
+            return
+        self._end = math.inf
+        fault = self._play(smallest.scenario, None) if self._recovered() else None
+        if fault is not None and fault.kind is first.fault.kind:
+            self.finding = replace(smallest, fault=fault)
+        else:
+            first.remark = "no smaller one could be confirmed"
+
+    def _play(self, scenario: Scenario, timeout: float | None) -> Fault | None:
+        trials, whole = self._trials, self._trials.timeout
+        trials.timeout = timeout or whole
+        try:
+            fault = trio.run(trials.play, scenario, self._end - time.monotonic())
+        finally:
+            trials.timeout = whole
+        self._hurt = fault is not None
+        return fault
+
+    def _recovered(self) -> bool:
+        """A server that is still hurt would fail anything, and the wrong request be blamed."""
+        if self._hurt and not self._down:
+            self._down = not trio.run(self._recover)
+        return not self._down
 
     async def _recover(self) -> bool:
         end = trio.current_time() + self._trials.timeout

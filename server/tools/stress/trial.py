@@ -34,6 +34,7 @@ class Trials:
         self.canary = canary
         self.outcomes: Counter[Outcome] = Counter()
         self.elements = 0  # In all the responses so far.
+        self.longest_wait = 0.0  # For any response so far.
         self.last_rejection = ""
         self.leftovers: Leftovers | None = None
         self.unseen = ""  # Why there is no `leftovers`.
@@ -66,7 +67,9 @@ class Trials:
 
         def heard() -> None:
             # Callers wait behind one another, so only silence towards all of them is a hang.
-            silence.relative_deadline = self.timeout
+            waited = self.timeout - (silence.deadline - trio.current_time())
+            self.longest_wait = max(self.longest_wait, waited)
+            silence.deadline = trio.current_time() + self.timeout
             if trio.current_time() >= end:
                 nursery.cancel_scope.cancel()
 

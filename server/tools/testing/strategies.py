@@ -93,7 +93,7 @@ def fit(spec: TensorSpec, wanted: Range) -> Range:
         if low <= high:
             low, high = math.ceil(low), math.floor(high)
     else:
-        most = float(ml_dtypes.finfo(dtype).max)
+        most = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         low, high = max(low, -most), min(high, most)
         if low <= high:
             low, high = _round_towards(low, most, dtype), _round_towards(high, -most, dtype)
@@ -120,7 +120,8 @@ def _elements(
     if spec.datatype == "BOOL":
         return st.booleans()
     if spec.datatype == "BYTES":
-        return st.text().map(str.encode)
+        # The default alphabet is the same, but takes seconds to work out.
+        return st.text(st.characters(exclude_categories=["Cs"])).map(str.encode)
     if "INT" in spec.datatype:
         low, high = fit(spec, chosen or (-math.inf, math.inf))
         return st.integers(int(low), int(high))
