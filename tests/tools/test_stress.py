@@ -42,6 +42,7 @@ FAULTS = {
     "hangs": "if x.max() > 0: await trio.sleep_forever()",
     "refuses": "raise InferenceError('never')",
     "picky": "if x.max() > 0: raise InferenceError('not positive, please')",
+    "brittle": "try: await trio.sleep(600 * x.max())\n    except trio.Cancelled: os._exit(1)",
     "deaf": "time.sleep(600 * x.max())",
 }
 BREAKS_OFF = "async def infer(x):\n    yield x\n    assert x.max() < 5\n"
@@ -91,7 +92,7 @@ def saved_inputs(tmp_path):
 @pytest.mark.parametrize("model", ["every", "halves", "picky", "slow", "producer"])
 def test_a_healthy_model_passes(stress, model, protocol):
     ranges = {"producer": ["--range=1:2"], "slow": ["--range=0:0.05"]}.get(model, [])
-    status, output = stress(model, "--duration=0.4", *ranges, protocol=protocol)
+    status, output = stress(model, "--duration=0.25", *ranges, protocol=protocol)
     assert status == 0, output
     assert "nothing was left alive" in output
 
@@ -165,6 +166,12 @@ def test_work_that_outlives_its_caller_is_a_fault(stress, tmp_path):
     status, output = stress("deaf", scenario(tmp_path, manner="hang_up", ms=700), "--timeout=1.5")
     assert status == 1
     assert "FAULT: left alive: request stress-" in output
+
+
+def test_a_crash_that_no_caller_stays_to_see_is_a_fault(stress, tmp_path):
+    status, output = stress("brittle", scenario(tmp_path, manner="hang_up", ms=700))
+    assert status == 1
+    assert "FAULT: crash" in output
 
 
 def test_a_run_that_verified_nothing_does_not_pass(stress):

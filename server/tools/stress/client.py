@@ -43,6 +43,8 @@ class Target:
     interface: Interface
     decoupled: bool
     sequences: bool
+    # On Tercet: the model, or its steps, but for any whose process may be replaced by design.
+    lasting: frozenset[str] = frozenset()
 
     @property
     def is_tercet(self) -> bool:

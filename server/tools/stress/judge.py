@@ -32,6 +32,7 @@ class Outcome(StrEnum):
 class Kind(StrEnum):
     SERVER_ERROR = "server error"
     CONNECTION = "connection lost"
+    CRASH = "crash"
     HANG = "hang"
     MALFORMED = "malformed response"
     METADATA = "response contradicts the metadata"

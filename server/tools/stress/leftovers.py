@@ -1,4 +1,4 @@
-"""Ask Tercet's metrics port whether any request of this run is still alive."""
+"""Ask Tercet's metrics port whether any request of this run is still alive, or crashed a model."""
 
 import re
 from urllib.parse import SplitResult
@@ -13,6 +13,7 @@ from tercet.server.tools.stress.target import PATIENCE
 _ANSWERED = re.compile(
     rb"^(?:tercet_request_outcomes_total|nv_inference_request_failure)\{.*\} (\d+)$", re.MULTILINE
 )
+_RESTARTS = re.compile(rb'^tercet_instance_restarts_total\{model=(".*"),.*\} (\d+)$', re.MULTILINE)
 
 
 class Unseen(Exception):
@@ -49,6 +50,11 @@ class Leftovers:
         if not (counts := _ANSWERED.findall(await self._get("/metrics"))):
             raise Unseen(f"{self.url} is not the metrics port of a Tercet server")
         return sum(map(int, counts))
+
+    async def restarts(self, models: frozenset[str]) -> int:
+        labels = set(map(msgspec.json.encode, models))  # Prometheus quotes a name as JSON does.
+        found = _RESTARTS.findall(await self._get("/metrics"))
+        return sum(int(number) for label, number in found if label in labels)
 
     async def alive(self, prefix: str) -> list[str]:
         """The requests whose ids start so. Other clients' requests are their own affair."""

@@ -30,7 +30,10 @@ def stress(options: Options, screen: Screen) -> int:
     replay = saved.load(options.replay) if options.replay else None
     with closing(make_client(options.url)) as client, tempfile.TemporaryDirectory() as home:
         set_hypothesis_home_dir(home)  # Or it leaves a folder where the command was run.
-        return _Run(options, screen, client).run(replay)
+        try:
+            return _Run(options, screen, client).run(replay)
+        finally:
+            set_hypothesis_home_dir(None)
 
 
 class _Run:
@@ -113,6 +116,7 @@ class _Run:
                 if await leftovers.answered() == before:
                     raise Unseen(f"{leftovers.url} did not count our request, so is another's")
                 trials.leftovers = leftovers
+                await trials.check_restarts()
             except Unseen as error:
                 self._cannot_see(error)
         return None

@@ -32,7 +32,17 @@ class _Transactions(msgspec.Struct):
     decoupled: bool = False
 
 
+class _Step(msgspec.Struct):
+    model_name: str
+
+
+class _Ensemble(msgspec.Struct):
+    step: list[_Step] = []
+
+
 class _Config(msgspec.Struct):
+    parameters: dict[str, Any] = {}
+    ensemble_scheduling: _Ensemble | None = None
     model_transaction_policy: _Transactions | None = None
     sequence_batching: dict[str, Any] | None = None
 
@@ -58,6 +68,7 @@ async def discover(client: Client, url: SplitResult, model: str) -> Target:
             if "model_configuration" in server.extensions:
                 with suppress(Refused):  # It may be closed to us, and the metadata will do.
                     config = await client.model_config(model)
+            lasting = await _lasting(client, model) if config and server.name == "tercet" else set()
         interface, traits = read_interface(config | metadata), msgspec.convert(config, _Config)
     except trio.TooSlowError:
         raise StressError(f"{failing}: no answer in {PATIENCE} s{hint}") from None
@@ -72,4 +83,12 @@ async def discover(client: Client, url: SplitResult, model: str) -> Target:
     if decoupled and is_http and not target.is_tercet:
         # The body of `/generate_stream` has no shapes, so it cannot tell a batch from a long row.
         interface = replace(interface, max_batch_size=min(1, interface.max_batch_size))
-    return replace(target, interface=interface)
+    return replace(target, interface=interface, lasting=frozenset(lasting))
+
+
+async def _lasting(client: Client, model: str) -> set[str]:
+    config = msgspec.convert(await client.model_config(model), _Config)
+    names = set() if "cancel_grace_ms" in config.parameters else {model}
+    for step in (config.ensemble_scheduling or _Ensemble()).step:
+        names |= await _lasting(client, step.model_name)
+    return names

@@ -42,6 +42,7 @@ class Trials:
         self._client = client
         self._prefix = f"stress-{secrets.token_hex(3)}-"
         self._numbers = count(1)
+        self._restarts = math.inf  # Until they are first read.
 
     async def play(self, scenario: Scenario, seconds: float = math.inf) -> Fault | None:
         """After `seconds` the callers leave, at the next response: silence may yet be a hang."""
@@ -53,13 +54,30 @@ class Trials:
             if fault is None and (fault := await self.call((self.canary,), end)):
                 detail = f"{fault.detail} (for a plain request, after this scenario)"
                 fault = Fault(fault.kind, detail)
+            fault = fault or await self.check_restarts()
         return fault
 
     async def is_well(self) -> bool:
-        return await self.call((self.canary,)) is None and await self._check_released() is None
+        fault = await self.call((self.canary,)) or await self._check_released()
+        await self.check_restarts()  # Those so far are not the next scenario's doing.
+        return fault is None
 
     async def finish(self) -> Fault | None:
-        return await self._check_released()
+        return await self._check_released() or await self.check_restarts()
+
+    async def check_restarts(self) -> Fault | None:
+        """Tercet replaces a process that dies, which callers who have left cannot see."""
+        before = self._restarts
+        try:
+            if self.leftovers is not None:
+                self._restarts = await self.leftovers.restarts(self.target.lasting)
+        except Unseen as error:
+            self.leftovers, self.unseen = None, str(error)
+        if self._restarts > before:
+            return Fault(
+                Kind.CRASH, "a model's process died and was replaced; see the server's log"
+            )
+        return None
 
     async def call(self, scenario: Scenario, end: float = math.inf) -> Fault | None:
         faults: list[Fault] = []
