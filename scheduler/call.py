@@ -38,6 +38,7 @@ _CANCELS = {
     Cause.DEADLINE: ("Deadline exceeded", Code.DEADLINE_EXCEEDED),
     Cause.SLOW_READER: ("Request was cancelled: slow reader", Code.CANCELLED),
     Cause.SIBLING_FAILED: ("Request was cancelled: another step failed", Code.CANCELLED),
+    Cause.STREAM_FAILED: ("Request was cancelled: its stream failed", Code.CANCELLED),
     Cause.SHUTDOWN: ("Server is stopping", Code.UNAVAILABLE),
 }
 
@@ -54,6 +55,7 @@ class Call:
     cancelled_at: float | None = None
     unread_since: float | None = None
     recent: RecentCancel | None = None
+    time_after = 0.0  # With a deadline: how long the steps after this one are likely to take.
     spilled = False
     deserted = False  # Its caller has left, but the cancel policy has not stopped it.
     moves = 0  # On a root: goes up whenever anything in its tree does.

@@ -54,6 +54,10 @@ class Dispatcher(Model):
         batch = max(1, spec.max_batch_size) if spec.batching else 1
         return batch * spec.instances * spec.concurrency
 
+    @property
+    def estimate(self) -> float:
+        return self.service_times.estimate
+
     @contextmanager
     def attach(self, instance: Instance) -> Iterator[Seat]:
         """Serve on the instance until the block ends, by when the instance must have stopped.
@@ -216,9 +220,9 @@ class Dispatcher(Model):
             call.root.cancel(Cause.DEADLINE)
         elif (
             call.deadline != math.inf
-            # What the instance has room for goes regardless, as the probe that heals an estimate.
-            and len(self._line) > self._room(call)
             and self.service_times.is_hopeless(call, now)
+            # The newest go regardless, as the probe that heals a wrong estimate.
+            and call not in self._line.newest(self._room(call))
         ):
             call.root.cancel(Cause.DEADLINE, ": shed, since it could not have finished in time")
         elif self.runtime.cancel_policy is not None:

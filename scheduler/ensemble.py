@@ -17,7 +17,7 @@ import trio
 
 from tercet.scheduler.call import Call
 from tercet.scheduler.events import Kind
-from tercet.scheduler.graph import Graph
+from tercet.scheduler.graph import CALLER, Graph
 from tercet.scheduler.line import Line
 from tercet.scheduler.model import Model
 from tercet.scheduler.passage import Passage, Step
@@ -42,7 +42,7 @@ class Ensemble(Model):
         ]
         limits = [step.tokens.limit for step in self._steps if step.model.spec.decoupled]
         self._gate = Tokens(min(limits, default=sum(step.tokens.limit for step in self._steps)))
-        # To wait at the gate is to wait for the steps, so their queue policies hold there too.
+        # To wait at the gate is to wait for the steps, so their priorities and timeouts hold.
         self._batchings = [model.spec.batching for model in models if model.spec.batching]
         # The gate keeps a line of its own, because tasks would reach its channel in any order.
         self._line = Line(runtime.queue_order)
@@ -56,6 +56,11 @@ class Ensemble(Model):
     @property
     def capacity(self) -> int:
         return self._gate.limit
+
+    @property
+    def estimate(self) -> float:
+        estimates = [step.model.estimate for step in self._steps]
+        return self._route(tuple(self.spec.outputs)).time_after(estimates)[CALLER]
 
     def withdraw(self, call: Call) -> None:
         # Once it is inside, its scope and its children are enough.

@@ -25,6 +25,14 @@ class Route:
     steps: tuple[int, ...]
     sources: Mapping[int, tuple[int, ...]]  # For each of those steps and for CALLER.
 
+    def time_after(self, estimates: Sequence[float]) -> dict[int, float]:
+        """The longest path that follows each step, and that follows CALLER's inputs."""
+        after = dict.fromkeys(self.sources, 0.0)
+        for index in reversed(self.steps):
+            for source in self.sources[index]:
+                after[source] = max(after[source], estimates[index] + after[index])
+        return after
+
 
 class Graph:
     def __init__(self, spec: ModelSpec, models: Sequence[ModelSpec]) -> None:

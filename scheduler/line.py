@@ -5,7 +5,7 @@ While a call that belongs to a sequence or a stream is waiting, the queue order 
 
 from collections import OrderedDict
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 
 import trio
 
@@ -33,6 +33,9 @@ class Line:
         now = trio.current_time()
         lanes = filter(None, self._lanes.values())
         return chain.from_iterable(order.arrange(lane.keys(), now) for lane in lanes)
+
+    def newest(self, count: int) -> Iterator[Call]:
+        return islice(reversed(self._places), count)
 
     def waiting_at(self, level: int) -> int:
         return sum(len(self._lanes.get((level, late), ())) for late in (False, True))

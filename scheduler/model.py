@@ -37,6 +37,11 @@ class Model(ABC):
     def capacity(self) -> int:
         """How many requests it can work on at once."""
 
+    @property
+    @abstractmethod
+    def estimate(self) -> float:
+        """The seconds that a request is likely to need without waiting, or 0 if that is unknown."""
+
     @abstractmethod
     def withdraw(self, call: Call) -> None:
         """The call was answered early: start no more of its work, and tell what is running."""

@@ -5,6 +5,7 @@ slows its sources. A reader pairs the nth response of each source with the nth o
 one of its sources ends it closes them all, and what the others still send to it is dropped.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -45,6 +46,9 @@ class Passage:
         self._graph = graph
         self._route = route
         self._steps = steps
+        self._time_after: Mapping[int, float] = {}
+        if call.deadline != math.inf:
+            self._time_after = route.time_after([step.model.estimate for step in steps])
         self._inlets: dict[int, list[trio.MemoryReceiveChannel[Bundle]]] = {}
         self._outlets: dict[int, list[trio.MemorySendChannel[Bundle]]] = {}
         for reader, sources in route.sources.items():
@@ -165,6 +169,7 @@ class Passage:
         window = max(1, min(WINDOW, step.tokens.limit // 2))
         ordered = call.ordered or index in self._graph.streamed
         child = Call(step.model, request, batch_size, parent=call, window=window, ordered=ordered)
+        child.time_after = call.time_after + self._time_after.get(index, 0)
         step.model.launch(child, self._nursery, step.tokens.give_back)
         return child
 

@@ -3,7 +3,7 @@
 from collections import deque
 from statistics import median_low
 
-from tercet.scheduler.policies import RequestView
+from tercet.scheduler.call import Call
 
 _WINDOW = 9
 _FEWEST = 3  # A model's first calls are often its slowest.
@@ -15,16 +15,15 @@ _MARGIN = 0.15
 class ServiceTimes:
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=_WINDOW)
+        self.estimate = 0.0  # Until enough is known.
 
     def observe(self, seconds: float, *, cut_short: bool) -> None:
         """A run that was cancelled shows only that the model takes at least so long."""
-        if not cut_short or seconds > self._estimate():
+        if not cut_short or seconds > self.estimate:
             self._recent.append(seconds)
+            if len(self._recent) >= _FEWEST:
+                self.estimate = median_low(self._recent)
 
-    def is_hopeless(self, request: RequestView, now: float) -> bool:
-        if len(self._recent) < _FEWEST:
-            return False
-        return now + self._estimate() + _MARGIN * (now - request.admitted_at) > request.deadline
-
-    def _estimate(self) -> float:
-        return median_low(self._recent or [0])
+    def is_hopeless(self, call: Call, now: float) -> bool:
+        needed = self.estimate + call.time_after + _MARGIN * (now - call.root.admitted_at)
+        return self.estimate > 0 and now + needed > call.deadline

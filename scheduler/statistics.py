@@ -17,6 +17,7 @@ class Cause(StrEnum):
     DEADLINE = "deadline"
     SLOW_READER = "slow_reader"
     SIBLING_FAILED = "sibling_failed"
+    STREAM_FAILED = "stream_failed"
     SHUTDOWN = "shutdown"
 
 

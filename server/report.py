@@ -6,6 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tercet.model_repo.repository import Repository
+from tercet.server.terminal import printable
 
 
 def print_report(repository: Repository, *, stderr: bool) -> None:
@@ -20,15 +21,11 @@ def print_report(repository: Repository, *, stderr: bool) -> None:
         if state.problem is None:
             status = Text("READY", "green")
         else:
-            status = Text.assemble(("UNAVAILABLE", "red"), f": {_printable(state.problem)}")
+            status = Text.assemble(("UNAVAILABLE", "red"), f": {printable(state.problem)}")
         version = "-" if state.version is None else str(state.version)
-        table.add_row(Text(_printable(state.name)), version, status)
+        table.add_row(Text(printable(state.name)), version, status)
     console.print(table)
     for note in repository.notes:
-        console.print(f"note: {_printable(note)}", soft_wrap=True)
+        console.print(f"note: {printable(note)}", soft_wrap=True)
     if not repository.states:
         console.print("note: no models were found; each needs a folder such as NAME/1/model.py")
-
-
-def _printable(value: object) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(value))

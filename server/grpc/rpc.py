@@ -68,7 +68,7 @@ class Rpc:
             failure = self._explain(error)
             cause = Cause.SLOW_READER if isinstance(failure, SlowReaderError) else Cause.ERROR
         finally:
-            self._end_calls(Cause.SIBLING_FAILED if cause is Cause.ERROR else cause)
+            self._end_calls(Cause.STREAM_FAILED if cause is Cause.ERROR else cause)
         if failure is None:
             self.stream.end(_OK)
         elif not self.stream.closed:

@@ -55,12 +55,23 @@ async def test_first_in_first_out_collapses_without_deadlines(autojump_clock, wo
     assert await goodput(world, 2, {"m.deaf": 1}) < 0.3
 
 
-@pytest.mark.parametrize("before", [0.001, 5])
-async def test_a_wrong_estimate_heals(autojump_clock, world, before):
-    world.add_model("m", 0.02)
-    for _ in range(10):
-        await world.call("m", "r", {"m.seconds": before}).result()
-    assert await goodput(world, 2, DEADLINE) > 0.9
+@pytest.mark.parametrize("order", [None, AdaptiveOrder()])
+@pytest.mark.parametrize(("before", "seconds"), [(0.001, 0.02), (5, 0.02), (5, 0.1)])
+async def test_a_wrong_estimate_heals(autojump_clock, order, before, seconds):
+    async with open_world(queue_order=order) as world:
+        world.add_model("m", seconds)
+        for _ in range(10):
+            await world.call("m", "r", {"m.seconds": before}).result()
+        assert await goodput(world, 2, DEADLINE | {"m.deaf": 1}) * seconds / 0.02 > 0.9
+
+
+@pytest.mark.parametrize("times", [(20, 20, 20), (20, 5, 15), (5, 5, 20), (5, 20, 15)])
+async def test_a_step_leaves_time_for_those_after_it(autojump_clock, world, times):
+    for name, milliseconds in zip("abc", times, strict=True):
+        world.add_model(name, milliseconds / 1000)
+    world.add_ensemble("inner", ("a", "x", "t"), ("b", "t", "y"))
+    world.add_ensemble("e", ("inner", "x", "t"), ("c", "t", "y"))
+    assert await goodput(world, 2, DEADLINE, "e") > 0.9
 
 
 async def test_only_a_hopeless_request_with_another_behind_it_is_shed(autojump_clock, world):

@@ -14,6 +14,7 @@ from rich.progress import track
 
 from tercet.model_repo.problems import LoadError, Problem
 from tercet.server.eventlog import end_line, event_line, header_line
+from tercet.server.terminal import printable
 from tercet.server.tools.simulate.policies import POLICIES, find_order, find_policy
 from tercet.server.tools.simulate.run import MAX_DRAIN, Result, Variant, simulate
 from tercet.server.tools.simulate.setup import Setup, load_setup
@@ -36,7 +37,7 @@ def main(arguments: list[str]) -> int:
         _run(options)
         sys.stdout.flush()
     except LoadError as error:
-        print(f"error: {_printable(error)}", file=sys.stderr)
+        print(f"error: {printable(error)}", file=sys.stderr)
         return 1
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the flush at exit.
@@ -65,7 +66,7 @@ def _run(options: argparse.Namespace) -> None:
 
     seeds = range(options.seed, options.seed + options.runs)
     results = _compare(setup, variants, seeds)
-    title = _printable(options.scenario.name if options.scenario else "The built-in scenario")
+    title = printable(options.scenario.name if options.scenario else "The built-in scenario")
     title += f": {setup.scenario.duration_s:g} s of arrivals, "
     title += f"seed {seeds[0]}" if len(seeds) == 1 else f"mean of seeds {seeds[0]} to {seeds[-1]}"
     if options.csv:
@@ -114,10 +115,6 @@ def _print_notes(results: Results) -> None:
     for note, applies in notes.items():
         if applies:
             print(f"note: {note}", file=sys.stderr)
-
-
-def _printable(value: object) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(value))
 
 
 def _parser() -> argparse.ArgumentParser:

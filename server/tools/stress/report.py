@@ -4,6 +4,7 @@ import sys
 import time
 from collections import Counter
 
+from tercet.server import terminal
 from tercet.server.tools.stress.judge import Outcome
 from tercet.server.tools.stress.saved import request_json
 from tercet.server.tools.stress.scenario import SLOW_READS, Manner
@@ -22,7 +23,7 @@ _MANNERS = {
 def printable(text: str) -> str:
     if len(text) > _LONGEST:
         text = f"{text[: _LONGEST // 2]} ... {text[-_LONGEST // 2 :]}"
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return terminal.printable(text, keep="")
 
 
 def counts(outcomes: Counter[Outcome]) -> str:
