@@ -2,10 +2,10 @@
 
 import argparse
 import sys
-import time
-from textwrap import indent
+from functools import partial
+from multiprocessing import Pool
 
-from tests.faults.hunt import hunt
+from tests.faults.hunt import report
 from tests.faults.planted import FAULTS
 
 
@@ -17,18 +17,10 @@ def main():
     if unknown := [name for name in options.names if name not in FAULTS]:
         parser.error(f"there is no fault {unknown[0]!r}; there are {', '.join(FAULTS)}")
     names, caught = options.names or list(FAULTS), 0
-    for name in names:
-        print(f"{name}: {FAULTS[name].replacement.__doc__}", flush=True)
-        began = time.monotonic()
-        if (catch := hunt(FAULTS[name], options.seed)) is None:
-            print("  MISSED\n")
-            continue
-        caught += 1
-        print(
-            f"  caught after {catch.plays} plays, and shrunk from {catch.first_steps} steps to "
-            f"{len(catch.script)}, in {time.monotonic() - began:.0f} s"
-        )
-        print(indent(catch.describe(), "    "), end="\n\n")
+    with Pool() as pool:
+        for found, text in pool.imap(partial(report, number=options.seed), names):
+            caught += found
+            print(text, end="\n\n", flush=True)
     print(f"{caught} of {len(names)} faults caught")
     return int(caught < len(names))
 

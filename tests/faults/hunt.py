@@ -1,12 +1,14 @@
 """Run the machine against one planted fault."""
 
 from dataclasses import dataclass
+from textwrap import indent
 
 from hypothesis import HealthCheck, Phase, Verbosity, seed, settings
 from hypothesis.stateful import invariant, run_state_machine_as_test
 from rich.pretty import pretty_repr
 
 from tests.faults.machine import STEPS, Scheduler
+from tests.faults.planted import FAULTS
 from tests.faults.stage import Setting, play
 
 
@@ -78,7 +80,21 @@ def hunt(fault, number, *, shrink=True):
     )
     try:
         run_state_machine_as_test(seed(number)(Hunter), settings=options)
-    except _CaughtError:
-        play(catch.setting, catch.script)  # Hypothesis ends with the smallest.
+    except _CaughtError:  # Hypothesis ends with its smallest, but keeps a pair of rivals whole.
+        for index in reversed(range(len(catch.script))):
+            shorter = catch.script[:index] + catch.script[index + 1 :]
+            if (problem := judge(catch.setting, shorter)).startswith(fault.breaks):
+                catch.script, catch.problem = shorter, problem
+        play(catch.setting, catch.script)
         return catch
     return None
+
+
+def report(name, number):
+    """Whether the fault was caught, and what to say of it."""
+    title = f"{name}: {FAULTS[name].replacement.__doc__}"
+    if (catch := hunt(FAULTS[name], number)) is None:
+        return False, f"{title}\n  MISSED"
+    steps = f"{catch.first_steps} to {len(catch.script)}"
+    found = f"caught in play {catch.plays}, and its steps shrunk from {steps}"
+    return True, f"{title}\n  {found}\n{indent(catch.describe(), '    ')}"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import trio
 from trio.testing import MockClock
 
-from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.policies import AdaptiveOrder
 from tercet.scheduler.statistics import Cause
 from tercet.server.tools.determinism import deterministic
@@ -90,6 +90,10 @@ class Stage(trio.abc.Instrument):
                 self.judge.check_state()
             await self._run_out()
             self.judge.check_end()
+            # A step that a faulty cancel has missed would keep the engine from closing.
+            for event in list(self.judge.live.values()):
+                for call in list(self._world.engine.model(event.model).live):
+                    call.fail("the script is over", Code.INTERNAL)
             self._nursery.cancel_scope.cancel()
 
     # The steps.

@@ -12,7 +12,6 @@ from tercet.server.eventlog import FORMAT, VERSION, EventLogError
 _MAX_LINE = 1 << 16
 _KEPT = 20  # Flaws, and names of unknown events. The rest are only counted.
 _KINDS = frozenset(Kind)
-_NO_LOG = "not an event log, as `tercet serve --event-log` writes: no header or event so far"
 
 
 class _Other(msgspec.Struct):
@@ -63,7 +62,7 @@ class Reader:
             yield event
         if not self._has_header and not self.events:
             if self.line:
-                raise self._refusal(_NO_LOG)
+                raise self._no_log()
             raise EventLogError(f"{self._name} is empty: an event log has at least a header")
 
     def _read_other(self, text: str, error: Exception) -> bool:
@@ -89,7 +88,7 @@ class Reader:
         elif text.endswith("\n") or self.ended:  # A crash may leave half a line, and no more.
             self._flaw(f"not an event: {error}")
         if self.flaw_count >= _KEPT and not self._has_header and not self.events:
-            raise self._refusal(_NO_LOG)
+            raise self._no_log()
         return False
 
     def _read_header(self, header: _Other) -> None:
@@ -118,3 +117,7 @@ class Reader:
 
     def _refusal(self, problem: str) -> EventLogError:
         return EventLogError(f"{self._name}:{self.line}: {problem}")
+
+    def _no_log(self) -> EventLogError:
+        first = f"\n{self.flaws[0]}" if self.flaws else ""
+        return self._refusal(f"not an event log: no header or event up to here{first}")
