@@ -1,20 +1,21 @@
 """The link between the server and a host: its messages, and how they are framed.
 
-It has two lanes. The work lane carries loading, jobs and everything that the host reports. The
+It has three lanes. The work lane carries loading, jobs and everything that the host reports. The
 signal lane carries cancels and credit, so that they neither queue behind a large tensor nor wait
 for a busy model. A signal can therefore overtake its own job; rising tickets tell the two apart.
+The reply lane answers a model's errands, which it runs while nothing reads the work lane.
 
 A frame is an eight-byte length and a MessagePack list of messages. Tensors are raw buffers in it.
 """
 
 import socket
 import struct
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
 from tercet.model_repo.problems import Problem
-from tercet.scheduler.messages import Job, Response
+from tercet.scheduler.messages import Job, Request, Response, SequenceId
 
 Config = dict[str, Any]  # A model's config, as Triton writes it in JSON.
 
@@ -31,6 +32,7 @@ class Load(Message):
     instance_kind: str
     instance_index: int
     verbose: bool
+    device: int = 0
 
 
 class Initialize(Message):
@@ -39,6 +41,11 @@ class Initialize(Message):
 
 class Submit(Message):
     jobs: list[Job]
+
+
+class EndSequence(Message):
+    sequence: SequenceId
+    why: str
 
 
 class Stop(Message):
@@ -64,6 +71,8 @@ class Described(Message):
     concurrency: int = 1
     any_shape: list[tuple[str, str]] = []  # ("input" or "output", name): no `dims` can say this.
     notes: list[Problem] = []
+    remark: str = ""  # For the table of models.
+    calls_models: bool = False
 
 
 class Ready(Message):
@@ -89,6 +98,7 @@ class Jammed(Message):
 
 class Released(Message):
     ticket: int
+    rescheduled: bool = False
 
 
 class Finished(Message):
@@ -96,9 +106,58 @@ class Finished(Message):
     seconds: float | None
 
 
-Order = Load | Initialize | Submit | Stop
+class Measured(Message):
+    """The value of a gauge. The model's is the sum over its instances."""
+
+    name: str
+    description: str
+    value: int | float
+
+
+class Invoke(Message):
+    """Call a model, and read its first response. The host numbers its errands."""
+
+    number: int
+    tickets: list[int]  # The jobs that it is for.
+    model: str
+    version: int | None
+    request: Request
+    stream: bool
+    blocking: bool  # The host does nothing else until the reply.
+
+
+class Read(Message):
+    number: int
+
+
+class Abandon(Message):
+    number: int
+    for_good: bool = False  # No `Read` follows.
+
+
+class Manage(Message):
+    number: int
+    tickets: list[int]
+    action: Literal["load", "unload", "ready"]
+    model: str
+    version: int | None = None
+    config: str = ""
+    files: dict[str, bytes] = {}
+    dependents: bool = False
+
+
+class Reply(Message):
+    """There is one for each `Invoke`, `Read` and `Manage`."""
+
+    number: int
+    response: Response
+
+
+Order = Load | Initialize | Submit | EndSequence | Stop
 Signal = Cancel | Credit | Interrupt
-Report = Described | Ready | LoadFailed | Started | Responded | Jammed | Released | Finished
+Errand = Invoke | Read | Abandon | Manage
+Progress = Started | Responded | Jammed | Released | Finished | Measured
+Report = Described | Ready | LoadFailed | Progress | Errand
 
 _LENGTH = struct.Struct("<Q")
 _encoder = msgspec.msgpack.Encoder()
@@ -110,6 +169,16 @@ def encode(messages: list[Message]) -> bytearray:
     _encoder.encode_into(messages, frame, _LENGTH.size)
     _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
     return frame
+
+
+def check(message: Message) -> None:
+    """Raise now for values of a model's that the other end would refuse, and end the link for."""
+    if isinstance(message, Invoke):
+        request = msgspec.structs.replace(message.request, inputs=[])
+        names = [tensor.name for tensor in message.request.inputs]
+        msgspec.msgpack.decode(_encoder.encode(names), type=list[str])
+        message = msgspec.structs.replace(message, request=request)
+    msgspec.msgpack.decode(_encoder.encode(message), type=type(message))
 
 
 class Reader(Generic[M]):

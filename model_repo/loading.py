@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from google.protobuf import json_format
@@ -25,11 +25,16 @@ R = TypeVar("R")
 class Loaded:
     spec: ModelSpec
     notes: list[Problem]
+    remark: str
 
 
 def plan_instances(folder: ModelFolder, version: int, *, verbose: bool) -> list[link.Load]:
     config, path = to_json(folder.config), str(folder.path)
-    places = [(group, n) for group in config["instance_group"] for n in range(group["count"])]
+    places = [
+        (group, number, device)
+        for group in config["instance_group"]
+        for number, device in enumerate((group["gpus"] or [0]) * group["count"])
+    ]
     return [
         link.Load(
             config=config,
@@ -39,8 +44,9 @@ def plan_instances(folder: ModelFolder, version: int, *, verbose: bool) -> list[
             instance_kind=group["kind"].removeprefix("KIND_"),
             instance_index=index,
             verbose=verbose,
+            device=device,
         )
-        for index, (group, number) in enumerate(places)
+        for index, (group, number, device) in enumerate(places)
     ]
 
 
@@ -53,7 +59,10 @@ async def load_host(host: HostProcess, folder: ModelFolder, load: link.Load) -> 
             config = json_format.ParseDict(described.config, ModelConfig())
         except json_format.ParseError as error:
             raise config_error(f"the model completes its config wrongly: {error}") from None
-        spec = build_spec(config, load.version, described.concurrency, described.any_shape)
+        spec = build_spec(
+            config, load.version, described.concurrency, described.any_shape, folder.path
+        )
+        spec = replace(spec, calls_models=described.calls_models)
         warmups = read_warmups(config, spec, folder.path)
         host.concurrency = described.concurrency
         host.orders.post(link.Initialize(to_json(config)))
@@ -63,11 +72,11 @@ async def load_host(host: HostProcess, folder: ModelFolder, load: link.Load) -> 
         raise LoadError(Problem(f"while loading, {error}", file=str(folder.path))) from None
     except LoadError as error:
         raise LoadError(folder.source.locate(error.problem)) from None
-    return Loaded(spec, [folder.source.locate(note) for note in described.notes])
+    return Loaded(spec, [folder.source.locate(note) for note in described.notes], described.remark)
 
 
 async def _expect(host: HostProcess, kind: type[R]) -> R:
-    report = await host.receive()
+    report = await host.receive_while_loading()
     if isinstance(report, link.LoadFailed):
         raise LoadError(report.problem)
     assert isinstance(report, kind)
@@ -81,7 +90,7 @@ async def _warm_up(host: HostProcess, warmups: list[Warmup]) -> None:
             host.submit([Job(next(tickets), r, sys.maxsize, sys.maxsize) for r in warmup.batch])
             awaited = len(warmup.batch) + 1
             while awaited:
-                report = await host.receive()
+                report = await host.receive_while_loading()
                 if isinstance(report, link.Responded) and report.response.error is not None:
                     message = (
                         f"failed to run warmup sample '{warmup.name}': {report.response.error}"

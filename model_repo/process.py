@@ -7,15 +7,16 @@ import socket
 import subprocess
 import sys
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 
 import msgspec
 import trio
 
 from tercet.model_repo import link
-from tercet.scheduler.messages import Job
-from tercet.scheduler.seat import Seat
+from tercet.scheduler.errors import Code
+from tercet.scheduler.instance import Reports
+from tercet.scheduler.messages import Job, Response, SequenceId
 
 
 class HostGone(Exception):
@@ -61,11 +62,20 @@ class _Outbox:
 
 
 class HostProcess:
-    def __init__(self, process: trio.Process, work: socket.socket, signals: socket.socket) -> None:
+    def __init__(
+        self,
+        process: trio.Process,
+        work: socket.socket,
+        signals: socket.socket,
+        replies: socket.socket,
+    ) -> None:
         self.concurrency = 1
         self.terminated = False
         self.orders = _Outbox(work)
         self.signals = _Outbox(signals)
+        self.replies = _Outbox(replies)
+        self.on_errand: Callable[[link.Errand], None] = self._refuse
+        self.early_gauges: dict[str, link.Measured] = {}  # From while it was loading.
         self._unfinished = 0
         self._process = process
         self._lane = work
@@ -81,6 +91,12 @@ class HostProcess:
 
     def credit(self, ticket: int, count: int, size: int) -> None:
         self.signals.post(link.Credit(ticket, count, size))
+
+    def end_sequence(self, sequence: SequenceId, why: str) -> None:
+        self.orders.post(link.EndSequence(sequence, why))
+
+    def reply(self, reply: link.Reply) -> None:
+        self.replies.post(reply, now=reply.response.error is None)
 
     def interrupt(self) -> None:
         self.signals.post(link.Interrupt())
@@ -101,12 +117,22 @@ class HostProcess:
             self._unfinished -= [*map(type, reports)].count(link.Finished)
         return self._reports.popleft()
 
-    async def report_to(self, seat: Seat) -> None:
+    async def receive_while_loading(self) -> link.Report:
+        while isinstance(report := await self.receive(), link.Errand | link.Measured):
+            if isinstance(report, link.Measured):
+                self.early_gauges[report.name] = report
+            else:
+                self.on_errand(report)
+        return report
+
+    async def report_to(self, seat: Reports) -> None:
         """Runs until it raises `HostGone`."""
+        self._reports.extendleft(self.early_gauges.values())
         while True:
             report = self._reports.popleft() if self._reports else await self.receive()
             try:
-                _relay(report, seat)
+                if not relay(report, seat) and isinstance(report, link.Errand):
+                    self.on_errand(report)
             except KeyError:
                 raise HostGone("its process reported on work that it did not have") from None
             del report  # It may hold large tensors.
@@ -115,6 +141,11 @@ class HostProcess:
         """End the link with the process, even if a child of the model keeps its sockets open."""
         await self._process.wait()
         self._lane.shutdown(socket.SHUT_RD)
+
+    def _refuse(self, errand: link.Errand) -> None:
+        if isinstance(errand, link.Invoke | link.Manage):
+            message = f"model '{errand.model}' cannot be reached: no server is connected"
+            self.reply(link.Reply(errand.number, Response.failure(message, Code.UNAVAILABLE)))
 
     async def _obituary(self) -> str:
         with trio.move_on_after(1):  # It may be running its exit handlers.
@@ -126,17 +157,23 @@ class HostProcess:
         return f"its process died of signal {-status} ({signal.strsignal(-status)})"
 
 
-def _relay(report: link.Report, seat: Seat) -> None:
+def relay(report: object, seat: Reports) -> bool:
+    """Return whether it was a report of progress."""
     if isinstance(report, link.Started):
         seat.started(report.tickets)
     elif isinstance(report, link.Responded):
         seat.responded(report.ticket, report.response)
     elif isinstance(report, link.Released):
-        seat.released(report.ticket)
+        seat.released(report.ticket, rescheduled=report.rescheduled)
     elif isinstance(report, link.Finished):
         seat.finished(report.first_ticket, report.seconds)
     elif isinstance(report, link.Jammed):
         seat.jammed(report.ticket)
+    elif isinstance(report, link.Measured):
+        seat.measured(report.name, report.description, report.value)
+    else:
+        return False
+    return True
 
 
 @asynccontextmanager
@@ -145,12 +182,13 @@ async def open_host(title: str) -> AsyncIterator[HostProcess]:
     with ExitStack() as resources:
         work, far_work = map(resources.enter_context, socket.socketpair())
         signals, far_signals = map(resources.enter_context, socket.socketpair())
-        work.setblocking(False)
-        signals.setblocking(False)
+        replies, far_replies = map(resources.enter_context, socket.socketpair())
+        for lane in (work, signals, replies):
+            lane.setblocking(False)
         lifeline, our_end = os.pipe()
         resources.callback(os.close, lifeline)
         resources.callback(os.close, our_end)
-        fds = (far_work.fileno(), far_signals.fileno())
+        fds = (far_work.fileno(), far_signals.fileno(), far_replies.fileno())
         process = await trio.lowlevel.open_process(
             [sys.executable, "-P", "-u", "-m", "tercet.model_repo.host", *map(str, fds), title],
             stdin=subprocess.DEVNULL,
@@ -158,13 +196,14 @@ async def open_host(title: str) -> AsyncIterator[HostProcess]:
             start_new_session=True,  # A terminal's Ctrl-C is for the server alone.
         )
         try:
-            _tie(lifeline, process.pid)
-            far_work.close()
-            far_signals.close()
-            host = HostProcess(process, work, signals)
+            tie(lifeline, process.pid)
+            for lane in (far_work, far_signals, far_replies):
+                lane.close()
+            host = HostProcess(process, work, signals, replies)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(host.orders.write)
                 nursery.start_soon(host.signals.write)
+                nursery.start_soon(host.replies.write)
                 nursery.start_soon(host.watch)
                 yield host
                 nursery.cancel_scope.cancel()
@@ -174,7 +213,7 @@ async def open_host(title: str) -> AsyncIterator[HostProcess]:
                 await process.wait()
 
 
-def _tie(lifeline: int, group: int) -> None:
+def tie(lifeline: int, group: int) -> None:
     """Have the kernel kill the process group when our end of this pipe closes, however we die.
 
     PR_SET_PDEATHSIG would miss the model's own children, and would fire when the thread that

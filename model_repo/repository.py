@@ -1,22 +1,36 @@
-"""Find the models of one or more repositories, and load them into an engine."""
+"""The models that are served, and how they are loaded, replaced and unloaded.
+
+A new version is ready before the old one leaves the front door, and both change in one turn of the
+event loop. A load that fails or is cancelled changes nothing that was being served.
+"""
 
 import os
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import trio
 
-from tercet.model_repo.config.folder import ModelFolder, looks_like_model, read_folder
+from tercet.model_repo.catalog import Catalog, Stamp, find_models, stamp_of_version
+from tercet.model_repo.config.folder import ModelFolder
 from tercet.model_repo.config.spec import build_spec
-from tercet.model_repo.loading import plan_instances
+from tercet.model_repo.control import Control, Mode
+from tercet.model_repo.ensembles import Draft, Ensembles
+from tercet.model_repo.loading import Loaded, plan_instances
+from tercet.model_repo.overrides import Override
 from tercet.model_repo.problems import LoadError, Problem
 from tercet.model_repo.supervisor import Supervisor
+from tercet.scheduler.call import Call
+from tercet.scheduler.dispatcher import Dispatcher
 from tercet.scheduler.engine import Engine
-from tercet.scheduler.graph import GraphError
+from tercet.scheduler.model import Model
+from tercet.scheduler.spec import ModelSpec
 
 EXAMPLES = Path(__file__).resolve().with_name("examples")
+
+_FINALIZE = 30  # Seconds in which a retired model may finalize, before it is killed.
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,132 +38,354 @@ class LoadState:
     name: str
     version: int | None
     problem: Problem | None = None
+    remark: str = ""
+    waiting: bool = False  # An ensemble whose steps are to come from workers.
+
+
+@dataclass(frozen=True, slots=True)
+class _Version:
+    model: Dispatcher
+    loaded: Loaded
+    source: object  # It needs no reload while this is equal.
+
+
+@dataclass(slots=True)
+class Entry:
+    """A model that has been asked for."""
+
+    versions: dict[int, _Version] = field(default_factory=dict)
+    problems: dict[int | None, Problem] = field(default_factory=dict)  # Of the last attempt.
+    notes: list[Problem] = field(default_factory=list)
+    override: Override | None = None
+    stamp: Stamp | None = None  # As of the last attempt.
+    by_name: bool = False  # And not only as the step of an ensemble.
+    required: bool = False  # It was asked for at the start, so the server is not ready without it.
+    loads: set[trio.CancelScope] = field(default_factory=set)
+    lock: trio.Lock = field(default_factory=trio.Lock)
+    unloaded: list[int] = field(default_factory=list)
+    partial: bool = False  # Some versions are served, and others have never loaded.
+    processes: int = 0  # Versions whose processes have not ended.
 
 
 class Repository:
-    def __init__(self, engine: Engine, nursery: trio.Nursery, *, verbose: bool) -> None:
-        self.states: list[LoadState] = []
-        self.notes: list[Problem] = []
-        self._engine = engine
+    def __init__(
+        self,
+        engine: Engine,
+        nursery: trio.Nursery,
+        *,
+        verbose: bool,
+        remote: bool,
+        mode: Mode,
+        allow_upload: bool,
+    ) -> None:
+        self.engine = engine
+        self.roots: Sequence[Path] = ()
+        self.entries: dict[str, Entry] = {}
+        self.ensembles = Ensembles(engine)
+        self.control = Control(self, mode, allow_upload=allow_upload)
         self._nursery = nursery
         self._verbose = verbose
-        self._supervisors: list[Supervisor] = []
+        self._remote = remote
+        self._notes: list[Problem] = []
+        self._supervisors: set[Supervisor] = set()
         self._load_limiter = trio.CapacityLimiter(max(4, os.cpu_count() or 1))
+        self._waits: Counter[tuple[str, str]] = Counter()  # Loads that wait for other loads.
 
-    async def load(self, roots: Sequence[Path]) -> None:
-        """A model that fails is recorded in `states`. A bad root raises `LoadError`."""
-        folders = self._read(roots)
+    @property
+    def states(self) -> list[LoadState]:
+        return [state for name in sorted(self.entries) for state in self.states_of(name)]
+
+    @property
+    def notes(self) -> list[Problem]:
+        notes = [*self._notes, *(note for entry in self.entries.values() for note in entry.notes)]
+        notes += [note for wanted in self.ensembles.wanted.values() for note in wanted.notes]
+        return list(dict.fromkeys(notes))
+
+    def states_of(self, name: str) -> list[LoadState]:
+        entry = self.entries[name]
+        states = [LoadState(name, n, remark=v.loaded.remark) for n, v in entry.versions.items()]
+        states += [LoadState(name, n, problem) for n, problem in entry.problems.items()]
+        if (wanted := self.ensembles.wanted.get(name)) is not None:
+            states += [LoadState(name, model.spec.version) for model in wanted.models]
+            steps = wanted.newest.specs[0].steps
+            absent = [s.model for s in steps if not self.engine.versions(s.model)]
+            for spec in wanted.newest.specs if wanted.problem else ():
+                if self._remote and absent and all(map(self._may_come, absent)):
+                    remark = f"for {', '.join(dict.fromkeys(absent))}"
+                    states.append(LoadState(name, spec.version, remark=remark, waiting=True))
+                else:
+                    states.append(LoadState(name, spec.version, wanted.problem))
+        return sorted(states, key=lambda state: state.version or 0)
+
+    async def load(self, roots: Sequence[Path], names: Sequence[str] | None = None) -> None:
+        """Load these, or all. A failure is recorded in `states`. A bad root raises `LoadError`."""
+        self.roots = roots
+        catalog = find_models(roots)
+        self._notes = catalog.notes
         async with trio.open_nursery() as loads:
-            for folder in folders.values():
-                self.notes += folder.notes
-                if not folder.is_ensemble:
-                    for version in folder.versions:
-                        loads.start_soon(self._load_version, folder, version)
-        ensembles = {name: folder for name, folder in folders.items() if folder.is_ensemble}
-        while ensembles:
-            self._load_ensemble(next(iter(ensembles)), ensembles, ())
-        self.states.sort(key=lambda state: (state.name, state.version or 0))
-        self.notes = list(dict.fromkeys(self.notes))
+            for name in dict.fromkeys(catalog.paths if names is None else names):
+                self.entries[name] = entry = Entry(by_name=True, required=True)
+                if name in catalog.paths:
+                    loads.start_soon(self.refresh, name, catalog)
+                else:
+                    entry.problems[None] = Problem("no repository holds such a model")
+        self._relink()
+
+    async def refresh(self, name: str, catalog: Catalog, *, retry: bool = False) -> None:
+        """Bring a model, and an ensemble's steps, up to date with its files and its override.
+
+        The outcome is in `states_of`. Only with `retry` are files that failed tried again.
+        """
+        async with self._loading(name) as entry:
+            await self._refresh(name, entry, catalog, entry.override, retry)
+
+    async def load_by_name(self, name: str, catalog: Catalog, override: Override | None) -> bool:
+        """Return False if an unload cut it short."""
+        async with self._loading(name) as entry:
+            await self._refresh(name, entry, catalog, override, retry=True)
+            entry.by_name = True
+            if not entry.problems:
+                entry.override = override
+            return True
+        return False
+
+    def unload(self, name: str, *, dependents: bool = False, by: Sequence[Call] = ()) -> None:
+        """Its requests finish, and so do those that may yet call it."""
+        if (entry := self.entries.get(name)) is None:
+            return
+        for scope in entry.loads:
+            scope.cancel()
+        steps = self.ensembles.wanted[name].step_names if name in self.ensembles.wanted else []
+        entry.unloaded = self.engine.versions(name) or entry.unloaded
+        self._replace(name, entry, {}, by)
+        entry.problems, entry.notes, entry.override, entry.stamp = {}, [], None, None
+        entry.by_name = entry.required = entry.partial = False
+        self._relink()
+        for step in steps if dependents else ():
+            needed = any(step in wanted.step_names for wanted in self.ensembles.wanted.values())
+            if step in self.entries and not needed and not self.entries[step].by_name:
+                self.unload(step, dependents=True, by=by)
+
+    @contextmanager
+    def waiting(self, waiter: str, name: str) -> Iterator[None]:
+        """Note that one model's load waits for another's. Raises `LoadError` for a cycle."""
+        paths = [[name]]
+        for path in paths:
+            if path[-1] == waiter:
+                raise LoadError(
+                    Problem(f"loads wait for each other: {' -> '.join([waiter, *path])}")
+                )
+            paths += [[*path, after] for before, after in self._waits if before == path[-1]]
+        self._waits += Counter([(waiter, name)])
+        try:
+            yield
+        finally:
+            self._waits -= Counter([(waiter, name)])
+
+    def adopt(self, spec: ModelSpec) -> Dispatcher:
+        """Serve a model whose instances are elsewhere. Raises `LoadError`."""
+        self._check_free(spec.name)
+        model = self.engine.add_model(spec)
+        self._relink()
+        return model
+
+    def adopt_ensemble(self, spec: ModelSpec) -> None:
+        """It is served whenever its steps are. Raises `LoadError`."""
+        self._check_free(spec.name)
+        known = self.ensembles.wanted.get(spec.name)
+        others = [s for s in known.newest.specs if s.version != spec.version] if known else []
+        self.ensembles.want(spec.name, Draft([spec, *others], lambda problem: problem))
+        self._relink()
+
+    def disown(self, model: Model) -> None:
+        self.engine.retire(model)
+        self._relink()
+
+    def disown_ensemble(self, name: str) -> None:
+        for model in self.ensembles.forget(name):
+            self.engine.retire(model)
+        self._relink()
 
     def stop(self) -> None:
         for supervisor in self._supervisors:
             supervisor.stop()
 
-    def _read(self, roots: Sequence[Path]) -> dict[str, ModelFolder]:
-        paths: dict[str, list[Path]] = {}
-        for root in dict.fromkeys(root.resolve() for root in roots):
-            for path in _subfolders(root):
-                try:
-                    if looks_like_model(path):
-                        paths.setdefault(path.name, []).append(path)
-                        continue
-                    reason = "it has no config.pbtxt and no version folder"
-                except OSError as error:
-                    reason = str(error.strerror)
-                self.notes.append(Problem(f"skipped: {reason}", file=str(path)))
-        folders = {}
-        for name, (path, *others) in paths.items():
+    @asynccontextmanager
+    async def _loading(self, name: str) -> AsyncIterator[Entry]:
+        """One load of a model at a time. An unload cancels them all."""
+        entry = self.entries.setdefault(name, Entry())
+        with trio.CancelScope() as scope:
+            entry.loads.add(scope)
             try:
-                if others:
-                    message = f"model '{name}' is also in {others[0].parent}"
-                    raise LoadError(Problem(message, "rename one of them", str(path)))
-                folders[name] = read_folder(path)
-            except LoadError as error:
-                self._record(name, None, error.problem)
-            except OSError as error:
-                self._record(name, None, Problem(str(error.strerror), file=str(error.filename)))
-        return folders
+                async with entry.lock:
+                    yield entry
+            finally:
+                entry.loads.remove(scope)
 
-    async def _load_version(self, folder: ModelFolder, version: int) -> None:
-        loads = plan_instances(folder, version, verbose=self._verbose)
-        supervisor = Supervisor(self._engine, folder, loads, self._load_limiter)
-        try:
-            folder.check_files(version)
-            notes = await self._nursery.start(supervisor.run)
-        except LoadError as error:
-            self._record(folder.path.name, version, error.problem)
-        else:
-            self._supervisors.append(supervisor)
-            self.notes += notes
-            self._record(folder.path.name, version)
+    def _may_come(self, name: str) -> bool:
+        return name not in self.entries or name in self.ensembles.wanted
 
-    def _load_ensemble(
-        self, name: str, waiting: dict[str, ModelFolder], callers: tuple[str, ...]
+    def _check_free(self, name: str) -> None:
+        if name in self.entries and (self.states_of(name) or self.entries[name].loads):
+            raise LoadError(Problem(f"model '{name}' is in the front end's own repository"))
+
+    def _relink(self) -> None:
+        self.ensembles.relink()
+        for name, entry in self.entries.items():
+            is_missing = entry.partial or not self.engine.versions(name)
+            self.engine.set_failed(name, failed=entry.required and is_missing)
+
+    async def _refresh(
+        self, name: str, entry: Entry, catalog: Catalog, override: Override | None, retry: bool
     ) -> None:
-        folder = waiting.pop(name)
-        chain = (*callers, name)
-        cycle = None
-        for index, step in enumerate(folder.config.ensemble_scheduling.step):
-            if step.model_name in chain:
-                names = " -> ".join([*chain[chain.index(step.model_name) :], step.model_name])
-                field = ("ensemble_scheduling", "step", index, "model_name")
-                cycle = Problem(f"circular dependency between ensembles: {names}", field=field)
-            elif step.model_name in waiting:
-                self._load_ensemble(step.model_name, waiting, chain)
-        for version in folder.versions:
-            problem = cycle or self._add_ensemble(folder, version)
-            self._record(name, version, problem and folder.source.locate(problem))
-
-    def _add_ensemble(self, folder: ModelFolder, version: int) -> Problem | None:
+        catalog_of_model = override.catalog(name, catalog) if override else catalog
+        stamp: Stamp = {}
+        if self.control.mode is not Mode.NONE:
+            stamp = await trio.to_thread.run_sync(catalog_of_model.stamp, name)
+        if stamp == entry.stamp and not retry:
+            return
         try:
-            model = self._engine.add_ensemble(build_spec(folder.config, version))
+            config = override.config if override else None
+            folder = await trio.to_thread.run_sync(catalog_of_model.read, name, config)
+            if folder.is_ensemble:
+                await self._load_ensemble(name, entry, folder, catalog, retry)
+            else:
+                await self._load_versions(name, entry, folder, stamp, override)
         except LoadError as error:
-            return error.problem
-        except GraphError as error:
-            return Problem(str(error), field=error.where)
-        folder.config.model_transaction_policy.decoupled = model.spec.decoupled
-        for doubt in model.graph.doubts:
-            self.notes.append(folder.source.locate(Problem(str(doubt), field=doubt.where)))
-        return None
+            entry.problems = {None: error.problem}
+        entry.stamp, entry.unloaded = stamp, []
+        self._relink()
 
-    def _record(self, name: str, version: int | None, problem: Problem | None = None) -> None:
-        self.states.append(LoadState(name, version, problem))
+    async def _load_ensemble(
+        self, name: str, entry: Entry, folder: ModelFolder, catalog: Catalog, retry: bool
+    ) -> None:
+        try:
+            specs = [build_spec(folder.config, version) for version in folder.versions]
+        except LoadError as error:
+            raise LoadError(folder.source.locate(error.problem)) from None
+
+        async def load_step(step: str) -> None:
+            with suppress(LoadError), self.waiting(name, step):  # A cycle is reported below.
+                await self.refresh(step, catalog, retry=retry)
+
+        async with trio.open_nursery() as nursery:
+            for step in {step.model for step in specs[0].steps} & catalog.paths.keys():
+                nursery.start_soon(load_step, step)
+        wanted = self.ensembles.want(name, Draft(specs, folder.source.locate))
+        if wanted.models:  # It may have been another kind of model.
+            for version in entry.versions.values():
+                self.engine.retire(version.model)
+            entry.versions = {}
+        entry.problems, entry.notes = {}, folder.notes
+
+    async def _load_versions(
+        self, name: str, entry: Entry, folder: ModelFolder, stamp: Stamp, override: Override | None
+    ) -> None:
+        versions: dict[int, _Version] = {}
+        problems: dict[int | None, Problem] = {}
+
+        async def load(number: int) -> None:
+            source = (override, stamp_of_version(stamp, number))
+            if number in entry.versions and entry.versions[number].source == source:
+                versions[number] = entry.versions[number]
+                return
+            try:
+                folder.check_files(number)
+                model, loaded = await self._nursery.start(
+                    self._keep, entry, folder, number, override
+                )
+            except LoadError as error:
+                problems[number] = error.problem
+            else:
+                versions[number] = _Version(model, loaded, source)
+
+        try:
+            async with trio.open_nursery() as nursery:
+                for number in folder.versions:
+                    nursery.start_soon(load, number)
+            await trio.lowlevel.checkpoint_if_cancelled()
+            entry.problems = problems
+            if not (problems and self.engine.versions(name)):
+                self._replace(name, entry, versions)
+                entry.partial = bool(problems)
+                entry.notes = [
+                    *folder.notes,
+                    *(n for v in versions.values() for n in v.loaded.notes),
+                ]
+        finally:
+            for number, version in versions.items():
+                if entry.versions.get(number) is not version:
+                    self.engine.retire(version.model)
+
+    def _replace(
+        self, name: str, entry: Entry, versions: dict[int, _Version], by: Sequence[Call] = ()
+    ) -> None:
+        old: list[Model] = [version.model for version in entry.versions.values()]
+        new: list[Model] = [version.model for version in versions.values()]
+        for model in (*old, *self.ensembles.forget(name)):
+            if model not in new:
+                self.engine.retire(model, asked_by=by)
+        for model in new:
+            if model not in old:
+                self.engine.install(model)
+        entry.versions = versions
+
+    async def _keep(
+        self,
+        entry: Entry,
+        folder: ModelFolder,
+        version: int,
+        override: Override | None,  # Its files last for as long as this holds it.
+        task_status: trio.TaskStatus[tuple[Dispatcher, Loaded]],
+    ) -> None:
+        """Own one version's processes, from its load until nothing needs it."""
+        made: list[Dispatcher] = []
+
+        def publish(spec: ModelSpec) -> Dispatcher:
+            made.append(self.engine.create_model(spec))
+            return made[0]
+
+        loads = plan_instances(folder, version, verbose=self._verbose)
+        supervisor = Supervisor(folder, loads, self._load_limiter, publish, self.control)
+        problem = None
+        entry.processes += 1
+        try:
+            async with trio.open_nursery() as nursery:
+                try:
+                    loaded = await nursery.start(supervisor.run)
+                except LoadError as error:
+                    problem = error.problem
+                else:
+                    self._supervisors.add(supervisor)
+                    task_status.started((made[0], loaded))
+                    await supervisor.stop_after(made[0].closed)
+                    nursery.cancel_scope.relative_deadline = _FINALIZE
+        finally:
+            self._supervisors.discard(supervisor)
+            entry.processes -= 1
+            for model in made:
+                self.engine.retire(model)
         if problem is not None:
-            self._engine.add_failure(name)
-
-
-def _subfolders(root: Path) -> list[Path]:
-    try:
-        entries = sorted(root.iterdir())
-    except OSError as error:
-        message = f"cannot read the model repository: {error.strerror}"
-        raise LoadError(Problem(message, file=str(root))) from None
-    folders = [
-        entry
-        for entry in entries
-        if entry.is_dir() and not entry.name.startswith((".", "__pycache__", "__MACOSX"))
-    ]
-    if any(folder.name.isdecimal() and any(folder.glob("model.*")) for folder in folders):
-        hint = f"a repository holds one folder for each model: try {root.parent}"
-        raise LoadError(Problem("this is a model's own folder", hint, str(root)))
-    return folders
+            raise LoadError(problem)
 
 
 @asynccontextmanager
-async def open_repository(engine: Engine, *, verbose: bool = False) -> AsyncIterator[Repository]:
-    """Leaving the block lets the models finalize. A cancel or an exception kills them."""
+async def open_repository(
+    engine: Engine,
+    *,
+    verbose: bool = False,
+    remote: bool = False,
+    mode: Mode = Mode.NONE,
+    allow_upload: bool = False,
+) -> AsyncIterator[Repository]:
+    """Leaving the block lets the models finalize. A cancel or an exception kills them.
+
+    With `remote`, an ensemble may wait for steps that no folder holds.
+    """
     async with trio.open_nursery() as nursery:
-        repository = Repository(engine, nursery, verbose=verbose)
+        repository = Repository(
+            engine, nursery, verbose=verbose, remote=remote, mode=mode, allow_upload=allow_upload
+        )
         yield repository
         engine.shut_down()
         repository.stop()

@@ -1,18 +1,21 @@
 """Keep the instances of one version of a model running: each is a task that owns a process."""
 
 import logging
-from contextlib import AsyncExitStack, nullcontext
+from collections.abc import Callable
+from contextlib import AsyncExitStack
 
 import trio
 
 from tercet.model_repo import link
 from tercet.model_repo.config.folder import ModelFolder
+from tercet.model_repo.control import Control
+from tercet.model_repo.errands import open_errands
 from tercet.model_repo.loading import Loaded, load_host
 from tercet.model_repo.problems import LoadError, Problem
 from tercet.model_repo.process import HostGone, HostProcess, open_host
 from tercet.scheduler.dispatcher import Dispatcher
-from tercet.scheduler.engine import Engine
 from tercet.scheduler.seat import Seat
+from tercet.scheduler.spec import ModelSpec
 
 log = logging.getLogger("tercet")
 
@@ -22,17 +25,22 @@ _MAX_BACKOFF = 5
 _LASTED = 10
 # At shutdown, abandoned work has this long before it is interrupted, and again before it is killed.
 _STOP_GRACE = 1
+# Processes start a few at a time, but one that is slow to load holds up others only this long.
+_TURN = 2
 
 
 class Supervisor:
     def __init__(
         self,
-        engine: Engine,
         folder: ModelFolder,
         loads: list[link.Load],
         load_limiter: trio.CapacityLimiter,
+        publish: Callable[[ModelSpec], Dispatcher],
+        control: Control | None = None,
     ) -> None:
-        self._engine = engine
+        """`publish` is called once all the instances have loaded. `control` runs their errands."""
+        self._publish = publish
+        self._control = control
         self._folder = folder
         self._loads = loads
         self._load_limiter = load_limiter
@@ -44,14 +52,15 @@ class Supervisor:
         self._stopping = trio.Event()
         self._restarts: dict[trio.CancelScope, None] = {}
 
-    async def run(self, task_status: trio.TaskStatus[list[Problem]]) -> None:
-        """Starts once every instance is ready, with any notes. Before that, raises `LoadError`."""
+    async def run(self, task_status: trio.TaskStatus[Loaded]) -> None:
+        """Starts once every instance is ready. Before that, raises `LoadError`."""
         async with trio.open_nursery() as nursery:
+            self._nursery = nursery
             for load in self._loads:
                 nursery.start_soon(self._keep, load, name=load.instance_name)
             await self._attached.wait()
             if self._first_problem is None:
-                task_status.started(self._loaded[0].notes)
+                task_status.started(self._loaded[0])
                 return
             nursery.cancel_scope.cancel()
         assert self._first_problem is not None
@@ -62,6 +71,18 @@ class Supervisor:
         self._stopping.set()
         for scope in self._restarts:
             scope.cancel()
+
+    async def stop_after(self, event: trio.Event) -> None:
+        """Return once it has been stopped, for that reason or another."""
+
+        async def watch() -> None:
+            await event.wait()
+            self.stop()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(watch)
+            await self._stopping.wait()
+            nursery.cancel_scope.cancel()
 
     async def _keep(self, load: link.Load) -> None:
         backoff = 0.0
@@ -81,20 +102,29 @@ class Supervisor:
 
     async def _live_once(self, load: link.Load, restart: trio.CancelScope) -> bool:
         """Run one process to its end. Return whether that end is no reason to wait."""
-        is_first = self._model is None
         async with AsyncExitStack() as stack:
-            # A restart does not queue behind another model's slow load.
-            async with self._load_limiter if is_first else nullcontext():
-                host = await stack.enter_async_context(open_host(load.instance_name))
-                try:
-                    loaded = await load_host(host, self._folder, load)
-                except LoadError as error:
-                    self._failed(load, error.problem)
-                    return False
+            turn = trio.CancelScope()
+            if self._model is None:  # A restart does not queue behind other models.
+                await self._nursery.start(self._hold_turn, turn)
+            stack.callback(turn.cancel)
+            host = await stack.enter_async_context(open_host(load.instance_name))
+            errands = None
+            if self._control is not None:
+                opening = open_errands(self._control, load.config["name"], host.reply)
+                errands = await stack.enter_async_context(opening)
+                host.on_errand = errands.handle
+            try:
+                loaded = await load_host(host, self._folder, load)
+            except LoadError as error:
+                self._failed(load, error.problem)
+                return False
+            turn.cancel()
             model = await self._join(loaded) if self._model is None else self._model
             del self._restarts[restart]
             born = trio.current_time()
             with model.attach(host) as seat:
+                if errands is not None:
+                    errands.seat = seat
                 self._attached.set()
                 ending = await self._serve(host, seat)
         if not self._stopping.is_set():
@@ -104,10 +134,16 @@ class Supervisor:
             log.warning("replacing instance '%s': %s", load.instance_name, ending)
         return host.terminated or trio.current_time() - born > _LASTED
 
+    async def _hold_turn(self, turn: trio.CancelScope, task_status: trio.TaskStatus) -> None:
+        async with self._load_limiter:
+            task_status.started()
+            with turn:
+                await trio.sleep(_TURN)
+
     async def _join(self, loaded: Loaded) -> Dispatcher:
         self._loaded.append(loaded)
         if len(self._loaded) == len(self._loads):
-            self._model = self._engine.add_model(loaded.spec)
+            self._model = self._publish(loaded.spec)
             self._all_loaded.set()
         await self._all_loaded.wait()
         assert self._model is not None

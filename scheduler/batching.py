@@ -1,10 +1,10 @@
 """The dynamic batcher's decision, as a function of the line and the time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tercet.scheduler.call import Call
-from tercet.scheduler.spec import Batching
+from tercet.scheduler.spec import Batching, Sequencing
 from tercet.scheduler.tensors import Shape
 
 
@@ -45,5 +45,16 @@ def plan(
     return WaitUntil(due)
 
 
+def plan_rows(line: Sequence[Call], now: float, rules: Sequencing) -> list[Call] | WaitUntil:
+    """The direct strategy: of each sequence's next request, all that fit beside the oldest."""
+    due = line[0].admitted_at + rules.delay
+    if now < due and len(line) / rules.slots < rules.utilization:
+        return WaitUntil(due)
+    shapes = _shapes(line[0])
+    return [call for call in line if _shapes(call) == shapes]
+
+
 def _shapes(call: Call) -> dict[str, Shape]:
-    return {tensor.name: tensor.shape[1:] for tensor in call.request.inputs}
+    """What two requests must have in common to share a batch."""
+    ragged = call.model.ragged
+    return {t.name: () if t.name in ragged else t.shape[1:] for t in call.request.inputs}

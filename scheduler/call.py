@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import trio
@@ -23,6 +23,7 @@ from tercet.scheduler.statistics import Cause, Reason, RecentCancel
 from tercet.scheduler.validation import reshape_outputs
 
 if TYPE_CHECKING:
+    from tercet.scheduler.family import Brood
     from tercet.scheduler.model import Model
 
 # How far a stream may run ahead of its reader. One oversized response always passes.
@@ -39,6 +40,7 @@ _CANCELS = {
     Cause.SLOW_READER: ("Request was cancelled: slow reader", Code.CANCELLED),
     Cause.SIBLING_FAILED: ("Request was cancelled: another step failed", Code.CANCELLED),
     Cause.STREAM_FAILED: ("Request was cancelled: its stream failed", Code.CANCELLED),
+    Cause.SEQUENCE_ENDED: ("Request was cancelled: its sequence has ended", Code.CANCELLED),
     Cause.SHUTDOWN: ("Server is stopping", Code.UNAVAILABLE),
 }
 
@@ -59,6 +61,13 @@ class Call:
     spilled = False
     deserted = False  # Its caller has left, but the cancel policy has not stopped it.
     moves = 0  # On a root: goes up whenever anything in its tree does.
+    attempts = 1
+    has_streamed = False
+    depth = 0  # How many times a model has called a model, on the way from the root to here.
+    brood: Brood | None = None  # The calls that its model has made for it.
+    sponsors: Sequence[Call] = ()  # On a model's call: the requests that it was made for.
+    _is_released = False
+    _on_release: trio.Event | None = None
     _has_failed = False
     _has_ended = False
     _has_response: trio.Event | None = None
@@ -75,7 +84,7 @@ class Call:
         window: int = WINDOW,
         ordered: bool = False,
     ) -> None:
-        self.number = next(model.runtime.numbers)
+        self.number = model.runtime.admitted = model.runtime.admitted + 1
         self.model = model
         self.request = request
         self.batch_size = batch_size
@@ -84,7 +93,10 @@ class Call:
         self.ordered = ordered or bool(request.parameters.get("sequence_id"))
         self.children: dict[Call, None] = {}
         self.admitted_at = trio.current_time()
-        self.deadline: float = deadline if parent is None else parent.deadline
+        self.deadline = deadline
+        if parent is not None:
+            self.deadline = min(deadline, parent.deadline)
+            self.depth = parent.depth
         self.scope = trio.CancelScope(deadline=deadline)
         # An ensemble's steps have windows of their own, and its credit needs no round trip.
         self.room = 1 if model.spec.steps else window
@@ -103,6 +115,11 @@ class Call:
     @property
     def overdue(self) -> bool:
         return self.deadline <= trio.current_time()
+
+    @property
+    def awaited(self) -> bool:
+        """Whether its caller is waiting for its next response."""
+        return self._has_response is not None and not self._has_response.is_set()
 
     @property
     def shown_id(self) -> str:
@@ -188,6 +205,23 @@ class Call:
                 self.model.runtime.recent_cancels.append(self.recent)
             failure = Response.failure(f"{message}{detail} (model '{self.model.spec.name}')", code)
             self._abandon(failure, cause, Reason.CANCELED)
+        elif self.children or self.parent is not None:  # Its model may go on calling others.
+            self.scope.cancel()
+            self.leave_children(cause)
+
+    def miss_deadline(self, detail: str = "") -> None:
+        """Cancel the highest request that has this one's deadline."""
+        call = self
+        while (up := call.parent) and up.cause is None and up.deadline <= call.deadline:
+            call = up
+        call.cancel(Cause.DEADLINE, detail)
+
+    async def wait_until_released(self) -> None:
+        if self._is_released:
+            await trio.lowlevel.checkpoint()
+        else:
+            self._on_release = self._on_release or trio.Event()
+            await self._on_release.wait()
 
     # The model's side.
 
@@ -205,6 +239,7 @@ class Call:
             cause = Cause.ERROR if self._has_failed else Cause.DONE
             self._answer(response, cause, Reason.BACKEND)
             return
+        self.has_streamed = True
         self.room -= 1
         self.room_bytes -= response.size
         self._deliver(response)
@@ -226,6 +261,28 @@ class Call:
         while self.full:
             self._has_room = trio.Event()
             await self._has_room.wait()
+
+    def mark_released(self) -> None:
+        self._is_released = True
+        if self._on_release is not None:
+            self._on_release.set()
+
+    def leave_children(self, cause: Cause | None) -> None:
+        """Hand each child to another request that it was made for, or else cancel it."""
+        for child in list(self.children):
+            present = [s for s in child.sponsors if s.cause is None and s.model.can_sponsor(s)]
+            if present and child.cause is None:
+                del self.children[child]
+                child.parent = heir = max(present, key=lambda sponsor: sponsor.deadline)
+                heir.children[child] = None
+                child.sponsors = present
+                child.note(Kind.ADOPTED)
+            elif cause is not None:
+                child.cancel(cause)
+
+    def open_window(self) -> None:
+        """For a call that was admitted with none."""
+        self._grant(WINDOW, 0)
 
     def spill(self) -> None:
         self.spilled = True
@@ -263,8 +320,7 @@ class Call:
         self._answer(response, cause, reason)
         self.scope.cancel()
         self.model.withdraw(self)
-        for child in self.children:
-            child.cancel(Cause.SIBLING_FAILED if cause is Cause.ERROR else cause)
+        self.leave_children(Cause.SIBLING_FAILED if cause is Cause.ERROR else cause)
 
     def _answer(self, response: Response, cause: Cause, reason: Reason) -> None:
         self.cause = cause

@@ -4,8 +4,8 @@ Work waits here, where it can still be cancelled or reordered, until an instance
 """
 
 import math
-from collections import OrderedDict
-from collections.abc import Iterator
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 
@@ -15,6 +15,7 @@ from tercet.scheduler.batching import WaitUntil, plan
 from tercet.scheduler.call import Call
 from tercet.scheduler.errors import Code
 from tercet.scheduler.events import Kind
+from tercet.scheduler.family import Brood
 from tercet.scheduler.instance import Instance
 from tercet.scheduler.line import Line
 from tercet.scheduler.messages import Response
@@ -27,13 +28,16 @@ from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.statistics import Cause, Reason
 
 _MIN_GRACE_POLL = 0.01
+_MAX_ATTEMPTS = 3  # A request may be what kills its instances.
 
 
 class Dispatcher(Model):
     def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
         self.service_times = ServiceTimes()
-        self._seat_numbers = count()
+        self.seat_numbers = count()
+        self._calls_models = spec.calls_models
+        self._turn_numbers = count(1)
         self._seats: list[Seat] = []
         self._seat_of: dict[Call, Seat] = {}
         self._stopped: dict[Call, trio.Event] = {}  # Calls in the line or on a seat.
@@ -46,7 +50,11 @@ class Dispatcher(Model):
 
     @property
     def ready(self) -> bool:
-        return bool(self._seats)
+        return self._outage is None and any(not seat.draining for seat in self._seats)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._line)
 
     @property
     def capacity(self) -> int:
@@ -64,7 +72,7 @@ class Dispatcher(Model):
 
         What it had started then fails, and the rest goes back to the head of the line.
         """
-        seat = Seat(self, instance, next(self._seat_numbers))
+        seat = Seat(self, instance, next(self.seat_numbers))
         self._seats.append(seat)
         self._outage = None
         self.dispatch()
@@ -72,21 +80,19 @@ class Dispatcher(Model):
             yield seat
         finally:
             self._seats.remove(seat)
-            for call in reversed(seat.tickets):
-                del self._seat_of[call]
-                if call.cause is None and call.started_at is None:
-                    self._line.add(call, self._level(call), first=True)
-                    call.note(Kind.QUEUED)
-                else:
-                    self.release(call)
+            self._vacate(seat)
             self.dispatch()
+
+    def close_door(self, reason: str) -> None:
+        """Refuse new requests until an instance is attached. Those in line are still served."""
+        self._outage = f"model '{self.spec.name}' is not ready: {reason}"
 
     def report_outage(self, reason: str) -> None:
         """An instance could not come back. With none left, refuse work instead of holding it."""
         if not self._seats:
-            self._outage = f"model '{self.spec.name}' is not ready: {reason}"
-            for call in list(self._line):
-                call.fail(self._outage, Code.UNAVAILABLE)
+            self.close_door(reason)
+            for call in [call for call in self._stopped if call not in self._turns]:
+                call.fail(str(self._outage), Code.UNAVAILABLE)
 
     async def keep_time(self) -> None:
         """Dispatch whenever a queue delay ends, or a cancel has changed the head of the line."""
@@ -121,7 +127,37 @@ class Dispatcher(Model):
                 self._seat_of[call] = seat
                 if self._ordered:
                     self._turns[call] = None
-            seat.submit(batch)
+            seat.turn = next(self._turn_numbers)
+            seat.submit(batch, now)
+
+    def finish(self, batch: list[Call]) -> None:
+        """The batch's slot is free."""
+        self.dispatch()
+
+    def brood_of(self, call: Call) -> Brood:
+        """Where the calls that the model makes for this request live."""
+        self._calls_models = True
+        if call.brood is None:
+            call.brood = Brood()
+            self._stopped[call].set()  # Its task wakes, and opens the nursery.
+            self._stopped[call] = trio.Event()
+        return call.brood
+
+    def can_sponsor(self, call: Call) -> bool:
+        return call in self._seat_of and not (call.scope.cancel_called or call.overdue)
+
+    def may_call(self, other: Model) -> bool:
+        return self._calls_models
+
+    def waits_for(self, call: Call) -> Sequence[Model]:
+        seat = self._seat_of.get(call)
+        return (self,) if call.started_at is None and (not seat or seat.is_ahead(call)) else ()
+
+    def slot_holders(self) -> list[list[Call]]:
+        holders = [seat.slot_holders() for seat in self._seats if not seat.draining]
+        if not self._calls_models or len(self._seats) < self.spec.instances or not all(holders):
+            return []
+        return [children for slots in holders for children in slots]
 
     def deliver(self, call: Call, response: Response) -> None:
         if call in self._turns:
@@ -132,7 +168,7 @@ class Dispatcher(Model):
         else:
             call.respond(response)
 
-    def release(self, call: Call) -> None:
+    def release(self, call: Call, *, rescheduled: bool = False) -> None:
         """The call's work has stopped."""
         self._seat_of.pop(call, None)
         if self._turns.get(call) is None:
@@ -140,6 +176,8 @@ class Dispatcher(Model):
             if call.cause is None:
                 message = f"an instance of model '{self.spec.name}' died while running the request"
                 call.fail(message, Code.UNAVAILABLE, Reason.BACKEND)
+        if call.children:  # As in any nursery, only a failure cancels them.
+            call.leave_children(None if call.cause is Cause.DONE else Cause.CLIENT_LEFT)
 
     def withdraw(self, call: Call) -> None:
         if call in self._turns:
@@ -161,12 +199,40 @@ class Dispatcher(Model):
 
     def obstacles(self, call: Call) -> list[Call] | None:
         if call.started_at is not None:
+            if call.full or any(child.awaited for child in call.children):
+                return []
             seat = self._seat_of.get(call)
-            return [] if call.full else seat.frozen_by() if seat else None
+            return seat.frozen_by() if seat else None
         blocked = [seat.blocked_by() for seat in self._seats]
         if not blocked or not all(blocked):
             return None
         return [stream for streams in blocked for stream in streams or ()]
+
+    def _vacate(self, seat: Seat) -> None:
+        for call in reversed(seat.tickets):
+            del self._seat_of[call]
+            if call.cause is None and call.started_at is None:
+                call.note(Kind.QUEUED)
+            elif self._may_retry(call):
+                call.leave_children(Cause.CLIENT_LEFT)
+                call.attempts += 1
+                call.started_at = None
+                call.note(Kind.REQUEUED)
+            else:
+                self.release(call)
+                continue
+            self._line.add(call, self._level(call), first=True)
+
+    def _may_retry(self, call: Call) -> bool:
+        has_answered = call.cause is not None or call.has_streamed or self._turns.get(call)
+        return self.spec.retry and not has_answered and call.attempts < _MAX_ATTEMPTS
+
+    def _gauges(self) -> dict[tuple[str, str], float]:
+        totals: dict[tuple[str, str], float] = defaultdict(int)
+        for seat in self._seats:
+            for gauge, value in seat.gauges.items():
+                totals[gauge] += value
+        return dict(totals)
 
     def _accept(self, call: Call) -> None:
         level = self._level(call)
@@ -184,11 +250,22 @@ class Dispatcher(Model):
             self.dispatch()
 
     async def _run(self, call: Call) -> None:
-        if (stopped := self._stopped.get(call)) is None:
-            return
-        if self.spec.batching is not None:
-            await self._time_queue(call, stopped)
-        await stopped.wait()
+        try:
+            if call.brood is None and (stopped := self._stopped.get(call)) is not None:
+                if self.spec.batching is not None or self.spec.sequencing is not None:
+                    await self._time_queue(call, stopped)
+                await stopped.wait()
+        finally:
+            if call.brood is not None:
+                await self._run_with_children(call, call.brood)
+
+    async def _run_with_children(self, call: Call, brood: Brood) -> None:
+        async with brood.open():
+            try:
+                if (stopped := self._stopped.get(call)) is not None:
+                    await stopped.wait()
+            finally:
+                await self._wind_down(call)
 
     async def _time_queue(self, call: Call, stopped: trio.Event) -> None:
         assert self.spec.batching is not None
@@ -213,18 +290,21 @@ class Dispatcher(Model):
                 await stopped.wait()
             if grace is not None and (seat := self._seat_of.get(call)) is not None:
                 seat.enforce(call, grace)
+        while call.children:  # The tasks of those that it has adopted are in another's nursery.
+            with trio.CancelScope(shield=True):
+                await next(iter(call.children)).wait_until_released()
 
     def _drop_if_futile(self, call: Call, now: float) -> None:
         """Cancel a call that is about to be submitted, if it is no longer worth running."""
         if call.deadline <= now:  # The deadline's own task has not had its turn yet.
-            call.root.cancel(Cause.DEADLINE)
+            call.miss_deadline()
         elif (
             call.deadline != math.inf
             and self.service_times.is_hopeless(call, now)
             # The newest go regardless, as the probe that heals a wrong estimate.
             and call not in self._line.newest(self._room(call))
         ):
-            call.root.cancel(Cause.DEADLINE, ": shed, since it could not have finished in time")
+            call.miss_deadline(": shed, since it could not have finished in time")
         elif self.runtime.cancel_policy is not None:
             call.root.reconsider(Moment.BATCHING)
 
@@ -232,13 +312,14 @@ class Dispatcher(Model):
         return max(1, self.spec.max_batch_size // call.batch_size) if self.spec.batching else 1
 
     def _free_seat(self, now: float) -> Seat | None:
-        if len(self._seats) == 1:
+        if len(self._seats) == 1 and not self._seats[0].draining:
             # Work goes ahead only where no batch, priority or other instance could have had it.
             spec = self.spec
             ahead = spec.batching is None and spec.instances == 1 and not spec.decoupled
+            ahead = ahead and not self._calls_models
             return self._seats[0] if self._seats[0].can_take(now, ahead=ahead) else None
-        free = [seat for seat in self._seats if seat.can_take(now, ahead=False)]
-        return min(free, key=lambda seat: len(seat.tickets), default=None)
+        free = [s for s in self._seats if not s.draining and s.can_take(now, ahead=False)]
+        return self.runtime.routing.choose(free) if free else None
 
     def _level(self, call: Call) -> int:
         if self.spec.batching is None:

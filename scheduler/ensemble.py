@@ -19,6 +19,7 @@ from tercet.scheduler.call import Call
 from tercet.scheduler.events import Kind
 from tercet.scheduler.graph import CALLER, Graph
 from tercet.scheduler.line import Line
+from tercet.scheduler.messages import Request
 from tercet.scheduler.model import Model
 from tercet.scheduler.passage import Passage, Step
 from tercet.scheduler.runtime import Runtime
@@ -48,6 +49,11 @@ class Ensemble(Model):
         self._line = Line(runtime.queue_order)
         self._outside: dict[Call, trio.Event] = {}
         self._inside: dict[Call, Passage] = {}
+        self.models = tuple(models)
+        self._leaves = list(dict.fromkeys(leaf for model in models for leaf in model.leaves))
+        # Steps run in any order, so the requests of a sequence pass through one at a time.
+        self._stateful = [leaf for leaf in self._leaves if leaf.spec.sequencing is not None]
+        self._sequences: dict[object, list[Call]] = {}
 
     @property
     def ready(self) -> bool:
@@ -62,7 +68,26 @@ class Ensemble(Model):
         estimates = [step.model.estimate for step in self._steps]
         return self._route(tuple(self.spec.outputs)).time_after(estimates)[CALLER]
 
+    @property
+    def leaves(self) -> Sequence[Model]:
+        return self._leaves
+
+    def holds(self, other: Model) -> bool:
+        return any(model is other or model.holds(other) for model in self.models)
+
+    def may_call(self, other: Model) -> bool:
+        return any(model is other or model.may_call(other) for model in self.models)
+
+    def waits_for(self, call: Call) -> Sequence[Model]:
+        if call in self._outside:
+            return self._leaves
+        waiting = self._inside[call].waiting_for_tokens if call in self._inside else ()
+        return [leaf for model in waiting for leaf in model.leaves]
+
     def withdraw(self, call: Call) -> None:
+        if call.cancelled_at is not None and isinstance(key := self._key(call), int | str):
+            for leaf in self._stateful:
+                leaf.home_of(Request([], parameters={"sequence_id": key})).end_sequence(key)
         # Once it is inside, its scope and its children are enough.
         if self._outside.pop(call, None) is not None:
             self._line.remove(call)
@@ -77,12 +102,14 @@ class Ensemble(Model):
         return None if passage is None or passage.waiting_for_tokens else []
 
     def _accept(self, call: Call) -> None:
+        if key := self._key(call):
+            self._sequences.setdefault(key, []).append(call)
         if self._gate.try_take():
             self._enter(call)
         else:
             self._outside[call] = trio.Event()
             levels = (batching.level(call.priority) for batching in self._batchings)
-            self._line.add(call, next(filter(None, levels), 0))
+            self._line.add(call, 0 if key else next(filter(None, levels), 0))
             call.note(Kind.QUEUED)
 
     async def _run(self, call: Call) -> None:
@@ -96,9 +123,20 @@ class Ensemble(Model):
         if call in self._outside:
             call.expire()
         if call in self._inside:
+            if key := self._key(call):
+                while (first := self._sequences[key][0]) is not call:
+                    await first.wait_until_released()
             await self._inside[call].run()
 
+    def _key(self, call: Call) -> object:
+        """Its sequence, if a step cares."""
+        return self._stateful and call.request.parameters.get("sequence_id")
+
     async def _stop(self, call: Call) -> None:
+        if key := self._key(call):
+            self._sequences[key].remove(call)
+            if not self._sequences[key]:
+                del self._sequences[key]
         if self._inside.pop(call, None) is None:
             return
         if self._outside:  # The token passes to the first in line.

@@ -13,6 +13,8 @@ class Kind(StrEnum):
     SUBMITTED = "submitted"  # Sent to an instance.
     STARTED = "started"  # Its instance has reported the start, or it has passed the gate.
     RESPONSE = "response"  # The model's response was accepted for the caller.
+    REQUEUED = "requeued"  # It had started, and is in line again: rescheduled, or to be retried.
+    ADOPTED = "adopted"  # Its parent has left, and a batch mate of that one still wants it.
     HELD = "held"  # Its model has answered, but `preserve_ordering` makes the response wait.
     DESERTED = "deserted"  # Its caller left, and the cancel policy let the work go on.
     CANCELLED = "cancelled"  # Its work is to stop. With the cause `error`, because it has failed.
@@ -34,6 +36,7 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     id: str | None = None  # The client's.
     deadline: float | None = None
     ensemble: bool = False
+    sequence: int | str | None = None
     # On `admitted`, the inputs' size. On `response`, the outputs'.
     bytes: int | None = None
     # On `submitted`: which of the model's processes, and the batch's number there.

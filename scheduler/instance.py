@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from tercet.scheduler.messages import Job
+from tercet.scheduler.messages import Job, Response, SequenceId
 
 
 class Instance(Protocol):
@@ -11,7 +11,8 @@ class Instance(Protocol):
     It reports to the `Seat` that it got from `Dispatcher.attach`. For each batch, in the order of
     submission: `started` with the members that were not cancelled, unless there are none, and
     `finished` when the batch's slot is free. For each job: `responded` any number of times, then
-    `released` once, which may come before or after its batch has finished.
+    `released` once, which may come before or after its batch has finished. A job of an iterative
+    sequence may be `rescheduled` instead.
     """
 
     @property
@@ -26,8 +27,27 @@ class Instance(Protocol):
     def credit(self, ticket: int, count: int, size: int) -> None:
         """Add to the job's room for responses and bytes."""
 
+    def end_sequence(self, sequence: SequenceId, why: str) -> None:
+        """Tell the model, before any later batch, that a sequence has ended without its END."""
+
     def interrupt(self) -> None:
         """Break into running work, all of which is cancelled."""
 
     def terminate(self) -> None:
         """Stop by force, and leave the seat."""
+
+
+class Reports(Protocol):
+    """What an instance tells its `Seat`."""
+
+    def started(self, tickets: list[int]) -> None: ...
+
+    def responded(self, ticket: int, response: Response) -> None: ...
+
+    def jammed(self, ticket: int) -> None: ...
+
+    def released(self, ticket: int, *, rescheduled: bool = False) -> None: ...
+
+    def finished(self, first_ticket: int, seconds: float | None) -> None: ...
+
+    def measured(self, name: str, description: str, value: float) -> None: ...

@@ -1,11 +1,14 @@
 """What callers and models say to each other. These travel over the link as they are."""
 
+import math
+
 import msgspec
 
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.tensors import Tensor
 
 Parameters = dict[str, bool | int | float | str]
+SequenceId = int | str
 
 
 class Request(msgspec.Struct, array_like=True, gc=False):
@@ -13,6 +16,7 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     outputs: tuple[str, ...] = ()  # A caller leaves this empty to ask for all.
     id: str = ""
     parameters: Parameters = {}
+    insists: bool = False  # Once prepared: whether the caller named its outputs.
 
     @property
     def size(self) -> int:
@@ -57,3 +61,5 @@ class Job(msgspec.Struct, array_like=True, gc=False):
     # The model may send a response that is not final while both are above zero.
     room: int = 0
     room_bytes: int = 0
+    timeout: float = math.inf  # Seconds until its deadline.
+    slot: int | None = None  # The row of the batch that its sequence owns, if it owns one.

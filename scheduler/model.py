@@ -1,18 +1,31 @@
 """What every kind of model shares: each of its calls has a task, which ends at release."""
 
+from __future__ import annotations
+
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Sequence
 from copy import deepcopy
+from typing import Any, Protocol
 
 import trio
 
 from tercet.scheduler.call import Call
 from tercet.scheduler.events import Kind
+from tercet.scheduler.family import refuse_cycle
+from tercet.scheduler.messages import Request, SequenceId
 from tercet.scheduler.runtime import Runtime
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.statistics import Cause, LiveRequest, ModelStatistics, Tally
 from tercet.scheduler.tokens import ByteBudget, Tokens
+
+
+class Owner(Protocol):
+    """A nursery, or what stands for one that is about to open."""
+
+    def start_soon(
+        self, task: Callable[..., Coroutine[Any, Any, None]], /, *args: Any, name: object
+    ) -> None: ...
 
 
 class Model(ABC):
@@ -27,6 +40,10 @@ class Model(ABC):
         self.tally = Tally()
         self.live: dict[Call, None] = {}
         self.reshapes = any(tensor.reshape is not None for tensor in spec.outputs.values())
+        self.ragged = frozenset(name for name, tensor in spec.inputs.items() if tensor.ragged)
+        self.retired_at: int | None = None  # Requests with lower numbers came before.
+        self.spared: Sequence[Call] = ()  # Those of them that asked for it.
+        self.closed = trio.Event()  # It is retired, and nothing needs it any more.
 
     @property
     @abstractmethod
@@ -41,6 +58,41 @@ class Model(ABC):
     @abstractmethod
     def estimate(self) -> float:
         """The seconds that a request is likely to need without waiting, or 0 if that is unknown."""
+
+    @property
+    def leaves(self) -> Sequence[Model]:
+        """The models that do its work on instances."""
+        return (self,)
+
+    def holds(self, other: Model) -> bool:
+        """Whether the other is one of its steps, at any depth."""
+        return False
+
+    @abstractmethod
+    def may_call(self, other: Model) -> bool: ...
+
+    @abstractmethod
+    def waits_for(self, call: Call) -> Sequence[Model]:
+        """The leaves in which the call needs a slot to come free."""
+
+    def slot_holders(self) -> list[list[Call]]:
+        """For each slot, the calls that its model has made there. Empty if a slot is free."""
+        return []
+
+    def can_sponsor(self, call: Call) -> bool:
+        """Whether an instance is working on the call, which still wants that work."""
+        return False
+
+    def home_of(self, request: Request) -> Model:
+        """The model that should take the request: this, or the one that holds its sequence."""
+        return self
+
+    def end_sequence(self, sequence: SequenceId) -> None:  # noqa: B027 - Most have none.
+        """One of the sequence's requests was cancelled on its way here."""
+
+    async def wait_until_idle(self) -> None:
+        while self.live:
+            await next(reversed(self.live)).wait_until_released()
 
     @abstractmethod
     def withdraw(self, call: Call) -> None:
@@ -66,21 +118,22 @@ class Model(ABC):
     async def _stop(self, call: Call) -> None:
         """Wait, whatever is cancelled, until the call's work has stopped."""
 
-    def launch(self, call: Call, nursery: trio.Nursery, on_release: Callable[[], None]) -> None:
+    def launch(self, call: Call, nursery: Owner, on_release: Callable[[], None]) -> None:
         self.live[call] = None
         if call.parent is not None:
             call.parent.children[call] = None
         if self.runtime.record is not None:
             self._note_admission(call)
         self._accept(call)
+        if call.depth and call.cause is None:
+            refuse_cycle(call)
         nursery.start_soon(self._own, call, on_release, name=self.spec.name)
 
     def statistics(self) -> ModelStatistics:
         pending = sum(call.started_at is None and call.cause is None for call in self.live)
         spec, tally = self.spec, deepcopy(self.tally)
-        return ModelStatistics(
-            spec.name, spec.version, len(self.live), pending, self._tokens_held(), tally
-        )
+        live, held = len(self.live), self._tokens_held()
+        return ModelStatistics(spec.name, spec.version, live, pending, held, tally, self._gauges())
 
     def snapshot(self, call: Call) -> LiveRequest:
         now = trio.current_time()
@@ -110,21 +163,35 @@ class Model(ABC):
             id=call.shown_id or None,
             deadline=None if deadline == math.inf else deadline,
             ensemble=bool(self.spec.steps),
+            sequence=self._sequence_of(call),
             bytes=call.request.size,
         )
 
+    def _sequence_of(self, call: Call) -> SequenceId | None:
+        return None
+
+    def _gauges(self) -> dict[tuple[str, str], float]:
+        return {}
+
     def _tokens_held(self) -> int:
         return self.tokens.held
+
+    async def _wind_down(self, call: Call) -> None:
+        # A call that gets here unanswered was cancelled by Trio: its deadline, or the engine.
+        if call.cause is None:
+            if call.overdue:
+                call.miss_deadline()
+            else:
+                call.root.cancel(Cause.SHUTDOWN)
+            call.cancel(Cause.DEADLINE if call.overdue else Cause.SHUTDOWN)
+        await self._stop(call)
 
     async def _own(self, call: Call, on_release: Callable[[], None]) -> None:
         try:
             with call.scope:
                 await self._run(call)
         finally:
-            # A call that gets here unanswered was cancelled by Trio: its deadline, or the engine.
-            if call.cause is None:
-                call.root.cancel(Cause.DEADLINE if call.overdue else Cause.SHUTDOWN)
-            await self._stop(call)
+            await self._wind_down(call)
             if call.cancelled_at is not None:
                 seconds = trio.current_time() - call.cancelled_at
                 self.tally.observe_cancel(seconds)
@@ -136,4 +203,5 @@ class Model(ABC):
             del self.live[call]
             if call.parent is not None:
                 del call.parent.children[call]
+            call.mark_released()
             on_release()

@@ -15,12 +15,12 @@ import trio
 
 from tercet.scheduler.call import WINDOW, Call
 from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.family import refuse_cycle
 from tercet.scheduler.graph import CALLER, Graph, Route
 from tercet.scheduler.messages import Parameters, Request, Response
 from tercet.scheduler.model import Model
 from tercet.scheduler.policies import Moment
 from tercet.scheduler.spec import StepSpec
-from tercet.scheduler.statistics import Cause
 from tercet.scheduler.tensors import Shape, Tensor, shapes_agree
 from tercet.scheduler.tokens import Tokens
 from tercet.scheduler.validation import prepare
@@ -36,12 +36,14 @@ class Step:
 class Bundle(NamedTuple):
     tensors: Mapping[str, Tensor]  # By the ensemble's names.
     parameters: Parameters
-    lacking: str = ""  # Why a step on the way could not run, if one could not.
 
 
 class Passage:
     def __init__(self, call: Call, graph: Graph, route: Route, steps: Sequence[Step]) -> None:
-        self.waiting_for_tokens = 0
+        self.waiting_for_tokens: list[Model] = []
+        # Tensors that will never come because their step is skipped, and the omission to blame.
+        self._skipped: dict[str, str] = {}
+        self._absent: dict[str, str] = {}  # Those, and the omitted ones.
         self._call = call
         self._graph = graph
         self._route = route
@@ -60,6 +62,8 @@ class Passage:
     async def run(self) -> None:
         call = self._call
         inputs = Bundle({tensor.name: tensor for tensor in call.request.inputs}, {})
+        if len(inputs.tensors) < len(call.model.spec.inputs):
+            self._note_absent("the request", call.model.spec.inputs.keys() - inputs.tensors.keys())
         for outlet in self._outlets.get(CALLER, ()):
             with outlet:
                 outlet.send_nowait(inputs)
@@ -80,12 +84,6 @@ class Passage:
                     shape = declared.shape if declared.reshape is None else declared.reshape
                     outputs.append(_fitted(bundle.tensors[name], name, shape))
             if not spec.decoupled:
-                if bundle.lacking and len(outputs) < len(call.request.outputs):
-                    self._fail(
-                        "unexpected deadlock, at least one output is not set while no more "
-                        f"ensemble steps can be made: {bundle.lacking}",
-                        Code.INVALID_ARG,
-                    )
                 call.respond(Response(outputs, True, bundle.parameters))
                 return
             if outputs:
@@ -133,7 +131,6 @@ class Passage:
         return Bundle(
             {name: tensor for bundle in bundles for name, tensor in bundle.tensors.items()},
             {name: value for bundle in bundles for name, value in bundle.parameters.items()},
-            next((bundle.lacking for bundle in bundles if bundle.lacking), ""),
         )
 
     async def _start(self, index: int, bundle: Bundle) -> Call | Bundle:
@@ -145,9 +142,7 @@ class Passage:
             if source in bundle.tensors:
                 inputs.append(_fitted(bundle.tensors[source], name, declared.shape))
             elif not declared.optional:
-                return Bundle(
-                    {}, {}, bundle.lacking or f"step '{step.spec.model}' lacks '{source}'"
-                )
+                return Bundle({}, {})
         request = Request(
             inputs, tuple(step.spec.outputs), call.request.id, call.request.parameters
         )
@@ -157,20 +152,25 @@ class Passage:
             self._fail(error.message, error.code)
             return Bundle({}, {})
 
-        self.waiting_for_tokens += 1
-        await step.tokens.take()
-        self.waiting_for_tokens -= 1
+        request.insists = False  # What it leaves out is for this ensemble to judge.
+        if not step.tokens.try_take():
+            self.waiting_for_tokens.append(step.model)
+            if call.depth:
+                refuse_cycle(call)
+            await step.tokens.take()
+            self.waiting_for_tokens.remove(step.model)
         if call.overdue:
-            call.root.cancel(Cause.DEADLINE)
+            call.miss_deadline()
         call.root.reconsider(Moment.NEXT_STEP)
         if call.cause is not None:  # It came since this task was woken.
             step.tokens.give_back()
             return Bundle({}, {})
         window = max(1, min(WINDOW, step.tokens.limit // 2))
         ordered = call.ordered or index in self._graph.streamed
-        child = Call(step.model, request, batch_size, parent=call, window=window, ordered=ordered)
+        model = step.model.home_of(request)
+        child = Call(model, request, batch_size, parent=call, window=window, ordered=ordered)
         child.time_after = call.time_after + self._time_after.get(index, 0)
-        step.model.launch(child, self._nursery, step.tokens.give_back)
+        model.launch(child, self._nursery, step.tokens.give_back)
         return child
 
     async def _forward(self, index: int, child: Call | Bundle) -> None:
@@ -185,9 +185,37 @@ class Passage:
                 self._fail(response.error, response.code)
             elif response.outputs is not None:
                 tensors = {names[tensor.name]: tensor for tensor in response.outputs}
+                if len(tensors) < len(names):
+                    by = f"step '{child.model.spec.name}'"
+                    self._note_absent(by, set(names.values()) - tensors.keys())
                 await _send(outlets, Bundle(tensors, response.parameters))
             if response.final:
                 return
+
+    def _note_absent(self, by: str, tensors: Iterable[str]) -> None:
+        """Follow an omission through the steps that it skips, and fail now if that is certain."""
+        call = self._call
+        if call.model.spec.decoupled:  # The next response may have them.
+            return
+        absent = self._absent
+        absent |= {name: f"{by} left out '{name}'" for name in tensors}
+        for step in (self._steps[index] for index in self._route.steps):
+            for name, source in step.spec.inputs.items():
+                if source in absent and not step.model.spec.inputs[name].optional:
+                    why = absent[source].partition(", so ")[0]
+                    why += f", so step '{step.spec.model}' was skipped"
+                    self._skipped |= dict.fromkeys(step.spec.outputs.values(), why)
+                    absent |= self._skipped
+                    break
+        wanted = call.request.outputs
+        is_step = call.parent is not None and call.parent.model.spec.steps
+        hopeless = call.request.insists or (not is_step and absent.keys() >= set(wanted))
+        if hopeless and (lost := next((n for n in wanted if n in self._skipped), None)):
+            self._fail(
+                "unexpected deadlock, at least one output is not set while no more ensemble steps "
+                f"can be made: output '{lost}' cannot arrive: {self._skipped[lost]}",
+                Code.INVALID_ARG,
+            )
 
     def _fail(self, message: str, code: Code) -> None:
         self._call.fail(f"in ensemble '{self._call.model.spec.name}', {message}", code)

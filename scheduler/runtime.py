@@ -3,14 +3,18 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
+from typing import TYPE_CHECKING
 
 import trio
 
 from tercet.scheduler.events import Event
 from tercet.scheduler.policies import CancelPolicy, QueueOrder
+from tercet.scheduler.routing import Routing
 from tercet.scheduler.stalls import Stalls
 from tercet.scheduler.statistics import RecentCancel
+
+if TYPE_CHECKING:
+    from tercet.scheduler.model import Model
 
 _RECENT_CANCELS = 50
 
@@ -30,12 +34,16 @@ class Runtime:
         record: Callable[[Event], object] | None,
         cancel_policy: CancelPolicy | None,
         queue_order: QueueOrder | None,
+        routing: Routing,
     ) -> None:
         self.limits = limits
         self.record = record
         self.cancel_policy = cancel_policy
         self.queue_order = queue_order
+        self.routing = routing
+        # Models that have been replaced or unloaded, and that something may still need.
+        self.retired: dict[Model, None] = {}
         self.opened_at = trio.current_time()
-        self.numbers = count(1)
+        self.admitted = 0
         self.stalls = Stalls(limits.slow_reader_timeout)
         self.recent_cancels: deque[RecentCancel] = deque(maxlen=_RECENT_CANCELS)

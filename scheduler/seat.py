@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from itertools import count
+from collections.abc import Sequence
+from itertools import count, islice
 from typing import TYPE_CHECKING
 
 import trio
@@ -28,6 +29,12 @@ class Seat:
         self.instance = instance
         self.tickets: dict[Call, int] = {}  # Submitted and not yet released.
         self.batches: dict[int, list[Call]] = {}  # Not yet finished, by their first ticket.
+        self.turn = 0
+        self.sequences = 0
+        self.gauges: dict[tuple[str, str], float] = {}
+        self.draining = False
+        self._drained = trio.Event()
+        self._blocking_call: Call | None = None
         self._dispatcher = dispatcher
         self._calls: dict[int, Call] = {}
         self._next_ticket = count(1)
@@ -38,20 +45,44 @@ class Seat:
         self._terminated = False
         self._jammed_by: Call | None = None
 
+    @property
+    def load(self) -> int:
+        return len(self.tickets) + self.sequences
+
+    @property
+    def idle(self) -> bool:
+        return not (self.tickets or self.batches or self.sequences)
+
+    @property
+    def usable(self) -> bool:
+        return not (self._overdue or self._terminated or self.draining)
+
+    def drain(self) -> trio.Event:
+        """Give it nothing more, but for its sequences' requests. The event says when it is idle."""
+        self.draining = True
+        self.check_drained()
+        return self._drained
+
+    def check_drained(self) -> None:
+        if self.draining and self.idle:
+            self._drained.set()
+
     def can_take(self, now: float, *, ahead: bool) -> bool:
-        if self._overdue or self._terminated:
+        if self._overdue or self._terminated or self._blocking_call:
             return False
         slots = self.instance.concurrency
         if ahead and slots == 1 and self._short_calls and now - self._last_start < 10 * SHORT_CALL:
             slots += MAX_AHEAD
         return len(self.batches) < slots
 
-    def submit(self, batch: list[Call]) -> None:
+    def submit(self, batch: list[Call], now: float, slots: Sequence[int] = ()) -> None:
         jobs = []
         for call in batch:
             ticket = self.tickets[call] = next(self._next_ticket)
             self._calls[ticket] = call
-            jobs.append(Job(ticket, call.request, call.room, call.room_bytes))
+            jobs.append(Job(ticket, call.request, call.room, call.room_bytes, call.deadline - now))
+        for job, slot in zip(jobs, slots, strict=False):
+            job.slot = slot
         self.batches[jobs[0].ticket] = batch
         if self._dispatcher.runtime.record is not None:
             for call in batch:
@@ -71,7 +102,11 @@ class Seat:
             self._interrupted_at = now
             call.note(Kind.INTERRUPTED)
             self.instance.interrupt()
-        elif now >= self._interrupted_at + max(grace, MIN_UNWIND) and not self._terminated:
+            return
+        patience = max(grace, MIN_UNWIND)
+        if self.sequences and (sequencing := self._dispatcher.spec.sequencing):
+            patience = max(patience, sequencing.idle)  # By when each of them has timed out.
+        if now >= self._interrupted_at + patience and not self._terminated:
             self._terminated = True
             call.note(Kind.KILLED)
             self.instance.terminate()
@@ -90,7 +125,37 @@ class Seat:
             return None
         return [call for calls in full for call in calls]
 
+    def slot_holders(self) -> list[list[Call]]:
+        """For each slot, the calls that its model has made there. Empty if a slot is free."""
+        if self._blocking_call is not None:
+            return [[self._blocking_call]]
+        if len(self.batches) < (slots := self.instance.concurrency):
+            return []
+        running = islice(self.batches.values(), slots)
+        return [[child for call in batch for child in call.children] for batch in running]
+
+    def is_ahead(self, call: Call) -> bool:
+        """Whether the call was sent ahead, and so waits for a slot here."""
+        return any(
+            call in b for b in islice(self.batches.values(), self.instance.concurrency, None)
+        )
+
+    def sponsors(self, tickets: list[int]) -> list[Call]:
+        """The requests with these tickets that still want their work."""
+        calls = (self._calls[ticket] for ticket in tickets if ticket in self._calls)
+        present = [call for call in calls if self._dispatcher.can_sponsor(call)]
+        return [call for call in present if call.cause is None] or present
+
+    def block_on(self, child: Call | None) -> None:
+        """The instance's only thread waits for this call's first response, or no longer does."""
+        self._blocking_call = child
+        if child is None:
+            self._dispatcher.dispatch()
+
     # The instance's reports.
+
+    def measured(self, name: str, description: str, value: float) -> None:
+        self.gauges[name, description] = value
 
     def started(self, tickets: list[int]) -> None:
         self._last_start = now = trio.current_time()
@@ -111,10 +176,12 @@ class Seat:
         """The model is waiting to send on this job, and does nothing else meanwhile."""
         self._jammed_by = self._calls[ticket]
 
-    def released(self, ticket: int) -> None:
+    def released(self, ticket: int, *, rescheduled: bool = False) -> None:
         call = self._calls.pop(ticket)
         del self.tickets[call]
-        self._dispatcher.release(call)
+        self._dispatcher.release(call, rescheduled=rescheduled)
+        if self.draining:
+            self.check_drained()
         if call is self._jammed_by:
             self._jammed_by = None
         if self._overdue:
@@ -131,4 +198,6 @@ class Seat:
             if not self._dispatcher.spec.decoupled:  # A stream's length says little of the next.
                 cut_short = all(call.cancelled_at is not None for call in batch)
                 self._dispatcher.service_times.observe(seconds, cut_short=cut_short)
-        self._dispatcher.dispatch()
+        self._dispatcher.finish(batch)
+        if self.draining:
+            self.check_drained()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tercet.scheduler.tensors import Shape, shapes_agree
+from tercet.scheduler.tensors import Shape, Tensor, shapes_agree
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +13,7 @@ class TensorSpec:
     shape: Shape | None  # As callers see it, batch dimension included. None allows any.
     optional: bool = False
     reshape: Shape | None = None  # As the model sees it, where that differs.
+    ragged: bool = False  # Requests are batched whatever shape they give it.
 
     @property
     def published_shape(self) -> Shape:
@@ -48,6 +49,21 @@ class Batching:
 
 
 @dataclass(frozen=True, slots=True)
+class Sequencing:
+    slots: int = 1  # Sequences that each instance holds at once.
+    idle: float = 1
+    # The oldest strategy has this. Without it a sequence owns one row of every batch.
+    batching: Batching | None = None
+    # A batch of rows waits this long for that share of its slots to have a request.
+    delay: float = 0
+    utilization: float = 0
+    iterative: bool = False
+    id_type: str | None = None  # The datatype of the control input that carries the id.
+    # For each output that is fed back: the input that the sequence's first request gets.
+    states: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
 class StepSpec:
     model: str
     version: int | None
@@ -65,9 +81,13 @@ class ModelSpec:
     max_batch_size: int = 0
     decoupled: bool = False
     batching: Batching | None = None
+    sequencing: Sequencing | None = None
     instances: int = 1
     concurrency: int = 1  # Batches that each instance runs at once.
     cancel_grace: float | None = None
     steps: tuple[StepSpec, ...] = ()
     max_inflight: int = 0
+    retry: bool = False  # Work that has started may run again, if its instance dies.
+    calls_models: bool = False  # As far as can be told before it has run.
+    open_ended: bool = False  # It checks its own requests, so unlisted tensors pass.
     config: object = field(default=None, compare=False)  # For front ends to publish.

@@ -46,7 +46,9 @@ class Stalls:
     def _cancel_slow_readers(self) -> None:
         limit = trio.current_time() - self._timeout
         for call in list(self._backlogged):
-            if call.parent is None and call.unread_since is not None and call.unread_since <= limit:
+            # A parent that is still running reads at its own pace.
+            is_read_outside = call.parent is None or (call.sponsors and call.parent.cause)
+            if is_read_outside and call.unread_since is not None and call.unread_since <= limit:
                 call.cancel(Cause.SLOW_READER)
 
     def _stuck(self) -> list[Call]:
@@ -97,8 +99,9 @@ def _fail(root: Call) -> None:
     full = [call for call in root.tree() if call.full]
     waiting = [call for call in root.tree() if not call.full and not call.children]
     cycle = " -> ".join(f"'{call.model.spec.name}'" for call in full + waiting)
+    kind = "ensemble" if root.model.spec.steps else "model"
     root.fail(
-        f"in ensemble '{root.model.spec.name}', streams wait for each other: {cycle}. The reader "
+        f"in {kind} '{root.model.spec.name}', streams wait for each other: {cycle}. The reader "
         f"cannot start until the stream ends, and over {SPILL_BYTES >> 20} MiB or 65,536 responses "
         "are waiting. Give the model more instances, or raise max_inflight_requests",
         Code.INTERNAL,

@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 CANCEL_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -18,6 +19,7 @@ class Cause(StrEnum):
     SLOW_READER = "slow_reader"
     SIBLING_FAILED = "sibling_failed"
     STREAM_FAILED = "stream_failed"
+    SEQUENCE_ENDED = "sequence_ended"
     SHUTDOWN = "shutdown"
 
 
@@ -62,6 +64,20 @@ class ModelStatistics:
     pending: int  # Not yet started, nor answered.
     tokens_held: int
     tally: Tally  # A copy.
+    gauges: Mapping[tuple[str, str], float]  # By name and description.
+
+    def plus(self, other: "ModelStatistics") -> "ModelStatistics":
+        """For two loads of one version, which share their tally."""
+        return replace(
+            self,
+            live=self.live + other.live,
+            pending=self.pending + other.pending,
+            tokens_held=self.tokens_held + other.tokens_held,
+            gauges={
+                key: self.gauges.get(key, 0) + other.gauges.get(key, 0)
+                for key in (*self.gauges, *other.gauges)
+            },
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,12 +5,21 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tercet.scheduler.errors import InferenceError
-from tercet.scheduler.messages import Parameters, Request
+from tercet.scheduler.messages import Parameters, Request, SequenceId
 from tercet.scheduler.spec import ModelSpec, TensorSpec
-from tercet.scheduler.tensors import ITEM_SIZES, Shape, Tensor, format_shape, unpack_strings
+from tercet.scheduler.tensors import (
+    DATATYPES,
+    ITEM_SIZES,
+    Shape,
+    Tensor,
+    format_shape,
+    unpack_strings,
+)
 
 MAX_RANK = 32
 _MAX_ELEMENTS = 2**56  # NumPy refuses a larger shape even when another dimension is zero.
+_MAX_SEQUENCE_ID = 128  # Bytes, as in Triton.
+_ID_BITS = {"UINT64": 64, "INT64": 63, "UINT32": 32, "INT32": 31, None: 64}
 _UNSIGNED = ("priority", "timeout")
 _TRITON_PARAMETERS = ("triton_enable_empty_final_response",)
 
@@ -23,24 +32,29 @@ class Prepared(NamedTuple):
 def prepare(spec: ModelSpec, request: Request) -> Prepared:
     """Raises `InferenceError`. It may run in any thread, which is worth it for many strings."""
     for name in request.outputs:
-        if name not in spec.outputs:
+        if name not in spec.outputs and not spec.open_ended:
             raise InferenceError(f"unexpected inference output '{name}' for model '{spec.name}'")
     if request.parameters:
         _check_parameters(spec, request.parameters)
-    given = {tensor.name: input_spec(spec, tensor.name) for tensor in request.inputs}
+    given = {t.name: input_spec(spec, t.name, t.datatype) for t in request.inputs}
     try:
-        if not len(given) == len(request.inputs) == len(spec.inputs):
+        if not len(given) == len(request.inputs) == len(spec.inputs) and not spec.open_ended:
             _check_names(spec, [tensor.name for tensor in request.inputs])
         batch_size = _batch_size(spec, request.inputs) if spec.max_batch_size else 1
         inputs = [_checked(spec, given[tensor.name], tensor) for tensor in request.inputs]
     except ValueError as error:
         raise InferenceError(f"[request id: {request.id or '<id_unknown>'}] {error}") from None
-    outputs = request.outputs or tuple(spec.outputs)
-    return Prepared(Request(inputs, outputs, request.id, request.parameters), batch_size)
+    outputs = request.outputs or (() if spec.open_ended else tuple(spec.outputs))
+    insists = bool(request.outputs)
+    return Prepared(Request(inputs, outputs, request.id, request.parameters, insists), batch_size)
 
 
-def input_spec(spec: ModelSpec, name: str) -> TensorSpec:
+def input_spec(spec: ModelSpec, name: str, datatype: str) -> TensorSpec:
     if name not in spec.inputs:
+        if spec.open_ended:
+            if datatype not in DATATYPES:
+                raise InferenceError(f"input '{name}' has the unknown data type '{datatype}'")
+            return TensorSpec(name, datatype, None)
         raise InferenceError(
             f"unexpected inference input '{name}' for model '{spec.name}'; "
             f"its inputs are {_listed(spec.inputs)}"
@@ -48,8 +62,41 @@ def input_spec(spec: ModelSpec, name: str) -> TensorSpec:
     return spec.inputs[name]
 
 
+def sequence_flags(
+    spec: ModelSpec, request: Request, batch_size: int
+) -> tuple[SequenceId, bool, bool]:
+    """A request's sequence, and whether it starts and ends it. Raises `InferenceError`."""
+    assert spec.sequencing is not None
+    about, id_type = f"inference request to model '{spec.name}'", spec.sequencing.id_type
+    if batch_size > 1:
+        raise InferenceError(
+            f"{about} must specify batch-size 1 due to requirements of sequence batcher"
+        )
+    if not (sequence := request.parameters.get("sequence_id")):
+        raise InferenceError(f"{about} must specify a non-zero or non-empty correlation ID")
+    if isinstance(sequence, str):
+        fits = id_type in (None, "BYTES") and len(sequence.encode()) <= _MAX_SEQUENCE_ID
+    else:
+        fits = type(sequence) is int and 0 < sequence < 1 << _ID_BITS.get(id_type, 0)
+    if not fits or isinstance(sequence, float):
+        text = f"a string of at most {_MAX_SEQUENCE_ID} bytes"
+        number = f"an integer from 1 to 2^{_ID_BITS.get(id_type)} - 1"
+        expected = {"BYTES": text, None: f"{number}, or {text}"}.get(id_type, number)
+        raise InferenceError(f"the sequence_id of an {about} must be {expected}")
+    starts = request.parameters.get("sequence_start", False)
+    ends = request.parameters.get("sequence_end", False)
+    if not (isinstance(starts, bool) and isinstance(ends, bool)):
+        raise InferenceError(f"sequence_start and sequence_end of an {about} must be true or false")
+    return sequence, starts, ends
+
+
 def reshape_outputs(spec: ModelSpec, outputs: list[Tensor]) -> list[Tensor]:
-    return [_reshaped(t, spec.outputs[t.name].reshape, spec.outputs[t.name].shape) for t in outputs]
+    return [
+        _reshaped(tensor, listed.reshape, listed.shape)
+        if (listed := spec.outputs.get(tensor.name))
+        else tensor
+        for tensor in outputs
+    ]
 
 
 def _reshaped(tensor: Tensor, source: Shape | None, target: Shape | None) -> Tensor:

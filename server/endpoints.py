@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tercet.scheduler.engine import Engine
 from tercet.server.grpc.limits import Limits as GrpcLimits
 from tercet.server.grpc.service import GrpcService
-from tercet.server.http.service import inference_service, metrics_service
+from tercet.server.http.service import AddRoutes, inference_service, metrics_service
 from tercet.server.metadata import Metadata
 from tercet.server.net.port import Port, Service
 from tercet.server.net.tls import load_context
@@ -27,7 +27,11 @@ class Endpoint:
 
 
 def bind_endpoints(
-    settings: Settings, engine: Engine, metadata: Metadata, ports: ExitStack
+    settings: Settings,
+    engine: Engine,
+    metadata: Metadata,
+    ports: ExitStack,
+    add_routes: AddRoutes | None = None,
 ) -> list[Endpoint]:
     def port(flag: str, address: str, number: int) -> Port:
         # A stream's own limit comes first, so that its reader is told, and counted, as slow.
@@ -51,6 +55,7 @@ def bind_endpoints(
             max_json_size=settings.http_max_json_size,
             fast_lane=settings.http_fast_lane,
             tls=tls("http/1.1"),
+            add_routes=add_routes,
         )
         scheme = "https://" if settings.tls_cert else "http://"
         bound = port("http", settings.http_address, settings.http_port)

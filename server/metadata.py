@@ -6,6 +6,7 @@ from typing import Any
 import trio
 
 import tercet
+from tercet.model_repo.control import Control
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.spec import TensorSpec
@@ -14,13 +15,18 @@ from tercet.scheduler.statistics import Cause, ModelStatistics
 _EXTENSIONS = (
     "binary_tensor_data",
     "model_configuration",
+    "model_repository",
+    "model_repository(unload_dependents)",
     "parameters",
     "schedule_policy",
+    "sequence",
     "statistics",
 )
 
 
 class Metadata:
+    control: Control  # Set before any port listens.
+
     def __init__(self, engine: Engine, *, strict_readiness: bool) -> None:
         self._engine = engine
         self._strict_readiness = strict_readiness

@@ -78,6 +78,10 @@ def _lines(models: tuple[ModelStatistics, ...]) -> Iterator[str]:
         yield from _heading(name, kind, description)
         yield from (_sample(name, model, int(value(model))) for model in models)
 
+    for gauge in sorted({gauge for model in models for gauge in model.gauges}):
+        yield from _heading(gauge[0], "gauge", gauge[1].translate(_ESCAPES))
+        yield from (_sample(gauge[0], m, m.gauges[gauge]) for m in models if gauge in m.gauges)
+
     name = "nv_inference_request_failure"
     yield from _heading(name, "counter", "Requests that failed")
     for model in models:

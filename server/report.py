@@ -5,6 +5,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tercet.model_repo.control import Mode
 from tercet.model_repo.repository import Repository
 from tercet.server.terminal import printable
 
@@ -18,8 +19,11 @@ def print_report(repository: Repository, *, stderr: bool) -> None:
     for column in table.columns:
         column.overflow = "fold"
     for state in repository.states:
-        if state.problem is None:
-            status = Text("READY", "green")
+        if state.waiting:
+            status = Text.assemble(("WAITING", "yellow"), f" {printable(state.remark)}")
+        elif state.problem is None:
+            remark = state.remark and f" ({printable(state.remark)})"
+            status = Text.assemble(("READY", "green"), remark)
         else:
             status = Text.assemble(("UNAVAILABLE", "red"), f": {printable(state.problem)}")
         version = "-" if state.version is None else str(state.version)
@@ -27,5 +31,5 @@ def print_report(repository: Repository, *, stderr: bool) -> None:
     console.print(table)
     for note in repository.notes:
         console.print(f"note: {printable(note)}", soft_wrap=True)
-    if not repository.states:
+    if not repository.states and repository.control.mode is not Mode.EXPLICIT:
         console.print("note: no models were found; each needs a folder such as NAME/1/model.py")

@@ -10,12 +10,16 @@ from pathlib import Path
 
 import trio
 
+from tercet.model_repo.control import Mode
+from tercet.model_repo.polling import poll
 from tercet.model_repo.repository import open_repository
 from tercet.scheduler.engine import Engine, open_engine
 from tercet.scheduler.policies import AdaptiveOrder
+from tercet.scheduler.routing import Routing
 from tercet.scheduler.runtime import Limits
 from tercet.server.endpoints import Endpoint, announce, bind_endpoints
 from tercet.server.eventlog import open_event_log
+from tercet.server.http.service import AddRoutes
 from tercet.server.metadata import Metadata
 from tercet.server.report import print_report
 from tercet.server.settings import Settings
@@ -26,9 +30,11 @@ _LAST_WORDS = 1  # Seconds in which to tell cancelled callers why.
 _MIN_FINALIZE = 5
 
 
-async def serve(settings: Settings, roots: Sequence[Path]) -> int:
+async def serve(
+    settings: Settings, roots: Sequence[Path], *, add_routes: AddRoutes | None = None
+) -> int:
     """Return the exit status. Raises the errors that `cli` reports, perhaps in a group."""
-    _allow_many_files()
+    allow_many_files()
     limits = Limits(
         settings.max_requests, settings.max_request_bytes, settings.slow_reader_timeout_secs
     )
@@ -36,19 +42,21 @@ async def serve(settings: Settings, roots: Sequence[Path]) -> int:
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals, ExitStack() as ports:
         async with (
             open_event_log(settings.event_log) if settings.event_log else nullcontext() as record,
-            open_engine(limits, record=record, queue_order=order) as engine,
+            open_engine(
+                limits, record=record, queue_order=order, routing=Routing(settings.routing)
+            ) as engine,
             trio.open_nursery() as nursery,
         ):
             metadata = Metadata(engine, strict_readiness=settings.strict_readiness)
-            endpoints = bind_endpoints(settings, engine, metadata, ports)
-            stopper = _Stopper(signals)
+            endpoints = bind_endpoints(settings, engine, metadata, ports, add_routes)
+            stopper = Stopper(signals)
             nursery.start_soon(stopper.listen)
             status = await _run(settings, roots, engine, metadata, endpoints, stopper)
             nursery.cancel_scope.cancel()
     return status
 
 
-class _Stopper:
+class Stopper:
     """A signal cancels the phase that the server is in, and so moves it to the next."""
 
     def __init__(self, signals: AsyncIterator[int]) -> None:
@@ -75,30 +83,43 @@ async def _run(
     engine: Engine,
     metadata: Metadata,
     endpoints: list[Endpoint],
-    stopper: _Stopper,
+    stopper: Stopper,
 ) -> int:
-    status = 0
+    status, mode = 0, Mode(settings.model_control_mode)
+    names = (
+        settings.load_model if mode is Mode.EXPLICIT and "*" not in settings.load_model else None
+    )
     # To cancel this scope kills the models, whether they are loading or finalizing.
     with stopper.aim(trio.CancelScope()) as whole:
-        async with open_repository(engine, verbose=settings.log_verbose > 0) as repository:
-            await repository.load(roots)
+        async with open_repository(
+            engine,
+            verbose=settings.log_verbose > 0,
+            mode=mode,
+            allow_upload=settings.allow_model_upload,
+        ) as repository:
+            metadata.control = repository.control
+            await repository.load(roots, names)
             print_report(repository, stderr=True)
             if settings.exit_on_error and any(state.problem for state in repository.states):
                 log.error("failed to load all models; --exit-on-error=false serves the others")
                 status = 1
             else:
-                await _listen(settings, engine, metadata, endpoints, stopper)
+                async with trio.open_nursery() as background:
+                    if mode is Mode.POLL and settings.repository_poll_secs:
+                        background.start_soon(poll, repository, settings.repository_poll_secs)
+                    await listen(settings, engine, metadata, endpoints, stopper)
+                    background.cancel_scope.cancel()
             whole.relative_deadline = max(settings.exit_timeout_secs, _MIN_FINALIZE)
             stopper.aim(whole)
     return status
 
 
-async def _listen(
+async def listen(
     settings: Settings,
     engine: Engine,
     metadata: Metadata,
     endpoints: list[Endpoint],
-    stopper: _Stopper,
+    stopper: Stopper,
 ) -> None:
     for endpoint in endpoints:
         endpoint.port.listen()
@@ -138,6 +159,6 @@ async def _listen(
         nursery.cancel_scope.cancel()
 
 
-def _allow_many_files() -> None:
+def allow_many_files() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

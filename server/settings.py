@@ -15,6 +15,11 @@ class Settings:
     log_verbose: int = 0
     event_log: Path | None = None
     queue_order: str = "fifo"
+    routing: str = "least_loaded"
+    model_control_mode: str = "none"
+    load_model: Sequence[str] = ()
+    repository_poll_secs: float = 15
+    allow_model_upload: bool = False
 
     allow_http: bool = True
     http_address: str = "127.0.0.1"

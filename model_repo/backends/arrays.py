@@ -1,21 +1,39 @@
 """For backends that take a batch as one array for each input, and return it likewise."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tercet.model_repo.backends.supplied import (
+    batch_inputs,
+    ragged_inputs,
+    scattered_outputs,
+    shape_of,
+)
 from tercet.model_repo.host.session import Work
+from tercet.model_repo.link import Config
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Response
-from tercet.scheduler.tensors import Tensor
+from tercet.scheduler.tensors import Shape, Tensor
 
 Arrays = dict[str, NDArray[Any]]
 
 
-def join_inputs(works: list[Work]) -> Arrays:
-    """The batcher joins only requests with the same inputs in the same shapes."""
+def join_inputs(works: list[Work], config: Config | None = None) -> Arrays:
+    """The batcher joins only requests with the same inputs, in the same shapes unless ragged."""
+    if (
+        config
+        and config["max_batch_size"]
+        and ((flat := ragged_inputs(config)) or config["batch_input"])
+    ):
+        each = [join_inputs([work]) for work in works]
+        return batch_inputs(config, works) | {
+            name: np.concatenate([arrays[name] for arrays in each], None if name in flat else 0)
+            for name in each[0]
+        }
     if len(works) == 1:
         return {tensor.name: tensor.to_numpy() for tensor in works[0].request.inputs}
     each = [join_inputs([work]) for work in works]
@@ -23,23 +41,41 @@ def join_inputs(works: list[Work]) -> Arrays:
 
 
 def split_outputs(
-    works: list[Work], outputs: Mapping[str, NDArray[Any]], *, batched: bool
+    works: list[Work],
+    outputs: Mapping[str, NDArray[Any]],
+    *,
+    batched: bool,
+    config: Config | None = None,
 ) -> list[Response]:
     if not batched:
         return [response_for(works[0], outputs)]
     sizes = [batch_size(work) for work in works]
+    scattered = {
+        name: _scatter(name, outputs[name], [shape_of(work, source) for work in works])
+        for name, source in (scattered_outputs(config) if config else {}).items()
+        if name in outputs
+    }
     for name, array in outputs.items():
-        if array.shape[:1] != (sum(sizes),):
+        if name not in scattered and array.shape[:1] != (sum(sizes),):
             raise ValueError(
                 f"output '{name}' has shape {list(array.shape)}, but the model has a "
                 f"max_batch_size, so its first dimension must be the batch's {sum(sizes)}"
             )
     responses, start = [], 0
-    for work, size in zip(works, sizes, strict=True):
+    for index, (work, size) in enumerate(zip(works, sizes, strict=True)):
         rows = {name: array[start : start + size] for name, array in outputs.items()}
+        rows |= {name: parts[index] for name, parts in scattered.items()}
         responses.append(response_for(work, rows))
         start += size
     return responses
+
+
+def _scatter(name: str, array: NDArray[Any], shapes: list[Shape]) -> list[NDArray[Any]]:
+    ends = np.cumsum([math.prod(shape) for shape in shapes])
+    if array.size != ends[-1]:
+        raise ValueError(f"output '{name}' has {array.size} elements; its source has {ends[-1]}")
+    parts = np.split(array.ravel(), ends[:-1])
+    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def response_for(

@@ -1,5 +1,6 @@
 """What backends share: their life cycle, and what becomes of an exception."""
 
+import inspect
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +9,9 @@ from tercet.model_repo import link
 from tercet.model_repo.host.interrupts import Interrupted
 from tercet.model_repo.host.session import Session, Work
 from tercet.model_repo.parameters import whole_parameter
+from tercet.model_repo.problems import LoadError, Problem
 from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.messages import SequenceId
 
 log = logging.getLogger("tercet.model")
 
@@ -20,6 +23,7 @@ class Backend:
         self.load = load
         self.config = load.config
         self.concurrency = 1
+        self.sequence_ended: Callable[[SequenceId, str], object] | None = None  # The model's hook.
 
     def allow_concurrency(self, *, default: int) -> None:
         self.concurrency = whole_parameter(self.config, "max_concurrency", default, least=1)
@@ -44,6 +48,19 @@ class Backend:
 
     def execute(self, session: Session, works: list[Work]) -> None:
         raise NotImplementedError
+
+    def end_sequence(self, sequence: SequenceId, why: str) -> None:
+        if self.sequence_ended is not None:
+            try:
+                self.sequence_ended(sequence, why)
+            except Exception:
+                log.exception("sequence_ended failed")
+
+    def find_hook(self, model: object) -> None:
+        self.sequence_ended = getattr(model, "sequence_ended", None)
+        if inspect.iscoroutinefunction(self.sequence_ended):
+            hint = "write `def sequence_ended`, with no `async`"
+            raise LoadError(Problem("`sequence_ended` is async", hint, str(model_file(self.load))))
 
     def finalize(self) -> None:
         pass

@@ -15,6 +15,7 @@ from tercet.model_repo.backends.base import (
     model_file,
     when_all_cancelled,
 )
+from tercet.model_repo.backends.native_calls import Caller
 from tercet.model_repo.backends.signature import Signature
 from tercet.model_repo.host.context import Context
 from tercet.model_repo.host.interrupts import await_model
@@ -54,7 +55,8 @@ class NativeBackend(Backend):
     def describe(self) -> link.Described:
         any_shape = self._signature.complete(self.config)
         self.allow_concurrency(default=STREAM_CONCURRENCY if self._signature.streams else 1)
-        return link.Described(self.config, self.concurrency, any_shape)
+        calls = self._signature.context is not None
+        return link.Described(self.config, self.concurrency, any_shape, calls_models=calls)
 
     def serve(self, session: Session) -> None:
         self._session = session
@@ -98,16 +100,20 @@ class NativeBackend(Backend):
         try:
             with scope:
                 if not all(work.cancelled for work in works):
-                    returned = await await_model(self._infer(**self._arguments(works)))
-                    outputs = self._signature.outputs(returned)
-                    batched = self.config["max_batch_size"] > 0
-                    responses = split_outputs(works, outputs, batched=batched)
-                    for work, response in zip(works, responses, strict=True):
-                        session.respond(work, response)
+                    await self._answer(works)
                     return
         except BaseException as error:
             self.fail(session, works, error)
         session.fail(works, "cancelled")
+
+    async def _answer(self, works: list[Work]) -> None:
+        returned = await await_model(self._infer(**self._arguments(works)))
+        outputs = self._signature.outputs(returned)
+        responses = split_outputs(
+            works, outputs, batched=self.config["max_batch_size"] > 0, config=self.config
+        )
+        for work, response in zip(works, responses, strict=True):
+            self._session.respond(work, response)
 
     async def _stream(self, work: Work) -> None:
         session, scope, credit = self._session, trio.CancelScope(), trio.lowlevel.ParkingLot()
@@ -120,20 +126,23 @@ class NativeBackend(Backend):
         session.watch([work], lambda: self._mailbox.post(on_signal))
         try:
             with scope:
-                async with aclosing(self._infer(**self._arguments([work]))) as stream:
-                    while not work.cancelled:
-                        outputs = self._signature.outputs(await await_model(anext(stream)))
-                        session.respond(work, response_for(work, outputs, final=False))
-                        session.flush()
-                        await trio.lowlevel.checkpoint()
-                        while work.must_wait:
-                            await credit.park()
+                await self._produce(work, credit)
         except StopAsyncIteration:
             pass
         except BaseException as error:
             self.fail(session, [work], error)
         session.respond(work, Response())
         session.flush()
+
+    async def _produce(self, work: Work, credit: trio.lowlevel.ParkingLot) -> None:
+        async with aclosing(self._infer(**self._arguments([work]))) as stream:
+            while not work.cancelled:
+                outputs = self._signature.outputs(await await_model(anext(stream)))
+                self._session.respond(work, response_for(work, outputs, final=False))
+                self._session.flush()
+                await trio.lowlevel.checkpoint()
+                while work.must_wait:
+                    await credit.park()
 
     def _groups(self, works: list[Work]) -> list[list[Work]]:
         """A model that can see parameters is never given two requests whose parameters differ."""
@@ -145,11 +154,11 @@ class NativeBackend(Backend):
         return list(groups.values())
 
     def _arguments(self, works: list[Work]) -> dict[str, Any]:
-        arguments = self._signature.arguments(join_inputs(works))
+        arguments = self._signature.arguments(join_inputs(works, self.config))
         if self._signature.context is not None:
             ids = tuple(work.request.id for work in works)
             arguments[self._signature.context] = Context(
-                _own_parameters(works[0]), ids, self.config
+                _own_parameters(works[0]), ids, self.config, Caller(works)
             )
         return arguments
 

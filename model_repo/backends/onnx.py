@@ -8,6 +8,12 @@ import numpy as np
 from tercet.model_repo import link
 from tercet.model_repo.backends.arrays import as_text, join_inputs, split_outputs
 from tercet.model_repo.backends.base import Backend, model_dims, model_file, when_all_cancelled
+from tercet.model_repo.backends.supplied import (
+    ragged_inputs,
+    scattered_outputs,
+    state_outputs,
+    supplied_inputs,
+)
 from tercet.model_repo.host.session import Session, Work
 from tercet.model_repo.parameters import whole_parameter
 from tercet.model_repo.problems import LoadError, Problem, config_error
@@ -42,9 +48,14 @@ class OnnxBackend(Backend):
             config["max_batch_size"] = _DEFAULT_BATCH_SIZE
         self._check("input", [*inputs, *self._session.get_overridable_initializers()])
         self._check("output", outputs)
-        listed = {tensor["name"] for tensor in config["input"]}
+        listed = {tensor["name"] for tensor in config["input"]} | supplied_inputs(config)
         config["input"] += [self._entry(node) for node in inputs if node.name not in listed]
-        config["output"] = config["output"] or [self._entry(node) for node in outputs]
+        states = {state["name"] for state in state_outputs(config)}
+        if missing := (supplied_inputs(config) | states) - {node.name for node in inputs + outputs}:
+            raise config_error(f"the graph has no tensor '{min(missing)}', which the config names")
+        config["output"] = config["output"] or [
+            self._entry(n) for n in outputs if n.name not in states
+        ]
         notes = [
             Problem(f"parameter '{name}' has no effect", field=("parameters", name))
             for name in config["parameters"]
@@ -56,7 +67,7 @@ class OnnxBackend(Backend):
         model = self.config["name"]
         feed = {
             name: as_text(array, name, model) if array.dtype == object else array
-            for name, array in join_inputs(works).items()
+            for name, array in join_inputs(works, self.config).items()
         }
         names = list(dict.fromkeys(name for work in works for name in work.request.outputs))
         options = onnxruntime.RunOptions()
@@ -68,7 +79,9 @@ class OnnxBackend(Backend):
             code = Code.INVALID_ARG if isinstance(error, InvalidArgument) else Code.INTERNAL
             raise InferenceError(f"onnx runtime error in model '{model}': {error}", code) from None
         outputs = dict(zip(names, arrays, strict=True))
-        responses = split_outputs(works, outputs, batched=self.config["max_batch_size"] > 0)
+        responses = split_outputs(
+            works, outputs, batched=self.config["max_batch_size"] > 0, config=self.config
+        )
         for work, response in zip(works, responses, strict=True):
             session.respond(work, response)
 
@@ -108,6 +121,8 @@ class OnnxBackend(Backend):
                 )
             if not tensor["dims"]:
                 tensor.update(found)
+            if name in (ragged_inputs if kind == "input" else scattered_outputs)(self.config):
+                continue  # The graph sees it flat.
             # ONNX Runtime gives a scalar and a tensor of unknown rank the same empty shape.
             if by_name[name].shape and not shapes_agree(model_dims(tensor), model_dims(found)):
                 raise config_error(

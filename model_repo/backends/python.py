@@ -3,7 +3,10 @@
 import importlib
 import sys
 import sysconfig
+from importlib import machinery
+from importlib.abc import PathEntryFinder
 from pathlib import Path
+from types import ModuleType
 
 from tercet.model_repo import link
 from tercet.model_repo.backends.base import Backend, model_file
@@ -15,9 +18,7 @@ from tercet.model_repo.problems import LoadError, Problem
 def open_python_model(load: link.Load) -> Backend:
     path = model_file(load)
     pb_utils._model_dir = str(path.parent)
-    _add_to_path(Path(importable.__file__).parent, path.parent, Path(load.folder))
-    # As in Triton the version's folder is the package, so relative imports work too.
-    module = importlib.import_module(f"{load.version}.{path.stem}")
+    module = import_model_file(load, path)
     if hasattr(module, "TritonPythonModel"):
         from tercet.model_repo.backends.triton import TritonBackend
 
@@ -25,9 +26,39 @@ def open_python_model(load: link.Load) -> Backend:
     if hasattr(module, "infer"):
         from tercet.model_repo.backends.native import NativeBackend
 
-        return NativeBackend(load, module.infer)
+        backend = NativeBackend(load, module.infer)
+        backend.find_hook(module)
+        return backend
     hint = "define `async def infer(...)`, or Triton's `class TritonPythonModel`"
     raise LoadError(Problem("the file defines no model", hint, str(path)))
+
+
+def import_model_file(load: link.Load, path: Path) -> ModuleType:
+    _cache_no_bytecode(Path(load.folder))
+    _add_to_path(Path(importable.__file__).parent, path.parent, Path(load.folder))
+    # As in Triton the version's folder is the package, so relative imports work too.
+    return importlib.import_module(f"{load.version}.{path.stem}")
+
+
+class _UncachedLoader(machinery.SourceFileLoader):
+    def set_data(self, path: str, data: object, *, _mode: int = 0) -> None:
+        pass
+
+
+def _cache_no_bytecode(folder: Path) -> None:
+    """Python would miss an edit that keeps a file's size, within the second that it was cached."""
+    find = machinery.FileFinder.path_hook(
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (_UncachedLoader, machinery.SOURCE_SUFFIXES),
+        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+    )
+
+    def hook(entry: str) -> PathEntryFinder:
+        if not Path(entry).is_relative_to(folder):
+            raise ImportError
+        return find(entry)
+
+    sys.path_hooks.insert(0, hook)
 
 
 def _add_to_path(*folders: Path) -> None:

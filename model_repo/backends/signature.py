@@ -4,7 +4,7 @@ import inspect
 import types
 import typing
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, get_args, get_origin
 
 import numpy as np
@@ -13,6 +13,12 @@ from numpy.typing import NDArray
 from tercet.model_repo import link
 from tercet.model_repo.backends.arrays import Arrays, as_text
 from tercet.model_repo.backends.base import model_dims
+from tercet.model_repo.backends.supplied import (
+    ragged_inputs,
+    scattered_outputs,
+    state_outputs,
+    supplied_inputs,
+)
 from tercet.model_repo.host.context import Context
 from tercet.model_repo.problems import LoadError, Problem, config_error
 from tercet.scheduler.tensors import (
@@ -66,24 +72,39 @@ class Signature:
                 message = f"`infer` has no parameter '{tensor['name']}'"
                 hint = f"it takes: {', '.join(self._inputs)}; `**inputs` takes any name"
                 raise config_error(message, "input", index, hint=hint)
-        outputs = self._outputs([tensor["name"] for tensor in config["output"]])
-        any_shape = self._merge(config, "input", self._inputs)
-        any_shape += self._merge(config, "output", outputs)
+        supplied = supplied_inputs(config)
+        self._unused = set() if self._takes_any else supplied - self._inputs.keys()
+        listed = [tensor["name"] for tensor in config["output"]]
+        states = {
+            state["name"]: state for state in state_outputs(config) if state["name"] not in listed
+        }
+        flat = {*ragged_inputs(config), *scattered_outputs(config)}
+        any_shape = []
+        for kind, tensors in (("input", self._inputs), ("output", self._outputs(listed))):
+            own = {
+                name: replace(declared, shape=None) if name in flat else declared
+                for name, declared in tensors.items()
+                if name not in (supplied if kind == "input" else states)
+            }
+            any_shape += self._merge(config, kind, own)
+        outputs = [*config["output"], *states.values()]
         if config.setdefault("model_transaction_policy", {}).get("decoupled") and not self.streams:
             message = "the model is decoupled, but `infer` does not `yield`"
             raise config_error(message, "model_transaction_policy")
         config["model_transaction_policy"]["decoupled"] = self.streams
         self._model = config["name"]
-        self._types = {t["name"]: from_config_type(t["data_type"]) for t in config["output"]}
+        self._types = {t["name"]: from_config_type(t["data_type"]) for t in outputs}
         batch = [-1] if config["max_batch_size"] else []
         self._shapes = {
             tensor["name"]: batch + model_dims(tensor)
-            for tensor in config["output"]
-            if ("output", tensor["name"]) not in any_shape
+            for tensor in outputs
+            if ("output", tensor["name"]) not in any_shape and tensor["name"] not in flat
         }
         return any_shape
 
     def arguments(self, arrays: Arrays) -> dict[str, Any]:
+        for name in self._unused:
+            del arrays[name]
         for name, declared in self._inputs.items():
             if declared.is_text and name in arrays:
                 arrays[name] = as_text(arrays[name], name, self._model)

@@ -2,15 +2,18 @@
 
 import inspect
 import json
+from pathlib import Path
 from typing import Any
 
 from tercet.model_repo import link
 from tercet.model_repo.backends.base import STREAM_CONCURRENCY, Backend, log, model_file
 from tercet.model_repo.host import triton_python_backend_utils as pb_utils
+from tercet.model_repo.host.errands import serving
 from tercet.model_repo.host.interrupts import await_model, call_model
 from tercet.model_repo.host.sender import InferenceResponseSender, Senders
 from tercet.model_repo.host.session import Session, Work
 from tercet.model_repo.problems import LoadError, Problem
+from tercet.scheduler.messages import SequenceId
 
 
 class TritonBackend(Backend):
@@ -21,6 +24,8 @@ class TritonBackend(Backend):
             message = "TritonPythonModel does not implement `execute`"
             raise LoadError(Problem(message, file=str(model_file(load))))
         self._is_async = inspect.iscoroutinefunction(model_class.execute)
+        # A rescheduled request keeps its sender, which the model may have kept too.
+        self._paused: dict[object, InferenceResponseSender] = {}
 
     def describe(self) -> link.Described:
         config = self.config
@@ -33,11 +38,15 @@ class TritonBackend(Backend):
         # As in Triton, only a decoupled model's coroutines overlap.
         if self._is_async and self._decoupled:
             self.allow_concurrency(default=STREAM_CONCURRENCY)
-        return link.Described(config, self.concurrency)
+        sources = Path(self.load.folder).rglob("*.py")
+        calls = any(b"InferenceRequest(" in path.read_bytes() for path in sources if path.is_file())
+        return link.Described(config, self.concurrency, calls_models=calls)
 
     def initialize(self, config: link.Config) -> None:
         super().initialize(config)
         self._model = self._class()
+        self._iterates = config.get("sequence_batching", {}).get("iterative_sequence")
+        self.find_hook(self._model)
         if hasattr(self._model, "initialize"):
             self._model.initialize(
                 {
@@ -62,7 +71,15 @@ class TritonBackend(Backend):
 
     def execute(self, session: Session, works: list[Work]) -> None:
         requests = self._requests(works)
-        self._answer(requests, call_model(self._model.execute, list(requests)))
+        token = serving.set(works)
+        try:
+            self._answer(requests, call_model(self._model.execute, list(requests)))
+        finally:
+            serving.reset(token)
+
+    def end_sequence(self, sequence: SequenceId, why: str) -> None:
+        self._paused.pop(sequence, None)
+        super().end_sequence(sequence, why)
 
     def finalize(self) -> None:
         if hasattr(self._model, "finalize"):
@@ -73,17 +90,34 @@ class TritonBackend(Backend):
 
     async def _execute_async(self, works: list[Work]) -> None:
         requests = self._requests(works)
+        serving.set(works)  # For this task, and those that it starts.
         self._answer(requests, await await_model(self._model.execute(list(requests))))
 
     def _requests(self, works: list[Work]) -> list[pb_utils.InferenceRequest]:
-        return [
-            pb_utils.InferenceRequest._serving(work, InferenceResponseSender(self._senders, work))
-            for work in works
-        ]
+        return [pb_utils.InferenceRequest._serving(work, self._sender(work)) for work in works]
+
+    def _sender(self, work: Work) -> InferenceResponseSender:
+        if self._paused and (kept := self._paused.pop(_sequence(work), None)):
+            kept._work = work
+            return kept
+        return InferenceResponseSender(self._senders, work)
+
+    def _pause(self, request: pb_utils.InferenceRequest, work: Work) -> None:
+        if not self._iterates:
+            raise pb_utils.TritonModelException(
+                "Request is released with TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, while the model "
+                "is not configured to handle such a flag: it needs iterative_sequence"
+            )
+        self._paused[_sequence(work)] = request.get_response_sender()
 
     def _answer(self, requests: list[pb_utils.InferenceRequest], returned: object) -> None:
-        if returned is None:  # The model uses its senders.
-            return
+        if returned is not None:  # Otherwise the model uses its senders.
+            self._send_returned(requests, returned)
+        for request in requests:
+            if (work := request._work) and work.rescheduled and not work.closed:
+                self._pause(request, work)
+
+    def _send_returned(self, requests: list[pb_utils.InferenceRequest], returned: object) -> None:
         if self._decoupled:
             raise pb_utils.TritonModelException(
                 f"Python model '{self.load.instance_name}' is using the decoupled mode and the "
@@ -102,3 +136,7 @@ class TritonBackend(Backend):
         for request, response in zip(requests, returned, strict=True):
             if response is not None:
                 request.get_response_sender()._return(response)
+
+
+def _sequence(work: Work) -> object:
+    return work.request.parameters.get("sequence_id")

@@ -2,15 +2,18 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
+
+from google.protobuf import json_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tercet.model_repo.config.source import ConfigSource
 from tercet.model_repo.config.support import check_support
 from tercet.model_repo.problems import LoadError, Problem, config_error
 
-_MODEL_FILES = {"python": "model.py", "onnxruntime": "model.onnx"}
-_BACKENDS = (*_MODEL_FILES, "identity")
+_MODEL_FILES = {"python": "model.py", "onnxruntime": "model.onnx", "cuda": "model.cu"}
+_BACKENDS = (*_MODEL_FILES, "identity", "llm")
 _PLATFORMS = {"onnxruntime_onnx": "onnxruntime"}
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 _MAX_INSTANCES = 1024
@@ -46,10 +49,13 @@ def looks_like_model(path: Path) -> bool:
     )
 
 
-def read_folder(path: Path) -> ModelFolder:
-    """Raises `LoadError`."""
-    source = ConfigSource.read(path)
-    config = source.parse()
+def read_folder(path: Path, override: str | None = None) -> ModelFolder:
+    """`override` is JSON that stands in for the folder's config. Raises `LoadError`."""
+    if override is None:
+        source = ConfigSource.read(path)
+        config = source.parse()
+    else:
+        source, config = ConfigSource(path / "config.pbtxt", None), _parse_override(override)
     try:
         notes = check_support(config)
         present = [
@@ -67,6 +73,26 @@ def read_folder(path: Path) -> ModelFolder:
     except LoadError as error:
         raise LoadError(source.locate(error.problem)) from None
     return ModelFolder(path, source, config, versions, [source.locate(note) for note in notes])
+
+
+def is_inside(relative: str) -> bool:
+    path = PurePosixPath(relative)
+    return relative.isprintable() and not path.is_absolute() and ".." not in path.parts
+
+
+def _parse_override(text: str) -> Any:
+    """It comes from a client, so the files that it names must be the model's own."""
+    try:
+        config = json_format.Parse(text.removeprefix("\N{BYTE ORDER MARK}"), ModelConfig())
+    except (json_format.ParseError, RecursionError) as error:
+        raise config_error(f"the config in the request is wrong: {error}") from None
+    files = [config.default_model_filename]
+    files += [i.input_data_file for sample in config.model_warmup for i in sample.inputs.values()]
+    files += [i.data_file for state in config.sequence_batching.state for i in state.initial_state]
+    for file in files:
+        if not is_inside(file):
+            raise config_error(f"the config in the request names {file!r}, outside its folder")
+    return config
 
 
 def _fill_name(config: Any, name: str) -> None:
@@ -131,6 +157,15 @@ def _fill_instances(config: Any) -> None:
             raise config_error(message, "instance_group", index, "count")
         group.name = group.name or f"{config.name}_{index}"
         group.count = group.count or 1
+        at = ("instance_group", index)
+        if min(group.gpus, default=0) < 0 or (group.gpus and group.kind == group.KIND_CPU):
+            raise config_error("gpus are numbered from 0, and KIND_CPU takes none", *at, "gpus")
+        if config.backend == "cuda":
+            continue
+        if group.kind == group.KIND_GPU or group.gpus:
+            hint = "use KIND_CPU, or KIND_MODEL for a model that places itself on a device"
+            message = f"KIND_GPU is not supported by the backend '{config.backend}'"
+            raise config_error(message, *at, "kind", hint=hint)
         if group.kind != group.KIND_MODEL:
             group.kind = group.KIND_CPU
 

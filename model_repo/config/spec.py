@@ -3,21 +3,25 @@
 import itertools
 import math
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
-from tritonclient.grpc.model_config_pb2 import DataType
-
+from tercet.model_repo.config.sequences import datatype_of_field, read_sequencing
 from tercet.model_repo.config.source import to_json
-from tercet.model_repo.parameters import whole_parameter
+from tercet.model_repo.parameters import boolean_parameter, whole_parameter
 from tercet.model_repo.problems import config_error
 from tercet.scheduler.spec import Batching, ModelSpec, QueuePolicy, StepSpec, TensorSpec
-from tercet.scheduler.tensors import Shape, from_config_type
+from tercet.scheduler.tensors import Shape
 
 MAX_INFLIGHT = 1 << 20
 
 
 def build_spec(
-    config: Any, version: int, concurrency: int = 1, any_shape: Collection[tuple[str, str]] = ()
+    config: Any,
+    version: int,
+    concurrency: int = 1,
+    any_shape: Collection[tuple[str, str]] = (),
+    folder: Path | None = None,
 ) -> ModelSpec:
     """Raises `LoadError`. Fills in the config's last defaults."""
     if config.max_batch_size < 0:
@@ -35,6 +39,8 @@ def build_spec(
             *("ensemble_scheduling", "max_inflight_requests"),
             hint="leave it out for the default bound",
         )
+    _check_batch_tensors(config)
+    sequences = config.HasField("sequence_batching")
     return ModelSpec(
         name=config.name,
         version=version,
@@ -44,20 +50,35 @@ def build_spec(
         max_batch_size=config.max_batch_size,
         decoupled=config.model_transaction_policy.decoupled,
         batching=_batching(config) if config.HasField("dynamic_batching") else None,
-        instances=sum(group.count for group in config.instance_group),
+        sequencing=read_sequencing(config, folder) if sequences else None,
+        instances=sum(group.count * max(1, len(group.gpus)) for group in config.instance_group),
         concurrency=concurrency,
         cancel_grace=grace,
         steps=tuple(itertools.starmap(_step, enumerate(config.ensemble_scheduling.step))),
         max_inflight=max_inflight,
+        retry=boolean_parameter(to_json(config), "safe_to_retry"),
         config=config,
     )
 
 
-def datatype_of_field(tensor: Any, *field: str | int) -> str:
-    if not tensor.data_type or tensor.data_type not in DataType.values():
-        hint = "add a line such as `data_type: TYPE_FP32`"
-        raise config_error("must specify 'data_type'", *field, hint=hint)
-    return from_config_type(DataType.Name(tensor.data_type))
+def _check_batch_tensors(config: Any) -> None:
+    inputs = {tensor.name for tensor in config.input}
+    for field in ("batch_input", "batch_output"):
+        for index, entry in enumerate(getattr(config, field)):
+            targets = set(entry.target_name)
+            if not config.max_batch_size:
+                problem = "needs a max_batch_size above 0"
+            elif len(entry.source_input) != 1 or entry.source_input[0] not in inputs:
+                problem = f"expects 1 source_input, out of {', '.join(sorted(inputs))}"
+            elif field == "batch_output":
+                known = targets <= {tensor.name for tensor in config.output}
+                problem = "" if targets and known else "must have a target_name that is an output"
+            elif datatype_of_field(entry, field, index) not in ("INT32", "FP32"):
+                problem = "data type must be TYPE_INT32 or TYPE_FP32"
+            else:
+                problem = "" if targets - inputs else "must have a target_name that is no input"
+            if problem:
+                raise config_error(f"{field} {problem}", field, index)
 
 
 def _tensors(
@@ -88,9 +109,9 @@ def _tensors(
                 raise config_error(message, kind, index, "reshape")
             reshape = batch + reshape
         shape = None if (kind, name) in any_shape else batch + dims
-        tensors[name] = TensorSpec(
-            name, datatype, shape, kind == "input" and tensor.optional, reshape
-        )
+        optional = kind == "input" and tensor.optional
+        ragged = kind == "input" and tensor.allow_ragged_batch
+        tensors[name] = TensorSpec(name, datatype, shape, optional, reshape, ragged)
     return tensors
 
 

@@ -10,17 +10,12 @@ _SEE = "docs/triton.md lists what is supported"
 # To go on without these would change results.
 _REFUSED = {
     ("runtime",),
-    ("sequence_batching",),
-    ("batch_input",),
-    ("batch_output",),
     ("model_operations",),
     ("model_repository_agents",),
     ("input", "is_shape_tensor"),
-    ("input", "allow_ragged_batch"),
     ("input", "is_non_linear_format_io"),
     ("output", "is_shape_tensor"),
     ("output", "is_non_linear_format_io"),
-    ("instance_group", "gpus"),
     ("instance_group", "passive"),
     ("instance_group", "secondary_devices"),
     ("ensemble_scheduling", "step", "model_namespace"),
@@ -33,6 +28,8 @@ _WITHOUT_EFFECT = {
     ("model_metrics",),
     ("response_cache", "enable"),
     ("output", "label_filename"),
+    ("sequence_batching", "state", "use_same_buffer_for_input_output"),
+    ("sequence_batching", "state", "use_growable_memory"),
     ("instance_group", "rate_limiter"),
     ("instance_group", "profile"),
     ("instance_group", "host_policy"),
@@ -48,12 +45,6 @@ def check_support(config: Any) -> list[Problem]:
             raise config_error(f"'{'.'.join(names)}' is not supported", *path, hint=_SEE)
         if names in _WITHOUT_EFFECT:
             notes.append(Problem(f"'{'.'.join(names)}' has no effect", field=path))
-    for index, group in enumerate(config.instance_group):
-        if group.kind == group.KIND_GPU:
-            hint = "use KIND_CPU, or KIND_MODEL for a model that places itself on a device"
-            raise config_error(
-                "KIND_GPU is not supported", "instance_group", index, "kind", hint=hint
-            )
     if "EXECUTION_ENV_PATH" in config.parameters:
         raise config_error(
             "parameter 'EXECUTION_ENV_PATH' is not supported",

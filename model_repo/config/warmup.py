@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tercet.model_repo.config.spec import datatype_of_field
+from tercet.model_repo.config.sequences import datatype_of_field
 from tercet.model_repo.problems import FieldPath, config_error
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Request
@@ -35,8 +35,17 @@ def read_warmups(config: Any, spec: ModelSpec, folder: Path) -> list[Warmup]:
             _tensor(name, sample.inputs[name], spec, folder, (*field, "inputs", name))
             for name in sorted(sample.inputs)
         ]
+        # A sample stands in for the scheduler too, so it may give a sequence's own inputs.
+        given, states = config.sequence_batching, spec.sequencing.states if spec.sequencing else {}
+        own = {
+            *(control.name for control in given.control_input),
+            *(s.name for s in states.values()),
+        }
+        supplied = {state.name: state for state in states.values()}
+        supplied |= {tensor.name: tensor for tensor in inputs if tensor.name in own}
         try:
-            request, _ = prepare(spec, Request(inputs))
+            request, _ = prepare(spec, Request([t for t in inputs if t.name not in own]))
+            request.inputs += supplied.values()
         except InferenceError as error:
             raise config_error(f"warmup sample '{sample.name}': {error}", *field) from None
         batch = [request] * max(1, sample.batch_size)

@@ -7,26 +7,31 @@ import socket
 import sys
 import threading
 import traceback
+from importlib import import_module
 from pathlib import Path
 
 from tercet.model_repo import link
 from tercet.model_repo.backends.base import Backend, describe_exception, log
+from tercet.model_repo.host.controls import Controls
+from tercet.model_repo.host.errands import Errands
 from tercet.model_repo.host.session import Session
 from tercet.model_repo.logs import configure_logging
 from tercet.model_repo.problems import LoadError, Problem
 
 _EXIT_PATIENCE = 2
+_OPENERS = {"cuda": "open_cuda_model", "llm": "open_llm"}
 
 
 def main() -> None:
     faulthandler.enable()
     sys.setswitchinterval(0.001)  # A model that computes in Python holds up a cancel this long.
     _leave_signals_to_the_server()
-    work_lane, signal_lane = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:3])
-    for lane in (work_lane, signal_lane):
+    work_lane, signal_lane, reply_lane = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:4])
+    for lane in (work_lane, signal_lane, reply_lane):
         lane.set_inheritable(False)
         os.register_at_fork(after_in_child=lane.close)
     session = Session(work_lane, signal_lane)
+    Errands.current = Errands(session, reply_lane)
 
     load = session.receive()
     assert isinstance(load, link.Load)
@@ -42,6 +47,9 @@ def main() -> None:
         session.post(link.LoadFailed(_explain(error, load)))
         session.flush()
         return
+    if "sequence_batching" in initialize.config:
+        session.controls = Controls(initialize.config)
+        session.on_sequence_end = backend.end_sequence
     session.post(link.Ready())
     backend.serve(session)
     session.flush()
@@ -68,6 +76,11 @@ def _open_backend(load: link.Load) -> Backend:
         from tercet.model_repo.backends.onnx import OnnxBackend
 
         return OnnxBackend(load)
+    if (name := load.config["backend"]) in _OPENERS:
+        opened: Backend = getattr(
+            import_module(f"tercet.model_repo.backends.{name}"), _OPENERS[name]
+        )(load)
+        return opened
     from tercet.model_repo.backends.python import open_python_model
 
     return open_python_model(load)

@@ -1,15 +1,31 @@
-"""What a native model can learn about the call that it is serving."""
+"""What a native model can learn about the call that it is serving, and how it calls others."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.messages import Request
+from tercet.scheduler.tensors import Tensor
+
+if TYPE_CHECKING:
+    from tercet.model_repo.backends.native_calls import Caller
+
+_Outputs = dict[str, NDArray[Any]]
+_Parameters = Mapping[str, bool | int | float | str]
 
 
 @dataclass(frozen=True, slots=True)
 class Context:
     """Passed to a parameter of `infer` that is annotated with this class."""
 
-    parameters: Mapping[str, bool | int | float | str]
+    parameters: _Parameters
     """The request's parameters. Requests share a call only if theirs are equal."""
 
     request_ids: tuple[str, ...]
@@ -17,3 +33,49 @@ class Context:
 
     config: Mapping[str, Any]
     """The model's config, as `/v2/models/NAME/config` gives it."""
+
+    _caller: Caller | None = field(default=None, repr=False, compare=False)
+
+    async def infer(
+        self,
+        model: str,
+        inputs: Mapping[str, ArrayLike],
+        *,
+        outputs: Sequence[str] = (),
+        version: int | None = None,
+        parameters: _Parameters | None = None,
+    ) -> _Outputs:
+        """Call another model. Its failure is raised as an `InferenceError`, with its code."""
+        async with self._call(model, inputs, outputs, version, parameters, False) as responses:
+            return await anext(responses, {})
+
+    def stream(
+        self,
+        model: str,
+        inputs: Mapping[str, ArrayLike],
+        *,
+        outputs: Sequence[str] = (),
+        version: int | None = None,
+        parameters: _Parameters | None = None,
+    ) -> AbstractAsyncContextManager[AsyncIterator[_Outputs]]:
+        """Like `infer`, for any number of responses. Leaving the block cancels the call."""
+        return self._call(model, inputs, outputs, version, parameters, True)
+
+    @asynccontextmanager
+    async def _call(
+        self,
+        model: str,
+        inputs: Mapping[str, ArrayLike],
+        outputs: Sequence[str],
+        version: int | None,
+        parameters: _Parameters | None,
+        stream: bool,
+    ) -> AsyncIterator[AsyncIterator[_Outputs]]:
+        if self._caller is None:
+            raise InferenceError("a model can call another only while it is served", Code.INTERNAL)
+        await self._caller.checkpoint()
+        tensors = [Tensor.from_numpy(name, np.asarray(value)) for name, value in inputs.items()]
+        request_id = self.request_ids[0] if len(self.request_ids) == 1 else ""
+        request = Request(tensors, tuple(outputs), request_id, dict(parameters or {}))
+        with self._caller.call(model, version, request, stream=stream) as responses:
+            yield responses

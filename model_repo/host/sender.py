@@ -64,12 +64,16 @@ class InferenceResponseSender:
             self._senders.dropped.put(self._work)
 
     def is_cancelled(self) -> bool:
-        return self._work.cancelled
+        return self._work.cancelled and not self._work.filler
 
     def send(self, response: pb_utils.InferenceResponse | None = None, flags: int = 0) -> None:
         """Waits while the reader is behind. After a cancel the response is discarded."""
         final = flags == pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
         self._check(response, flags, final=final)
+        if self._work.rescheduled and not self._work.in_batch:
+            raise pb_utils.TritonModelException(
+                "Unable to send response. The request is rescheduled: send from its next execute."
+            )
         if response is None:
             message = self._held or Response()
         else:

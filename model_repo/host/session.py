@@ -12,14 +12,15 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType
 
 from tercet.model_repo import link
+from tercet.model_repo.host.controls import Controls
 from tercet.model_repo.host.interrupts import Interrupted, in_model_code
 from tercet.scheduler.errors import Code
-from tercet.scheduler.messages import Job, Response
+from tercet.scheduler.messages import Job, Request, Response, SequenceId
 
 _INTERRUPT = signal.SIGRTMIN + 3  # One that no model is likely to want.
 _INTERRUPT_RETRY_MS = 5
@@ -32,13 +33,22 @@ class Work:
     cancelled = False
     closed = False  # Its final response has been sent.
     in_batch = True
+    rescheduled = False  # It is to go back in line when its batch ends.
+    filler = False  # It only keeps other work in its row, and the server does not know of it.
     on_signal: Callable[[], None] | None = None  # Called from any thread, on a cancel or credit.
+    on_cancel: Callable[[], None] | None = None  # Likewise, and first: it raises a kernel's flag.
 
     def __init__(self, job: Job) -> None:
         self.ticket = job.ticket
         self.request = job.request
         self.room = job.room
         self.room_bytes = job.room_bytes
+
+    @classmethod
+    def filling(cls, request: Request) -> "Work":
+        work = cls(Job(0, request))
+        work.filler = work.cancelled = work.closed = True
+        return work
 
     @property
     def must_wait(self) -> bool:
@@ -56,6 +66,8 @@ class Session:
     def __init__(self, work_lane: socket.socket, signal_lane: socket.socket) -> None:
         self.work_lane = work_lane
         self.on_interrupt: Callable[[], object] | None = None
+        self.controls: Controls | None = None
+        self.on_sequence_end: Callable[[SequenceId, str], None] = lambda sequence, why: None
         self._signal_lane = signal_lane
         self._order_reader = link.Reader[link.Order](link.Order)
         self._signal_reader = link.Reader[link.Signal](link.Signal, 1 << 14)
@@ -80,11 +92,26 @@ class Session:
         if not self._orders:
             self.flush()
             self._orders.extend(self._order_reader.read(self.work_lane, flags))
-        return self._orders.popleft() if self._orders else None
+        while self._orders:
+            if not isinstance(order := self._orders.popleft(), link.EndSequence):
+                return order
+            self.on_sequence_end(order.sequence, order.why)
+        return None
 
     def post(self, message: link.Message) -> None:
         """Queue a report. It is written before the host next waits or runs the model."""
         self._outbox.append(message)
+
+    def post_for(self, works: Sequence[Work], errand: link.Invoke | link.Manage) -> None:
+        """Queue an errand for those works. If they have all gone, it may be for any other."""
+        with self._lock:
+            known = [work.ticket for work in works if work.ticket in self._works]
+            errand.tickets = known or list(self._works)
+            self.post(errand)
+
+    def catch_up(self) -> None:
+        with self._lock:
+            self._read_signals()
 
     def flush(self) -> None:
         with self._write_lock:
@@ -110,6 +137,8 @@ class Session:
                 return None
             self.post(link.Started([work.ticket for work in works]))
         self.flush()
+        if self.controls is not None:
+            works = _in_rows(works, submit.jobs, self.controls)
         return Batch(first_ticket, works, time.perf_counter())
 
     def end(self, batch: Batch) -> None:
@@ -117,7 +146,11 @@ class Session:
         with self._lock:
             for work in batch.works:
                 work.in_batch = False
-                if work.closed:
+                if work.rescheduled and not work.closed:
+                    work.closed = True
+                    self._release(work, rescheduled=True)
+                elif work.closed and not work.filler:
+                    work.rescheduled = False
                     self._release(work)
             self.post(link.Finished(batch.first_ticket, seconds))
 
@@ -168,10 +201,10 @@ class Session:
         with self._lock:
             return not all(work.in_batch for work in self._works.values())
 
-    def _release(self, work: Work) -> None:
+    def _release(self, work: Work, *, rescheduled: bool = False) -> None:
         work.on_signal = None
         del self._works[work.ticket]
-        self.post(link.Released(work.ticket))
+        self.post(link.Released(work.ticket, rescheduled))
 
     def _watch_signals(self) -> None:
         poller = select.poll()
@@ -207,6 +240,8 @@ class Session:
     def _signal(self, work: Work, message: link.Cancel | link.Credit) -> None:
         if isinstance(message, link.Cancel):
             work.cancelled = True
+            if (on_cancel := work.on_cancel) is not None:
+                on_cancel()
         else:
             work.room += message.count
             work.room_bytes += message.size
@@ -222,3 +257,18 @@ class Session:
         if self._interrupting and self._all_abandoned() and in_model_code(frame):
             self._interrupting = False
             raise Interrupted
+
+
+def _in_rows(works: list[Work], jobs: list[Job], controls: Controls) -> list[Work]:
+    """Give each its control inputs. Where sequences own rows, fill those that have no work."""
+    slots = {job.ticket: job.slot for job in jobs}
+    rows = {slots[work.ticket] or 0: work for work in works}
+    padded = works
+    if jobs[0].slot is not None:
+        like = works[0].request
+        padded = [
+            rows.get(row) or Work.filling(controls.filler(like)) for row in range(max(rows) + 1)
+        ]
+    for work in works:
+        controls.add_to(work.request)
+    return padded

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Iterable
+import operator
+from collections.abc import Awaitable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,12 +18,17 @@ from tercet.scheduler.errors import Code
 from tercet.scheduler.messages import Parameters, Request, Response
 
 if TYPE_CHECKING:
+    from tercet.model_repo.host.scripting import Outcome
     from tercet.model_repo.host.sender import InferenceResponseSender
     from tercet.model_repo.host.session import Work
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+TRITONSERVER_REQUEST_RELEASE_ALL = 1
+TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
+TRITONSERVER_MEMORY_GPU = 0
+TRITONSERVER_MEMORY_CPU = 1
 
 _NUMPY_TYPES = {name: tensors.dtype_of(name).type for name in tensors.DATATYPES if name != "BF16"}
 TRITON_STRING_TO_NUMPY: dict[str, type] = {
@@ -29,7 +36,7 @@ TRITON_STRING_TO_NUMPY: dict[str, type] = {
     for name, numpy_type in _NUMPY_TYPES.items()
 }
 _SCHEDULER_PARAMETERS = ("priority", "timeout", "sequence_id", "sequence_start", "sequence_end")
-_NOT_SUPPORTED = ("Metric", "MetricFamily", "load_model", "unload_model", "is_model_ready")
+_NOT_SUPPORTED = ("Metric", "MetricFamily")
 _log = logging.getLogger("tercet.model")
 _model_dir = ""
 
@@ -89,22 +96,62 @@ class Tensor:
         return True
 
 
+@dataclass(frozen=True, slots=True)
+class PreferredMemory:
+    """Accepted, with no effect: every tensor is in the CPU's memory."""
+
+    preferred_memory_type: int
+    preferred_device_id: int = 0
+
+
+class InferenceTrace:
+    def get_context(self) -> None:
+        """No request is traced."""
+
+
 class InferenceRequest:
-    """A request that the model is serving."""
+    """A request that the model is serving, or one that it makes of another model."""
 
-    _work: Work
-    _inputs: list[Tensor]
-    _sender: InferenceResponseSender
+    _work: Work | None = None
+    _sender: InferenceResponseSender | None = None
+    _model = ""
+    _version: int | None = None
 
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        raise TritonModelException(
-            "Tercet does not support business logic scripting (models that call models)"
-        )
+    def __init__(
+        self,
+        request_id: str = "",
+        correlation_id: int | str = 0,
+        inputs: Iterable[Tensor] | None = None,
+        requested_output_names: Iterable[str] | None = None,
+        model_name: str | None = None,
+        model_version: int = -1,
+        flags: int = 0,
+        timeout: int = 0,
+        preferred_memory: PreferredMemory | None = None,
+        trace: InferenceTrace | None = None,
+        parameters: Parameters | None = None,
+    ) -> None:
+        if inputs is None or requested_output_names is None or model_name is None:
+            raise TypeError("InferenceRequest needs inputs, requested_output_names and model_name")
+        self._inputs = _checked_tensors("inputs", inputs)
+        self._model = model_name
+        self._version = None if model_version == -1 else operator.index(model_version)
+        parameters = _checked_parameters(parameters or {})
+        if not isinstance(correlation_id, str):
+            correlation_id = operator.index(correlation_id)
+        if correlation_id:
+            parameters["sequence_id"] = correlation_id
+        if timeout:
+            parameters["timeout"] = operator.index(timeout)
+        outputs = tuple(dict.fromkeys(requested_output_names))
+        self._request = Request([], outputs, request_id, parameters)
+        self.set_flags(flags)
 
     @classmethod
     def _serving(cls, work: Work, sender: InferenceResponseSender) -> InferenceRequest:
         self = cls.__new__(cls)
         self._work = work
+        self._request = work.request
         self._inputs = [Tensor(tensor.name, tensor.to_numpy()) for tensor in work.request.inputs]
         self._sender = sender
         return self
@@ -113,31 +160,64 @@ class InferenceRequest:
         return list(self._inputs)
 
     def request_id(self) -> str:
-        return self._work.request.id
+        return self._request.id
 
     def requested_output_names(self) -> set[str]:
-        return set(self._work.request.outputs)
+        return set(self._request.outputs)
 
     def parameters(self) -> str:
-        parameters = self._work.request.parameters
+        parameters = self._request.parameters
         own = {key: value for key, value in parameters.items() if key not in _SCHEDULER_PARAMETERS}
         return json.dumps(own, ensure_ascii=False, separators=(",", ":"))
 
     def correlation_id(self) -> object:
-        return self._work.request.parameters.get("sequence_id", 0)
+        return self._request.parameters.get("sequence_id", 0)
 
     def flags(self) -> int:
-        parameters = self._work.request.parameters
+        parameters = self._request.parameters
         return bool(parameters.get("sequence_start")) + 2 * bool(parameters.get("sequence_end"))
 
+    def set_flags(self, flags: int) -> None:
+        for name, flag in (("sequence_start", 1), ("sequence_end", 2)):
+            self._request.parameters.pop(name, None)
+            if flags & flag:
+                self._request.parameters[name] = True
+
     def timeout(self) -> int:
-        return int(self._work.request.parameters.get("timeout", 0))
+        return int(self._request.parameters.get("timeout", 0))
+
+    def trace(self) -> InferenceTrace:
+        return InferenceTrace()
 
     def is_cancelled(self) -> bool:
-        return self._work.cancelled
+        return self._sender is not None and self._sender.is_cancelled()
 
     def get_response_sender(self) -> InferenceResponseSender:
+        if self._sender is None:
+            raise TritonModelException("only a request that the model is serving has a sender")
         return self._sender
+
+    def set_release_flags(self, flags: int) -> None:
+        if self._work is None or not self._work.in_batch:
+            raise TritonModelException("a request can be rescheduled only during its execute")
+        self._work.rescheduled = flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE
+
+    def exec(self, decoupled: bool = False) -> Outcome:
+        from tercet.model_repo.host import scripting
+
+        return scripting.call(self._model, self._version, self._outgoing(), decoupled=decoupled)
+
+    def async_exec(self, decoupled: bool = False) -> Awaitable[Outcome]:
+        from tercet.model_repo.host import scripting
+
+        request = self._outgoing()
+        return scripting.call_soon(self._model, self._version, request, decoupled=decoupled)
+
+    def _outgoing(self) -> Request:
+        if self._work is not None:
+            raise TritonModelException("to call a model, make an InferenceRequest that names it")
+        inputs = [tensors.Tensor.from_numpy(tensor._name, tensor._array) for tensor in self._inputs]
+        return Request(inputs, self._request.outputs, self._request.id, self._request.parameters)
 
 
 class InferenceResponse:
@@ -149,10 +229,7 @@ class InferenceResponse:
         error: TritonError | None = None,
         parameters: Parameters | None = None,
     ) -> None:
-        self._outputs = list(output_tensors)
-        for tensor in self._outputs:
-            if not isinstance(tensor, Tensor):
-                raise TypeError(f"output_tensors must hold Tensors, not {type(tensor).__name__}")
+        self._outputs = _checked_tensors("output_tensors", output_tensors)
         if error is not None and not isinstance(error, TritonError):
             raise TypeError(f"error must be a TritonError, not {type(error).__name__}")
         self._error = error
@@ -225,6 +302,24 @@ def using_decoupled_model_transaction_policy(model_config: dict[str, Any]) -> bo
     return bool(model_config.get("model_transaction_policy", {}).get("decoupled"))
 
 
+def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
+    from tercet.model_repo.host import scripting
+
+    scripting.load_model(model_name, config, files or {})
+
+
+def unload_model(model_name: str, unload_dependents: bool = False) -> None:
+    from tercet.model_repo.host import scripting
+
+    scripting.unload_model(model_name, dependents=unload_dependents)
+
+
+def is_model_ready(model_name: str, model_version: str = "") -> bool:
+    from tercet.model_repo.host import scripting
+
+    return scripting.is_model_ready(model_name, int(model_version) if model_version else None)
+
+
 def get_model_dir() -> str:
     return _model_dir
 
@@ -262,6 +357,14 @@ def _tensor_named(candidates: list[Tensor], name: str) -> Tensor | None:
         if tensor._name == name:
             return tensor
     return None
+
+
+def _checked_tensors(argument: str, given: Iterable[Tensor]) -> list[Tensor]:
+    checked = list(given)
+    for tensor in checked:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{argument} must hold Tensors, not {type(tensor).__name__}")
+    return checked
 
 
 def _checked_parameters(parameters: Parameters) -> Parameters:

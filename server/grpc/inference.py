@@ -45,9 +45,10 @@ async def _answer(engine: Engine, rpc: Rpc) -> bytes:
             f"use ModelStreamInfer for model '{model.spec.name}'",
             Code.UNSUPPORTED,
         )
-    response = await _admit(engine, rpc, model, decoded).result()
+    call = _admit(engine, rpc, model, decoded)
+    response = await call.result()
     rpc.calls.clear()
-    return responses.encode(model.spec, decoded.id, response)
+    return responses.encode(call.model.spec, decoded.id, response)
 
 
 def _find(engine: Engine, decoded: Decoded) -> Model:

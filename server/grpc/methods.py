@@ -8,7 +8,7 @@ import trio
 from tritonclient.grpc import service_pb2
 
 from tercet.scheduler.engine import Engine
-from tercet.server.grpc import health, inference
+from tercet.server.grpc import health, inference, repository
 from tercet.server.grpc.requests import parse_version
 from tercet.server.grpc.rpc import Handler, Rpc
 from tercet.server.grpc.status import RpcError, Status
@@ -24,6 +24,9 @@ def router(engine: Engine, metadata: Metadata, draining: trio.Event) -> Handler:
     handlers: dict[str, Handler] = {
         _INFERENCE + "ModelInfer": partial(inference.infer, engine),
         _INFERENCE + "ModelStreamInfer": partial(inference.infer_stream, engine),
+        _INFERENCE + "RepositoryIndex": partial(repository.index, metadata),
+        _INFERENCE + "RepositoryModelLoad": partial(repository.load, metadata),
+        _INFERENCE + "RepositoryModelUnload": partial(repository.unload, metadata),
         _HEALTH + "Check": partial(health.check, metadata),
         _HEALTH + "Watch": partial(health.watch, metadata, draining),
     }

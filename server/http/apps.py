@@ -12,6 +12,8 @@ from tercet.model_repo.config.source import to_json
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.server import debug, metrics
+from tercet.server.http import repository
+from tercet.server.http.bodies import Bodies
 from tercet.server.http.guard import SCOPE_KEY, Exchange
 from tercet.server.http.inference import Inference
 from tercet.server.http.replies import EventStream, Reply, error_body, error_reply, health_reply
@@ -19,11 +21,13 @@ from tercet.server.metadata import Metadata
 
 View = TypeVar("View", bound=Callable[..., Any])
 
-_NOT_SUPPORTED = "repository, systemsharedmemory, cudasharedmemory, trace, logging"
+_NOT_SUPPORTED = "systemsharedmemory, cudasharedmemory, trace, logging"
 
 
-def inference_app(engine: Engine, inference: Inference, metadata: Metadata) -> QuartTrio:
-    app = _new_app()
+def inference_app(
+    engine: Engine, inference: Inference, metadata: Metadata, bodies: Bodies
+) -> QuartTrio:
+    app = new_app()
 
     def model_route(method: str, suffix: str) -> Callable[[View], View]:
         def register(view: View) -> View:
@@ -40,11 +44,11 @@ def inference_app(engine: Engine, inference: Inference, metadata: Metadata) -> Q
 
     @app.get("/v2/health/live")
     async def live() -> Response:
-        return _response(health_reply(healthy=True))
+        return plain_response(health_reply(healthy=True))
 
     @app.get("/v2/health/ready")
     async def ready() -> Response:
-        return _response(health_reply(healthy=metadata.is_ready()))
+        return plain_response(health_reply(healthy=metadata.is_ready()))
 
     @app.get("/v2/models/stats")
     async def all_statistics() -> Response:
@@ -62,7 +66,7 @@ def inference_app(engine: Engine, inference: Inference, metadata: Metadata) -> Q
     async def model_ready(name: str, version: int | None) -> Response:
         if not metadata.is_model_ready(name, version):
             raise InferenceError("Model version not ready")
-        return _response(health_reply(healthy=True))
+        return plain_response(health_reply(healthy=True))
 
     @model_route("GET", "/stats")
     async def model_statistics(name: str, version: int | None) -> Response:
@@ -70,25 +74,42 @@ def inference_app(engine: Engine, inference: Inference, metadata: Metadata) -> Q
 
     @model_route("POST", "/infer")
     async def infer(name: str, version: int | None) -> Response:
-        sent = _exchange()
-        return _response(await inference.infer(name, version, sent.headers, sent.body))
+        sent = current_exchange()
+        return plain_response(await inference.infer(name, version, sent.headers, sent.body))
 
     @model_route("POST", "/generate")
     async def generate(name: str, version: int | None) -> Response:
-        sent = _exchange()
-        return _response(await inference.generate(name, version, sent.headers, sent.body))
+        sent = current_exchange()
+        return plain_response(await inference.generate(name, version, sent.headers, sent.body))
 
     @model_route("POST", "/infer_stream")
     async def infer_stream(name: str, version: int | None) -> Response:
-        sent = _exchange()
+        sent = current_exchange()
         start = inference.infer_stream
-        return _events(await start(name, version, sent.headers, sent.body, sent.lifetime))
+        return events_response(await start(name, version, sent.headers, sent.body, sent.lifetime))
 
     @model_route("POST", "/generate_stream")
     async def generate_stream(name: str, version: int | None) -> Response:
-        sent = _exchange()
+        sent = current_exchange()
         start = inference.generate_stream
-        return _events(await start(name, version, sent.headers, sent.body, sent.lifetime))
+        return events_response(await start(name, version, sent.headers, sent.body, sent.lifetime))
+
+    @app.post("/v2/repository/index")
+    async def index() -> Response:
+        asked = await repository.read(repository.Index, current_exchange(), bodies)
+        return _json(await metadata.control.index(ready=asked.ready))
+
+    @app.post("/v2/repository/models/<path:name>/load")
+    async def load(name: str) -> Response:
+        asked = await repository.read(repository.Order, current_exchange(), bodies)
+        await metadata.control.load(name, asked.parameters)
+        return plain_response(Reply(200, b""))
+
+    @app.post("/v2/repository/models/<path:name>/unload")
+    async def unload(name: str) -> Response:
+        asked = await repository.read(repository.Order, current_exchange(), bodies)
+        metadata.control.unload(name, asked.parameters)
+        return plain_response(Reply(200, b""))
 
     @app.route(f"/v2/<any({_NOT_SUPPORTED}):extension>", methods=["GET", "POST"])
     @app.route(f"/v2/<any({_NOT_SUPPORTED}):extension>/<path:rest>", methods=["GET", "POST"])
@@ -99,26 +120,28 @@ def inference_app(engine: Engine, inference: Inference, metadata: Metadata) -> Q
 
 
 def metrics_app(engine: Engine) -> QuartTrio:
-    app = _new_app()
+    app = new_app()
 
     @app.get("/metrics", strict_slashes=False)
     async def scrape() -> Response:
         text = metrics.render(engine.statistics())
-        return _response(Reply(200, text.encode(), (("Content-Type", metrics.CONTENT_TYPE),)))
+        return plain_response(Reply(200, text.encode(), (("Content-Type", metrics.CONTENT_TYPE),)))
 
     @app.get("/debug/tree")
     async def live_tree() -> Response:
-        return _response(Reply(200, debug.tree(engine)))
+        return plain_response(Reply(200, debug.tree(engine)))
 
     @app.get("/")
     @app.get("/debug", strict_slashes=False)
     async def live_page() -> Response:
-        return _response(Reply(200, debug.page(), (("Content-Type", "text/html; charset=utf-8"),)))
+        return plain_response(
+            Reply(200, debug.page(), (("Content-Type", "text/html; charset=utf-8"),))
+        )
 
     return app
 
 
-def _new_app() -> QuartTrio:
+def new_app() -> QuartTrio:
     app = QuartTrio("tercet.server.http", static_folder=None)
     app.config.update(MAX_CONTENT_LENGTH=None, BODY_TIMEOUT=None, RESPONSE_TIMEOUT=None)
     app.url_map.merge_slashes = False
@@ -126,29 +149,29 @@ def _new_app() -> QuartTrio:
 
     @app.errorhandler(InferenceError)
     async def refused(error: InferenceError) -> Response:
-        return _response(error_reply(error))
+        return plain_response(error_reply(error))
 
     @app.errorhandler(HTTPException)
     async def no_route(error: HTTPException) -> Response:
-        response = _response(Reply(error.code or 500, error_body(error.name)))
+        response = plain_response(Reply(error.code or 500, error_body(error.name)))
         response.headers.extend(field for field in error.get_headers() if field[0] == "Allow")
         return response
 
     return app
 
 
-def _exchange() -> Exchange:
+def current_exchange() -> Exchange:
     return cast(dict[str, Exchange], request.scope)[SCOPE_KEY]
 
 
-def _response(reply: Reply) -> Response:
+def plain_response(reply: Reply) -> Response:
     return current_app.response_class(reply.body, reply.status, dict(reply.headers))
 
 
 def _json(value: object) -> Response:
-    return _response(Reply(200, msgspec.json.encode(value)))
+    return plain_response(Reply(200, msgspec.json.encode(value)))
 
 
-def _events(stream: EventStream) -> Response:
+def events_response(stream: EventStream) -> Response:
     headers = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
     return current_app.response_class(stream.events, stream.status, headers)

@@ -50,7 +50,7 @@ class Inference:
         decoded, prepared = await self._decode(kserve.decode, model.spec, headers, body)
         with self._start(model, prepared) as call:
             response = await call.result()
-        return await _reply(kserve.encode, model.spec, decoded, response, headers)
+        return await _reply(kserve.encode, call.model.spec, decoded, response, headers)
 
     async def generate(
         self, name: str, version: int | None, headers: Headers, body: bytes
@@ -69,7 +69,7 @@ class Inference:
                 "generate expects model to produce exactly 1 response, use generate stream for "
                 f"model that generates various number of responses (model '{name}')"
             )
-        return await _reply(generate.encode, model.spec, decoded, responses[0], headers)
+        return await _reply(generate.encode, call.model.spec, decoded, responses[0], headers)
 
     async def infer_stream(
         self, name: str, version: int | None, headers: Headers, body: bytes, lifetime: ExitStack

@@ -147,7 +147,7 @@ def _convert(value: dict[str, Any], kind: type[S], what: str) -> S:
 
 def _input(spec: ModelSpec, given: _Input, body: bytes, offset: int) -> tuple[Tensor, int]:
     """The tensor, and where in the body the next binary one starts."""
-    name, size = input_spec(spec, given.name).name, None
+    name, size = input_spec(spec, given.name, given.datatype).name, None
     if given.datatype not in DATATYPES:
         raise ValueError(f"invalid datatype for input {name}: use one of {', '.join(DATATYPES)}")
     if given.parameters is not None:

@@ -1,8 +1,10 @@
 """HTTP on a port: the fast lane first, where there is one, and then Hypercorn."""
 
 import ssl
+from collections.abc import Callable
 
 from hypercorn.typing import ASGIFramework
+from quart_trio import QuartTrio
 
 from tercet.scheduler.engine import Engine
 from tercet.server.http.apps import inference_app, metrics_app
@@ -15,6 +17,8 @@ from tercet.server.http.replies import Reply, error_body
 from tercet.server.metadata import Metadata
 from tercet.server.net.connection import Connection
 from tercet.server.net.tls import secured
+
+AddRoutes = Callable[[QuartTrio, Engine, Metadata], None]
 
 
 class HttpService:
@@ -49,11 +53,15 @@ def inference_service(
     max_json_size: int,
     fast_lane: bool,
     tls: ssl.SSLContext | None,
+    add_routes: AddRoutes | None = None,
 ) -> HttpService:
     bodies = Bodies(max_input_size, max_json_size)
     inference = Inference(engine, bodies)
     lane = FastLane(inference, metadata, bodies) if fast_lane and tls is None else None
-    return HttpService(inference_app(engine, inference, metadata), bodies, lane, tls)
+    app = inference_app(engine, inference, metadata, bodies)
+    if add_routes is not None:
+        add_routes(app, engine, metadata)
+    return HttpService(app, bodies, lane, tls)
 
 
 def metrics_service(engine: Engine) -> HttpService:

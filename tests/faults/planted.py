@@ -136,8 +136,8 @@ def deadlock_between_requests(break_cycle, roots):
 
 
 @fault(Dispatcher, "release", Invariant.ISOLATION)
-def crash_looks_like_success(release, dispatcher, call):
+def crash_looks_like_success(release, dispatcher, call, **how):
     """A stream whose instance dies is ended as if it were whole."""
     if dispatcher.spec.decoupled:
         call.respond(Response())
-    release(dispatcher, call)
+    release(dispatcher, call, **how)

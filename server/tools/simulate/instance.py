@@ -7,7 +7,7 @@ from collections.abc import Callable
 import trio
 
 from tercet.scheduler.dispatcher import Dispatcher
-from tercet.scheduler.messages import Job, Response
+from tercet.scheduler.messages import Job, Response, SequenceId
 from tercet.scheduler.spec import ModelSpec
 
 
@@ -67,6 +67,9 @@ class SimulatedInstance(ABC):
         work.room += count
         work.room_bytes += size
         self._wake()
+
+    def end_sequence(self, sequence: SequenceId, why: str) -> None:  # noqa: B027 - It holds none.
+        pass
 
     def interrupt(self) -> None:
         self.interrupted = True

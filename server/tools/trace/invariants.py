@@ -45,10 +45,12 @@ _NEXT = {
     Kind.ADMITTED: {Kind.QUEUED},
     Kind.QUEUED: {Kind.SUBMITTED},
     Kind.SUBMITTED: {Kind.STARTED, Kind.QUEUED},
-    Kind.STARTED: {Kind.HELD},
+    Kind.STARTED: {Kind.HELD, Kind.REQUEUED},
+    Kind.REQUEUED: {Kind.SUBMITTED},
 }
 _NEXT_IN_ENSEMBLE = {Kind.ADMITTED: {Kind.QUEUED, Kind.STARTED}, Kind.QUEUED: {Kind.STARTED}}
 _ON_INSTANCE = (Kind.SUBMITTED, Kind.STARTED)
+_RUNNING = (Kind.STARTED, Kind.HELD)
 _NEW_TURN = (Kind.ADMITTED, Kind.STARTED, Kind.RELEASED)
 _OWN_CAUSES = (Cause.DONE, Cause.ERROR)
 
@@ -65,6 +67,7 @@ class _Life:
 
     def __init__(self, first: Event, parent: "_Life | None") -> None:
         self.first = first
+        self.parent_number = first.parent
         self.parent = parent
         self.history = [first]
         self.steps: dict[_Life, None] = {}
@@ -134,7 +137,10 @@ class Checker:
         first = life.first
         if event.time < self._time:
             self._report_time(life, event)
-        if event.model != first.model or event.parent != first.parent:
+        if kind is Kind.ADOPTED:
+            self._adopt(life, event)
+            return
+        if event.model != first.model or event.parent != life.parent_number:
             self._report(Invariant.OWNERSHIP, life, "changed its model or its parent")
         if kind is Kind.RELEASED:
             self._release(life)
@@ -157,6 +163,23 @@ class Checker:
                 self._report(Invariant.LIFECYCLE, life, "was deserted with no caller waiting")
         else:
             self._move(life, event)
+
+    def _adopt(self, life: _Life, event: Event) -> None:
+        old, heir = life.parent, self._live.get(event.parent or 0)
+        if old is not None:
+            old.steps.pop(life, None)
+        life.parent, life.parent_number = heir, event.parent
+        if heir is not None:
+            heir.steps[life] = None
+        if old is not None and heir is not None:
+            if old.first.ensemble or old.seat != heir.seat or heir.answer:
+                problem = (
+                    f"was adopted by request {event.parent}, which is not running beside its parent"
+                )
+                self._report(Invariant.OWNERSHIP, life, problem, heir.first)
+        elif heir is None and (event.parent or 0) >= self._known_from:
+            problem = f"was adopted by request {event.parent}, which is not live"
+            self._report(Invariant.OWNERSHIP, life, problem)
 
     def _meet(self, event: Event) -> None:
         """The event's request is not live."""
@@ -184,7 +207,7 @@ class Checker:
             parent.steps[life] = None
             if cancel := parent.cancel_above():
                 self._report(Invariant.NO_LATE_START, life, "was admitted after a cancel", cancel)
-            elif parent.first.event is Kind.ADMITTED and parent.place is not Kind.STARTED:
+            elif parent.first.event is Kind.ADMITTED and parent.place not in _RUNNING:
                 problem = f"is a step of request {event.parent}, which has not started"
                 self._report(Invariant.OWNERSHIP, life, problem, parent.first)
         elif event.parent is not None and event.parent >= self._known_from:
@@ -213,7 +236,7 @@ class Checker:
     def _respond(self, life: _Life) -> None:
         if life.answer:
             self._report(Invariant.ONE_OUTCOME, life, "had a response after its answer")
-        elif life.place not in (Kind.STARTED, Kind.HELD):
+        elif life.place not in _RUNNING:
             self._report(Invariant.LIFECYCLE, life, "had a response before it started")
 
     def _answer(self, life: _Life, event: Event) -> None:
@@ -224,7 +247,7 @@ class Checker:
             self._report(Invariant.ONE_OUTCOME, life, problem)
         elif not life.cancel and event.cause not in _OWN_CAUSES:
             self._report(Invariant.REACH, life, f"was answered '{event.cause}' but not cancelled")
-        elif event.cause is Cause.DONE and life.place not in (Kind.STARTED, Kind.HELD):
+        elif event.cause is Cause.DONE and life.place not in _RUNNING:
             self._report(Invariant.LIFECYCLE, life, "was done before it started")
         life.answer = event
         self._leave_seat(life)
@@ -237,9 +260,13 @@ class Checker:
         self._just_cancelled.append(life)
         if event.cause is Cause.ERROR:
             return
-        if life.parent is not None:
+        if event.cause is Cause.SEQUENCE_ENDED:
+            justified = life.first.sequence is not None
+        elif life.parent is not None and life.parent.first.ensemble:
             above = life.parent.cancel and life.parent.cancel.cause
             justified = event.cause == (Cause.SIBLING_FAILED if above is Cause.ERROR else above)
+        elif life.parent is not None:  # A model may give up on its own call.
+            justified = event.cause is not Cause.SIBLING_FAILED or bool(life.parent.cancel_above())
         else:
             justified = event.parent is not None or event.cause is not Cause.SIBLING_FAILED
         if not justified:

@@ -1,0 +1,120 @@
+"""What is on disk: the models of one or more repositories, and whether their files have changed."""
+
+import fcntl
+import os
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tercet.model_repo.config.folder import ModelFolder, looks_like_model, read_folder
+from tercet.model_repo.problems import LoadError, Problem
+
+Stamp = dict[Path, tuple[int, ...]]  # For each file, relative to the model's folder.
+
+_STRAY = (".", "__pycache__", "__MACOSX")
+_EDITORS = ("~", "#", ".swp")
+
+
+@dataclass(frozen=True, slots=True)
+class Catalog:
+    """Names come from listing the roots, so no name that a client sends can lead outside them."""
+
+    paths: dict[str, list[Path]]
+    notes: list[Problem]
+
+    def read(self, name: str, config: str | None = None) -> ModelFolder:
+        """`config` is JSON that stands in for the folder's own. Raises `LoadError`."""
+        path, *others = self.paths[name]
+        if others:
+            message = f"model '{name}' is also in {others[0].parent}"
+            raise LoadError(Problem(message, "rename one of them", str(path)))
+        try:
+            return read_folder(path, config)
+        except OSError as error:
+            raise LoadError(Problem(str(error.strerror), file=str(error.filename))) from None
+
+    def stamp(self, name: str) -> Stamp:
+        stamp: Stamp = {}
+        for root in self.paths.get(name, ()):
+            stamp[Path()] = (*stamp.get(Path(), ()), hash(root))
+            _stamp_folder(root, root, stamp, ())
+        return stamp
+
+    def file_being_written(self, name: str, files: Sequence[Path]) -> Path | None:
+        paths = (self.paths[name][0] / file for file in files)
+        return next((path for path in paths if path.is_file() and _is_being_written(path)), None)
+
+
+def find_models(roots: Sequence[Path]) -> Catalog:
+    """Raises `LoadError` for a root that is no repository."""
+    catalog = Catalog({}, [])
+    for root in dict.fromkeys(root.resolve() for root in roots):
+        for path in _subfolders(root):
+            try:
+                if looks_like_model(path):
+                    catalog.paths.setdefault(path.name, []).append(path)
+                    continue
+                reason = "it has no config.pbtxt and no version folder"
+            except OSError as error:
+                reason = str(error.strerror)
+            catalog.notes.append(Problem(f"skipped: {reason}", file=str(path)))
+    return catalog
+
+
+def stamp_of_version(stamp: Stamp, version: int) -> Stamp:
+    """Without the other versions' folders."""
+    return {
+        path: marks
+        for path, marks in stamp.items()
+        if not (path.parts and path.parts[0].isdecimal() and path.parts[0] != str(version))
+    }
+
+
+def _subfolders(root: Path) -> list[Path]:
+    try:
+        entries = sorted(root.iterdir())
+    except OSError as error:
+        message = f"cannot read the model repository: {error.strerror}"
+        raise LoadError(Problem(message, file=str(root))) from None
+    folders = [entry for entry in entries if entry.is_dir() and not entry.name.startswith(_STRAY)]
+    if any(folder.name.isdecimal() and any(folder.glob("model.*")) for folder in folders):
+        hint = f"a repository holds one folder for each model: try {root.parent}"
+        raise LoadError(Problem("this is a model's own folder", hint, str(root)))
+    return folders
+
+
+def _stamp_folder(root: Path, folder: Path, stamp: Stamp, above: tuple[Path, ...]) -> None:
+    try:
+        if (real := folder.resolve()) in above:
+            return
+        entries = list(folder.iterdir())
+    except OSError:
+        return
+    for path in entries:
+        if path.name.startswith(_STRAY) or path.name.endswith(_EDITORS):
+            continue
+        try:
+            found = path.stat()
+        except OSError:  # It has just gone, or is a broken link.
+            continue
+        if path.is_dir():
+            stamp[path.relative_to(root)] = ()
+            _stamp_folder(root, path, stamp, (*above, real))
+        else:  # A copy can keep the time of modification, but not the time of change.
+            stamp[path.relative_to(root)] = (found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+def _is_being_written(path: Path) -> bool:
+    """Linux refuses a read lease on a file that any process has open for writing."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            # A writer that comes during the lease signals its holder, by default fatally.
+            fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        finally:
+            os.close(descriptor)
+    except OSError as error:  # Another user's file, or a file system without leases, cannot tell.
+        return isinstance(error, BlockingIOError)
+    return False

@@ -1,0 +1,174 @@
+"""Triton's model control: the index, load and unload, for clients and for models alike."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+import trio
+
+from tercet.model_repo.catalog import Catalog, find_models
+from tercet.model_repo.overrides import Override, upload
+from tercet.model_repo.problems import LoadError
+from tercet.scheduler.call import Call
+from tercet.scheduler.errors import Code, InferenceError
+
+if TYPE_CHECKING:
+    from tercet.model_repo.repository import Repository
+
+log = logging.getLogger("tercet")
+
+_FILE = "file:"
+_MAX_CONFIG = 4 << 20
+_MAX_FILES = 4096
+
+
+class Mode(StrEnum):
+    NONE = "none"
+    EXPLICIT = "explicit"
+    POLL = "poll"
+
+
+class Control:
+    """Each method raises `InferenceError`."""
+
+    def __init__(self, repository: Repository, mode: Mode, *, allow_upload: bool) -> None:
+        self.mode = mode
+        self.engine = repository.engine
+        self._repository = repository
+        self._allow_upload = allow_upload
+
+    async def index(self, *, ready: bool = False) -> list[dict[str, str]]:
+        names = {*(await self._catalog()).paths, *self._repository.entries, *self.engine.names}
+        rows = [row for name in sorted(names) if name.isprintable() for row in self._rows(name)]
+        return [row for row in rows if not ready or row.get("state") == "READY"]
+
+    async def load(self, name: str, parameters: Mapping[str, object], waiter: str = "") -> None:
+        """Return once it is served. To cancel this cancels the load.
+
+        `waiter` is the model whose own load is waiting for this one.
+        """
+        self._check_mode()
+        override = await self._override(name, parameters)
+        catalog, repository = await self._catalog(), self._repository
+        if name not in catalog.paths and not (override and override.folder):
+            message = f"failed to load '{name}', failed to poll from model repository"
+            raise InferenceError(f"{message}: no repository holds such a model", Code.INVALID_ARG)
+        try:
+            with repository.waiting(waiter, name) if waiter else nullcontext():
+                finished = await repository.load_by_name(name, catalog, override)
+        except LoadError as error:
+            raise InferenceError(f"failed to load '{name}': {error}", Code.INTERNAL) from None
+        if not finished:
+            raise InferenceError(f"failed to load '{name}': it was unloaded", Code.CANCELLED)
+        if problem := self.log_outcome(name):
+            raise InferenceError(f"load failed for model '{name}': {problem}")
+
+    def unload(self, name: str, parameters: Mapping[str, object], by: Sequence[Call] = ()) -> None:
+        self._check_mode()
+        dependents = parameters.get("unload_dependents", False)
+        if not isinstance(dependents, bool):
+            raise InferenceError("parameter 'unload_dependents' must be true or false")
+        if name in self._repository.entries:
+            log.info("unloading model %r", name)
+            self._repository.unload(name, dependents=dependents, by=by)
+
+    async def wait_for_load(self, name: str, waiter: str) -> None:
+        """A model that calls another while it loads may be ahead of that one."""
+        entry = self._repository.entries.get(name)
+        if entry is not None and entry.loads and not self.engine.versions(name):
+            try:
+                with self._repository.waiting(waiter, name):
+                    async with entry.lock:
+                        pass
+            except LoadError as error:
+                raise InferenceError(str(error), Code.INTERNAL) from None
+
+    def log_outcome(self, name: str) -> str:
+        """Return what went wrong in the model's last load, if anything did."""
+        states = self._repository.states_of(name)
+        problem = "; ".join(dict.fromkeys(str(state.problem) for state in states if state.problem))
+        if not problem:
+            log.info("loaded model %r", name)
+        elif self.engine.versions(name):
+            log.error("failed to load model %r, and kept what was served: %s", name, problem)
+        else:
+            log.error("failed to load model %r: %s", name, problem)
+        return problem
+
+    def _check_mode(self) -> None:
+        if self.mode is not Mode.EXPLICIT:
+            raise InferenceError(
+                "explicit model load / unload is not allowed if polling is enabled, or with no "
+                "model control: start the server with --model-control-mode=explicit",
+                Code.UNAVAILABLE,
+            )
+
+    async def _catalog(self) -> Catalog:
+        try:
+            return await trio.to_thread.run_sync(find_models, self._repository.roots)
+        except LoadError as error:
+            raise InferenceError(str(error), Code.INTERNAL) from None
+
+    async def _override(self, name: str, parameters: Mapping[str, object]) -> Override | None:
+        config, files = parameters.get("config", ""), {}
+        if not isinstance(config, str) or len(config) > _MAX_CONFIG:
+            raise InferenceError(
+                f"parameter 'config' must be JSON text of {_MAX_CONFIG} bytes at most"
+            )
+        if len(parameters) > _MAX_FILES:
+            raise InferenceError(f"a load may bring at most {_MAX_FILES} files")
+        for key, value in parameters.items():
+            if key.startswith(_FILE) and isinstance(value, bytes):
+                files[key.removeprefix(_FILE)] = value
+            elif key.startswith(_FILE):
+                raise InferenceError(f"parameter {key!r} must hold the file's bytes")
+            elif key != "config":
+                raise InferenceError(f"a load takes 'config' and 'file:PATH'; got {key!r}")
+        if not files:
+            return Override(config) if config else None
+        if not self._allow_upload:
+            raise InferenceError(
+                "uploading a model's files runs its sender's code, so it is off: start the server "
+                "with --allow-model-upload"
+            )
+        if not config:
+            raise InferenceError("a load that brings files must bring the parameter 'config' too")
+        return await trio.to_thread.run_sync(upload, name, config, files)
+
+    def _rows(self, name: str) -> list[dict[str, str]]:
+        entry = self._repository.entries.get(name)
+        states = self._repository.states_of(name) if entry else []
+        failures = {
+            state.version: str(state.problem or f"waiting {state.remark}")
+            for state in states
+            if state.problem or state.waiting
+        }
+        rows: dict[int | None, tuple[str, str]] = {}
+        if entry is not None:
+            gone = ("UNLOADING", "") if entry.processes else ("UNAVAILABLE", "unloaded")
+            rows = dict.fromkeys(entry.unloaded, gone)
+            rows |= {version: ("UNAVAILABLE", reason) for version, reason in failures.items()}
+            if entry.loads and not self.engine.versions(name):
+                rows = dict.fromkeys(rows or [None], ("LOADING", ""))
+        for version in self.engine.versions(name):
+            if not self.engine.model(name, version).ready:
+                rows[version] = ("UNAVAILABLE", "it has no running instance")
+            elif reason := failures.get(version) or failures.get(None):
+                rows[version] = (
+                    "READY",
+                    f"the last load failed, so the one before is served: {reason}",
+                )
+            else:
+                rows[version] = ("READY", "")
+            rows.pop(None, None)
+        fields = (
+            {"name": name, "version": "" if n is None else str(n), "state": state, "reason": reason}
+            for n, (state, reason) in sorted(rows.items(), key=lambda item: item[0] or 0)
+        )
+        return [{key: text for key, text in row.items() if text} for row in fields] or [
+            {"name": name}
+        ]

@@ -1,0 +1,91 @@
+"""Keep each ensemble built on the models that are served now, as those come and go."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tercet.model_repo.problems import Problem
+from tercet.scheduler.engine import Engine
+from tercet.scheduler.ensemble import Ensemble
+from tercet.scheduler.graph import GraphError
+from tercet.scheduler.spec import ModelSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    specs: list[ModelSpec]  # One for each version. They have the same steps.
+    locate: Callable[[Problem], Problem]
+
+
+@dataclass(slots=True)
+class Wanted:
+    newest: Draft
+    in_use: Draft | None = None  # An older one, while the newest does not work.
+    models: list[Ensemble] = field(default_factory=list)
+    problem: Problem | None = None  # The newest's.
+    notes: list[Problem] = field(default_factory=list)
+
+    @property
+    def step_names(self) -> list[str]:
+        return [step.model for step in (self.in_use or self.newest).specs[0].steps]
+
+
+class Ensembles:
+    def __init__(self, engine: Engine) -> None:
+        self.wanted: dict[str, Wanted] = {}
+        self._engine = engine
+
+    def want(self, name: str, draft: Draft) -> Wanted:
+        wanted = self.wanted.setdefault(name, Wanted(draft))
+        wanted.newest = draft
+        self.relink()
+        return wanted
+
+    def forget(self, name: str) -> list[Ensemble]:
+        """Return its versions, for the caller to retire."""
+        return self.wanted.pop(name).models if name in self.wanted else []
+
+    def relink(self) -> None:
+        """No request can see the models between two of its passes."""
+        while any([self._link(name, wanted) for name, wanted in self.wanted.items()]):  # noqa: C419
+            pass
+
+    def _link(self, name: str, wanted: Wanted) -> bool:
+        """Return whether anything changed."""
+        before = wanted.models
+        wanted.problem = self._build(name, wanted, wanted.newest)
+        if wanted.problem and (wanted.in_use is None or self._build(name, wanted, wanted.in_use)):
+            wanted.in_use, wanted.models = None, []
+        for model in before:
+            if model not in wanted.models:
+                self._engine.retire(model)
+        return wanted.models != before
+
+    def _build(self, name: str, wanted: Wanted, draft: Draft) -> Problem | None:
+        for index, step in enumerate(draft.specs[0].steps):
+            if cycle := self._path(step.model, name, set()):
+                message = f"circular dependency between ensembles: {' -> '.join([name, *cycle])}"
+                where = ("ensemble_scheduling", "step", index, "model_name")
+                return draft.locate(Problem(message, field=where))
+        try:
+            steps = self._engine.steps_of(draft.specs[0])
+            if draft is wanted.in_use and steps == wanted.models[0].models:
+                return None
+            wanted.models = [self._engine.add_ensemble(spec) for spec in draft.specs]
+        except GraphError as error:
+            return draft.locate(Problem(str(error), field=error.where))
+        wanted.in_use, first = draft, wanted.models[0]
+        wanted.notes = [draft.locate(Problem(str(d), field=d.where)) for d in first.graph.doubts]
+        config: Any = first.spec.config
+        config.model_transaction_policy.decoupled = first.spec.decoupled
+        return None
+
+    def _path(self, start: str, end: str, seen: set[str]) -> list[str]:
+        if start == end:
+            return [end]
+        if start in self.wanted and start not in seen:
+            seen.add(start)
+            for step in self.wanted[start].step_names:
+                if rest := self._path(step, end, seen):
+                    return [start, *rest]
+        return []

@@ -1,0 +1,52 @@
+"""A sequence's control inputs, and the fillers that keep each sequence in its row of a batch."""
+
+import math
+
+import numpy as np
+
+from tercet.model_repo.link import Config
+from tercet.scheduler.messages import Request
+from tercet.scheduler.tensors import ITEM_SIZES, Tensor, dtype_of, from_config_type
+
+_VALUES = {"int32_false_true": "INT32", "fp32_false_true": "FP32", "bool_false_true": "BOOL"}
+
+
+def control_type(control: Config) -> str:
+    listed = (datatype for field, datatype in _VALUES.items() if control[field])
+    return next(listed, from_config_type(control["data_type"]))
+
+
+class Controls:
+    def __init__(self, config: Config) -> None:
+        inputs = config["sequence_batching"]["control_input"]
+        self._controls = [(i["name"], control) for i in inputs for control in i["control"]]
+        self._shape = (1, 1) if config["max_batch_size"] else (1,)
+
+    def add_to(self, request: Request, *, ready: bool = True) -> None:
+        """A warm-up sample may bring its own."""
+        given, parameters = {tensor.name for tensor in request.inputs}, request.parameters
+        flags = {
+            "CONTROL_SEQUENCE_START": bool(parameters.get("sequence_start")),
+            "CONTROL_SEQUENCE_END": bool(parameters.get("sequence_end")),
+            "CONTROL_SEQUENCE_READY": ready,
+        }
+        for name, control in self._controls:
+            if name not in given:
+                datatype = control_type(control)
+                if control["kind"] in flags:
+                    value = next(filter(None, map(control.get, _VALUES)))[flags[control["kind"]]]
+                else:
+                    value = parameters.get("sequence_id", "" if datatype == "BYTES" else 0)
+                array = np.full(self._shape, value, dtype_of(datatype))
+                request.inputs.append(Tensor.from_numpy(name, array))
+
+    def filler(self, like: Request) -> Request:
+        """Zeros in the shapes of a request that has no controls yet."""
+        request = Request([_zeros(tensor) for tensor in like.inputs])
+        self.add_to(request, ready=False)
+        return request
+
+
+def _zeros(tensor: Tensor) -> Tensor:
+    size = math.prod(tensor.shape) * ITEM_SIZES.get(tensor.datatype, 4)  # Or an empty string.
+    return Tensor(tensor.name, tensor.datatype, tensor.shape, bytes(size))

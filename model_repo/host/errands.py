@@ -1,0 +1,109 @@
+"""The host's end of a model's calls to other models. Any thread may make one."""
+
+import os
+import socket
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextvars import ContextVar
+from itertools import count
+
+from tercet.model_repo import link
+from tercet.model_repo.host.session import Session, Work
+from tercet.scheduler.messages import Request, Response
+
+# The requests of the `execute` that is running. A thread that the model starts does not get it.
+serving: ContextVar[Sequence[Work]] = ContextVar("serving", default=())
+
+
+class Errands:
+    current: "Errands | None" = None
+
+    def __init__(self, session: Session, reply_lane: socket.socket) -> None:
+        self.session = session
+        self._lane = reply_lane
+        self._numbers = count(1)
+        self._awaited: dict[int, Future[Response]] = {}
+        self._unstarted = threading.Lock()
+
+    def invoke(
+        self,
+        works: Sequence[Work],
+        model: str,
+        version: int | None,
+        request: Request,
+        *,
+        stream: bool,
+        blocking: bool = False,
+    ) -> "Child":
+        number = next(self._numbers)
+        invoke = link.Invoke(number, [], model, version, request, stream, blocking)
+        return Child(self, number, self.ask(invoke, works))
+
+    def manage(self, order: link.Manage) -> Response:
+        order.number = next(self._numbers)
+        return self.ask(order, serving.get()).result()
+
+    def ask(
+        self, errand: link.Invoke | link.Read | link.Manage, works: Sequence[Work] = ()
+    ) -> Future[Response]:
+        link.check(errand)
+        if self._unstarted.acquire(blocking=False):
+            threading.Thread(target=self._listen, name="tercet replies", daemon=True).start()
+        future = self._awaited[errand.number] = Future()
+        future.set_running_or_notify_cancel()
+        if isinstance(errand, link.Read):
+            self.session.post(errand)
+        else:
+            self.session.post_for(works, errand)
+        self.session.flush()
+        return future
+
+    def _listen(self) -> None:
+        reader = link.Reader[link.Reply](link.Reply)
+        try:
+            while True:
+                for reply in reader.read(self._lane):
+                    if reply.response.error is not None:
+                        self.session.catch_up()  # If a cancel is the reason, let it show first.
+                    self._awaited.pop(reply.number).set_result(reply.response)
+                    del reply
+        except (EOFError, OSError):
+            os._exit(1)
+
+
+class Child:
+    """One call. To drop it cancels it."""
+
+    def __init__(self, errands: Errands, number: int, first: Future[Response]) -> None:
+        self.ended = False
+        self._errands = errands
+        self._number = number
+        self._next: Future[Response] | None = first
+
+    def __del__(self) -> None:
+        if not self.ended:  # A finalizer may run inside any lock, so it leaves the write to others.
+            self._errands.session.post(link.Abandon(self._number, for_good=True))
+
+    def peek(self) -> Future[Response]:
+        """The next response, which stays the next until it is taken."""
+        if self._next is None:
+            self._next = self._errands.ask(link.Read(self._number))
+        return self._next
+
+    def take(self) -> Response:
+        """Blocks until the next response is here."""
+        response = self.peek().result()
+        self._next, self.ended = None, response.final
+        return response
+
+    def close(self) -> None:
+        self.__del__()
+        self.ended = True
+        self._errands.session.flush()
+
+    def cancel(self) -> None:
+        """Its last response is then an error, unless it had finished."""
+        if not self.ended:
+            self._errands.session.post(link.Abandon(self._number))
+            self._errands.session.flush()

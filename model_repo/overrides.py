@@ -1,0 +1,43 @@
+"""What a load request may bring in place of a model's own config and files."""
+
+import tempfile
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from shutil import rmtree
+
+from tercet.model_repo.catalog import Catalog
+from tercet.model_repo.config.folder import is_inside
+from tercet.scheduler.errors import Code, InferenceError
+
+
+@dataclass(frozen=True)
+class Override:
+    config: str  # As JSON.
+    folder: Path | None = None  # Uploaded files, which go when this object does.
+
+    def catalog(self, name: str, on_disk: Catalog) -> Catalog:
+        return on_disk if self.folder is None else Catalog({name: [self.folder]}, [])
+
+
+def upload(name: str, config: str, files: Mapping[str, bytes]) -> Override:
+    """Write the files to a folder of their own. Blocks. Raises `InferenceError`."""
+    if "/" in name or name in ("", ".") or not is_inside(name):
+        raise InferenceError(f"model name {name!r} must be the name of a folder, and no path")
+    for file in files:
+        if not is_inside(file):
+            raise InferenceError(f"file {file!r} must be a relative path inside the model's folder")
+    root = tempfile.mkdtemp(prefix="tercet-upload-")
+    override = Override(config, Path(root, name))
+    weakref.finalize(override, rmtree, root, ignore_errors=True)
+    for file, content in files.items():
+        try:
+            path = Path(root, name, file)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        except OSError as error:
+            raise InferenceError(
+                f"cannot store {file!r}: {error.strerror}", Code.INTERNAL
+            ) from None
+    return override

@@ -1,0 +1,125 @@
+"""The flags of `tercet serve`, in groups that other commands share. Each is a field of `Settings`.
+
+Flags that Triton also has are spelt as it spells them.
+"""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tercet.server.settings import Settings
+
+_BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+
+
+def flag(group: Any, name: str, kind: Callable[[str], object], metavar: str, text: str) -> None:
+    default = getattr(Settings(), name.replace("-", "_"))
+    if default is not None:
+        text += f" (default: {str(default).lower()})"
+    bare = {"nargs": "?", "const": True} if kind is boolean else {}
+    group.add_argument(f"--{name}", type=kind, metavar=metavar, help=text, **bare)
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    models = parser.add_argument_group("models")
+    models.add_argument(
+        "--model-repository",
+        "--model-store",
+        action="append",
+        type=Path,
+        metavar="DIR",
+        help="a folder of models; may be repeated (default: the bundled examples)",
+    )
+    models.add_argument(
+        "--with-embeddings",
+        action="store_true",
+        help="also serve `embed`, a sentence embedding pipeline; downloads 90 MB once",
+    )
+    flag(models, "exit-on-error", boolean, "BOOL", "exit if any model fails to load")
+    flag(models, "strict-readiness", boolean, "BOOL", "be ready only while every model is")
+    models.add_argument(
+        "--model-control-mode",
+        type=str.lower,
+        choices=("none", "explicit", "poll"),
+        help="load once, or when a client asks, or whenever files change (default: none)",
+    )
+    models.add_argument(
+        "--load-model",
+        action="append",
+        metavar="NAME",
+        help="in explicit mode, load this at the start; may be repeated, or '*' for all",
+    )
+    flag(models, "repository-poll-secs", number(float, 0), "N", "in poll mode, how often to look")
+    flag(models, "allow-model-upload", boolean, "BOOL", "let a load request bring a model's files")
+    models.add_argument(
+        "--queue-order",
+        choices=("fifo", "adaptive"),
+        help="adaptive serves the newest request first while a queue stands (default: fifo)",
+    )
+    models.add_argument(
+        "--routing",
+        type=lambda text: text.replace("-", "_"),
+        choices=("least_loaded", "round_robin", "random", "power_of_two"),
+        help="which free instance or worker gets the next batch (default: least_loaded)",
+    )
+
+
+def add_life_flags(parser: argparse.ArgumentParser) -> None:
+    life = parser.add_argument_group("logs and stopping")
+    flag(life, "exit-timeout-secs", number(float, 0), "N", "how long a stop waits for requests")
+    flag(life, "log-verbose", number(int, 0), "N", "above 0, log each request")
+    flag(life, "event-log", Path, "FILE", "write what happens to each request, for `tercet trace`")
+
+
+def add_port_flags(parser: argparse.ArgumentParser) -> None:
+    ports = parser.add_argument_group("ports")
+    for name, title in (("http", "HTTP"), ("grpc", "gRPC"), ("metrics", "metrics")):
+        flag(ports, f"allow-{name}", boolean, "BOOL", f"serve {title}")
+        flag(ports, f"{name}-address", str, "HOST", f"the address for {title}")
+        flag(ports, f"{name}-port", number(int, 0, 65535), "PORT", "0 takes any free port")
+    flag(ports, "tls-cert", Path, "FILE", "serve inference over TLS, with this PEM certificate")
+    flag(ports, "tls-key", Path, "FILE", "the certificate's PEM key")
+    flag(ports, "http-fast-lane", boolean, "BOOL", "answer plain inferences without Hypercorn")
+
+
+def add_limit_flags(parser: argparse.ArgumentParser) -> None:
+    limits = parser.add_argument_group("limits")
+    count = number(int, 1)
+    flag(limits, "http-max-input-size", count, "BYTES", "a body, also after decompression")
+    flag(limits, "grpc-max-message-size", count, "BYTES", "a request, also after decompression")
+    flag(limits, "http-max-json-size", count, "BYTES", "the JSON in a body")
+    flag(limits, "max-connections", count, "N", "open connections on each port")
+    flag(limits, "max-requests", count, "N", "requests waiting or running, for each model")
+    flag(limits, "max-request-bytes", count, "BYTES", "the inputs of those requests")
+    flag(limits, "slow-reader-timeout-secs", number(float, 0.01), "N", "a response left unread")
+
+
+def check_flags(parser: argparse.ArgumentParser, options: dict[str, Any]) -> None:
+    """Exit with a usage error if flags contradict each other."""
+    if (options.get("tls_cert") is None) != (options.get("tls_key") is None):
+        parser.error("--tls-cert and --tls-key go together")
+    for name in ("load_model", "allow_model_upload"):
+        if options.get(name) and options.get("model_control_mode") != "explicit":
+            parser.error(f"--{name.replace('_', '-')} needs --model-control-mode=explicit")
+    if "*" in (names := options.get("load_model", ())) and len(names) > 1:
+        parser.error("--load-model=* must be the only --load-model")
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in _BOOLEANS:
+        raise argparse.ArgumentTypeError(f"expected true or false, got {text!r}")
+    return _BOOLEANS[text.lower()]
+
+
+def number(
+    kind: type[int] | type[float], least: float, most: float = 2**40
+) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= (value := kind(text)) <= most:
+            raise argparse.ArgumentTypeError(
+                f"expected a number from {least} to {most}, got {text}"
+            )
+        return value
+
+    return number
