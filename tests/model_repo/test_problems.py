@@ -23,8 +23,11 @@ CASES = {
     "bracket": (X_TO_Y + "dynamic_batching {", TRITON, r"pbtxt:3: Expected"),
     "named": ('# name: "x" {\nname: "other"', TRITON, r"pbtxt:2: unexpected directory name"),
     "backend": ('backend: "tensorrt"', None, r"pbtxt:1: backend 'tensorrt' is not supported"),
-    "sequence": (X_TO_Y + "sequence_batching {}", TRITON, r"pbtxt:3: 'sequence_batching' is not"),
-    "ragged": (IO % "allow_ragged_batch: true", TRITON, r"pbtxt:4: 'input.allow_ragged_batch'"),
+    "sequence": (
+        X_TO_Y + 'sequence_batching { control_input { name: "x" } }',
+        TRITON,
+        r"pbtxt:3: 'x' is already an input",
+    ),
     "gpu": (X_TO_Y + "instance_group { kind: KIND_GPU }", TRITON, r"pbtxt:3: KIND_GPU"),
     "dims": (IO % "dims: [0]", TRITON, r"pbtxt:4: dimension must be"),
     "reshape": (IO % "dims: 4 reshape { shape: 5 }", TRITON, r"pbtxt:4: .* different size"),

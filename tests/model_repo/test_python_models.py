@@ -172,7 +172,7 @@ def test_an_errors_code_becomes_its_status(server, code, status):
         ({"statement": "1 / 0"}, "for model 'triton_0', message: ZeroDivisionError"),
         ({"statement": "sys.exit(1)"}, "SystemExit"),
         ({"statement": "raise ValueError(chr(0xd800))"}, r"ValueError: \ud800"),
-        ({"statement": "pb_utils.InferenceRequest()"}, "does not support business logic"),
+        ({"statement": "pb_utils.InferenceRequest()"}, "InferenceRequest needs inputs"),
         (
             {"statement": "import tercet; raise tercet.InferenceError('no', 400)"},
             "not a valid Code",

@@ -58,7 +58,7 @@ async def test_an_omitted_tensor_fails_the_request_and_names_the_step(
     autojump_clock, world, models
 ):
     world.add_ensemble("e", ("a", "x", "t"), ("b", "t", "u"), ("c", "u", "y"))
-    with pytest.raises(InferenceError, match="step 'b' lacks 't'"):
+    with pytest.raises(InferenceError, match="step 'a' left out 't', so step 'c' was skipped"):
         await world.call("e", "r", {"a.omit": 1}).result()
 
 
