@@ -220,7 +220,8 @@ class Call:
         if self._is_released:
             await trio.lowlevel.checkpoint()
         else:
-            self._on_release = self._on_release or trio.Event()
+            if self._on_release is None:
+                self._on_release = trio.Event()
             await self._on_release.wait()
 
     # The model's side.

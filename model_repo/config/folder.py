@@ -85,7 +85,8 @@ def _parse_override(text: str) -> Any:
     try:
         config = json_format.Parse(text.removeprefix("\N{BYTE ORDER MARK}"), ModelConfig())
     except (json_format.ParseError, RecursionError) as error:
-        raise config_error(f"the config in the request is wrong: {error}") from None
+        problem = str(error).partition("\n")[0]  # The rest lists every field.
+        raise config_error(f"the config in the request is wrong: {problem}") from None
     files = [config.default_model_filename]
     files += [i.input_data_file for sample in config.model_warmup for i in sample.inputs.values()]
     files += [i.data_file for state in config.sequence_batching.state for i in state.initial_state]

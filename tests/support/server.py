@@ -75,6 +75,13 @@ class Server:
     def wait_live(self, count, **labels):
         wait_for(lambda: self.metric("tercet_requests_live", **labels) == count, f"{count} live")
 
+    def stop_and_trace(self, event_log):
+        """Stop the server, and check its whole history against the contract."""
+        self.process.terminate()
+        assert self.process.wait(PATIENCE) == 0
+        traced = subprocess.run([*TERCET, "trace", event_log], capture_output=True, text=True)
+        assert "ok: no violation" in traced.stdout, traced.stdout + traced.stderr
+
 
 @contextmanager
 def serve(*arguments, ready=True, command=TERCET, env=None):

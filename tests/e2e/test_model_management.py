@@ -1,0 +1,292 @@
+"""Loading, reloading and unloading while the server runs."""
+
+import json
+import shutil
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+import tritonclient.http as triton_http
+from tritonclient.utils import InferenceServerException
+
+from tests.support import grpc
+from tests.support.http import probe_body
+from tests.support.repos import X_TO_Y, write_chain, write_identity, write_model, write_probe
+from tests.support.scripts import run_script, start_script, value_of, write_script_model
+from tests.support.server import serve, wait_for
+
+EXPLICIT = "--model-control-mode=explicit"
+ADDS = """
+import time
+import triton_python_backend_utils as pb_utils
+from journal import MODEL, is_open, note
+
+class TritonPythonModel:
+    def initialize(self, args):
+        note("loading")
+        while MODEL.startswith("slow") and not is_open("load"):
+            time.sleep(0.002)
+
+    def execute(self, requests):
+        sums = (request.inputs()[0].as_numpy() + %s for request in requests)
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("y", y)]) for y in sums]
+"""
+
+
+def write_adder(root, name, amount, version=1):
+    return write_model(root, name, 'backend: "python"\n' + X_TO_Y, ADDS % amount, version)
+
+
+def amount_of(server, model):
+    return server.http.infer(model, probe_body(x=[0])).data()[0]
+
+
+def order(server, action, model, **parameters):
+    path = f"/v2/repository/models/{model}/{action}"
+    return server.http.send("POST", path, {"parameters": parameters})
+
+
+def load(server, model, **parameters):
+    answer = order(server, "load", model, **parameters).answer()
+    assert answer.status == 200, answer.body
+
+
+def rows(server, model):
+    index = server.http.send("POST", "/v2/repository/index").answer().json
+    return [row for row in index if row["name"] == model]
+
+
+def state(server, model):
+    return rows(server, model)[0].get("state")
+
+
+@contextmanager
+def steady_load(server, model):
+    """Every request that four callers make meanwhile must succeed. Yields the amounts seen."""
+    stop, amounts, failures = threading.Event(), set(), []
+
+    def ask():
+        while not stop.is_set():
+            answer = server.http.infer(model, probe_body(x=[0]))
+            amounts.add(answer.data()[0]) if answer.status == 200 else failures.append(answer.body)
+            stop.wait(0.002)
+
+    threads = [threading.Thread(target=ask) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield amounts
+    finally:
+        stop.set()
+        for thread in threads:
+            thread.join()
+    assert failures == []
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("managed") / "models"
+    write_script_model(root, "manager")
+    write_adder(root.parent, "outside", 1)
+    return root
+
+
+@pytest.fixture(scope="module")
+def server(root):
+    log = root.parent / "events"
+    flags = (EXPLICIT, "--load-model=manager", "--allow-model-upload", f"--event-log={log}")
+    with serve(root, *flags) as server:
+        yield server
+        server.stop_and_trace(log)
+
+
+@pytest.fixture(params=["http", "grpc"])
+def client(request, server):
+    over_http = triton_http.InferenceServerClient(f"127.0.0.1:{server.ports['http']}")
+    with over_http, grpc.connect(server) as over_grpc:
+        yield over_http if request.param == "http" else over_grpc
+
+
+def test_tritons_clients_load_and_unload(server, root, client, name):
+    write_adder(root, name, 1)
+    assert rows(server, name) == [{"name": name}]
+    client.load_model(name)
+    assert amount_of(server, name) == 1
+    assert rows(server, name) == [{"name": name, "version": "1", "state": "READY"}]
+    assert name in str(client.get_model_repository_index())
+    client.unload_model(name)
+    assert not client.is_model_ready(name)
+    wait_for(lambda: rows(server, name)[0].get("reason") == "unloaded")
+    assert not psutil.pid_exists(server.events("loading", model=name)[0]["pid"])
+    assert client.is_server_ready()
+    with pytest.raises(InferenceServerException, match="failed to load 'nobody'"):
+        client.load_model("nobody")
+
+
+def test_files_can_be_uploaded(server, client, name):
+    code = b"async def infer(x):\n    return x + 3\n"
+    tensors = {
+        kind: [{"name": tensor, "data_type": "TYPE_FP32", "dims": [-1]}]
+        for kind, tensor in (("input", "x"), ("output", "y"))
+    }
+    config = json.dumps({"backend": "python"} | tensors)
+    with pytest.raises(InferenceServerException, match="inside the model's folder"):
+        client.load_model(name, config=config, files={"file:../1/model.py": code})
+    client.load_model(name, config=config, files={"file:1/model.py": code})
+    assert amount_of(server, name) == 3
+    client.unload_model(name)
+
+
+def test_a_config_override_lasts_until_the_next_load(server, root, name):
+    write_identity(root, name)
+    path = f"/v2/models/{name}/config"
+    load(server, name)
+    config = server.http.get(path).json | {"max_batch_size": 5}
+    load(server, name, config=json.dumps(config))
+    assert server.http.get(path).json["max_batch_size"] == 5
+    assert order(server, "load", name, config='{"bogus": 1}').answer().status == 400
+    assert server.http.get(path).json["max_batch_size"] == 5
+    load(server, name)
+    assert server.http.get(path).json["max_batch_size"] == 0
+
+
+@pytest.mark.parametrize("name", ["..", "../outside", "..%2Foutside", "%2Ftmp", "a%00b"])
+def test_a_name_cannot_leave_the_repository(server, name):
+    assert order(server, "load", name).answer().status in (400, 404)
+    upload = {"config": "{}", "file:1/model.py": ""}
+    assert order(server, "load", name, **upload).answer().status in (400, 404)
+    assert not server.events("loading", model="outside")
+
+
+def test_a_reload_under_load_fails_no_request(server, root, name):
+    write_adder(root, name, 1)
+    write_chain(root, f"{name}_twice", name, name)
+    load(server, f"{name}_twice")
+    with steady_load(server, name) as alone, steady_load(server, f"{name}_twice") as twice:
+        wait_for(lambda: alone and twice)
+        write_adder(root, name, "(")
+        answer = order(server, "load", name).answer()
+        assert (answer.status, "SyntaxError" in answer.error) == (400, True)
+        [row] = rows(server, name)
+        assert (row["state"], "SyntaxError" in row["reason"]) == ("READY", True)
+        assert "kept what was served" in server.output
+        write_adder(root, name, 10)
+        load(server, name)
+        assert amount_of(server, name) == 10
+        write_adder(root, name, 100, version=2)
+        load(server, name)
+        wait_for(lambda: 100 in alone and 200 in twice)
+    assert twice <= {2, 20, 200}  # No request met two versions.
+    assert "reason" not in rows(server, name)[-1]
+
+
+def test_an_ensemble_brings_its_steps_and_can_take_them_away(server, root, name):
+    write_adder(root, f"{name}_step", 1)
+    write_chain(root, name, f"{name}_step")
+    load(server, name)
+    assert amount_of(server, name) == 1
+    assert order(server, "unload", name, unload_dependents=True).answer().status == 200
+    wait_for(lambda: state(server, f"{name}_step") == "UNAVAILABLE")
+
+
+def test_a_slow_load_blocks_nothing_and_stops_when_its_caller_leaves(server, root, name):
+    write_adder(root, slow := f"slow_{name}", 1)
+    write_identity(root, name)
+    pending = order(server, "load", slow)
+    pid = server.wait_event("loading", "", slow)["pid"]
+    assert state(server, slow) == "LOADING"
+    load(server, name)
+    pending.hang_up()
+    wait_for(lambda: not psutil.pid_exists(pid))
+    wait_for(lambda: state(server, slow) != "LOADING")
+    assert server.http.get(f"/v2/models/{slow}/ready").status == 400
+
+
+def test_an_unload_cuts_a_load_short(server, root, name):
+    write_adder(root, slow := f"slow_{name}", 1)
+    pending = order(server, "load", slow)
+    server.wait_event("loading", "", slow)
+    assert order(server, "unload", slow).answer().status == 200
+    assert "it was unloaded" in pending.answer().error
+
+
+def test_an_unloaded_model_stays_for_a_parent_that_may_call_it(server, root, name):
+    write_probe(root, name)
+    load(server, name)
+    held = f"call({name!r}, {name!r}, parameters={{{name!r}: 'hold'}}).exec()"
+    pending = start_script(server, "manager", f"{held}; return seen(call({name!r}).exec())")
+    server.wait_event("start", name)
+    assert order(server, "unload", name).answer().status == 200
+    assert state(server, name) == "UNLOADING"
+    assert server.http.infer(name, probe_body()).status == 404
+    server.let_go(name)
+    assert value_of(pending) == [1]
+    server.wait_event("finalize", "", name)
+
+
+def test_a_model_can_load_and_unload_another(server, root, name):
+    write_adder(root, name, 4)
+    script = f"""
+        before = pb_utils.is_model_ready({name!r})
+        pb_utils.load_model({name!r})
+        during = [pb_utils.is_model_ready({name!r}, "1"), seen(call({name!r}).exec())]
+        pb_utils.unload_model({name!r})
+        return [before, during, pb_utils.is_model_ready({name!r})]
+    """
+    assert run_script(server, "manager", script) == [False, [True, [5]], False]
+
+
+def test_cycles_leave_nothing_behind(server, root, name):
+    """`python -m tests.benchmarks.reload` runs 200, and measures memory too."""
+    write_identity(root, name)
+    process = psutil.Process(server.process.pid)
+
+    def cycle():
+        load(server, name)
+        order(server, "unload", name).answer()
+        wait_for(lambda: state(server, name) == "UNAVAILABLE")
+        links = (str(path.readlink()) for path in Path(f"/proc/{process.pid}/fd").iterdir())
+        pipes = sum(link.startswith(("pipe", "anon_inode")) for link in links)
+        unix = len(process.net_connections("unix"))
+        return len(process.children()), pipes, unix, server.metrics_text().count(name)
+
+    first = cycle()
+    assert first[-1] == 0
+    for _ in range(3):
+        assert all(now <= then for now, then in zip(cycle(), first, strict=True))
+
+
+def test_without_explicit_mode_nothing_is_loaded_on_request(tmp_path):
+    write_identity(tmp_path, "m")
+    with serve(tmp_path) as server:
+        for action in ("load", "unload"):
+            answer = order(server, action, "m").answer()
+            assert (answer.status, "--model-control-mode=explicit" in answer.error) == (503, True)
+        assert state(server, "m") == "READY"
+
+
+def test_uploads_are_off_by_default(tmp_path):
+    with serve(tmp_path, EXPLICIT) as server:
+        answer = order(server, "load", "m", config="{}", **{"file:1/model.py": ""}).answer()
+        assert (answer.status, "--allow-model-upload" in answer.error) == (400, True)
+
+
+def test_polling_follows_the_folder(tmp_path):
+    write_adder(tmp_path, "m", 1)
+    with serve(tmp_path, "--model-control-mode=poll", "--repository-poll-secs=0.05") as server:
+        with steady_load(server, "m") as amounts:
+            write_identity(tmp_path, "new")
+            with (tmp_path / "m/1/model.py").open("w") as half_copied:
+                half_copied.write(ADDS % "2")
+                half_copied.flush()
+                wait_for(lambda: "waiting until" in server.output)
+                half_copied.write("(")
+            wait_for(lambda: "SyntaxError" in rows(server, "m")[0].get("reason", ""))
+            assert state(server, "new") in ("LOADING", "READY")
+            shutil.rmtree(tmp_path / "new")
+            write_adder(tmp_path, "m", 3)
+            wait_for(lambda: 3 in amounts)
+        assert amounts == {1, 3}
+        wait_for(lambda: server.http.get("/v2/models/new/ready").status == 400)
