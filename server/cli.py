@@ -14,6 +14,8 @@ from tercet.server.settings import Settings
 
 # Each module, under `tercet.server`, has `main(arguments) -> int` and is imported only when used.
 _COMMANDS = {
+    "init": ("tools.init.command", "write a working model, with a test"),
+    "infer": ("tools.infer.command", "send a request to a running server, and print the answer"),
     "worker": ("workers.command", "offer a repository's models to one or more front ends"),
     "dynamo": ("workers.dynamo", "offer a repository's models to an NVIDIA Dynamo front end"),
     "llm": ("llm.command", "serve a language model on OpenAI's routes"),
@@ -89,6 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tercet",
         description="An inference server in which work stops when its caller leaves.",
+        epilog="example: tercet init hello && tercet serve --model-repository=models",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"tercet {tercet.__version__}")
@@ -100,10 +103,7 @@ def _parser() -> argparse.ArgumentParser:
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
-    flags.add_model_flags(serve)
-    flags.add_life_flags(serve)
-    flags.add_port_flags(serve)
-    flags.add_limit_flags(serve)
+    flags.add_serve_flags(serve)
     check = commands.add_parser(
         "check",
         help="report what is wrong with a repository, without serving it",

@@ -21,6 +21,14 @@ def flag(group: Any, name: str, kind: Callable[[str], object], metavar: str, tex
     group.add_argument(f"--{name}", type=kind, metavar=metavar, help=text, **bare)
 
 
+def add_serve_flags(parser: argparse.ArgumentParser) -> None:
+    """All of them. They are also the keywords of `tercet.open_server`."""
+    add_model_flags(parser)
+    add_life_flags(parser)
+    add_port_flags(parser)
+    add_limit_flags(parser)
+
+
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     models = parser.add_argument_group("models")
     models.add_argument(

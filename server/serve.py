@@ -5,14 +5,14 @@ import logging
 import resource
 import signal
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 
 import trio
 
 from tercet.model_repo.control import Mode
 from tercet.model_repo.polling import poll
-from tercet.model_repo.repository import open_repository
+from tercet.model_repo.repository import Repository, open_repository
 from tercet.scheduler.engine import Engine, open_engine
 from tercet.scheduler.policies import AdaptiveOrder
 from tercet.scheduler.routing import Routing
@@ -30,16 +30,39 @@ _LAST_WORDS = 1  # Seconds in which to tell cancelled callers why.
 _MIN_FINALIZE = 5
 
 
+class Owner:
+    """All that the server does to its process. In a user's program, `api` replaces this."""
+
+    def claim(self) -> AbstractContextManager[AsyncIterator[int]]:
+        """Gives the requests to stop."""
+        allow_many_files()
+        return trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM)
+
+    def loaded(self, repository: Repository) -> None:
+        print_report(repository, stderr=True)
+
+    def listening(self, engine: Engine, metadata: Metadata, endpoints: list[Endpoint]) -> None:
+        # What exists now lives for good, and requests leave few cycles: spare them the collector.
+        gc.freeze()
+        gc.set_threshold(20_000)
+
+
+_COMMAND = Owner()
+
+
 async def serve(
-    settings: Settings, roots: Sequence[Path], *, add_routes: AddRoutes | None = None
+    settings: Settings,
+    roots: Sequence[Path],
+    *,
+    add_routes: AddRoutes | None = None,
+    owner: Owner = _COMMAND,
 ) -> int:
     """Return the exit status. Raises the errors that `cli` reports, perhaps in a group."""
-    allow_many_files()
     limits = Limits(
         settings.max_requests, settings.max_request_bytes, settings.slow_reader_timeout_secs
     )
     order = AdaptiveOrder() if settings.queue_order == "adaptive" else None
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals, ExitStack() as ports:
+    with owner.claim() as signals, ExitStack() as ports:
         async with (
             open_event_log(settings.event_log) if settings.event_log else nullcontext() as record,
             open_engine(
@@ -49,7 +72,7 @@ async def serve(
         ):
             metadata = Metadata(engine, strict_readiness=settings.strict_readiness)
             endpoints = bind_endpoints(settings, engine, metadata, ports, add_routes)
-            stopper = Stopper(signals)
+            stopper = Stopper(signals, owner)
             nursery.start_soon(stopper.listen)
             status = await _run(settings, roots, engine, metadata, endpoints, stopper)
             nursery.cancel_scope.cancel()
@@ -59,7 +82,8 @@ async def serve(
 class Stopper:
     """A signal cancels the phase that the server is in, and so moves it to the next."""
 
-    def __init__(self, signals: AsyncIterator[int]) -> None:
+    def __init__(self, signals: AsyncIterator[int], owner: Owner = _COMMAND) -> None:
+        self.owner = owner
         self._signals = signals
         self._phase = trio.CancelScope()
         self._unspent = 0
@@ -99,7 +123,7 @@ async def _run(
         ) as repository:
             metadata.control = repository.control
             await repository.load(roots, names)
-            print_report(repository, stderr=True)
+            stopper.owner.loaded(repository)
             if settings.exit_on_error and any(state.problem for state in repository.states):
                 log.error("failed to load all models; --exit-on-error=false serves the others")
                 status = 1
@@ -124,9 +148,7 @@ async def listen(
     for endpoint in endpoints:
         endpoint.port.listen()
     announce(endpoints)
-    # What exists now lives for good, and requests leave few cycles: spare them the collector.
-    gc.freeze()
-    gc.set_threshold(20_000)
+    stopper.owner.listening(engine, metadata, endpoints)
     drained = {endpoint.flag: trio.Event() for endpoint in endpoints}
 
     async def serve_port(endpoint: Endpoint) -> None:
