@@ -7,7 +7,7 @@ import logging
 import operator
 from collections.abc import Awaitable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ from tercet.scheduler.errors import Code
 from tercet.scheduler.messages import Parameters, Request, Response
 
 if TYPE_CHECKING:
-    from tercet.model_repo.host.scripting import Outcome
+    from tercet.model_repo.host.scripting import Outcome, ResponseIterator
     from tercet.model_repo.host.sender import InferenceResponseSender
     from tercet.model_repo.host.session import Work
 
@@ -170,7 +170,7 @@ class InferenceRequest:
         own = {key: value for key, value in parameters.items() if key not in _SCHEDULER_PARAMETERS}
         return json.dumps(own, ensure_ascii=False, separators=(",", ":"))
 
-    def correlation_id(self) -> object:
+    def correlation_id(self) -> Any:
         return self._request.parameters.get("sequence_id", 0)
 
     def flags(self) -> int:
@@ -202,11 +202,19 @@ class InferenceRequest:
             raise TritonModelException("a request can be rescheduled only during its execute")
         self._work.rescheduled = flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE
 
+    @overload
+    def exec(self, decoupled: Literal[False] = False) -> InferenceResponse: ...
+    @overload
+    def exec(self, decoupled: Literal[True]) -> ResponseIterator: ...
     def exec(self, decoupled: bool = False) -> Outcome:
         from tercet.model_repo.host import scripting
 
         return scripting.call(self._model, self._version, self._outgoing(), decoupled=decoupled)
 
+    @overload
+    def async_exec(self, decoupled: Literal[False] = False) -> Awaitable[InferenceResponse]: ...
+    @overload
+    def async_exec(self, decoupled: Literal[True]) -> Awaitable[ResponseIterator]: ...
     def async_exec(self, decoupled: bool = False) -> Awaitable[Outcome]:
         from tercet.model_repo.host import scripting
 
@@ -241,7 +249,7 @@ class InferenceResponse:
     def has_error(self) -> bool:
         return self._error is not None
 
-    def error(self) -> TritonError | None:
+    def error(self) -> TritonError | Any:
         return self._error
 
     def parameters(self) -> str:
@@ -282,19 +290,20 @@ class Logger:
         Logger.log(message, Logger.VERBOSE)
 
 
-def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
+# As in typeshed, `| Any` stands for a None that a caller need not test for: most names are required.
+def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | Any:
     return _tensor_named(inference_request._inputs, name)
 
 
-def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
+def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | Any:
     return _tensor_named(inference_response.output_tensors(), name)
 
 
-def get_input_config_by_name(model_config: dict[str, Any], name: str) -> dict[str, Any] | None:
+def get_input_config_by_name(model_config: dict[str, Any], name: str) -> dict[str, Any] | Any:
     return next((entry for entry in model_config.get("input", ()) if entry["name"] == name), None)
 
 
-def get_output_config_by_name(model_config: dict[str, Any], name: str) -> dict[str, Any] | None:
+def get_output_config_by_name(model_config: dict[str, Any], name: str) -> dict[str, Any] | Any:
     return next((entry for entry in model_config.get("output", ()) if entry["name"] == name), None)
 
 

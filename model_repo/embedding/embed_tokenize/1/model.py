@@ -24,6 +24,7 @@ class Tokens(NamedTuple):
     input_ids: Ids
     attention_mask: Ids
     token_type_ids: Ids
+    token_count: Annotated[NDArray[np.int64], -1]
 
 
 async def infer(text: Annotated[NDArray[np.str_], -1]) -> Tokens:
@@ -36,4 +37,5 @@ async def infer(text: Annotated[NDArray[np.str_], -1]) -> Tokens:
         np.array([row.ids for row in rows]),
         np.array([row.attention_mask for row in rows]),
         np.array([row.type_ids for row in rows]),
+        np.array([sum(row.attention_mask) for row in rows]),
     )
