@@ -69,7 +69,8 @@ class Ensembles:
                 return draft.locate(Problem(message, field=where))
         try:
             steps = self._engine.steps_of(draft.specs[0])
-            if draft is wanted.in_use and steps == wanted.models[0].models:
+            built = wanted.models[0] if draft is wanted.in_use else None
+            if built is not None and steps == built.models and not built.outgrown:
                 return None
             wanted.models = [self._engine.add_ensemble(spec) for spec in draft.specs]
         except GraphError as error:

@@ -1,8 +1,9 @@
 """Keep the instances of one version of a model running: each is a task that owns a process."""
 
 import logging
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Sized
+from contextlib import AbstractContextManager, AsyncExitStack
+from typing import Protocol
 
 import trio
 
@@ -13,9 +14,10 @@ from tercet.model_repo.errands import open_errands
 from tercet.model_repo.loading import Loaded, load_host
 from tercet.model_repo.problems import LoadError, Problem
 from tercet.model_repo.process import HostGone, HostProcess, open_host
-from tercet.scheduler.dispatcher import Dispatcher
+from tercet.scheduler.instance import Reports
 from tercet.scheduler.seat import Seat
 from tercet.scheduler.spec import ModelSpec
+from tercet.scheduler.statistics import Tally
 
 log = logging.getLogger("tercet")
 
@@ -29,13 +31,30 @@ _STOP_GRACE = 1
 _TURN = 2
 
 
+class Post(Reports, Protocol):
+    """A `Seat`, or what stands for one in a worker."""
+
+    @property
+    def batches(self) -> Sized: ...
+
+
+class Employer(Protocol):
+    """A `Dispatcher`, or what stands for one in a worker."""
+
+    tally: Tally
+
+    def attach(self, instance: HostProcess, /) -> AbstractContextManager[Post]: ...
+
+    def report_outage(self, reason: str) -> None: ...
+
+
 class Supervisor:
     def __init__(
         self,
         folder: ModelFolder,
         loads: list[link.Load],
         load_limiter: trio.CapacityLimiter,
-        publish: Callable[[ModelSpec], Dispatcher],
+        publish: Callable[[ModelSpec], Employer],
         control: Control | None = None,
     ) -> None:
         """`publish` is called once all the instances have loaded. `control` runs their errands."""
@@ -44,7 +63,7 @@ class Supervisor:
         self._folder = folder
         self._loads = loads
         self._load_limiter = load_limiter
-        self._model: Dispatcher | None = None
+        self._model: Employer | None = None
         self._loaded: list[Loaded] = []
         self._first_problem: Problem | None = None
         self._all_loaded = trio.Event()
@@ -123,7 +142,7 @@ class Supervisor:
             del self._restarts[restart]
             born = trio.current_time()
             with model.attach(host) as seat:
-                if errands is not None:
+                if errands is not None and isinstance(seat, Seat):
                     errands.seat = seat
                 self._attached.set()
                 ending = await self._serve(host, seat)
@@ -140,7 +159,7 @@ class Supervisor:
             with turn:
                 await trio.sleep(_TURN)
 
-    async def _join(self, loaded: Loaded) -> Dispatcher:
+    async def _join(self, loaded: Loaded) -> Employer:
         self._loaded.append(loaded)
         if len(self._loaded) == len(self._loads):
             self._model = self._publish(loaded.spec)
@@ -149,7 +168,7 @@ class Supervisor:
         assert self._model is not None
         return self._model
 
-    async def _serve(self, host: HostProcess, seat: Seat) -> str:
+    async def _serve(self, host: HostProcess, seat: Post) -> str:
         ending = ""
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._stop_when_asked, host, seat)
@@ -160,7 +179,7 @@ class Supervisor:
             nursery.cancel_scope.cancel()
         return ending
 
-    async def _stop_when_asked(self, host: HostProcess, seat: Seat) -> None:
+    async def _stop_when_asked(self, host: HostProcess, seat: Post) -> None:
         await self._stopping.wait()
         host.orders.post(link.Stop())
         for force in (host.interrupt, host.terminate):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import trio
 
-from tercet.scheduler.errors import Code
+from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.events import Event, Kind
 from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.policies import Moment
@@ -192,6 +192,19 @@ class Call:
         response = await anext(self)
         response.raise_error()
         return response
+
+    async def sole_result(self) -> Response:
+        """The response of a stream that turns out to have just one. Raises `InferenceError`."""
+        responses: list[Response] = []
+        while len(responses) < 2 and not self._has_ended:
+            if not (response := await self.result()).empty:
+                responses.append(response)
+        if len(responses) != 1:
+            raise InferenceError(
+                f"model '{self.model.spec.name}' gave {'several' if responses else 'no'} "
+                "responses, and this call takes exactly one: read it as a stream"
+            )
+        return responses[0]
 
     def cancel(self, cause: Cause, detail: str = "") -> None:
         if self.cause is None:

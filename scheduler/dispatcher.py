@@ -42,6 +42,7 @@ class Dispatcher(Model):
         self._seat_of: dict[Call, Seat] = {}
         self._stopped: dict[Call, trio.Event] = {}  # Calls in the line or on a seat.
         self._outage: str | None = None
+        self._door_closed_after = 0  # The number of the last request before the outage.
         self._alarm = trio.CancelScope()
         # With `preserve_ordering`: calls in dispatch order, and the responses that came early.
         self._ordered = spec.batching is not None and spec.batching.preserve_ordering
@@ -84,7 +85,9 @@ class Dispatcher(Model):
             self.dispatch()
 
     def close_door(self, reason: str) -> None:
-        """Refuse new requests until an instance is attached. Those in line are still served."""
+        """Refuse new requests until an instance is attached. Earlier ones may still call it."""
+        if self._outage is None:
+            self._door_closed_after = self.runtime.admitted
         self._outage = f"model '{self.spec.name}' is not ready: {reason}"
 
     def report_outage(self, reason: str) -> None:
@@ -234,10 +237,13 @@ class Dispatcher(Model):
                 totals[gauge] += value
         return dict(totals)
 
+    def _came_in_time(self, call: Call) -> bool:
+        return bool(self._seats) and call.root.number <= self._door_closed_after
+
     def _accept(self, call: Call) -> None:
         level = self._level(call)
         limit = self.spec.batching.policy(level).max_size if self.spec.batching else 0
-        if self._outage is not None:
+        if self._outage is not None and not self._came_in_time(call):
             call.fail(self._outage, Code.UNAVAILABLE)
         elif limit and self._line.waiting_at(level) >= limit:
             message = f"Exceeds maximum queue size ({limit}) of model '{self.spec.name}'"

@@ -132,7 +132,7 @@ class Engine:
 
     @property
     def all_ready(self) -> bool:
-        return not self._failures and all(model.ready for model in self._served())
+        return not self._failures and all(m.ready or m.spec.remote for m in self._served())
 
     def infer(
         self,

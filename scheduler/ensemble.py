@@ -56,6 +56,13 @@ class Ensemble(Model):
         self._sequences: dict[object, list[Call]] = {}
 
     @property
+    def outgrown(self) -> bool:
+        """Whether a step's model has gained more instances than its limit was set for."""
+        return not self.spec.max_inflight and any(
+            step.tokens.limit < _default_limit(step.model) for step in self._steps
+        )
+
+    @property
     def ready(self) -> bool:
         return all(step.model.ready for step in self._steps)
 

@@ -214,7 +214,7 @@ class Sequencer(Dispatcher):
                 Code.UNAVAILABLE if why == "lost" else Code.INVALID_ARG,
             )
         if sequence is None:
-            if self._outage is not None:
+            if self._outage is not None and not self._came_in_time(call):
                 raise InferenceError(self._outage, Code.UNAVAILABLE)
             self._ended.pop(sequence_id, None)
             sequence = self._open[sequence_id] = _Sequence(sequence_id)

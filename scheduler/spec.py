@@ -90,4 +90,5 @@ class ModelSpec:
     retry: bool = False  # Work that has started may run again, if its instance dies.
     calls_models: bool = False  # As far as can be told before it has run.
     open_ended: bool = False  # It checks its own requests, so unlisted tensors pass.
+    remote: bool = False  # Workers brought it, so the server is ready with or without it.
     config: object = field(default=None, compare=False)  # For front ends to publish.

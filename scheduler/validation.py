@@ -38,7 +38,7 @@ def prepare(spec: ModelSpec, request: Request) -> Prepared:
         _check_parameters(spec, request.parameters)
     given = {t.name: input_spec(spec, t.name, t.datatype) for t in request.inputs}
     try:
-        if not len(given) == len(request.inputs) == len(spec.inputs) and not spec.open_ended:
+        if not len(given) == len(request.inputs) == len(spec.inputs):
             _check_names(spec, [tensor.name for tensor in request.inputs])
         batch_size = _batch_size(spec, request.inputs) if spec.max_batch_size else 1
         inputs = [_checked(spec, given[tensor.name], tensor) for tensor in request.inputs]
@@ -129,9 +129,13 @@ def _check_parameters(spec: ModelSpec, parameters: Parameters) -> None:
 
 
 def _check_names(spec: ModelSpec, names: list[str]) -> None:
-    for name in spec.inputs:
-        if names.count(name) > 1:
+    seen = set()
+    for name in names:
+        if name in seen:
             raise ValueError(f"input '{name}' already exists in request for model '{spec.name}'")
+        seen.add(name)
+    if spec.open_ended:
+        return
     required = [name for name, tensor in spec.inputs.items() if not tensor.optional]
     if missing := [name for name in required if name not in names]:
         expected = f"{len(required)} inputs"

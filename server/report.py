@@ -6,11 +6,19 @@ from rich.table import Table
 from rich.text import Text
 
 from tercet.model_repo.control import Mode
-from tercet.model_repo.repository import Repository
+from tercet.model_repo.problems import Problem
+from tercet.model_repo.repository import LoadState, Repository
 from tercet.server.terminal import printable
 
 
 def print_report(repository: Repository, *, stderr: bool) -> None:
+    wants_models = repository.control.mode is not Mode.EXPLICIT
+    print_states(repository.states, repository.notes, stderr=stderr, wants_models=wants_models)
+
+
+def print_states(
+    states: list[LoadState], notes: list[Problem], *, stderr: bool, wants_models: bool = True
+) -> None:
     # Names and messages are users' text, so none of it is read as markup.
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
@@ -18,7 +26,7 @@ def print_report(repository: Repository, *, stderr: bool) -> None:
     table = Table("Model", "Version", "Status", box=box.SQUARE)
     for column in table.columns:
         column.overflow = "fold"
-    for state in repository.states:
+    for state in states:
         if state.waiting:
             status = Text.assemble(("WAITING", "yellow"), f" {printable(state.remark)}")
         elif state.problem is None:
@@ -29,7 +37,7 @@ def print_report(repository: Repository, *, stderr: bool) -> None:
         version = "-" if state.version is None else str(state.version)
         table.add_row(Text(printable(state.name)), version, status)
     console.print(table)
-    for note in repository.notes:
+    for note in notes:
         console.print(f"note: {printable(note)}", soft_wrap=True)
-    if not repository.states and repository.control.mode is not Mode.EXPLICIT:
+    if wants_models and not states:
         console.print("note: no models were found; each needs a folder such as NAME/1/model.py")

@@ -124,7 +124,7 @@ class Signature:
             raise TypeError(f"`infer` gave the unknown output {unknown.pop()!r}")
         if missing := getattr(self._returned, "__required_keys__", set()) - returned.keys():
             raise TypeError(f"`infer` left out the output {min(missing)!r}")
-        arrays = {name: _converted(name, v, self._types[name]) for name, v in returned.items()}
+        arrays = {name: converted(name, v, self._types[name]) for name, v in returned.items()}
         for name, array in arrays.items():
             if not shapes_agree(self._shapes.get(name, array.shape), array.shape):
                 found, declared = format_shape(array.shape), format_shape(self._shapes[name])
@@ -207,7 +207,7 @@ def _check(tensor: link.Config, declared: Declared, batch: int, *field: str | in
         raise config_error(message, *field, "optional")
 
 
-def _converted(name: str, value: Any, datatype: str) -> NDArray[Any]:
+def converted(name: str, value: Any, datatype: str) -> NDArray[Any]:
     """Floats may be rounded to the declared type. Any other change of value is an error."""
     if datatype == "BYTES":
         strings = np.asarray(value, object)

@@ -22,8 +22,13 @@ def build_spec(
     concurrency: int = 1,
     any_shape: Collection[tuple[str, str]] = (),
     folder: Path | None = None,
+    *,
+    open_ended: bool = False,
 ) -> ModelSpec:
     """Raises `LoadError`. Fills in the config's last defaults."""
+    if not (config.input or config.output or open_ended):
+        hint = "list its `input` and `output` in config.pbtxt"
+        raise config_error(f"model '{config.name}' has no inputs and no outputs", hint=hint)
     if config.max_batch_size < 0:
         raise config_error("'max_batch_size' must be non-negative", "max_batch_size")
     grace = None
@@ -57,6 +62,7 @@ def build_spec(
         steps=tuple(itertools.starmap(_step, enumerate(config.ensemble_scheduling.step))),
         max_inflight=max_inflight,
         retry=boolean_parameter(to_json(config), "safe_to_retry"),
+        open_ended=open_ended,
         config=config,
     )
 
@@ -84,9 +90,6 @@ def _check_batch_tensors(config: Any) -> None:
 def _tensors(
     config: Any, kind: str, any_shape: Collection[tuple[str, str]]
 ) -> dict[str, TensorSpec]:
-    if not config.input and not config.output:
-        hint = "list its `input` and `output` in config.pbtxt"
-        raise config_error(f"model '{config.name}' has no inputs and no outputs", hint=hint)
     batch = (-1,) if config.max_batch_size else ()
     tensors = {}
     for index, tensor in enumerate(getattr(config, kind)):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,11 +14,16 @@ from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Request
 from tercet.scheduler.tensors import Tensor
 
-if TYPE_CHECKING:
-    from tercet.model_repo.backends.native_calls import Caller
-
 _Outputs = dict[str, NDArray[Any]]
 _Parameters = Mapping[str, bool | int | float | str]
+
+
+class Caller(Protocol):
+    async def checkpoint(self) -> None: ...
+
+    def call(
+        self, model: str, version: int | None, request: Request, *, stream: bool
+    ) -> AbstractContextManager[AsyncIterator[_Outputs]]: ...
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,14 +39,14 @@ async def infer_stream(engine: Engine, rpc: Rpc) -> None:
 async def _answer(engine: Engine, rpc: Rpc) -> bytes:
     decoded = await rpc.receive_one(Decoded)
     model = _find(engine, decoded)
-    if model.spec.decoupled:
+    if model.spec.decoupled and not model.spec.open_ended:
         raise InferenceError(
             "ModelInfer RPC doesn't support models with decoupled transaction policy: "
             f"use ModelStreamInfer for model '{model.spec.name}'",
             Code.UNSUPPORTED,
         )
     call = _admit(engine, rpc, model, decoded)
-    response = await call.result()
+    response = await (call.sole_result() if model.spec.decoupled else call.result())
     rpc.calls.clear()
     return responses.encode(call.model.spec, decoded.id, response)
 

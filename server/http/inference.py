@@ -41,7 +41,7 @@ class Inference:
 
     async def infer(self, name: str, version: int | None, headers: Headers, body: bytes) -> Reply:
         model = self._engine.model(name, version)
-        if model.spec.decoupled:
+        if model.spec.decoupled and not model.spec.open_ended:
             raise InferenceError(
                 "HTTP end point doesn't support models with decoupled transaction policy: "
                 f"use /infer_stream or /generate_stream for model '{name}'",
@@ -49,7 +49,7 @@ class Inference:
             )
         decoded, prepared = await self._decode(kserve.decode, model.spec, headers, body)
         with self._start(model, prepared) as call:
-            response = await call.result()
+            response = await (call.sole_result() if model.spec.decoupled else call.result())
         return await _reply(kserve.encode, call.model.spec, decoded, response, headers)
 
     async def generate(
@@ -77,9 +77,10 @@ class Inference:
         """The request outlives this call, and is cancelled when `lifetime` closes."""
         model = self._engine.model(name, version)
         decoded, prepared = await self._decode(kserve.decode, model.spec, headers, body)
-        if decoded.binary_outputs:
+        if decoded.binary_outputs or decoded.all_binary:
+            output = min(decoded.binary_outputs, default="*")
             raise InferenceError(
-                f"events are text, so output '{min(decoded.binary_outputs)}' of model '{name}' "
+                f"events are text, so output '{output}' of model '{name}' "
                 "cannot be binary: leave out binary_data and binary_data_output"
             )
         call = lifetime.enter_context(self._start(model, prepared))
@@ -132,7 +133,8 @@ async def _reply(
         body = compression.compress(body, encoding)
         return Reply(200, body, (*extra, ("Content-Encoding", encoding)))
 
-    is_cheap = encoding is None and len(decoded.binary_outputs) >= len(response.outputs or ())
+    is_binary = decoded.all_binary or len(decoded.binary_outputs) >= len(response.outputs or ())
+    is_cheap = encoding is None and is_binary
     return await offload(response.size > (_LONG_BINARY if is_cheap else _LONG_JSON), build)
 
 

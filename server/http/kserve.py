@@ -55,6 +55,7 @@ class _Body(msgspec.Struct):
 class Decoded:
     request: Request
     binary_outputs: frozenset[str] = frozenset()
+    all_binary: bool = False  # Also those that the config does not list.
 
 
 def decode(
@@ -79,7 +80,7 @@ def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[bytes]
             "datatype": tensor.datatype,
             "shape": tensor.shape,
         }
-        if tensor.name in decoded.binary_outputs:
+        if decoded.all_binary or tensor.name in decoded.binary_outputs:
             entry["parameters"] = {"binary_data_size": len(tensor.data)}
             binary.append(tensor.data)
         else:
@@ -132,7 +133,7 @@ def _decode(spec: ModelSpec, header: dict[str, Any], body: bytes, offset: int) -
     request = Request(inputs, tuple(outputs), request_id, parameters)
     if outputs:  # As in Triton, `binary_data_output` is only for a request that lists none.
         return Decoded(request, frozenset(name for name, binary in outputs.items() if binary))
-    return Decoded(request, frozenset(spec.outputs if all_binary else ()))
+    return Decoded(request, frozenset(spec.outputs if all_binary else ()), all_binary)
 
 
 def _convert(value: dict[str, Any], kind: type[S], what: str) -> S:
