@@ -260,7 +260,7 @@ class Repository:
         self, name: str, entry: Entry, folder: ModelFolder, catalog: Catalog, retry: bool
     ) -> None:
         try:
-            specs = [build_spec(folder.config, version) for version in folder.versions]
+            specs = [build_spec(folder.config, n, folder=folder.path) for n in folder.versions]
         except LoadError as error:
             raise LoadError(folder.source.locate(error.problem)) from None
 

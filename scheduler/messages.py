@@ -17,6 +17,7 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     id: str = ""
     parameters: Parameters = {}
     insists: bool = False  # Once prepared: whether the caller named its outputs.
+    trace: dict[str, str] | None = None  # W3C trace context: the caller's, and then its own span's.
 
     @property
     def size(self) -> int:

@@ -14,6 +14,7 @@ class TensorSpec:
     optional: bool = False
     reshape: Shape | None = None  # As the model sees it, where that differs.
     ragged: bool = False  # Requests are batched whatever shape they give it.
+    labels: tuple[str, ...] = ()  # An output's, for classification.
 
     @property
     def published_shape(self) -> Shape:
@@ -88,6 +89,7 @@ class ModelSpec:
     steps: tuple[StepSpec, ...] = ()
     max_inflight: int = 0
     retry: bool = False  # Work that has started may run again, if its instance dies.
+    cached: bool = False  # Its responses may come from the response cache.
     calls_models: bool = False  # As far as can be told before it has run.
     open_ended: bool = False  # It checks its own requests, so unlisted tensors pass.
     remote: bool = False  # Workers brought it, so the server is ready with or without it.

@@ -45,8 +45,9 @@ def prepare(spec: ModelSpec, request: Request) -> Prepared:
     except ValueError as error:
         raise InferenceError(f"[request id: {request.id or '<id_unknown>'}] {error}") from None
     outputs = request.outputs or (() if spec.open_ended else tuple(spec.outputs))
-    insists = bool(request.outputs)
-    return Prepared(Request(inputs, outputs, request.id, request.parameters, insists), batch_size)
+    insists, trace = bool(request.outputs), request.trace
+    prepared = Request(inputs, outputs, request.id, request.parameters, insists, trace)
+    return Prepared(prepared, batch_size)
 
 
 def input_spec(spec: ModelSpec, name: str, datatype: str) -> TensorSpec:

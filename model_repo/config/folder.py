@@ -87,7 +87,7 @@ def _parse_override(text: str) -> Any:
     except (json_format.ParseError, RecursionError) as error:
         problem = str(error).partition("\n")[0]  # The rest lists every field.
         raise config_error(f"the config in the request is wrong: {problem}") from None
-    files = [config.default_model_filename]
+    files = [config.default_model_filename, *(output.label_filename for output in config.output)]
     files += [i.input_data_file for sample in config.model_warmup for i in sample.inputs.values()]
     files += [i.data_file for state in config.sequence_batching.state for i in state.initial_state]
     for file in files:

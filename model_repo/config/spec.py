@@ -46,12 +46,15 @@ def build_spec(
         )
     _check_batch_tensors(config)
     sequences = config.HasField("sequence_batching")
+    if config.response_cache.enable and (sequences or config.model_transaction_policy.decoupled):
+        message = "Response cache does not support sequences, or the decoupled transaction policy"
+        raise config_error(message, "response_cache")
     return ModelSpec(
         name=config.name,
         version=version,
         platform=config.platform or config.backend,
-        inputs=_tensors(config, "input", any_shape),
-        outputs=_tensors(config, "output", any_shape),
+        inputs=_tensors(config, "input", any_shape, folder),
+        outputs=_tensors(config, "output", any_shape, folder),
         max_batch_size=config.max_batch_size,
         decoupled=config.model_transaction_policy.decoupled,
         batching=_batching(config) if config.HasField("dynamic_batching") else None,
@@ -62,6 +65,7 @@ def build_spec(
         steps=tuple(itertools.starmap(_step, enumerate(config.ensemble_scheduling.step))),
         max_inflight=max_inflight,
         retry=boolean_parameter(to_json(config), "safe_to_retry"),
+        cached=config.response_cache.enable,
         open_ended=open_ended,
         config=config,
     )
@@ -88,7 +92,7 @@ def _check_batch_tensors(config: Any) -> None:
 
 
 def _tensors(
-    config: Any, kind: str, any_shape: Collection[tuple[str, str]]
+    config: Any, kind: str, any_shape: Collection[tuple[str, str]], folder: Path | None
 ) -> dict[str, TensorSpec]:
     batch = (-1,) if config.max_batch_size else ()
     tensors = {}
@@ -114,8 +118,18 @@ def _tensors(
         shape = None if (kind, name) in any_shape else batch + dims
         optional = kind == "input" and tensor.optional
         ragged = kind == "input" and tensor.allow_ragged_batch
-        tensors[name] = TensorSpec(name, datatype, shape, optional, reshape, ragged)
+        labels = _labels(folder, tensor.label_filename, kind, index) if kind == "output" else ()
+        tensors[name] = TensorSpec(name, datatype, shape, optional, reshape, ragged, labels)
     return tensors
+
+
+def _labels(folder: Path | None, name: str, *field: str | int) -> tuple[str, ...]:
+    if folder is None or not name:
+        return ()
+    try:
+        return tuple((folder / name).read_text("utf-8-sig").split("\n"))
+    except (OSError, ValueError) as error:
+        raise config_error(f"cannot read the labels: {error}", *field, "label_filename") from None
 
 
 def _check_dims(dims: Shape, *field: str | int) -> None:

@@ -20,14 +20,12 @@ _REFUSED = {
     ("instance_group", "secondary_devices"),
     ("ensemble_scheduling", "step", "model_namespace"),
 }
-# These tune speed, or serve an API that Tercet refuses when it is called.
+# These only tune speed, or metrics.
 _WITHOUT_EFFECT = {
     ("optimization",),
     ("cc_model_filenames",),
     ("metric_tags",),
     ("model_metrics",),
-    ("response_cache", "enable"),
-    ("output", "label_filename"),
     ("sequence_batching", "state", "use_same_buffer_for_input_output"),
     ("sequence_batching", "state", "use_growable_memory"),
     ("instance_group", "rate_limiter"),

@@ -104,9 +104,13 @@ class PreferredMemory:
     preferred_device_id: int = 0
 
 
+@dataclass(frozen=True, slots=True)
 class InferenceTrace:
-    def get_context(self) -> None:
-        """No request is traced."""
+    _context: dict[str, str] | None = None
+
+    def get_context(self) -> str | None:
+        """The request's span as W3C headers, in JSON, if it is traced."""
+        return json.dumps(self._context) if self._context else None
 
 
 class InferenceRequest:
@@ -187,7 +191,7 @@ class InferenceRequest:
         return int(self._request.parameters.get("timeout", 0))
 
     def trace(self) -> InferenceTrace:
-        return InferenceTrace()
+        return InferenceTrace(self._request.trace)
 
     def is_cancelled(self) -> bool:
         return self._sender is not None and self._sender.is_cancelled()
