@@ -1,0 +1,114 @@
+"""Messages as bytes, in frames small enough that no message holds up another for long.
+
+A frame is a kind, a length and at most `FRAME_SIZE` bytes of MessagePack. Short messages travel
+together in one frame. A long one is cut into parts, between which signals may pass.
+"""
+
+import struct
+from collections import deque
+from typing import Generic, TypeVar
+
+import msgspec
+
+FRAME_SIZE = 256 << 10
+
+_HEADER = struct.Struct("<BI")
+_ARRAY = struct.Struct(">BI")  # How MessagePack opens a list.
+_ARRAY_TAG = 0xDD
+_ROOM = FRAME_SIZE - _ARRAY.size
+_WHOLE, _PART, _LAST_PART = range(3)
+_encode = msgspec.msgpack.Encoder().encode
+
+M = TypeVar("M")
+
+
+class LinkError(Exception):
+    """The link cannot go on. The message says why."""
+
+
+class TooLongError(Exception):
+    """A message was not sent, since the other end would refuse it. The link goes on."""
+
+
+class Packer:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._signals: deque[bytes] = deque()
+        self._work: deque[bytes] = deque()
+        self._rest = memoryview(b"")  # Of a long message that is on its way.
+
+    def __bool__(self) -> bool:
+        return bool(self._work or self._signals or self._rest)
+
+    def add(self, channel: int, message: object) -> None:
+        """Raises `TooLongError`."""
+        data = _encode((channel, message))
+        if len(data) > self.limit:
+            raise TooLongError(
+                f"{len(data)} bytes, and the link to a worker carries at most {self.limit} "
+                "(--worker-max-message-size)"
+            )
+        self._work.append(data)
+
+    def add_signal(self, channel: int, message: object) -> None:
+        """For a short message that may overtake any other but a signal."""
+        data = _encode((channel, message))
+        (self._signals if len(data) <= _ROOM else self._work).append(data)
+
+    def take(self) -> bytes:
+        """The next frame. There must be one."""
+        parts: list[bytes] = []
+        size = _gather(self._signals, parts, 0)
+        if not self._rest:
+            size = _gather(self._work, parts, size)
+        if parts:
+            header = _HEADER.pack(_WHOLE, _ARRAY.size + size)
+            return b"".join([header, _ARRAY.pack(_ARRAY_TAG, len(parts)), *parts])
+        rest = self._rest or memoryview(self._work.popleft())
+        # An empty view would keep the whole message.
+        part, self._rest = rest[:FRAME_SIZE], rest[FRAME_SIZE:] or memoryview(b"")
+        return _HEADER.pack(_PART if self._rest else _LAST_PART, len(part)) + part
+
+
+def _gather(source: deque[bytes], parts: list[bytes], size: int) -> int:
+    while source and size + len(source[0]) <= _ROOM:
+        size += len(source[0])
+        parts.append(source.popleft())
+    return size
+
+
+class Unpacker(Generic[M]):
+    """Holds only what has arrived, whatever a header claims, and never more than the limit."""
+
+    def __init__(self, messages: object, limit: int) -> None:
+        self.limit = limit
+        self._one = msgspec.msgpack.Decoder(tuple[int, messages])  # type: ignore[valid-type]
+        self._many = msgspec.msgpack.Decoder(list[tuple[int, messages]])  # type: ignore[valid-type]
+        self._buffer = bytearray()
+        self._parts = bytearray()
+
+    def feed(self, data: bytes | memoryview) -> list[tuple[int, M]]:
+        """Each message that is now complete, with its channel. Raises `LinkError`."""
+        buffer = self._buffer
+        buffer += data
+        messages: list[tuple[int, M]] = []
+        while len(buffer) >= _HEADER.size:
+            kind, size = _HEADER.unpack_from(buffer)
+            if kind > _LAST_PART or size > FRAME_SIZE:
+                raise LinkError(f"it sent a frame of kind {kind} and {size} bytes")
+            if kind != _WHOLE and len(self._parts) + size > self.limit:
+                raise LinkError(f"it sent a message of over {self.limit} bytes")
+            if len(buffer) < (end := _HEADER.size + size):
+                break
+            try:
+                if kind == _WHOLE:
+                    messages += self._many.decode(memoryview(buffer)[_HEADER.size : end])
+                else:
+                    self._parts += memoryview(buffer)[_HEADER.size : end]
+                if kind == _LAST_PART:
+                    messages.append(self._one.decode(self._parts))
+                    self._parts = bytearray()
+            except (ValueError, RecursionError) as error:
+                raise LinkError(f"it sent a message that cannot be read: {error}") from None
+            del buffer[:end]
+        return messages

@@ -1,0 +1,134 @@
+"""One of a worker's instances, seen from a front end: an `Instance` on one channel of a wire."""
+
+import math
+import re
+from collections.abc import Callable
+
+import trio
+
+from tercet.model_repo import link
+from tercet.model_repo.process import relay
+from tercet.model_repo.remote import messages
+from tercet.model_repo.remote.frames import LinkError, TooLongError
+from tercet.model_repo.remote.wire import Wire
+from tercet.scheduler.errors import Code
+from tercet.scheduler.instance import Reports
+from tercet.scheduler.messages import Job, Response, SequenceId
+from tercet.scheduler.tensors import ITEM_SIZES, Tensor
+
+_GAUGE_NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
+
+
+class RemoteInstance:
+    # Whoever attaches it sets these.
+    seat: Reports
+    on_errand: Callable[[link.Errand], None]
+    is_attached = True
+
+    def __init__(
+        self,
+        wire: Wire[messages.FromWorker],
+        channel: int,
+        slots: int,
+        on_room: Callable[[], None],
+    ) -> None:
+        self._slots = slots
+        self._wire = wire
+        self._channel = channel
+        self._on_room = on_room
+        self._occupied = False
+        self._unfinished = 0
+        self._room: dict[int, list[int]] = {}  # Each job's responses and bytes.
+
+    @property
+    def concurrency(self) -> int:
+        return min(self._slots, self._unfinished) if self._occupied else self._slots
+
+    def submit(self, batch: list[Job]) -> None:
+        try:
+            self._wire.post(self._channel, link.Submit(batch))
+        except TooLongError as error:
+            # To send it would end the link, and then that of each other worker that it went to.
+            trio.lowlevel.current_trio_token().run_sync_soon(self._refuse, batch, str(error))
+            return
+        for job in batch:
+            self._room[job.ticket] = [job.room, job.room_bytes]
+        if not self._unfinished:
+            self._wire.flush()
+        self._unfinished += 1
+
+    def cancel(self, ticket: int) -> None:
+        if ticket in self._room:
+            self._wire.signal(self._channel, link.Cancel(ticket))
+
+    def credit(self, ticket: int, count: int, size: int) -> None:
+        if room := self._room.get(ticket):
+            room[0] += count
+            room[1] += size
+            self._wire.signal(self._channel, link.Credit(ticket, count, size))
+
+    def end_sequence(self, sequence: SequenceId, why: str) -> None:
+        self._wire.post(self._channel, link.EndSequence(sequence, why))
+
+    def interrupt(self) -> None:
+        self._wire.signal(self._channel, link.Interrupt())
+
+    def terminate(self) -> None:
+        self._wire.signal(self._channel, messages.Terminate())
+
+    def reply(self, reply: link.Reply) -> None:
+        if not self.is_attached:
+            return
+        try:
+            self._wire.post(self._channel, reply)
+        except TooLongError as error:
+            self.on_errand(link.Abandon(reply.number, for_good=True))
+            self.reply(link.Reply(reply.number, Response.failure(f"the response has {error}")))
+
+    def report(self, report: messages.FromInstance) -> None:
+        """Raises `LinkError`."""
+        try:
+            if isinstance(report, link.Responded):
+                self._check(self._room[report.ticket], report.response)
+            elif isinstance(report, link.Released):
+                del self._room[report.ticket]
+            elif isinstance(report, link.Finished):
+                self._unfinished -= 1
+            elif isinstance(report, link.Measured) and not _GAUGE_NAME.fullmatch(report.name):
+                raise LinkError(f"{report.name!r} cannot be a gauge's name")
+            if relay(report, self.seat):
+                return
+        except KeyError:
+            raise LinkError("it reported on work that it did not have") from None
+        if isinstance(report, link.Errand):
+            self.on_errand(report)
+        elif isinstance(report, messages.Occupied):
+            self._occupied = report.occupied
+            self._on_room()
+
+    def _check(self, room: list[int], response: Response) -> None:
+        if not response.final:
+            if min(room) <= 0:
+                raise LinkError("it sent a response without credit")
+            room[0] -= 1
+            room[1] -= response.size
+        for tensor in response.outputs or ():
+            if not _is_whole(tensor):
+                raise LinkError(f"its tensor {tensor.name!r} does not hold what its shape implies")
+
+    def _refuse(self, batch: list[Job], problem: str) -> None:
+        if self.is_attached:
+            failure = Response.failure(f"the request's batch has {problem}", Code.INVALID_ARG)
+            for job in batch:
+                self.seat.responded(job.ticket, failure)
+                self.seat.released(job.ticket)
+            self.seat.finished(batch[0].ticket, None)
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    if min(tensor.shape, default=0) < 0:
+        return False
+    if tensor.datatype == "BYTES":  # Each string has at least its length.
+        return len(tensor.data) >= 4 * math.prod(tensor.shape)
+    size = ITEM_SIZES.get(tensor.datatype)
+    return size is not None and len(tensor.data) == size * math.prod(tensor.shape)

@@ -1,0 +1,81 @@
+"""What a worker and a front end say, beside the messages of `link` that a worker relays.
+
+Each message has a channel. A worker numbers its models and its instances from one count, and a
+channel is one of those numbers, or zero for the worker itself. No number is used twice.
+"""
+
+from msgspec import field
+
+from tercet.model_repo import link
+from tercet.model_repo.link import Message
+from tercet.scheduler.tensors import Tensor
+
+
+class Heartbeat(Message):
+    pass
+
+
+class Hello(Message):
+    name: str  # For logs.
+
+
+class Leaving(Message):
+    """The front end closes the link when this worker has nothing left to finish."""
+
+
+class Offer(Message):
+    config: bytes  # A `ModelConfig`.
+    version: int
+    concurrency: int = 1
+    any_shape: list[tuple[str, str]] = field(default_factory=list)
+    endpoint: str | None = None  # Only a Python program has one.
+    calls_models: bool = False
+    # A sequence's first, which may come from the model's files.
+    states: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Accepted(Message):
+    pass
+
+
+class Refused(Message):
+    reason: str
+
+
+class Outage(Message):
+    """One of the model's processes could not be restarted."""
+
+    reason: str
+
+
+class Joined(Message):
+    model: int
+    concurrency: int
+
+
+class Occupied(Message):
+    """Whether the instance is full of long work, which may be another front end's."""
+
+    occupied: bool
+
+
+class Terminate(Message):
+    pass
+
+
+class Recall(Message):
+    """Another front end needs this instance of a sequence model, when its sequences have ended."""
+
+
+class Returned(Message):
+    pass
+
+
+class Gone(Message):
+    pass
+
+
+ToInstance = link.Submit | link.EndSequence | link.Signal | link.Reply | Terminate
+FromInstance = link.Progress | link.Errand | Occupied
+ToWorker = Accepted | Refused | Returned | ToInstance
+FromWorker = Hello | Leaving | Offer | Outage | Joined | Recall | Gone | FromInstance

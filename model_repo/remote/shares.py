@@ -1,0 +1,45 @@
+"""What a relay knows of each front end, and of each of its jobs."""
+
+import math
+
+import msgspec
+
+from tercet.model_repo import link
+from tercet.model_repo.remote import messages
+from tercet.model_repo.remote.wire import Wire
+from tercet.scheduler.messages import SequenceId
+
+
+class Share:
+    """One front end's part of a relay."""
+
+    def __init__(self, wire: Wire[messages.ToWorker], channel: int) -> None:
+        self.wire = wire
+        self.channel = channel
+        self.rides: dict[int, Ride] = {}  # By the front end's tickets.
+        self.last_ticket = 0
+        self.early: dict[int, list[link.Cancel | link.Credit]] = {}  # They overtook their jobs.
+        self.is_open = True
+
+    def post(self, message: link.Message) -> None:
+        """Raises `TooLongError`."""
+        if self.is_open:
+            self.wire.post(self.channel, message)
+
+    def signal(self, message: link.Message) -> None:
+        if self.is_open:
+            self.wire.signal(self.channel, message)
+
+
+class Ride(msgspec.Struct, eq=False):
+    """A job, from its arrival to its release."""
+
+    share: Share
+    their_ticket: int
+    deadline: float
+    ticket: int = 0  # The instance's, once it has been sent there.
+    owed: list[link.Credit] | None = None  # Credit that came before then.
+    started: bool = False
+    cancelled: bool = False
+    overdue_at: float = math.inf  # Only once its front end has gone.
+    ends: SequenceId | None = None  # The sequence of which it is the last request.

@@ -1,0 +1,62 @@
+"""A socket that never blocks, with or without TLS.
+
+Trio's streams can only be written by awaiting, and a start must be reported before the model runs.
+"""
+
+import socket
+import ssl
+
+import trio
+
+from tercet.model_repo.remote.frames import LinkError
+
+NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+# What the kernel holds unsent is ahead of every cancel. Left alone it takes megabytes.
+_UNSENT_BYTES = 128 << 10
+
+
+def adopt(
+    sock: socket.socket | trio.socket.SocketType, tls: ssl.SSLContext | None, host: str | None
+) -> socket.socket:
+    """A copy of a connected socket. `host` is the peer's name, at the end that dialled."""
+    copy = socket.fromfd(sock.fileno(), sock.family, sock.type)
+    copy.setblocking(False)
+    copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+    if tls is None:
+        return copy
+    with copy:  # Wrapping takes its descriptor.
+        return tls.wrap_socket(
+            copy, server_side=host is None, server_hostname=host, do_handshake_on_connect=False
+        )
+
+
+async def secure(sock: socket.socket) -> None:
+    while isinstance(sock, ssl.SSLSocket):
+        try:
+            sock.do_handshake()
+            return
+        except ssl.SSLWantReadError:
+            await trio.lowlevel.wait_readable(sock)
+        except ssl.SSLWantWriteError:
+            await trio.lowlevel.wait_writable(sock)
+
+
+async def send_all(sock: socket.socket, data: bytes) -> None:
+    while data:
+        try:
+            data = data[sock.send(data) :]
+        except NOT_NOW:
+            await trio.lowlevel.wait_writable(sock)
+
+
+async def receive_exactly(sock: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        try:
+            if not (more := sock.recv(size - len(data))):
+                raise LinkError("it closed the connection")
+            data += more
+        except NOT_NOW:
+            await trio.lowlevel.wait_readable(sock)
+    return data

@@ -1,0 +1,135 @@
+"""One end of a connection between a front end and a worker, once both have proved themselves."""
+
+import socket
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import trio
+
+from tercet.model_repo.remote.frames import FRAME_SIZE, LinkError, Packer, Unpacker
+from tercet.model_repo.remote.handshake import Terms
+from tercet.model_repo.remote.messages import Heartbeat
+from tercet.model_repo.remote.sockets import NOT_NOW
+
+_BEATS = 5  # In each timeout.
+_TLS_RECORD = 16 << 10
+
+M = TypeVar("M")
+
+
+class Wire(Generic[M]):
+    """What is posted in one turn of the event loop is written together, unless it is flushed."""
+
+    def __init__(self, sock: socket.socket, messages: object, terms: Terms) -> None:
+        self._timeout, limit = terms
+        self._socket = sock
+        self._packer = Packer(limit)
+        self._unpacker = Unpacker[M | Heartbeat](messages | Heartbeat, limit)
+        self._unsent: bytes | memoryview = b""
+        self._writer = trio.lowlevel.ParkingLot()
+        self._scope = trio.CancelScope()
+        self._ending = ""
+        self._silent_beats = 0
+        self._last_beat = trio.current_time()
+        self._longest_pause = 0.0
+
+    def post(self, channel: int, message: object) -> None:
+        """Raises `TooLongError`."""
+        self._packer.add(channel, message)
+        if self._writer:
+            self._writer.unpark()
+
+    def signal(self, channel: int, message: object) -> None:
+        """Post a short message ahead of any work, even of a tensor that is half sent."""
+        self._packer.add_signal(channel, message)
+        if self._writer:
+            self._writer.unpark()
+
+    def flush(self) -> None:
+        """Write a frame now, as far as the socket takes it."""
+        if not self._unsent and self._packer:
+            self._unsent = memoryview(self._packer.take())
+        if self._unsent:
+            try:
+                self._unsent = self._unsent[self._socket.send(self._unsent) :] or b""
+            except NOT_NOW:
+                pass
+            except OSError:  # The reader reports it, after the peer's last words.
+                self._unsent = b""
+
+    def close(self, reason: str) -> None:
+        self._ending = self._ending or reason
+        self._scope.cancel()
+
+    async def run(self, handle: Callable[[int, M], None], *, fenced: bool = False) -> str:
+        """Hand over each message until the link ends, and return why it did.
+
+        `handle` may raise `LinkError`. An end that is `fenced` handles nothing once it has been
+        silent for so long that its peer may have given its work to another.
+        """
+        with self._scope:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._write)
+                nursery.start_soon(self._beat)
+                try:
+                    await self._read(handle, fenced)
+                except LinkError as error:
+                    self.close(str(error))
+                except OSError as error:
+                    self.close(f"the connection failed: {error}")
+        return self._ending
+
+    async def _read(self, handle: Callable[[int, M], None], fenced: bool) -> None:
+        chunk = memoryview(bytearray(FRAME_SIZE + _TLS_RECORD))
+        while True:
+            await trio.lowlevel.wait_readable(self._socket)
+            if fenced:
+                self._check_fence()
+            self._handle(self._unpacker.feed(self._receive(chunk)), handle)
+
+    def _receive(self, chunk: memoryview) -> memoryview:
+        """TLS gives one record at a time. With room for it, none stays hidden from epoll."""
+        size = 0
+        try:
+            while size <= FRAME_SIZE:
+                size += (more := self._socket.recv_into(chunk[size:]))
+                if not size:
+                    raise LinkError("it closed the connection")
+                self._silent_beats = 0
+                if more != _TLS_RECORD:
+                    break
+        except NOT_NOW:
+            pass
+        return chunk[:size]
+
+    def _handle(
+        self, messages: list[tuple[int, M | Heartbeat]], handle: Callable[[int, M], None]
+    ) -> None:
+        for channel, message in messages:
+            if not isinstance(message, Heartbeat):
+                handle(channel, message)
+
+    async def _write(self) -> None:
+        while True:
+            self.flush()
+            if self._unsent:
+                await trio.lowlevel.wait_writable(self._socket)
+            elif self._packer:
+                await trio.lowlevel.checkpoint()
+            else:
+                await self._writer.park()
+
+    async def _beat(self) -> None:
+        # Silence is counted in our own beats, so that a pause of ours is not blamed on the peer.
+        while self._silent_beats <= _BEATS:
+            self.signal(0, Heartbeat())
+            await trio.sleep(self._timeout / _BEATS)
+            self._silent_beats += 1
+            self._longest_pause = max(self._longest_pause, trio.current_time() - self._last_beat)
+            self._last_beat = trio.current_time()
+        self.close(f"it was silent for {self._timeout:g} s")
+
+    def _check_fence(self) -> None:
+        pause = max(self._longest_pause, trio.current_time() - self._last_beat)
+        if pause > self._timeout:
+            raise LinkError(f"this process stood still for {pause:.1f} s")

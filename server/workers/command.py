@@ -1,0 +1,146 @@
+"""`tercet worker`: offer a repository's models to front ends."""
+
+import argparse
+import gc
+import logging
+import signal
+import sys
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+import trio
+
+from tercet.model_repo.logs import configure_logging
+from tercet.server import flags
+from tercet.server.cli import run_reporting
+from tercet.server.report import print_states
+from tercet.server.workers.catalog import Catalog
+from tercet.server.workers.dialer import Dialer
+from tercet.server.workers.loader import Loader
+from tercet.server.workers.settings import TOKEN_VARIABLE, Address, Cluster, WorkerError
+
+log = logging.getLogger("tercet")
+
+_MIN_FINALIZE = 5
+
+
+def main(arguments: list[str]) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if not options.connect and options.discovery is None:
+        parser.error("a worker needs a front end: give --connect or --discovery")
+    configure_logging(verbose=options.log_verbose > 0)
+    try:
+        dialer = Dialer(
+            options.connect, options.discovery, None, options.tls_ca, options.exit_timeout_secs
+        )
+    except WorkerError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return run_reporting(lambda: trio.run(_Life(options, dialer).run))
+
+
+def add_repository_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model-repository",
+        "--model-store",
+        action="append",
+        required=True,
+        type=Path,
+        metavar="DIR",
+        help="a folder of models; may be repeated",
+    )
+    parser.add_argument(
+        "--load-model",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="offer only this model; may be repeated (default: all)",
+    )
+    flags.flag(parser, "exit-on-error", flags.boolean, "BOOL", "exit if any model fails to load")
+    seconds = flags.number(float, 0)
+    flags.flag(parser, "exit-timeout-secs", seconds, "N", "how long a stop waits for requests")
+    flags.flag(parser, "log-verbose", flags.number(int, 0), "N", "above 0, log more")
+    parser.set_defaults(exit_on_error=True, exit_timeout_secs=30, log_verbose=0)
+
+
+class _Life:
+    """Load, serve, drain, finalize. A signal moves it on."""
+
+    def __init__(self, options: argparse.Namespace, dialer: Dialer) -> None:
+        self._options = options
+        self._dialer = dialer
+        self._models = trio.CancelScope()  # To cancel this kills them.
+        self._on_signal: Callable[[], None] = self._models.cancel
+
+    async def run(self) -> int:
+        options, status = self._options, 0
+        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            async with trio.open_nursery() as background:
+                background.start_soon(self._listen, signals)
+                catalog = Catalog(background)
+                with self._models:
+                    async with trio.open_nursery() as instances:
+                        loader = Loader(catalog, instances, verbose=options.log_verbose > 0)
+                        await loader.load(options.model_repository, options.load_model)
+                        status = await self._serve(catalog, loader)
+                        self._on_signal = self._models.cancel
+                        patience = max(options.exit_timeout_secs, _MIN_FINALIZE)
+                        self._models.relative_deadline = patience
+                        loader.stop()
+                background.cancel_scope.cancel()
+        return status
+
+    async def _listen(self, signals: AsyncIterator[int]) -> None:
+        async for _ in signals:
+            self._on_signal()
+
+    async def _serve(self, catalog: Catalog, loader: Loader) -> int:
+        print_states(loader.states, loader.notes, stderr=True)
+        if not catalog.models:
+            log.error("there is no model to offer")
+            return 1
+        if self._options.exit_on_error and any(state.problem for state in loader.states):
+            log.error("failed to load all models; --exit-on-error=false offers the others")
+            return 1
+        gc.freeze()
+        gc.set_threshold(20_000)
+        self._on_signal = self._dialer.stop
+        try:
+            await self._dialer.run(catalog)
+        except WorkerError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 1
+        return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tercet worker",
+        description="Run a repository's models for one or more `tercet serve --worker-port`. "
+        f"Both ends need the same {TOKEN_VARIABLE} in their environment.",
+        epilog="example: tercet worker --model-repository=models --connect=10.0.0.5:8003",
+        allow_abbrev=False,
+    )
+    add_repository_flags(parser)
+    parser.add_argument(
+        "--connect",
+        action="append",
+        default=[],
+        type=flags.parsed(Address.parse),
+        metavar="HOST:PORT",
+        help="a front end's worker port; may be repeated",
+    )
+    parser.add_argument(
+        "--discovery",
+        type=flags.parsed(Cluster.parse),
+        metavar="URL",
+        help="serve every front end that is listed at etcd://HOST[:PORT][,...][/GROUP]",
+    )
+    parser.add_argument(
+        "--tls-ca",
+        type=Path,
+        metavar="FILE",
+        help="use TLS, and trust front ends whose certificates this PEM authority has signed",
+    )
+    return parser

@@ -1,0 +1,98 @@
+"""The worker port: it admits those who hold the token, and lists itself in etcd."""
+
+import ipaddress
+import logging
+import socket
+import ssl
+from collections import deque
+
+import trio
+
+from tercet.model_repo.remote import messages, sockets
+from tercet.model_repo.remote.frames import LinkError
+from tercet.model_repo.remote.handshake import Terms, greet_worker
+from tercet.model_repo.remote.wire import Wire
+from tercet.model_repo.repository import Repository
+from tercet.server.net.connection import Connection
+from tercet.server.net.port import Port, PortError
+from tercet.server.net.tls import load_context
+from tercet.server.settings import Settings
+from tercet.server.workers.downlink import Downlink
+from tercet.server.workers.registry import Registry
+from tercet.server.workers.settings import Address, Cluster, WorkerError, read_token
+
+log = logging.getLogger("tercet")
+
+
+class Desk:
+    def __init__(self, settings: Settings) -> None:
+        """Raises `PortError`."""
+        try:
+            self._token = read_token()
+        except WorkerError as error:
+            raise PortError(f"cannot open the worker port: {error}") from None
+        self._settings = settings
+        self._terms = Terms(settings.worker_timeout_secs, settings.worker_max_message_size)
+        self._tls: ssl.SSLContext | None = None
+        if settings.worker_tls_cert is not None and settings.worker_tls_key is not None:
+            self._tls = load_context(settings.worker_tls_cert, settings.worker_tls_key, "tercet")
+        self._complaints: deque[tuple[str, str]] = deque(maxlen=64)
+
+    async def run(self, repository: Repository, port: Port, task_status: trio.TaskStatus) -> None:
+        """Own the links. To cancel this ends them all."""
+        async with trio.open_nursery() as self._nursery:
+            self._registry = Registry(repository, self._nursery)
+            task_status.started()
+            if self._settings.discovery is not None:
+                from tercet.server.workers.discovery import advertise  # httpx is slow to import.
+
+                await advertise(Cluster.parse(self._settings.discovery), *self._reach(port))
+            await trio.sleep_forever()
+
+    async def serve(self, connection: Connection) -> None:
+        try:
+            peer = Address(*connection.socket.getpeername()[:2])
+            sock = sockets.adopt(connection.socket, self._tls, None)
+        except OSError:  # It has already gone.
+            return
+        ended = trio.Event()
+        try:
+            await greet_worker(sock, self._token, self._terms)
+        except LinkError as error:
+            sock.close()
+            self._complain(peer.host, str(error))
+        except BaseException:
+            sock.close()
+            raise
+        else:
+            # A hang-up cancels this task at once, but a link must first read the worker's last
+            # words: they say which requests it had started.
+            self._nursery.start_soon(self._keep, sock, peer, ended, name=f"worker {peer}")
+            await ended.wait()
+
+    async def refuse(self, connection: Connection, reason: str) -> None:
+        self._complain("a worker", reason)
+
+    async def drain(self) -> None:
+        pass  # Links last until the requests are answered, on every port.
+
+    async def _keep(self, sock: socket.socket, peer: Address, ended: trio.Event) -> None:
+        try:
+            with sock:
+                wire = Wire[messages.FromWorker](sock, messages.FromWorker, self._terms)
+                await Downlink(self._registry, wire, str(peer)).run()
+        except Exception:  # Whatever one worker provokes ends only its own link.
+            log.exception("error on a connection")
+        finally:
+            ended.set()
+
+    def _complain(self, who: str, problem: str) -> None:
+        if (who, problem) not in self._complaints:  # It will try again every few seconds.
+            self._complaints.append((who, problem))
+            log.warning("turned away %s from the worker port: %s", who, problem)
+
+    def _reach(self, port: Port) -> tuple[str | None, int]:
+        bound = Address.parse(port.address)
+        if self._settings.worker_advertise is not None:
+            return Address.parse(self._settings.worker_advertise, bound.port)
+        return None if ipaddress.ip_address(bound.host).is_unspecified else bound.host, bound.port

@@ -1,0 +1,165 @@
+"""A worker's links: one to each front end, dialled again whenever it ends."""
+
+import logging
+import os
+import random
+import socket
+import ssl
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import trio
+
+from tercet.model_repo.remote import messages, sockets
+from tercet.model_repo.remote.frames import LinkError, TooLongError
+from tercet.model_repo.remote.handshake import PATIENCE, MismatchError, greet_front_end
+from tercet.model_repo.remote.wire import Wire
+from tercet.server.workers.catalog import Catalog, Uplink
+from tercet.server.workers.settings import Address, Cluster, WorkerError, read_token
+
+log = logging.getLogger("tercet")
+
+# Each attempt waits about twice as long as the one before, until a link has lasted.
+_FIRST_BACKOFF = 0.1
+_MAX_BACKOFF = 5
+_LASTED = 2
+
+
+class Dialer:
+    def __init__(
+        self,
+        connect: Iterable[Address],
+        discovery: Cluster | None,
+        token: str | None,
+        tls_ca: Path | None,
+        exit_timeout: float,
+    ) -> None:
+        """Raises `WorkerError`."""
+        self._fixed = set(connect)
+        self._discovery = discovery
+        if not self._fixed and discovery is None:
+            raise WorkerError("a worker needs a front end: give it `connect` or `discovery`")
+        self._token = read_token(token)
+        self._tls = None if tls_ca is None else _trusting(tls_ca)
+        self._exit_timeout = exit_timeout
+        self._wanted = set(self._fixed)
+        self._kept: set[Address] = set()
+        self._refusals: dict[Address, str] = {}
+        self._was_accepted = False
+        self._leaving = False
+        self._whole = trio.CancelScope()
+        self._searches: dict[trio.CancelScope, None] = {}  # All but the links that are up.
+        self._catalog: Catalog | None = None
+
+    async def run(self, catalog: Catalog) -> None:
+        """Serve until `stop`. Raises `WorkerError` if every front end refuses from the start."""
+        self._catalog = catalog
+        with self._whole:
+            async with trio.open_nursery() as self._nursery:
+                self._update(set())
+                if self._discovery is not None:
+                    from tercet.server.workers.discovery import follow  # httpx is slow to import.
+
+                    with self._search():
+                        await follow(self._discovery, self._update)
+        if self._whole.cancelled_caught and not self._leaving:
+            raise WorkerError("\n".join(self._refusals.values()))
+
+    def stop(self) -> None:
+        """Unregister and drain. To be asked again, or to run out of time, cancels what is left."""
+        if self._leaving:
+            self._whole.cancel()
+            return
+        log.info("stopping: finishing accepted requests; a second signal cancels them")
+        self._leaving = True
+        self._whole.deadline = trio.current_time() + self._exit_timeout
+        for scope in self._searches:
+            scope.cancel()
+        for uplink in self._catalog.uplinks if self._catalog else ():
+            uplink.wire.post(0, messages.Leaving())
+
+    @contextmanager
+    def _search(self) -> Iterator[None]:
+        with trio.CancelScope() as scope:
+            if self._leaving:
+                scope.cancel()
+            self._searches[scope] = None
+            try:
+                yield
+            finally:
+                del self._searches[scope]
+
+    def _update(self, listed: set[Address]) -> None:
+        self._wanted = self._fixed | listed
+        for address in self._wanted - self._kept:
+            self._kept.add(address)
+            self._nursery.start_soon(self._keep, address, name=f"front end {address}")
+
+    async def _keep(self, address: Address) -> None:
+        backoff, reported = _FIRST_BACKOFF, ""
+        while address in self._wanted and not self._leaving:
+            began = trio.current_time()
+            try:
+                await self._serve(address)
+                reported = ""
+            except (LinkError, OSError, TooLongError) as error:
+                if (problem := f"cannot join {address}: {_reason(error)}") != reported:
+                    log.warning("%s", reported := problem)
+                if isinstance(error, MismatchError):
+                    self._note_refusal(address, problem)
+            if not reported and trio.current_time() - began > _LASTED:
+                backoff = _FIRST_BACKOFF
+            with self._search():
+                # A front end that restarts is not met by all its workers at once.
+                await trio.sleep(backoff * random.uniform(0.5, 1))
+            backoff = min(2 * backoff, _MAX_BACKOFF)
+        self._kept.remove(address)
+        self._refusals.pop(address, None)
+
+    async def _serve(self, address: Address) -> None:
+        assert self._catalog is not None
+        with ExitStack() as stack:
+            with self._search():
+                sock = stack.enter_context(await self._dial(address))
+                terms = await greet_front_end(sock, self._token)
+            if self._leaving:
+                return
+            wire = Wire[messages.ToWorker](sock, messages.ToWorker, terms)
+            uplink = Uplink(self._catalog, wire, address, self._note_verdict)
+            ending = await uplink.run(f"{socket.gethostname()}/{os.getpid()}")
+        if not self._leaving:
+            log.warning("lost %s, and cancelled its work: %s", address, ending)
+
+    async def _dial(self, address: Address) -> socket.socket:
+        with trio.move_on_after(PATIENCE):
+            stream = await trio.open_tcp_stream(*address)
+            with stream.socket:
+                return sockets.adopt(stream.socket, self._tls, address.host)
+        raise LinkError(f"no answer within {PATIENCE} s")
+
+    def _note_verdict(self, uplink: Uplink) -> None:
+        assert self._catalog is not None
+        self._was_accepted |= bool(uplink.accepted)
+        if len(uplink.refused) == len(self._catalog.models):
+            reasons = "; ".join(uplink.refused.values())
+            self._note_refusal(uplink.address, f"refused by {uplink.address}: {reasons}")
+
+    def _note_refusal(self, address: Address, problem: str) -> None:
+        self._refusals[address] = problem
+        if not self._was_accepted and self._wanted <= self._refusals.keys():
+            self._whole.cancel()
+
+
+def _trusting(authority: Path) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=authority)
+    except OSError as error:
+        raise WorkerError(f"cannot use {authority} as a PEM certificate: {error}") from None
+
+
+def _reason(error: BaseException) -> str:
+    """Trio says only that all attempts failed, and keeps why in a group."""
+    if isinstance(error.__cause__, BaseExceptionGroup):
+        return str(error.__cause__.exceptions[0])
+    return str(error)

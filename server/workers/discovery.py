@@ -1,0 +1,166 @@
+"""Front ends list themselves in etcd, each under a lease, and workers watch the list.
+
+etcd only ever adds to the links: nothing here ends one, so an outage costs nothing but news.
+This speaks to etcd's JSON gateway, in which bytes are base64 and 64-bit numbers are strings.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from itertools import cycle
+from typing import Any, TypeVar
+
+import httpx2 as httpx
+import msgspec
+import trio
+
+from tercet.server.workers.settings import Address, Cluster
+
+log = logging.getLogger("tercet")
+
+LEASE_SECONDS = 10
+_RENEWAL = 2
+_PATIENCE = 3
+_RETRY = 0.5
+_QUIET_WATCH = 15  # A watch that is cut off looks like a quiet one, so each is renewed.
+
+T = TypeVar("T")
+
+
+class _Header(msgspec.Struct):
+    revision: int
+
+
+class _Lease(msgspec.Struct):
+    ID: int
+    TTL: int = 0  # Left out once it has expired.
+
+
+class _Renewal(msgspec.Struct):
+    result: _Lease
+
+
+class _Pair(msgspec.Struct):
+    key: bytes
+
+
+class _Listing(msgspec.Struct):
+    header: _Header
+    kvs: list[_Pair] = []
+
+
+class _Event(msgspec.Struct):
+    kv: _Pair
+    type: str = "PUT"
+
+
+class _Changes(msgspec.Struct):
+    events: list[_Event] = []
+    canceled: bool = False
+
+
+class _News(msgspec.Struct):
+    result: _Changes
+
+
+class _Etcd:
+    def __init__(self, cluster: Cluster) -> None:
+        self.http = httpx.AsyncClient(timeout=_PATIENCE, trust_env=False)
+        self._members = cycle(cluster.members)
+        self._member = next(self._members)
+        self._is_down = False
+        self.own_host = ""  # This machine's address, as etcd saw it.
+
+    def url(self, method: str) -> str:
+        return f"http://{self._member}/v3/{method}"
+
+    async def call(self, method: str, kind: type[T], **request: Any) -> T:
+        body = msgspec.json.encode(request)
+        async with self.http.stream("POST", self.url(method), content=body) as response:
+            self.own_host = response.extensions["network_stream"].get_extra_info("client_addr")[0]
+            await response.aread()
+        if response.is_error:
+            raise httpx.HTTPError(f"status {response.status_code}, {response.text[:200]!r}")
+        answer = msgspec.json.decode(response.content, type=kind, strict=False)
+        if self._is_down:
+            self._is_down = False
+            log.info("etcd at %s answers again", self._member)
+        return answer
+
+    async def persist(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Do the work over and over. After a failure, turn to the cluster's next member."""
+        while True:
+            try:
+                await work()
+            except (httpx.HTTPError, msgspec.MsgspecError, OSError) as error:
+                if not self._is_down:
+                    self._is_down = True
+                    reason = str(error) or type(error).__name__
+                    log.warning("etcd at %s: %s; links stay up meanwhile", self._member, reason)
+                self._member = next(self._members)
+                await trio.sleep(_RETRY)
+
+
+async def advertise(cluster: Cluster, host: str | None, port: int) -> None:
+    """List this front end until cancelled. With no host, as the one that etcd sees it at."""
+    etcd, lease = _Etcd(cluster), 0
+
+    async def hold_a_lease() -> None:
+        nonlocal lease
+        lease = (await etcd.call("lease/grant", _Lease, TTL=LEASE_SECONDS)).ID
+        address = Address(host or etcd.own_host, port)
+        await etcd.call("kv/put", dict, key=f"{cluster.prefix}{address}".encode(), lease=lease)
+        log.info("listed in etcd as %s%s", cluster.prefix, address)
+        while (await etcd.call("lease/keepalive", _Renewal, ID=lease)).result.TTL > 0:  # noqa: ASYNC110
+            await trio.sleep(_RENEWAL)
+
+    async with etcd.http:
+        try:
+            await etcd.persist(hold_a_lease)
+        finally:
+            with trio.move_on_after(1, shield=True), suppress(httpx.HTTPError, OSError, ValueError):
+                await etcd.call("lease/revoke", dict, ID=lease)
+
+
+async def follow(cluster: Cluster, on_change: Callable[[set[Address]], None]) -> None:
+    """Call back with all the front ends that are listed, now and whenever that changes."""
+    etcd, prefix = _Etcd(cluster), cluster.prefix.encode()
+    span = {"key": prefix, "range_end": prefix[:-1] + bytes([prefix[-1] + 1])}
+
+    async def list_and_watch() -> None:
+        listing = await etcd.call("kv/range", _Listing, **span)
+        keys = {pair.key for pair in listing.kvs}
+        on_change(_addresses(keys, prefix))
+        watch = {"create_request": span | {"start_revision": listing.header.revision + 1}}
+        body, url = msgspec.json.encode(watch), etcd.url("watch")
+        with trio.move_on_after(_QUIET_WATCH) as watching:
+            async with etcd.http.stream("POST", url, content=body, timeout=None) as response:
+                # To leave this loop but by a cancel would abandon httpx's generators.
+                async for line in response.aiter_lines():
+                    if _apply(line, keys):
+                        on_change(_addresses(keys, prefix))
+                    else:
+                        watching.cancel()
+        await trio.sleep(_RETRY)
+
+    async with etcd.http:
+        await etcd.persist(list_and_watch)
+
+
+def _apply(line: str, keys: set[bytes]) -> bool:
+    """Return whether the watch goes on."""
+    try:
+        changes = msgspec.json.decode(line, type=_News, strict=False).result
+    except msgspec.MsgspecError:  # An error, such as when etcd stops.
+        return False
+    for event in changes.events:
+        (keys.discard if event.type == "DELETE" else keys.add)(event.kv.key)
+    return not changes.canceled
+
+
+def _addresses(keys: set[bytes], prefix: bytes) -> set[Address]:
+    addresses = set()
+    for key in keys:
+        with suppress(ValueError):  # Someone else's key.
+            addresses.add(Address.parse(key.removeprefix(prefix).decode()))
+    return addresses

@@ -1,0 +1,214 @@
+"""A front end's end of its link to one worker: it seats the worker's instances, and sees it off."""
+
+import logging
+from contextlib import ExitStack
+
+import trio
+
+from tercet.model_repo.errands import Errands
+from tercet.model_repo.problems import LoadError
+from tercet.model_repo.remote import messages
+from tercet.model_repo.remote.frames import LinkError
+from tercet.model_repo.remote.instance import RemoteInstance
+from tercet.model_repo.remote.offers import spec_of
+from tercet.model_repo.remote.wire import Wire
+from tercet.scheduler.dispatcher import Dispatcher
+from tercet.server.terminal import printable
+from tercet.server.workers.registry import Entry, Registry
+
+log = logging.getLogger("tercet")
+
+_INSTANCES = ("tercet_remote_instances", "Instances that workers have attached")
+_MAX_TEXT = 2000
+
+
+class _Holding:
+    """One model of the worker's."""
+
+    entry: Entry
+    is_leaving = False
+    is_draining = False
+    problem: str | None = None  # The last that the worker reported.
+
+    def __init__(self) -> None:
+        self.places: dict[int, _Place] = {}
+
+    @property
+    def size(self) -> int:
+        return len(self.places)
+
+    @property
+    def outage(self) -> str | None:
+        if self.is_leaving:
+            return "its last worker is stopping"
+        return None if self.places else self.problem
+
+
+class _Place:
+    """One instance of the worker's, on its seat."""
+
+    def __init__(
+        self, holding: _Holding, model: Dispatcher, instance: RemoteInstance, errands: Errands
+    ) -> None:
+        self.holding = holding
+        self.instance = instance
+        self._stack = ExitStack()
+        self._stack.callback(errands.abandon_all)
+        self.seat = instance.seat = errands.seat = self._stack.enter_context(model.attach(instance))
+        instance.on_errand = errands.handle
+        self.seat.measured(*_INSTANCES, 1)
+
+    async def drain(self) -> None:
+        """Return when it is idle, or gone."""
+        with trio.CancelScope() as scope:
+            self._stack.callback(scope.cancel)
+            if self.instance.is_attached:
+                await self.seat.drain().wait()
+
+    def vacate(self) -> None:
+        self.instance.is_attached = False
+        self._stack.close()
+
+
+class Downlink:
+    def __init__(self, registry: Registry, wire: Wire[messages.FromWorker], peer: str) -> None:
+        self._registry = registry
+        self._wire = wire
+        self._name = peer
+        self._holdings: dict[int, _Holding] = {}
+        self._places: dict[int, _Place] = {}
+        self._refusals: dict[int, str] = {}
+        self._is_leaving = False
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as self._nursery:
+            try:
+                ending = await self._wire.run(self._handle)
+            finally:
+                lost = sum(len(place.seat.tickets) for place in self._places.values())
+                self._close()
+            self._nursery.cancel_scope.cancel()
+        if self._is_leaving and not lost:
+            log.info("worker %s has left", self._name)
+        else:
+            log.warning("lost worker %s, which had %d requests: %s", self._name, lost, ending)
+
+    def _close(self) -> None:
+        for place in self._places.values():
+            place.seat.drain()  # What one of them gives up must not go to another.
+        for holding in self._holdings.values():
+            holding.is_leaving = True
+        for channel in list(self._places):
+            self._unseat(channel)
+        for holding in self._holdings.values():
+            self._registry.let_go(holding.entry, holding)
+
+    def _handle(self, channel: int, message: messages.FromWorker) -> None:
+        if isinstance(message, messages.FromInstance):
+            self._place(channel).instance.report(message)
+        elif isinstance(message, messages.Hello):
+            self._name = f"{_shown(message.name)} ({self._name})"
+        elif isinstance(message, messages.Offer):
+            self._take_offer(channel, message)
+        elif isinstance(message, messages.Joined):
+            self._seat(channel, message)
+        elif isinstance(message, messages.Recall):
+            self._nursery.start_soon(self._give_back, channel, self._place(channel))
+        elif isinstance(message, messages.Gone):
+            self._registry.review(self._unseat(channel).entry)
+        elif isinstance(message, messages.Outage):
+            holding = self._holding(channel)
+            holding.problem = _shown(message.reason)
+            self._registry.review(holding.entry)
+        elif not self._is_leaving:
+            self._begin_leaving()
+
+    def _holding(self, channel: int) -> _Holding:
+        if channel not in self._holdings:
+            raise LinkError("it spoke of a model that was not accepted")
+        return self._holdings[channel]
+
+    def _place(self, channel: int) -> _Place:
+        if channel not in self._places:
+            raise LinkError("it spoke of an instance that had not joined")
+        return self._places[channel]
+
+    def _take_offer(self, channel: int, offer: messages.Offer) -> None:
+        if self._is_leaving or channel in self._holdings:
+            return
+        holding = _Holding()
+        try:
+            holding.entry = self._registry.hold(spec_of(offer), holding)
+        except LoadError as error:
+            if self._refusals.get(channel) != (reason := _shown(error)):
+                log.error("refused a model of worker %s: %s", self._name, reason)
+            self._refusals[channel] = reason
+            self._wire.post(channel, messages.Refused(reason))
+            return
+        self._holdings[channel] = holding
+        self._registry.review(holding.entry)
+        self._wire.post(channel, messages.Accepted())
+        spec = holding.entry.spec
+        endpoint = "" if offer.endpoint is None else f" at endpoint '{_shown(offer.endpoint)}'"
+        log.info(
+            "worker %s offers model '%s' version %d%s",
+            self._name,
+            spec.name,
+            spec.version,
+            endpoint,
+        )
+
+    def _seat(self, channel: int, joined: messages.Joined) -> None:
+        holding = self._holding(joined.model)
+        if (model := holding.entry.model) is None or joined.concurrency < 1:
+            raise LinkError("it offered an instance that cannot exist")
+        if channel in self._places:
+            raise LinkError("it offered an instance twice")
+        instance = RemoteInstance(self._wire, channel, joined.concurrency, model.dispatch)
+        control = self._registry.repository.control
+        errands = Errands(control, model.spec.name, instance.reply, self._nursery)
+        self._places[channel] = holding.places[channel] = _Place(holding, model, instance, errands)
+        holding.problem = None
+        if holding.is_draining:
+            self._places[channel].seat.drain()
+        self._registry.review(holding.entry)
+
+    def _unseat(self, channel: int) -> _Holding:
+        place = self._place(channel)
+        del self._places[channel], place.holding.places[channel]
+        place.vacate()
+        return place.holding
+
+    async def _give_back(self, channel: int, place: _Place) -> None:
+        await place.drain()
+        if self._places.get(channel) is place:
+            self._wire.post(channel, messages.Returned())
+
+    def _begin_leaving(self) -> None:
+        log.info("worker %s is leaving", self._name)
+        self._is_leaving = True
+        for holding in self._holdings.values():
+            holding.is_leaving = True
+        for holding in self._holdings.values():
+            self._registry.review(holding.entry)
+        self._nursery.start_soon(self._see_off)
+
+    async def _see_off(self) -> None:
+        async with trio.open_nursery() as nursery:
+            for holding in self._holdings.values():
+                nursery.start_soon(self._drain, holding)
+        self._wire.close("it has finished its work")
+
+    async def _drain(self, holding: _Holding) -> None:
+        if (model := holding.entry.model) is not None and not holding.entry.is_staffed:
+            # No other worker can take what has been accepted, so this one serves it all.
+            await self._registry.wait_for_callers(model)
+        holding.is_draining = True
+        for place in holding.places.values():
+            place.seat.drain()
+        while busy := [place for place in holding.places.values() if not place.seat.idle]:
+            await busy[0].drain()
+
+
+def _shown(text: object) -> str:
+    return printable(str(text)[:_MAX_TEXT], keep="")

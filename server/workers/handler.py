@@ -1,0 +1,208 @@
+"""A Python program's async generator, as an `Instance`. Each job is a task."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing
+from typing import Any
+
+import trio
+
+from tercet.model_repo import link
+from tercet.model_repo.backends.base import describe_exception
+from tercet.model_repo.config.source import to_json
+from tercet.model_repo.host.context import Context
+from tercet.model_repo.host.controls import Controls
+from tercet.model_repo.remote.relay import Relay
+from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.messages import Job, Response, SequenceId
+from tercet.scheduler.spec import ModelSpec
+from tercet.server.workers.calls import Caller, Calls
+from tercet.server.workers.loops import Event, TrioLoop
+from tercet.server.workers.values import from_handler, to_handler
+
+log = logging.getLogger("tercet")
+
+Handler = Callable[[dict[str, Any], Context], AsyncGenerator[Mapping[str, Any], None]]
+SequenceHook = Callable[[SequenceId, str], object]
+
+# A generator that never awaits is paused at a `yield` this often, to send and to be cancelled.
+_TURN = 0.001
+
+
+class _Work:
+    """Trio writes `job.room` and the program's loop `sent`, since they may be two threads."""
+
+    sent = 0
+    sent_bytes = 0
+    has_room: Event | None = None
+    last: Response | None = None
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.scope = trio.CancelScope()
+
+    @property
+    def must_wait(self) -> bool:
+        return self.sent >= self.job.room or self.sent_bytes >= self.job.room_bytes
+
+
+class HandlerInstance:
+    on_errand: Callable[[link.Errand], None]
+
+    def __init__(
+        self,
+        handler: Handler,
+        sequence_ended: SequenceHook | None,
+        spec: ModelSpec,
+        endpoint: str,
+        loop: TrioLoop,
+    ) -> None:
+        self._sequence_ended = sequence_ended
+        self.concurrency = spec.concurrency
+        self._handler = handler
+        self._spec = spec
+        self._config = to_json(spec.config)
+        self._endpoint = endpoint
+        self._loop = loop
+        self._controls = Controls(self._config) if spec.sequencing else None
+        self._calls = Calls(loop, lambda errand: self.on_errand(errand))
+        self._works: dict[int, _Work] = {}
+        self._waiting: deque[list[_Work]] = deque()
+        self._running = 0
+        self._starter = trio.lowlevel.ParkingLot()
+
+    def submit(self, batch: list[Job]) -> None:
+        works = {job.ticket: _Work(job) for job in batch}
+        self._works |= works
+        self._waiting.append(list(works.values()))
+        self._starter.unpark()
+
+    def cancel(self, ticket: int) -> None:
+        self._works[ticket].scope.cancel()
+
+    def credit(self, ticket: int, count: int, size: int) -> None:
+        if work := self._works.get(ticket):
+            work.job.room += count
+            work.job.room_bytes += size
+            if (has_room := work.has_room) is not None:
+                self._loop.call_there(has_room.set)
+
+    def reply(self, reply: link.Reply) -> None:
+        self._calls.reply(reply)
+
+    def end_sequence(self, sequence: SequenceId, why: str) -> None:
+        if self._sequence_ended is not None:
+            self._loop.call_there(lambda: self._tell_of_ending(sequence, why))
+
+    def interrupt(self) -> None:
+        pass  # A cancel is already all that can be done to a task.
+
+    def terminate(self) -> None:
+        pass  # The process is the program's. Its models have no `cancel_grace_ms`, so none asks.
+
+    async def serve(self, relay: Relay) -> None:
+        self._relay = relay
+        async with trio.open_nursery() as nursery:
+            while True:
+                while self._waiting and self._running < self.concurrency:
+                    self._start(self._waiting.popleft(), nursery)
+                # A request that crashes its worker must not be sent on to the next.
+                relay.flush()
+                await self._starter.park()
+
+    def _start(self, batch: list[_Work], nursery: trio.Nursery) -> None:
+        first_ticket, began = batch[0].job.ticket, time.perf_counter()
+        unended = {work.job.ticket: work for work in batch if not work.scope.cancel_called}
+        for work in batch:
+            if work.job.ticket not in unended:
+                self._release(work)
+        if not unended:
+            self._relay.finished(first_ticket, None)
+            return
+
+        async def run(work: _Work) -> None:
+            with work.scope:
+                await trio.lowlevel.checkpoint_if_cancelled()
+                await self._loop.run(self._generate, work)
+            last = work.last or Response.failure("the worker cancelled it", Code.UNAVAILABLE)
+            self._relay.responded(work.job.ticket, last)
+            self._release(unended.pop(work.job.ticket))
+            if not unended:
+                self._running -= 1
+                self._relay.finished(first_ticket, time.perf_counter() - began)
+                if self._waiting:
+                    self._starter.unpark()
+
+        self._running += 1
+        self._relay.started(list(unended))
+        for work in unended.values():
+            nursery.start_soon(run, work, name=self._spec.name)
+
+    def _release(self, work: _Work) -> None:
+        del self._works[work.job.ticket]
+        self._relay.released(work.job.ticket)
+
+    # What follows runs on the program's loop.
+
+    def _tell_of_ending(self, sequence: SequenceId, why: str) -> None:
+        assert self._sequence_ended is not None
+        try:
+            self._sequence_ended(sequence, why)
+        except Exception:
+            log.exception("sequence_ended failed")
+
+    async def _generate(self, work: _Work) -> None:
+        request, caller = work.job.request, Caller(self._calls, work.job.ticket)
+        try:
+            if self._controls is not None:
+                self._controls.add_to(request)
+            context = Context(request.parameters, (request.id,), self._config, caller)
+            arguments = to_handler(request, self._spec.name, self._endpoint)
+            async with aclosing(self._handler(arguments, context)) as stream:
+                last = await (self._relay_all if self._spec.decoupled else self._one)(work, stream)
+            work.last = last
+        except* Exception as group:  # A cancel in the same group goes on its way.
+            work.last = self._failure(group)
+
+    async def _relay_all(self, work: _Work, stream: AsyncGenerator[Any, None]) -> Response:
+        loop, turn_ends = self._loop, time.perf_counter() + _TURN
+        async for item in stream:
+            response = from_handler(item, work.job.request.outputs, self._spec.name)
+            work.sent += 1
+            work.sent_bytes += response.size
+            loop.call_back(self._relay.responded, work.job.ticket, response)
+            del item, response
+            if time.perf_counter() > turn_ends:
+                await loop.checkpoint()
+                turn_ends = time.perf_counter() + _TURN
+            while work.must_wait:
+                has_room = work.has_room = loop.event()
+                if work.must_wait:  # Credit may have come before the event was there to be set.
+                    await has_room.wait()
+                work.has_room = None
+        return Response()
+
+    async def _one(self, work: _Work, stream: AsyncGenerator[Any, None]) -> Response:
+        response, count = None, 0
+        async for item in stream:
+            if (count := count + 1) > 1:
+                break
+            response = from_handler(item, work.job.request.outputs, self._spec.name)
+        if response is None or count > 1:
+            message = f"model '{self._spec.name}' is not decoupled, so it must yield exactly once"
+            raise InferenceError(message, Code.INTERNAL)
+        response.final = True
+        return response
+
+    def _failure(self, error: BaseException) -> Response:
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        if isinstance(error, InferenceError):
+            return Response.failure(error.message, error.code)
+        log.error("%s failed to process a request", self._endpoint, exc_info=error)
+        return Response.failure(
+            f"Failed to process the request(s) for model '{self._spec.name}', "
+            f"message: {describe_exception(error)}"
+        )

@@ -1,0 +1,88 @@
+"""Load a repository in a worker: its instances run here, and its scheduling on the front ends."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import trio
+
+from tercet.model_repo.catalog import Catalog as Folders
+from tercet.model_repo.catalog import find_models
+from tercet.model_repo.config.folder import ModelFolder
+from tercet.model_repo.config.spec import build_spec
+from tercet.model_repo.loading import plan_instances
+from tercet.model_repo.problems import LoadError, Problem
+from tercet.model_repo.remote.offers import offer_of
+from tercet.model_repo.repository import LoadState
+from tercet.model_repo.supervisor import Supervisor
+from tercet.scheduler.spec import ModelSpec
+from tercet.server.workers.catalog import Catalog, Offered
+
+
+class Loader:
+    def __init__(self, catalog: Catalog, nursery: trio.Nursery, *, verbose: bool) -> None:
+        """The instances run in `nursery`, until `stop`."""
+        self.states: list[LoadState] = []
+        self.notes: list[Problem] = []
+        self._catalog = catalog
+        self._nursery = nursery
+        self._verbose = verbose
+        self._supervisors: list[Supervisor] = []
+        self._limiter = trio.CapacityLimiter(max(4, os.cpu_count() or 1))
+
+    async def load(self, roots: Sequence[Path], names: Sequence[str]) -> None:
+        """Load these, or all. A failure is recorded in `states`. A bad root raises `LoadError`."""
+        folders = find_models(roots)
+        self.notes += folders.notes
+        async with trio.open_nursery() as loads:
+            for name in dict.fromkeys(names or folders.paths):
+                try:
+                    folder = _read(folders, name)
+                except LoadError as error:
+                    self.states.append(LoadState(name, None, error.problem))
+                    continue
+                self.notes += folder.notes
+                for version in folder.versions:
+                    loads.start_soon(self._load, name, folder, version)
+        self.states.sort(key=lambda state: (state.name, state.version or 0))
+        self.notes = list(dict.fromkeys(self.notes))
+
+    def stop(self) -> None:
+        for supervisor in self._supervisors:
+            supervisor.stop()
+
+    async def _load(self, name: str, folder: ModelFolder, version: int) -> None:
+        try:
+            if folder.is_ensemble:
+                remark = self._load_ensemble(folder, version)
+            else:
+                remark = await self._load_instances(folder, version)
+        except LoadError as error:
+            self.states.append(LoadState(name, version, error.problem))
+        else:
+            self.states.append(LoadState(name, version, remark=remark))
+
+    def _load_ensemble(self, folder: ModelFolder, version: int) -> str:
+        try:
+            self._publish(build_spec(folder.config, version))
+        except LoadError as error:
+            raise LoadError(folder.source.locate(error.problem)) from None
+        return "the front end runs it"
+
+    async def _load_instances(self, folder: ModelFolder, version: int) -> str:
+        folder.check_files(version)
+        loads = plan_instances(folder, version, verbose=self._verbose)
+        supervisor = Supervisor(folder, loads, self._limiter, self._publish)
+        loaded = await self._nursery.start(supervisor.run)
+        self._supervisors.append(supervisor)
+        self.notes += loaded.notes
+        return str(loaded.remark)
+
+    def _publish(self, spec: ModelSpec) -> Offered:
+        return self._catalog.add(spec, offer_of(spec))
+
+
+def _read(folders: Folders, name: str) -> ModelFolder:
+    if name not in folders.paths:
+        raise LoadError(Problem("no repository holds such a model"))
+    return folders.read(name)

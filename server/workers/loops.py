@@ -1,0 +1,103 @@
+"""Trio beside asyncio: each in its own thread, with cancels that cross over and are waited for."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Protocol, TypeVar
+
+import trio
+
+T = TypeVar("T")
+
+
+class Event(Protocol):
+    def set(self) -> None: ...
+
+    async def wait(self) -> object: ...
+
+
+class TrioLoop:
+    """The loop that a program's own code runs on, seen from Trio. Here that is Trio itself."""
+
+    def event(self) -> Event:
+        return trio.Event()
+
+    async def checkpoint(self) -> None:
+        await trio.lowlevel.checkpoint()
+
+    def call_there(self, function: Callable[[], object]) -> None:
+        function()
+
+    def call_back(self, function: Callable[..., object], *args: Any) -> None:
+        function(*args)
+
+    async def run(self, function: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
+        await function(*args)
+
+
+class AsyncioLoop(TrioLoop):
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Call this in Trio."""
+        self._loop = loop
+        self._token = trio.lowlevel.current_trio_token()
+
+    def event(self) -> Event:
+        return asyncio.Event()
+
+    async def checkpoint(self) -> None:
+        await asyncio.sleep(0)
+
+    def call_there(self, function: Callable[[], object]) -> None:
+        self._loop.call_soon_threadsafe(function)
+
+    def call_back(self, function: Callable[..., object], *args: Any) -> None:
+        self._token.run_sync_soon(function, *args)
+
+    async def run(self, function: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
+        """Run it as a task of asyncio's. To cancel this cancels that, and waits for its end."""
+        done = trio.Event()
+        task: asyncio.Task[None] | None = None
+
+        def start() -> None:
+            nonlocal task
+            task = self._loop.create_task(function(*args))
+            task.add_done_callback(lambda _: self.call_back(done.set))
+
+        self.call_there(start)
+        try:
+            await done.wait()
+        except trio.Cancelled:
+            self.call_there(lambda: task and task.cancel())
+            with trio.CancelScope(shield=True):
+                await done.wait()
+            raise
+        finally:
+            # A cancel that came from asyncio's own side is none of Trio's.
+            if task is not None and task.done() and not task.cancelled():
+                task.result()
+
+
+async def run_trio(function: Callable[[AsyncioLoop], Awaitable[T]]) -> T:
+    """From asyncio, run Trio in a thread. To cancel this cancels that, and waits for its end."""
+    loop, scope = asyncio.get_running_loop(), trio.CancelScope()
+    token = Future[trio.lowlevel.TrioToken]()
+
+    async def main() -> Any:
+        token.set_result(trio.lowlevel.current_trio_token())
+        with scope:
+            return await function(AsyncioLoop(loop))
+
+    executor = ThreadPoolExecutor(1, "tercet")
+    ending = loop.run_in_executor(executor, trio.run, main)
+    executor.shutdown(wait=False)
+    try:
+        result: T = await asyncio.shield(ending)
+    except asyncio.CancelledError:
+        with suppress(trio.RunFinishedError):
+            token.result().run_sync_soon(scope.cancel)
+        while not ending.done():  # Its tasks need this loop until they have ended.
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([ending])
+        raise
+    return result

@@ -1,0 +1,141 @@
+"""The models that workers have given a front end, and which workers hold each."""
+
+from copy import deepcopy
+from dataclasses import replace
+from typing import Protocol
+
+import trio
+
+from tercet.model_repo.problems import LoadError, Problem
+from tercet.model_repo.remote.offers import differences
+from tercet.model_repo.repository import Repository
+from tercet.scheduler.dispatcher import Dispatcher
+from tercet.scheduler.spec import ModelSpec
+
+# For so long after its last worker has gone a model is unavailable, and after that unknown.
+FORGET_AFTER = 60
+
+
+class Holder(Protocol):
+    is_leaving: bool
+
+    @property
+    def outage(self) -> str | None:
+        """Why this worker takes no more of the model's work, or None if it does."""
+
+    @property
+    def size(self) -> int:
+        """How many instances it has here."""
+
+
+class Entry:
+    """One version of a model. An ensemble has no `model`: the front end runs it."""
+
+    def __init__(self, spec: ModelSpec, model: Dispatcher | None) -> None:
+        self.spec = spec
+        self.model = model
+        self.holders: dict[Holder, None] = {}
+        self.forgetting = trio.CancelScope()
+
+    @property
+    def is_staffed(self) -> bool:
+        return any(holder.outage is None for holder in self.holders)
+
+    @property
+    def is_deserted(self) -> bool:
+        return all(holder.is_leaving for holder in self.holders)
+
+
+class Registry:
+    def __init__(self, repository: Repository, nursery: trio.Nursery) -> None:
+        self.repository = repository
+        self._nursery = nursery
+        self._entries: dict[str, dict[int, Entry]] = {}
+
+    def hold(self, spec: ModelSpec, holder: Holder) -> Entry:
+        """Raises `LoadError` if the model cannot be served beside those that are."""
+        for other in list(self._entries.get(spec.name, {}).values()):
+            # The versions of an ensemble share their steps.
+            must_agree = other.spec.version == spec.version or spec.steps or other.spec.steps
+            if must_agree and (difference := differences(other.spec, spec)):
+                if not other.is_deserted:
+                    message = f"model '{spec.name}' disagrees with the one that is registered"
+                    raise LoadError(Problem(f"{message}: {difference}"))
+                self._forget(other)
+        if (entry := self._entries.get(spec.name, {}).get(spec.version)) is None:
+            entry = self._adopt(spec)
+            self._entries.setdefault(spec.name, {})[spec.version] = entry
+        entry.holders[holder] = None
+        entry.forgetting.cancel()
+        return entry
+
+    def let_go(self, entry: Entry, holder: Holder) -> None:
+        del entry.holders[holder]
+        self.review(entry)
+        if not entry.holders:
+            entry.forgetting = trio.move_on_after(FORGET_AFTER)
+            self._nursery.start_soon(self._forget_later, entry, entry.forgetting)
+
+    def review(self, entry: Entry) -> None:
+        """Call this whenever one of its holders has changed."""
+        if (model := entry.model) is not None:
+            instances = max(1, sum(holder.size for holder in entry.holders))
+            before, model.spec = model.spec, replace(model.spec, instances=instances)
+            if instances > before.instances:
+                self.repository.ensembles.relink()
+            if not entry.is_staffed:  # Refuse work instead of holding it.
+                reason = next((h.outage for h in entry.holders), None) or "it has no worker"
+                model.close_door(reason)
+                model.report_outage(reason)
+        # A request that names no version goes to the highest, which must be one that is served.
+        versions = list(self._entries.get(entry.spec.name, {}).values())
+        if not all(version.is_deserted for version in versions):
+            for version in versions:
+                if version.is_deserted:
+                    self._forget(version)
+
+    async def wait_for_callers(self, model: Dispatcher) -> None:
+        """Until no request that has been admitted so far may still need the model."""
+        engine, newest = self.repository.engine, model.runtime.admitted
+        while True:
+            served = [engine.model(n, v) for n in engine.names for v in engine.versions(n)]
+            calls = [
+                call
+                for other in (*served, *model.runtime.retired)
+                if other is model or other.may_call(model)
+                for call in other.live
+                if call.root.number <= newest
+            ]
+            if not calls:
+                return
+            for call in calls:
+                await call.wait_until_released()
+
+    def _adopt(self, spec: ModelSpec) -> Entry:
+        if not spec.steps:
+            return Entry(spec, self.repository.adopt(spec))
+        # To link an ensemble fills in its config, which must still compare with later offers.
+        self.repository.adopt_ensemble(replace(spec, config=deepcopy(spec.config)))
+        return Entry(spec, None)
+
+    async def _forget_later(self, entry: Entry, scope: trio.CancelScope) -> None:
+        with scope:
+            await trio.sleep_forever()
+        if entry.forgetting is scope and not entry.holders:
+            self._forget(entry)
+
+    def _forget(self, entry: Entry) -> None:
+        name = entry.spec.name
+        if (versions := self._entries.get(name, {})).get(entry.spec.version) is not entry:
+            return
+        del versions[entry.spec.version]
+        if not versions:
+            del self._entries[name]
+        if entry.model is not None:
+            self.repository.disown(entry.model)
+        elif (wanted := self.repository.ensembles.wanted.get(name)) and wanted.newest.specs[
+            0
+        ].remote:
+            self.repository.disown_ensemble(name)
+            for other in versions.values():
+                self._adopt(other.spec)

@@ -1,0 +1,69 @@
+"""Requests and responses as a Python program's handler sees them: dicts of arrays."""
+
+import math
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from tercet.model_repo.backends.signature import converted
+from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.messages import Parameters, Request, Response
+from tercet.scheduler.tensors import DATATYPES, Tensor
+
+
+class _Yielded(msgspec.Struct, forbid_unknown_fields=True):
+    tensors: dict[str, Any] = {}
+    parameters: Parameters = {}
+
+
+class _Spelt(msgspec.Struct, forbid_unknown_fields=True):
+    """A tensor that is not an array."""
+
+    data_type: str
+    shape: list[Annotated[int, msgspec.Meta(ge=0)]]
+    values: Any
+
+
+def to_handler(request: Request, model: str, endpoint: str) -> dict[str, Any]:
+    return {
+        "model": model,
+        "endpoint": endpoint,
+        "id": request.id,
+        "tensors": {tensor.name: tensor.to_numpy() for tensor in request.inputs},
+        "parameters": request.parameters,
+        "outputs": request.outputs,
+    }
+
+
+def from_handler(item: object, wanted: tuple[str, ...], model: str) -> Response:
+    """Raises `InferenceError`."""
+    place = ""
+    try:
+        yielded = msgspec.convert(item, _Yielded)
+        # What the link cannot carry, such as a huge integer, must fail here and not there.
+        msgspec.msgpack.encode((list(yielded.tensors), yielded.parameters))
+        outputs = []
+        for name, given in yielded.tensors.items():
+            if name in wanted or not wanted:
+                place = f" in tensor '{name}'"
+                outputs.append(_tensor(name, given, model))
+    except (OverflowError, TypeError, ValueError) as error:
+        message = f"model '{model}' yielded a malformed response: {error}{place}"
+        raise InferenceError(message, Code.INTERNAL) from None
+    return Response(outputs, False, dict(yielded.parameters))
+
+
+def _tensor(name: str, given: object, model: str) -> Tensor:
+    if isinstance(given, np.ndarray | np.generic):
+        return Tensor.from_numpy(name, np.asarray(given))
+    spelt = msgspec.convert(given, _Spelt)
+    if spelt.data_type not in DATATYPES:
+        raise ValueError(f"`data_type` is {spelt.data_type!r}, not one of {', '.join(DATATYPES)}")
+    values = converted(name, spelt.values, spelt.data_type)
+    if values.size != (implied := math.prod(spelt.shape)):
+        raise InferenceError(
+            f"tensor '{name}' of model '{model}': its shape implies {implied} elements, "
+            f"but its data has {values.size}"
+        )
+    return Tensor.from_numpy(name, values.reshape(spelt.shape))

@@ -1,0 +1,227 @@
+"""Real workers, front ends and etcd on loopback, and a network between them that can fail."""
+
+import base64
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import urllib.request
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.server import PATIENCE, TERCET, Server, serve, wait_for
+
+TOKEN = "a token that only the tests hold"
+ENV = {"TERCET_WORKER_TOKEN": TOKEN}
+ECHO = Path(__file__).parents[2] / "docs/examples/echo_worker.py"
+PYTHON = (sys.executable, "-W", "error")
+
+
+def need(is_there, reason):
+    if not is_there:
+        (pytest.fail if os.environ.get("TERCET_TEST_NO_SKIPS") else pytest.skip)(reason)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+@contextmanager
+def front_end(*arguments, port=0, ready=True, env=None):
+    with serve(f"--worker-port={port}", *arguments, ready=ready, env=ENV | (env or {})) as server:
+        yield server
+
+
+def door(server):
+    return f"127.0.0.1:{server.ports['workers']}"
+
+
+def is_ready(server, model):
+    return server.http.get(f"/v2/models/{model}/ready").status == 200
+
+
+def wait_instances(server, model, count):
+    def joined():
+        with suppress(AssertionError):  # No such model yet.
+            return server.metric("tercet_remote_instances", model=model) == count
+        return count == 0
+
+    wait_for(joined, f"{count} instances of {model}")
+
+
+class Process(Server):
+    """A worker. As with a server, `events` reads what its probe models have noted."""
+
+    def wait_output(self, text, times=1):
+        wait_for(lambda: self.output.count(text) >= times, repr(text))
+
+    def wait_exit(self):
+        return self.process.wait(PATIENCE)
+
+    def signal_all(self, number):
+        """The worker and its hosts, as when their machine stops."""
+        root = psutil.Process(self.process.pid)
+        for process in [root, *root.children()]:
+            process.send_signal(number)
+
+
+@contextmanager
+def running(*command, env=None, journal=None):
+    """`journal` is a server or worker whose journal and `let_go` this one shares."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        shared = (folder if journal is None else journal.folder) / "journal"
+        shared.touch()
+        with (folder / "output").open("w") as output:
+            env = os.environ | ENV | {"TERCET_TEST_JOURNAL": str(shared)} | (env or {})
+            process = subprocess.Popen(command, stdout=output, stderr=output, cwd=folder, env=env)
+        started = Process(process, folder)
+        try:
+            yield started
+            assert "Warning:" not in started.output
+        finally:
+            process.kill()
+            process.wait()
+            print(started.output)
+
+
+def worker(root, *arguments, env=None, journal=None):
+    """An argument is a flag, or a front end to connect to, whose journal the worker then shares."""
+    flags = [a if isinstance(a, str) else f"--connect={door(a)}" for a in arguments]
+    journal = journal or next((a for a in arguments if not isinstance(a, str)), None)
+    command = (*TERCET, "worker", f"--model-repository={root}", *flags)
+    return running(*command, env=env, journal=journal)
+
+
+class Etcd:
+    def __init__(self, folder):
+        self.port, self._peer_port = free_port(), free_port()
+        self.url = f"etcd://127.0.0.1:{self.port}"
+        self._folder = folder
+        self._process = None
+
+    def start(self):
+        client, peer = (f"http://127.0.0.1:{port}" for port in (self.port, self._peer_port))
+        flags = {
+            "data-dir": self._folder / "data",
+            "listen-client-urls": client,
+            "advertise-client-urls": client,
+            "listen-peer-urls": peer,
+            "initial-advertise-peer-urls": peer,
+            "initial-cluster": f"default={peer}",
+            "heartbeat-interval": 20,
+            "election-timeout": 100,
+        }
+        with (self._folder / "output").open("a") as output:
+            command = ["etcd", *(f"--{name}={value}" for name, value in flags.items())]
+            self._process = subprocess.Popen(command, stdout=output, stderr=output)
+        wait_for(self._answers, "etcd")
+
+    def kill(self, *, lose_data=False):
+        self._process.kill()
+        self._process.wait()
+        if lose_data:
+            shutil.rmtree(self._folder / "data")
+
+    def call(self, method, body):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        url = f"http://127.0.0.1:{self.port}/v3/{method}"
+        with opener.open(url, json.dumps(body).encode(), PATIENCE) as response:
+            return json.load(response)
+
+    def keys(self):
+        listing = self.call("kv/range", {"key": "AA==", "range_end": "AA=="})  # All of them.
+        return [base64.b64decode(pair["key"]).decode() for pair in listing.get("kvs", [])]
+
+    def _answers(self):
+        assert self._process.poll() is None, (self._folder / "output").read_text()
+        with suppress(OSError):
+            return self.keys() is not None
+
+
+@contextmanager
+def etcd():
+    need(shutil.which("etcd"), "needs etcd on the PATH: apt-get install etcd-server")
+    with tempfile.TemporaryDirectory() as name:
+        server = Etcd(Path(name))
+        try:
+            server.start()
+            yield server
+        finally:
+            server.kill()
+
+
+class Network:
+    """Passes connections on to a port. It can be cut silently, or slowed, and it listens in."""
+
+    def __init__(self, port):
+        self.heard = bytearray()  # Its first megabyte, both ways.
+        self.carried = 0
+        self.bytes_per_second = None
+        self._port = port
+        self._is_up = threading.Event()
+        self._is_up.set()
+        self._sockets = ExitStack()
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._threads = []
+        self._spawn(self._accept)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self.mend()
+        _hang_up(self._listener)
+        self._threads[0].join()
+        self._listener.close()
+        self._sockets.close()
+
+    def cut(self):
+        self._is_up.clear()
+
+    def mend(self):
+        self._is_up.set()
+
+    def _spawn(self, function, *arguments):
+        self._threads.append(threading.Thread(target=function, args=arguments, daemon=True))
+        self._threads[-1].start()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near = self._sockets.enter_context(self._listener.accept()[0])
+                far = self._sockets.enter_context(socket.socket())
+                far.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+                far.connect(("127.0.0.1", self._port))
+                for source, sink in ((near, far), (far, near)):
+                    source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    self._sockets.callback(_hang_up, source)
+                    self._spawn(self._carry, source, sink)
+
+    def _carry(self, source, sink):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                self._is_up.wait()
+                self.heard += data[: max(0, (1 << 20) - len(self.heard))]
+                self.carried += len(data)
+                if rate := self.bytes_per_second:
+                    time.sleep(len(data) / rate)
+                sink.sendall(data)
+        self._is_up.wait()
+        _hang_up(sink)
+
+
+def _hang_up(sock):
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
