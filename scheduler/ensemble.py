@@ -7,22 +7,30 @@ the steps could hold between them. The rest wait outside, in their small form.
 No token can deadlock. A step takes one only when its inputs are complete, and an ordinary step
 gives it back whether or not its response has been read. A streaming step may hold its token for as
 long as its reader waits, so the gate never admits more requests than such a step has tokens.
+
+Two kinds of request may be what the tokens' holders are waiting for, and so are guests, who pass
+the gate and bring tokens of their own: the next of a sequence that holds a slot, and a model's
+call to an ensemble whose own steps call models.
 """
 
 import math
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import trio
 
 from tercet.scheduler.call import Call
 from tercet.scheduler.events import Kind
+from tercet.scheduler.family import refuse_own_turn
 from tercet.scheduler.graph import CALLER, Graph
 from tercet.scheduler.line import Line
-from tercet.scheduler.messages import Request
+from tercet.scheduler.messages import Request, SequenceId
 from tercet.scheduler.model import Model
 from tercet.scheduler.passage import Passage, Step
 from tercet.scheduler.runtime import Runtime
+from tercet.scheduler.sequences import Sequencer
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.tokens import Tokens
 
@@ -49,11 +57,13 @@ class Ensemble(Model):
         self._line = Line(runtime.queue_order)
         self._outside: dict[Call, trio.Event] = {}
         self._inside: dict[Call, Passage] = {}
+        self._guests: set[Call] = set()
         self.models = tuple(models)
         self._leaves = list(dict.fromkeys(leaf for model in models for leaf in model.leaves))
         # Steps run in any order, so the requests of a sequence pass through one at a time.
-        self._stateful = [leaf for leaf in self._leaves if leaf.spec.sequencing is not None]
-        self._sequences: dict[object, list[Call]] = {}
+        self._stateful = [leaf for leaf in self._leaves if isinstance(leaf, Sequencer)]
+        self._sequences: dict[SequenceId, deque[Call]] = {}
+        self._last_of_sequence: set[Call] = set()  # A later request of each was cancelled.
 
     @property
     def outgrown(self) -> bool:
@@ -91,12 +101,21 @@ class Ensemble(Model):
         waiting = self._inside[call].waiting_for_tokens if call in self._inside else ()
         return [leaf for model in waiting for leaf in model.leaves]
 
+    def home_of(self, request: Request) -> Model:
+        """A sequence's requests stay in order, so they follow those that an old version holds."""
+        if self._stateful and (key := request.parameters.get("sequence_id")):
+            for old in self.runtime.retired:
+                alike = old.spec.name == self.spec.name and old.spec.inputs == self.spec.inputs
+                if alike and isinstance(old, Ensemble) and key in old._sequences:
+                    return old
+        return self
+
     def withdraw(self, call: Call) -> None:
-        if call.cancelled_at is not None and isinstance(key := self._key(call), int | str):
-            for leaf in self._stateful:
-                leaf.home_of(Request([], parameters={"sequence_id": key})).end_sequence(key)
+        key = self._key(call)
+        if key and call.cancelled_at is not None and self._sequences[key][0] is call:
+            self._end_sequence(key)
         # Once it is inside, its scope and its children are enough.
-        if self._outside.pop(call, None) is not None:
+        if self._outside.pop(call, None) is not None and call in self._line:
             self._line.remove(call)
 
     def credit(self, call: Call, count: int, size: int) -> None:
@@ -104,20 +123,41 @@ class Ensemble(Model):
 
     def obstacles(self, call: Call) -> list[Call] | None:
         if call in self._outside:
-            return list(self._inside) if self.spec.decoupled else None
-        passage = self._inside.get(call)
-        return None if passage is None or passage.waiting_for_tokens else []
+            if call not in self._line and (key := self._key(call)):
+                return [self._sequences[key][0]]
+            return self._holders() if self.spec.decoupled or self.may_call(self) else None
+        if (passage := self._inside.get(call)) is None:
+            return None
+        if passage.waiting_for_tokens:  # A step that calls no model always gives its token back.
+            return self._holders() if self.may_call(self) else None
+        return []
+
+    def _holders(self) -> list[Call]:
+        return [call for call in self._inside if call not in self._guests]
 
     def _accept(self, call: Call) -> None:
         if key := self._key(call):
-            self._sequences.setdefault(key, []).append(call)
-        if self._gate.try_take():
-            self._enter(call)
-        else:
+            self._sequences.setdefault(key, deque()).append(call)
+        has_turn = not key or self._sequences[key][0] is call
+        if not (has_turn and self._approach(call)):
             self._outside[call] = trio.Event()
-            levels = (batching.level(call.priority) for batching in self._batchings)
-            self._line.add(call, 0 if key else next(filter(None, levels), 0))
             call.note(Kind.QUEUED)
+            if key and not has_turn and call.depth:
+                refuse_own_turn(call, [self._sequences[key][0]])
+
+    def _approach(self, call: Call) -> bool:
+        """Enter, or else join the line. Return whether it has entered."""
+        key = self._key(call)
+        if (call.depth and self.may_call(self)) or (
+            key and any(home.is_open(key) for home in self._homes(key))
+        ):
+            self._guests.add(call)
+        elif not self._gate.try_take():
+            levels = (batching.level(call.priority) for batching in self._batchings)
+            self._line.add(call, next(filter(None, levels), 0))
+            return False
+        self._enter(call)
+        return True
 
     async def _run(self, call: Call) -> None:
         if call in self._outside:
@@ -130,36 +170,61 @@ class Ensemble(Model):
         if call in self._outside:
             call.expire()
         if call in self._inside:
-            if key := self._key(call):
-                while (first := self._sequences[key][0]) is not call:
-                    await first.wait_until_released()
             await self._inside[call].run()
 
-    def _key(self, call: Call) -> object:
+    def _key(self, call: Call) -> SequenceId | None:
         """Its sequence, if a step cares."""
-        return self._stateful and call.request.parameters.get("sequence_id")
+        key = call.request.parameters.get("sequence_id") if self._stateful else None
+        return key if isinstance(key, int | str) else None
+
+    def _homes(self, key: SequenceId) -> list[Sequencer]:
+        request = Request([], parameters={"sequence_id": key})
+        return [leaf.home_of(request) for leaf in self._stateful]
+
+    def _end_sequence(self, key: SequenceId) -> None:
+        for home in self._homes(key):
+            home.end_sequence(key)
 
     async def _stop(self, call: Call) -> None:
-        if key := self._key(call):
-            self._sequences[key].remove(call)
-            if not self._sequences[key]:
-                del self._sequences[key]
-        if self._inside.pop(call, None) is None:
-            return
-        if self._outside:  # The token passes to the first in line.
+        was_inside = self._inside.pop(call, None) is not None
+        if call in self._guests:
+            self._guests.remove(call)
+        elif was_inside and self._line:  # The token passes to the first in line.
             first = next(iter(self._line))
             self._line.remove(first)
-            self._outside.pop(first).set()
             self._enter(first)
-        else:
+        elif was_inside:
             self._gate.give_back()
+        if key := self._key(call):
+            self._leave_sequence(call, key)
+
+    def _leave_sequence(self, call: Call, key: SequenceId) -> None:
+        """A cancel ends the sequence, but only after the requests that came before it."""
+        calls = self._sequences[key]
+        place = calls.index(call)
+        del calls[place]
+        if call.cancelled_at is not None or call in self._last_of_sequence:
+            self._last_of_sequence.discard(call)
+            if place:
+                self._last_of_sequence.add(calls[place - 1])
+            else:
+                self._end_sequence(key)
+        if not calls:
+            del self._sequences[key]
+        elif not place and calls[0] in self._outside:
+            self._approach(calls[0])
 
     def _enter(self, call: Call) -> None:
+        if call in self._outside:
+            self._outside.pop(call).set()
         call.started_at = trio.current_time()
         call.note(Kind.STARTED)
         self.tally.executions += 1
         route = self._route(call.request.outputs)
-        self._inside[call] = Passage(call, self.graph, route, self._steps)
+        steps = self._steps
+        if call in self._guests:
+            steps = [replace(step, tokens=Tokens(step.tokens.limit)) for step in steps]
+        self._inside[call] = Passage(call, self.graph, route, steps)
 
     def _tokens_held(self) -> int:
         steps = sum(step.tokens.held for step in self._steps)

@@ -7,7 +7,7 @@ cancels reach it through `Call.leave_children` alone.
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Container, Coroutine
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -78,6 +78,20 @@ def refuse_cycle(call: Call) -> None:
         "with a request that waits for such a call. Give it more instances, or break the cycle",
         Code.INTERNAL,
     )
+
+
+def refuse_own_turn(call: Call, ahead: Container[Call]) -> None:
+    """Fail a call of a sequence, if it can run only after a request that it is a part of."""
+    up = call.parent
+    while up is not None and (up not in ahead or up.cause is not None):
+        up = up.parent
+    if up is not None:
+        cycle = " -> ".join(f"'{name}'" for name in _ancestry(call, call.model))
+        call.fail(
+            f"models wait for each other: {cycle}. The call's sequence cannot go on until the "
+            "request that made the call has finished",
+            Code.INTERNAL,
+        )
 
 
 def _waits(children: list[Call]) -> list[Model]:

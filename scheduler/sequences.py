@@ -3,6 +3,8 @@
 A sequence has one request on its instance at a time. It ends with its last request, or when it has
 been idle too long, or when one of its requests is cancelled, or with its instance. After any of the
 last three its next request is refused, with the reason: it never goes on with empty state.
+
+Models keep their state by id, so a sequence waits until any earlier one with its id has gone.
 """
 
 import math
@@ -17,8 +19,9 @@ from tercet.scheduler.call import Call
 from tercet.scheduler.dispatcher import Dispatcher
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.events import Kind
+from tercet.scheduler.family import refuse_own_turn
 from tercet.scheduler.messages import Request, Response, SequenceId
-from tercet.scheduler.model import Model
+from tercet.scheduler.policies import Moment
 from tercet.scheduler.runtime import Runtime
 from tercet.scheduler.seat import Seat
 from tercet.scheduler.spec import ModelSpec
@@ -50,6 +53,11 @@ class _Sequence:
         self.queue: deque[Call] = deque()
         self.states: dict[str, Tensor] = {}
 
+    @property
+    def waits(self) -> bool:
+        """Whether it has yet to get a slot."""
+        return self.seat is None and not self.begun
+
 
 class Sequencer(Dispatcher):
     def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
@@ -58,6 +66,8 @@ class Sequencer(Dispatcher):
         self._rules = spec.sequencing
         self._ids = count(1 << 30)  # For iterative requests that bring none.
         self._open: dict[SequenceId, _Sequence] = {}  # Those that take more requests.
+        # All that have not gone, oldest first. Only the first has a slot or is in the backlog.
+        self._namesakes: dict[SequenceId, OrderedDict[_Sequence, None]] = {}
         self._backlog: OrderedDict[_Sequence, None] = OrderedDict()
         self._slots: dict[Seat, dict[int, _Sequence]] = {}
         self._idle: OrderedDict[_Sequence, float] = OrderedDict()  # With when each times out.
@@ -74,14 +84,17 @@ class Sequencer(Dispatcher):
     def waiting(self) -> int:
         return len(self._stopped) - len(self._seat_of)
 
-    def home_of(self, request: Request) -> Model:
+    def home_of(self, request: Request) -> "Sequencer":
         sequence = request.parameters.get("sequence_id")
         if request.parameters.get("sequence_start") or sequence in self._open:
             return self
-        for old in self.runtime.retired:
-            if isinstance(old, Sequencer) and sequence in old._open and self._succeeds(old):
+        for old in self._forerunners():
+            if sequence in old._open and old.spec.inputs == self.spec.inputs:
                 return old
         return self
+
+    def is_open(self, sequence: SequenceId) -> bool:
+        return sequence in self._open
 
     def end_sequence(self, sequence: SequenceId) -> None:
         if sequence in self._open:
@@ -134,9 +147,12 @@ class Sequencer(Dispatcher):
             call.started_at = None
             call.note(Kind.REQUEUED)
             sequence.queue.appendleft(call)
+            sequence.begun = True
         else:
-            super().release(call)
             del self._members[call]
+            if call.cause is None:  # Its instance has died, and `withdraw` will not know it.
+                self._close(sequence, "lost")
+            super().release(call)
             if self._rules.iterative and self._open.get(sequence.id) is sequence:
                 del self._open[sequence.id]
         if sequence.running is call and not sequence.in_batch:
@@ -170,10 +186,20 @@ class Sequencer(Dispatcher):
             self._alarm.cancel()
 
     def obstacles(self, call: Call) -> list[Call] | None:
-        return [] if call.full else super().obstacles(call)
+        if call.full:
+            return []
+        if call.started_at is None and call in self._members:
+            sequence = next(iter(self._namesakes.get(self._members[call][0].id, ())), None)
+            if sequence is not None and sequence.running not in (None, call):
+                return [sequence.running]
+            if sequence is not None and sequence.seat is not None:
+                return sequence.seat.blocked_by()
+        return super().obstacles(call)
 
-    def _succeeds(self, old: Model) -> bool:
-        return old.spec.name == self.spec.name and old.spec.inputs == self.spec.inputs
+    def _forerunners(self) -> list["Sequencer"]:
+        """What this model has replaced, and is still finishing its sequences."""
+        name, retired = self.spec.name, self.runtime.retired
+        return [m for m in retired if isinstance(m, Sequencer) and m.spec.name == name]
 
     def _sequence_of(self, call: Call) -> SequenceId | None:
         sequence = call.request.parameters.get("sequence_id")
@@ -182,7 +208,7 @@ class Sequencer(Dispatcher):
         return sequence if type(sequence) is int else None
 
     def _gauges(self) -> dict[tuple[str, str], float]:
-        return super()._gauges() | {_OPEN: len(self._backlog) + sum(map(len, self._slots.values()))}
+        return super()._gauges() | {_OPEN: len(self._namesakes)}
 
     def _accept(self, call: Call) -> None:
         request = call.request
@@ -201,6 +227,12 @@ class Sequencer(Dispatcher):
         self._idle.pop(sequence, None)
         call.note(Kind.QUEUED)
         self.dispatch()
+        if call.depth and call in sequence.queue:
+            first = next(iter(self._namesakes[sequence.id]))
+            ahead = [first.running] if first.running else []
+            if first.seat is not None and first.seat.instance.concurrency == 1:
+                ahead += [c for batch in first.seat.batches.values() for c in batch]
+            refuse_own_turn(call, ahead)
 
     def _join(self, call: Call) -> _Sequence:
         sequence_id, starts, ends = sequence_flags(self.spec, call.request, call.batch_size)
@@ -217,8 +249,14 @@ class Sequencer(Dispatcher):
             if self._outage is not None and not self._came_in_time(call):
                 raise InferenceError(self._outage, Code.UNAVAILABLE)
             self._ended.pop(sequence_id, None)
+            for old in self._forerunners():  # Or a later request might go on with its state.
+                if sequence_id in old._open:
+                    old._close(old._open[sequence_id], "unloaded")
             sequence = self._open[sequence_id] = _Sequence(sequence_id)
-            self._backlog[sequence] = None
+            namesakes = self._namesakes.setdefault(sequence_id, OrderedDict())
+            if not namesakes:
+                self._backlog[sequence] = None
+            namesakes[sequence] = None
         elif self._rules.iterative:
             message = f"sequence {sequence_id} of model '{self.spec.name}' is still iterating"
             raise InferenceError(message, Code.ALREADY_EXISTS)
@@ -231,7 +269,7 @@ class Sequencer(Dispatcher):
         if timeout := int(call.request.parameters.get("timeout", 0)):
             with trio.move_on_at(call.admitted_at + timeout / 1e6):
                 await stopped.wait()
-            if call in self._members and (sequence := self._members[call][0]) in self._backlog:
+            if call in self._members and (sequence := self._members[call][0]).waits:
                 message = "timeout of the corresponding sequence has been expired"
                 for member in reversed(list(sequence.queue)):
                     member.fail(message, Code.UNAVAILABLE, Reason.REJECTED)
@@ -254,8 +292,11 @@ class Sequencer(Dispatcher):
             for sequence in list(slots.values()):
                 if sequence.queue and sequence.queue[0].deadline <= now:
                     sequence.queue[0].miss_deadline()
+                elif sequence.queue and not sequence.running and self.runtime.cancel_policy:
+                    sequence.queue[0].root.reconsider(Moment.BATCHING)
             # A rescheduled stream waits here for its reader, so that the model need not.
-            ready = [s for s in slots.values() if s.queue and not (s.running or s.queue[0].full)]
+            ready = [s for s in slots.values() if s.queue and not s.running]
+            ready = [s for s in ready if not (s.queue[0].has_streamed and s.queue[0].full)]
             heads = {self._dress(sequence): sequence for sequence in ready}
             if not heads:
                 break
@@ -324,6 +365,12 @@ class Sequencer(Dispatcher):
             if sequence.ending and sequence.begun and seat in self._seats:
                 seat.instance.end_sequence(sequence.id, sequence.ending)
             self._unplace(sequence, seat)
+        if sequence in (namesakes := self._namesakes.get(sequence.id, OrderedDict())):
+            del namesakes[sequence]
+            if not namesakes:
+                del self._namesakes[sequence.id]
+            elif (heir := next(iter(namesakes))).seat is None:
+                self._backlog[heir] = None
 
     def _unplace(self, sequence: _Sequence, seat: Seat) -> None:
         del self._slots[seat][sequence.slot]

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
@@ -85,6 +87,50 @@ async def test_a_queue_timeout_fires_on_the_clock(autojump_clock, world):
             await call.result()
         assert trio.current_time() == when
     await running.result()
+
+
+@pytest.mark.parametrize(("override", "asked", "when"), [(False, 2, 5), (True, 9, 5), (True, 0, 5)])
+async def test_a_request_can_only_shorten_its_timeout_and_only_if_allowed(
+    autojump_clock, world, override, asked, when
+):
+    add(world, 1, default_policy=QueuePolicy(timeout=5, allow_override=override))
+    world.call("m", "a", {"m.seconds": 100})
+    await world.call("m", "b", {"timeout": asked * 1_000_000}).wait_until_released()
+    assert trio.current_time() == when
+
+
+async def test_each_priority_has_its_own_policy(autojump_clock, world):
+    policies = {1: QueuePolicy(max_size=1), 2: QueuePolicy(timeout=3)}
+    default = QueuePolicy(timeout=7)
+    add(world, 1, priority_levels=3, default_priority=3, policies=policies, default_policy=default)
+    await wait_all_tasks_blocked()
+    world.call("m", "running", {"m.seconds": 10})
+    calls = [world.call("m", "r", {"priority": priority}) for priority in (1, 1, 2, 2, 0)]
+    ends = []
+    for call in [*calls[1:], calls[0]]:
+        ends.append(((await anext(call)).error is None, trio.current_time()))
+    assert ends == [(False, 0), (False, 3), (False, 3), (False, 7), (True, 11)]
+
+
+async def test_a_delayed_request_still_goes_before_a_lower_priority(autojump_clock, world):
+    policies = {1: QueuePolicy(timeout=1, delay_late=True)}
+    add(world, 1, priority_levels=2, default_priority=2, policies=policies)
+    await wait_all_tasks_blocked()
+    world.call("m", "a", {"m.seconds": 8})
+    world.call("m", "b")
+    world.call("m", "c", {"priority": 1})
+    assert await batches(world) == list("acb")
+
+
+async def test_ragged_inputs_share_a_batch_whatever_their_shapes(autojump_clock, world):
+    add(world, delay=10)
+    spec = world.specs["m"]
+    ragged = {"x": replace(spec.inputs["x"], ragged=True)}
+    world.specs["m"] = replace(spec, inputs=spec.inputs | ragged)
+    world.reload("m")
+    for name, text in zip("abc", ("x", "yy", "zzz"), strict=True):
+        world.call("m", name, text=text)
+    assert await batches(world) == ["abc"]
 
 
 async def test_a_delayed_request_goes_behind_those_on_time(autojump_clock, world):

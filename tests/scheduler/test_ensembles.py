@@ -62,6 +62,31 @@ async def test_an_omitted_tensor_fails_the_request_and_names_the_step(
         await world.call("e", "r", {"a.omit": 1}).result()
 
 
+BRANCHES = [("a", "x", "t"), ("b", "t", "y"), ("c", "x", "w")]
+
+
+async def test_a_skipped_branch_leaves_a_partial_answer(autojump_clock, world, models):
+    world.add_ensemble("e", *BRANCHES, outputs=("y", "w"))
+    response = await world.call("e", "r", {"a.omit": 1}).result()
+    assert [tensor.name for tensor in response.outputs] == ["w"]
+    assert world.seen("submit", "b") == []
+
+
+async def test_an_output_that_was_named_is_required(autojump_clock, world, models):
+    world.add_ensemble("e", *BRANCHES, outputs=("y", "w"))
+    call = world.call("e", "r", {"a.omit": 1, "c.seconds": 50}, outputs=("w", "y"))
+    with pytest.raises(InferenceError, match="output 'y' cannot arrive: step 'a' left out 't'"):
+        await call.result()
+    assert (trio.current_time(), world.seen("told", "c")) == (1, ["r"])
+
+
+async def test_an_optional_input_joins_a_skipped_branch(autojump_clock, world, models):
+    world.add_ensemble("inner", ("a", "x", "t"), ("b", "t", "y"))
+    world.add_ensemble("e", ("inner", "x", "u"), ("c", ("x", "u"), "y"))
+    assert text_of(await world.call("e", "r").result()) == "r&r>a>b>c"
+    assert text_of(await world.call("e", "r", {"a.omit": 1}, outputs=("y",)).result()) == "r>c"
+
+
 async def test_steps_of_different_requests_share_a_batch(autojump_clock, world):
     world.add_model("m", max_batch_size=64, batching=Batching(delay=1))
     world.add_ensemble("e", ("m", "x", "y"))

@@ -6,8 +6,11 @@ from collections.abc import Callable
 
 import trio
 
+from tercet.scheduler.call import Call
 from tercet.scheduler.dispatcher import Dispatcher
-from tercet.scheduler.messages import Job, Response, SequenceId
+from tercet.scheduler.engine import Engine
+from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.messages import Job, Request, Response, SequenceId
 from tercet.scheduler.spec import ModelSpec
 
 
@@ -20,6 +23,7 @@ class Work:
     def __init__(self, job: Job) -> None:
         self.ticket = job.ticket
         self.request = job.request
+        self.slot = job.slot
         self.room = job.room
         self.room_bytes = job.room_bytes
 
@@ -96,9 +100,18 @@ class SimulatedInstance(ABC):
             work.room_bytes -= response.size
         self.seat.responded(work.ticket, response)
 
-    def release(self, work: Work) -> None:
+    def release(self, work: Work, *, rescheduled: bool = False) -> None:
         if self.works.pop(work.ticket, None) is not None:
-            self.seat.released(work.ticket)
+            self.seat.released(work.ticket, rescheduled=rescheduled)
+
+    def invoke(
+        self, engine: Engine, batch: list[Work], name: str, request: Request, *, blocks: bool
+    ) -> Call:
+        """Call a model for the batch, as a host would. Raises `InferenceError`."""
+        if not (sponsors := self.seat.sponsors([work.ticket for work in batch])):
+            raise InferenceError("Request was cancelled: its caller left", Code.CANCELLED)
+        seat = self.seat if blocks else None
+        return engine.call_from_model(sponsors, name, None, request, stream=True, blocks=seat)
 
     def _wake(self) -> None:
         for met, condition in self._waiters.items():
