@@ -21,7 +21,7 @@ from tercet.server.workers.settings import TOKEN_VARIABLE, Address, Cluster, Wor
 
 log = logging.getLogger("tercet")
 
-_MIN_FINALIZE = 5
+MIN_FINALIZE = 5
 
 
 def main(arguments: list[str]) -> int:
@@ -85,7 +85,7 @@ class _Life:
                         await loader.load(options.model_repository, options.load_model)
                         status = await self._serve(catalog, loader)
                         self._on_signal = self._models.cancel
-                        patience = max(options.exit_timeout_secs, _MIN_FINALIZE)
+                        patience = max(options.exit_timeout_secs, MIN_FINALIZE)
                         self._models.relative_deadline = patience
                         loader.stop()
                 background.cancel_scope.cancel()

@@ -1,0 +1,99 @@
+"""`tercet dynamo`: a repository's models as tensor workers of an NVIDIA Dynamo front end.
+
+The engine runs here, on Trio. Dynamo's runtime needs asyncio, which gets a thread.
+"""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import AsyncIterator
+from importlib.util import find_spec
+
+import trio
+
+from tercet.model_repo.logs import configure_logging
+from tercet.model_repo.repository import open_repository
+from tercet.scheduler.engine import Engine, open_engine
+from tercet.server import flags
+from tercet.server.cli import run_reporting
+from tercet.server.report import print_report
+from tercet.server.workers.command import MIN_FINALIZE, add_repository_flags
+
+log = logging.getLogger("tercet")
+
+
+def main(arguments: list[str]) -> int:
+    options = _parser().parse_args(arguments)
+    if find_spec("dynamo") is None or find_spec("dynamo.runtime") is None:
+        print("error: this needs Dynamo's runtime: pip install 'tercet[dynamo]'", file=sys.stderr)
+        return 1
+    configure_logging(verbose=options.log_verbose > 0)
+    return run_reporting(lambda: trio.run(_run, options))
+
+
+async def _run(options: argparse.Namespace) -> int:
+    status = 1
+    with trio.CancelScope() as models:
+        async with (
+            open_engine() as engine,
+            open_repository(engine, verbose=options.log_verbose > 0) as repository,
+        ):
+            await repository.load(options.model_repository, options.load_model or None)
+            print_report(repository, stderr=True)
+            if not engine.names:
+                log.error("there is no model to offer")
+            elif options.exit_on_error and any(state.problem for state in repository.states):
+                log.error("failed to load all models; --exit-on-error=false offers the others")
+            else:
+                status = await _serve(engine, options)
+            models.relative_deadline = max(options.exit_timeout_secs, MIN_FINALIZE)
+    return status
+
+
+async def _serve(engine: Engine, options: argparse.Namespace) -> int:
+    from tercet.server.workers.dynamo_bridge import Bridge
+
+    async def stop_when_asked(signals: AsyncIterator[int]) -> None:
+        await anext(signals)
+        log.info("stopping: finishing accepted requests; a second signal cancels them")
+        bridge.leave(options.grace_secs)
+        with trio.move_on_after(options.grace_secs + options.exit_timeout_secs):
+            await anext(signals)
+        engine.shut_down()
+        bridge.leave(0)
+
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        async with trio.open_nursery() as nursery:
+            bridge = Bridge(engine, options.namespace, nursery)
+            nursery.start_soon(stop_when_asked, signals)
+            problem = await trio.to_thread.run_sync(bridge.run)
+            nursery.cancel_scope.cancel()
+    if problem:
+        log.error("Dynamo's runtime failed: %s", problem)
+    return int(bool(problem))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tercet dynamo",
+        description="Register a repository's models with NVIDIA Dynamo, as tensor workers. "
+        "Dynamo's own variables, such as ETCD_ENDPOINTS, say how to find it.",
+        epilog="example: tercet dynamo --model-repository=models",
+        allow_abbrev=False,
+    )
+    add_repository_flags(parser)
+    parser.add_argument(
+        "--namespace",
+        default=os.environ.get("DYN_NAMESPACE") or "dynamo",
+        help="Dynamo's namespace (default: DYN_NAMESPACE, or dynamo)",
+    )
+    parser.add_argument(
+        "--grace-secs",
+        type=flags.number(float, 0),
+        default=5,
+        metavar="N",
+        help="how long to take requests after unregistering, until front ends know (default: 5)",
+    )
+    return parser
