@@ -80,7 +80,7 @@ def _serve(settings: Settings) -> int:
     from tercet.model_repo.repository import EXAMPLES
     from tercet.server.serve import serve
 
-    roots = list(settings.model_repository or [EXAMPLES])
+    roots = list(settings.model_repository or ([EXAMPLES] if settings.worker_port is None else []))
     with ExitStack() as stack:
         if settings.with_embeddings:
             roots.append(stack.enter_context(embedding_repository()))

@@ -13,6 +13,7 @@ from tercet.server.metadata import Metadata
 from tercet.server.net.port import Port, Service
 from tercet.server.net.tls import load_context
 from tercet.server.settings import Settings
+from tercet.server.workers.desk import Desk
 
 log = logging.getLogger("tercet")
 
@@ -68,6 +69,10 @@ def bind_endpoints(
     if settings.allow_metrics:
         bound = port("metrics", settings.metrics_address, settings.metrics_port)
         endpoints.append(Endpoint("metrics", "metrics", "http://", bound, metrics_service(engine)))
+    if settings.worker_port is not None:
+        desk = Desk(settings)
+        bound = port("worker", settings.worker_address, settings.worker_port)
+        endpoints.append(Endpoint("workers", "worker", "", bound, desk))
     return endpoints
 
 

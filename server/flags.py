@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tercet.server.settings import Settings
+from tercet.server.workers.settings import Address, Cluster
 
 _BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
@@ -26,6 +27,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     add_life_flags(parser)
     add_port_flags(parser)
+    add_worker_flags(parser)
     add_limit_flags(parser)
 
 
@@ -91,6 +93,29 @@ def add_port_flags(parser: argparse.ArgumentParser) -> None:
     flag(ports, "http-fast-lane", boolean, "BOOL", "answer plain inferences without Hypercorn")
 
 
+def add_worker_flags(parser: argparse.ArgumentParser) -> None:
+    def url(text: str) -> str:
+        Cluster.parse(text)
+        return text
+
+    def place(text: str) -> str:
+        Address.parse(text, 1)
+        return text
+
+    group = parser.add_argument_group("remote workers, which need TERCET_WORKER_TOKEN")
+    flag(group, "worker-port", number(int, 0, 65535), "PORT", "let workers join on this port")
+    flag(group, "worker-address", str, "HOST", "the address for workers")
+    flag(group, "worker-tls-cert", Path, "FILE", "speak TLS to them, with this PEM certificate")
+    flag(group, "worker-tls-key", Path, "FILE", "the certificate's PEM key")
+    flag(group, "worker-timeout-secs", number(float, 0.1), "N", "silence that ends a link")
+    size = number(int, 1 << 20, 2**32 - 1)
+    flag(group, "worker-max-message-size", size, "BYTES", "a batch or a response on a link")
+    flag(
+        group, "discovery", parsed(url), "URL", "list the port at etcd://HOST[:PORT][,...][/GROUP]"
+    )
+    flag(group, "worker-advertise", parsed(place), "HOST[:PORT]", "list this address instead")
+
+
 def add_limit_flags(parser: argparse.ArgumentParser) -> None:
     limits = parser.add_argument_group("limits")
     count = number(int, 1)
@@ -107,11 +132,30 @@ def check_flags(parser: argparse.ArgumentParser, options: dict[str, Any]) -> Non
     """Exit with a usage error if flags contradict each other."""
     if (options.get("tls_cert") is None) != (options.get("tls_key") is None):
         parser.error("--tls-cert and --tls-key go together")
+    if (options.get("worker_tls_cert") is None) != (options.get("worker_tls_key") is None):
+        parser.error("--worker-tls-cert and --worker-tls-key go together")
+    for name in options if "worker_port" not in options else ():
+        if name == "discovery" or name.startswith("worker_"):
+            parser.error(f"--{name.replace('_', '-')} needs --worker-port")
+    if "worker_advertise" in options and "discovery" not in options:
+        parser.error("--worker-advertise needs --discovery")
     for name in ("load_model", "allow_model_upload"):
         if options.get(name) and options.get("model_control_mode") != "explicit":
             parser.error(f"--{name.replace('_', '-')} needs --model-control-mode=explicit")
     if "*" in (names := options.get("load_model", ())) and len(names) > 1:
         parser.error("--load-model=* must be the only --load-model")
+
+
+def parsed(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """Show the message of a `ValueError`, which argparse would hide."""
+
+    def parsed(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parsed
 
 
 def boolean(text: str) -> bool:

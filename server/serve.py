@@ -23,6 +23,7 @@ from tercet.server.http.service import AddRoutes
 from tercet.server.metadata import Metadata
 from tercet.server.report import print_report
 from tercet.server.settings import Settings
+from tercet.server.workers.desk import Desk
 
 log = logging.getLogger("tercet")
 
@@ -118,12 +119,14 @@ async def _run(
         async with open_repository(
             engine,
             verbose=settings.log_verbose > 0,
+            remote=settings.worker_port is not None,
             mode=mode,
             allow_upload=settings.allow_model_upload,
         ) as repository:
             metadata.control = repository.control
             await repository.load(roots, names)
-            stopper.owner.loaded(repository)
+            if roots or settings.worker_port is None:
+                stopper.owner.loaded(repository)
             if settings.exit_on_error and any(state.problem for state in repository.states):
                 log.error("failed to load all models; --exit-on-error=false serves the others")
                 status = 1
@@ -131,6 +134,9 @@ async def _run(
                 async with trio.open_nursery() as background:
                     if mode is Mode.POLL and settings.repository_poll_secs:
                         background.start_soon(poll, repository, settings.repository_poll_secs)
+                    for endpoint in endpoints:
+                        if isinstance(endpoint.service, Desk):
+                            await background.start(endpoint.service.run, repository, endpoint.port)
                     await listen(settings, engine, metadata, endpoints, stopper)
                     background.cancel_scope.cancel()
             whole.relative_deadline = max(settings.exit_timeout_secs, _MIN_FINALIZE)
@@ -155,8 +161,8 @@ async def listen(
         await endpoint.port.serve(endpoint.service)
         drained[endpoint.flag].set()
 
-    # Metrics stay up until the end.
-    draining = [endpoint for endpoint in endpoints if endpoint.flag != "metrics"]
+    # Metrics and workers stay until the end.
+    draining = [endpoint for endpoint in endpoints if endpoint.flag not in ("metrics", "worker")]
 
     async def wait_until_drained() -> None:
         for endpoint in draining:

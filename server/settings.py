@@ -34,6 +34,15 @@ class Settings:
     tls_cert: Path | None = None
     tls_key: Path | None = None
 
+    worker_port: int | None = None
+    worker_address: str = "127.0.0.1"
+    worker_tls_cert: Path | None = None
+    worker_tls_key: Path | None = None
+    worker_timeout_secs: float = 5
+    worker_max_message_size: int = 1 << 30
+    discovery: str | None = None
+    worker_advertise: str | None = None
+
     http_max_input_size: int = 512 << 20
     grpc_max_message_size: int = 512 << 20
     http_max_json_size: int = 128 << 20

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from tercet.model_repo.host.context import Context
     from tercet.scheduler.errors import Code, InferenceError
     from tercet.scheduler.policies import CancelPolicy, Moment, QueueOrder, RequestView
+    from tercet.server.workers.program import Worker
+    from tercet.server.workers.settings import WorkerError
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,6 +24,8 @@ __all__ = [
     "Moment",
     "QueueOrder",
     "RequestView",
+    "Worker",
+    "WorkerError",
 ]
 
 _HOMES = {
@@ -32,6 +36,8 @@ _HOMES = {
     "Moment": "tercet.scheduler.policies",
     "QueueOrder": "tercet.scheduler.policies",
     "RequestView": "tercet.scheduler.policies",
+    "Worker": "tercet.server.workers.program",
+    "WorkerError": "tercet.server.workers.settings",
 }
 
 if find_spec("tercet.scheduler") is None:
