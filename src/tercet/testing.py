@@ -1,6 +1,7 @@
-"""Test your own models with pytest-trio and Hypothesis, behind the real engine."""
+"""Test your own models on their own, or behind the real engine."""
 
+from tercet.server.tools.testing.model import Model, load_model
 from tercet.server.tools.testing.server import Server, serve, server_fixture
 from tercet.server.tools.testing.strategies import inputs
 
-__all__ = ["Server", "inputs", "serve", "server_fixture"]
+__all__ = ["Model", "Server", "inputs", "load_model", "serve", "server_fixture"]

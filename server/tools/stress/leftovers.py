@@ -6,7 +6,7 @@ from urllib.parse import SplitResult
 import msgspec
 import trio
 
-from tercet.server.tools.stress.client import Broken, Malformed, Refused
+from tercet.server.api.answers import Broken, Malformed, Refused
 from tercet.server.tools.stress.http import HttpClient
 from tercet.server.tools.stress.target import PATIENCE
 

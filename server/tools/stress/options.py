@@ -5,7 +5,9 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult
+
+from tercet.server.api.urls import parse_url
 
 Range = tuple[float, float]
 
@@ -96,21 +98,9 @@ def parse(arguments: Sequence[str]) -> Options:
 
 def _url(text: str) -> SplitResult:
     try:
-        url = urlsplit(text if "://" in text else f"http://{text}")
-        has_port = url.port is not None
+        return parse_url(text, ("http", "https", "grpc", "grpcs"))
     except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
-    if url.scheme not in ("http", "https", "grpc", "grpcs") or not url.hostname:
-        problem = "expected http://, https://, grpc:// or grpcs://, and then HOST:PORT"
-    elif url.query or url.fragment or "@" in url.netloc:
-        problem = "a query, a fragment or a user name is not supported"
-    elif not (text.isascii() and text.isprintable()) or " " in text:
-        problem = "only ASCII without spaces is allowed"
-    elif url.scheme.startswith("grpc") and (not has_port or url.path.strip("/")):
-        problem = "gRPC needs a port, and takes no path"
-    else:
-        return url
-    raise argparse.ArgumentTypeError(f"{text!r}: {problem}")
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _name(text: str) -> str:

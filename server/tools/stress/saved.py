@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import msgspec
 
 from tercet.scheduler.tensors import DATATYPES, Tensor
+from tercet.server.api.http_bodies import tensor_json
 from tercet.server.http import json_values
 from tercet.server.tools.stress.client import StressError
-from tercet.server.tools.stress.http import tensor_json
 from tercet.server.tools.stress.scenario import Caller, Manner, Scenario
 
 FORMAT = 1

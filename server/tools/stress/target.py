@@ -8,14 +8,8 @@ from urllib.parse import SplitResult
 import msgspec
 import trio
 
-from tercet.server.tools.stress.client import (
-    Broken,
-    Client,
-    Malformed,
-    Refused,
-    StressError,
-    Target,
-)
+from tercet.server.api.answers import Broken, Malformed, Refused
+from tercet.server.tools.stress.client import Client, StressError, Target
 from tercet.server.tools.stress.http import HttpClient
 from tercet.server.tools.testing.interface import read_interface
 

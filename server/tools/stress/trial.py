@@ -8,15 +8,8 @@ from itertools import count
 
 import trio
 
-from tercet.server.tools.stress.client import (
-    Answer,
-    Ask,
-    Broken,
-    Client,
-    Malformed,
-    Refused,
-    Target,
-)
+from tercet.server.api.answers import Answer, Broken, Malformed, Refused
+from tercet.server.tools.stress.client import Ask, Client, Target
 from tercet.server.tools.stress.judge import Fault, Kind, Outcome, check_answer, judge_refusal
 from tercet.server.tools.stress.leftovers import Leftovers, Unseen
 from tercet.server.tools.stress.scenario import LEAVING, SLOW_READS, Caller, Manner, Scenario

@@ -12,11 +12,12 @@ from pathlib import Path
 
 import trio
 
-from tercet.model_repo.problems import LoadError
 from tercet.model_repo.repository import open_repository
 from tercet.scheduler.engine import Engine, open_engine
 from tercet.scheduler.events import Event
 from tercet.scheduler.statistics import LiveRequest
+from tercet.server.api.embedded import check_loaded, plain
+from tercet.server.metadata import Metadata
 from tercet.server.tools.trace.invariants import Checker
 
 _FINALIZE = 10  # Seconds in which models may finalize, before they are killed.
@@ -29,6 +30,7 @@ class Backstage:
 
     token: trio.lowlevel.TrioToken
     engine: Engine
+    metadata: Metadata
 
     def __init__(self, roots: Sequence[Path]) -> None:
         self.problems: list[str] = []
@@ -76,11 +78,8 @@ class Backstage:
     async def _serve(self, ready: Future[None]) -> None:
         async with open_engine(record=self._record) as engine, open_repository(engine) as models:
             await models.load(self._roots)
-            if failed := [state for state in models.states if state.problem]:
-                raise LoadFailure("\n".join(f"model '{s.name}': {s.problem}" for s in failed))
-            if not models.states:
-                raise LoadFailure(f"no models in {', '.join(map(str, self._roots))}")
-            self.engine = engine
+            check_loaded(models)
+            self.engine, self.metadata = engine, Metadata(engine, strict_readiness=True)
             self._loaded.set()
             if not ready.done():
                 ready.set_result(None)
@@ -90,10 +89,6 @@ class Backstage:
 
     def _record(self, event: Event) -> None:
         self.problems += map(str, self._checker.feed(event))
-
-
-class LoadFailure(Exception):
-    pass
 
 
 def _describe(request: LiveRequest) -> str:
@@ -117,7 +112,7 @@ def open_backstage(roots: Sequence[Path]) -> Iterator[Backstage]:
         try:
             trio.run(main)
         except BaseException as error:
-            (ended if ready.done() else ready).set_exception(_plain(error))
+            (ended if ready.done() else ready).set_exception(plain(error))
         finally:
             running.set()
 
@@ -133,12 +128,3 @@ def open_backstage(roots: Sequence[Path]) -> Iterator[Backstage]:
         thread.join()
         if ended.done():
             ended.result()
-
-
-def _plain(error: BaseException) -> BaseException:
-    leaf = error
-    while isinstance(leaf, BaseExceptionGroup) and len(leaf.exceptions) == 1:
-        leaf = leaf.exceptions[0]
-    if isinstance(leaf, LoadError | LoadFailure):
-        return RuntimeError(f"cannot load the repository: {leaf}")
-    return error

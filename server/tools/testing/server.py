@@ -1,29 +1,24 @@
 """The server that a user's tests call: NumPy in and out, from any Trio run."""
 
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-import numpy as np
 import trio
-from numpy.typing import ArrayLike
 
 from tercet.model_repo.config.source import to_json
 from tercet.scheduler.call import Call
-from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Request, Response
-from tercet.scheduler.tensors import Tensor
+from tercet.server.api.client import Client, Read
+from tercet.server.api.local import infer_once
 from tercet.server.tools.testing.backstage import Backstage, open_backstage
 from tercet.server.tools.testing.portal import run_in
-from tercet.server.tools.testing.strategies import Arrays
-
-Parameters = Mapping[str, bool | int | float | str]
 
 
-class Server:
+class Server(Client):
     """Loaded models, behind the real engine. Get one from `serve` or `server_fixture`."""
 
     def __init__(self, backstage: Backstage) -> None:
@@ -34,39 +29,30 @@ class Server:
         # The models do not change once loaded, so this thread may read them.
         return to_json(self._backstage.engine.model(model, version).spec.config)
 
-    async def infer(
-        self,
-        model: str,
-        inputs: Mapping[str, ArrayLike],
-        *,
-        version: int | None = None,
-        parameters: Parameters | None = None,
-    ) -> Arrays:
-        """The model's outputs, or `InferenceError`. To cancel this call cancels the request."""
-        request = _request(inputs, parameters)
+    async def metadata(self, model: str, *, version: int | None = None) -> dict[str, Any]:
+        async def describe() -> dict[str, Any]:
+            await self._backstage.loaded()
+            return self._backstage.metadata.model(model, version)
 
+        return await run_in(self._backstage.token, describe)
+
+    async def check(self, *, within: float = 5) -> None:
+        """Assert that every request is released `within` seconds, and no invariant has broken.
+
+        If work is still alive then, the models are loaded afresh before this raises.
+        """
+        __tracebackhide__ = True
+        _assert_none(await run_in(self._backstage.token, partial(self._backstage.check, within)))
+
+    async def _infer(self, model: str, version: int | None, request: Request) -> Response:
         async def infer() -> Response:
-            engine = await self._backstage.loaded()
-            found = engine.model(model, version)
-            if found.spec.decoupled:
-                message = f"model '{model}' is decoupled: read it with `stream`"
-                raise InferenceError(message, Code.UNSUPPORTED)
-            with engine.infer(found, request) as call:
-                return await anext(call)
+            return await infer_once(await self._backstage.loaded(), model, version, request)
 
-        return _arrays(await run_in(self._backstage.token, infer))
+        return await run_in(self._backstage.token, infer)
 
     @asynccontextmanager
-    async def stream(
-        self,
-        model: str,
-        inputs: Mapping[str, ArrayLike],
-        *,
-        version: int | None = None,
-        parameters: Parameters | None = None,
-    ) -> AsyncIterator[AsyncIterator[Arrays]]:
-        """Gives any model's responses to `async for`. Leaving the block cancels the request."""
-        request, token = _request(inputs, parameters), self._backstage.token
+    async def _open(self, model: str, version: int | None, request: Request) -> AsyncIterator[Read]:
+        token = self._backstage.token
 
         async def start() -> Call:
             engine = await self._backstage.loaded()
@@ -77,39 +63,10 @@ class Server:
 
         call = await run_in(token, start)
         try:
-            yield _Responses(token, call)
+            yield partial(run_in, token, call.__anext__)
         finally:
             with trio.CancelScope(shield=True), suppress(trio.ClosedResourceError):
                 await run_in(token, leave)
-
-    async def check(self, *, within: float = 5) -> None:
-        """Assert that every request is released `within` seconds, and no invariant has broken.
-
-        If work is still alive then, the models are loaded afresh before this raises.
-        """
-        __tracebackhide__ = True
-        _assert_none(await run_in(self._backstage.token, partial(self._backstage.check, within)))
-
-
-class _Responses:
-    def __init__(self, token: trio.lowlevel.TrioToken, call: Call) -> None:
-        self._token = token
-        self._call = call
-        self._reading = False
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Arrays:
-        if self._reading:
-            raise trio.BusyResourceError("another task is reading this stream")
-        self._reading = True
-        try:
-            while (response := await run_in(self._token, self._call.__anext__)).empty:
-                pass
-        finally:
-            self._reading = False
-        return _arrays(response)
 
 
 @contextmanager
@@ -141,22 +98,6 @@ def server_fixture(
             yield server
 
     return fixture
-
-
-def _request(inputs: Mapping[str, ArrayLike], parameters: Parameters | None) -> Request:
-    for name, value in (parameters or {}).items():
-        if type(name) is not str or type(value) not in (bool, int, float, str):
-            raise TypeError(f"parameter {name!r} must be a bool, int, float or str; got {value!r}")
-        if type(value) is int and not -(2**63) <= value < 2**64:
-            raise InferenceError(f"parameter '{name}' does not fit in 64 bits")
-        f"{name}{value}".encode()  # Half a surrogate pair fails here, not on the way to the host.
-    tensors = [Tensor.from_numpy(name, np.asarray(array)) for name, array in inputs.items()]
-    return Request(tensors, parameters=dict(parameters or {}))
-
-
-def _arrays(response: Response) -> Arrays:
-    response.raise_error()
-    return {tensor.name: tensor.to_numpy() for tensor in response.outputs or ()}
 
 
 def _assert_none(problems: list[str]) -> None:

@@ -10,13 +10,12 @@ import ml_dtypes
 import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from numpy.typing import NDArray
 
 from tercet.scheduler.spec import TensorSpec
 from tercet.scheduler.tensors import dtype_of
+from tercet.server.api.client import Arrays
 from tercet.server.tools.testing.interface import Interface, read_config, read_interface
 
-Arrays: TypeAlias = dict[str, NDArray[Any]]
 Range: TypeAlias = tuple[float, float]
 Values: TypeAlias = Range | Mapping[str, Range | st.SearchStrategy[Any]] | None
 

@@ -1,0 +1,137 @@
+"""The client of a server at a URL. To cancel a call closes its connection, as any caller would."""
+
+import math
+import ssl
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
+from urllib.parse import SplitResult
+
+import numpy as np
+
+from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.messages import Request, Response
+from tercet.scheduler.tensors import DATATYPES, ITEM_SIZES, Tensor, dtype_of, unpack_strings
+from tercet.server.api import http_bodies
+from tercet.server.api.answers import Answer, Broken, Malformed, Output, Refused
+from tercet.server.api.client import Client, Read
+from tercet.server.api.http_wire import Exchange, Pool
+from tercet.server.api.urls import model_path, parse_url
+from tercet.server.http import json_values
+
+_CODES = {
+    404: Code.NOT_FOUND,
+    500: Code.INTERNAL,
+    501: Code.UNSUPPORTED,
+    502: Code.UNAVAILABLE,
+    503: Code.UNAVAILABLE,
+    504: Code.DEADLINE_EXCEEDED,
+}
+
+
+@asynccontextmanager
+async def connect(
+    url: str,
+    *,
+    headers: Mapping[str, str] | None = None,
+    ssl_context: ssl.SSLContext | None = None,
+) -> AsyncIterator[Client]:
+    """A client of the KServe v2 server at an http or https URL. It connects when it is called."""
+    place = parse_url(url)
+    async with Pool(place, headers or {}, ssl_context) as pool:
+        yield _RemoteClient(place, pool)
+
+
+class _RemoteClient(Client):
+    def __init__(self, url: SplitResult, pool: Pool) -> None:
+        self._url = url
+        self._pool = pool
+
+    async def metadata(self, model: str, *, version: int | None = None) -> dict[str, Any]:
+        with _translated(self._url):
+            async with self._pool.exchange() as exchange:
+                await exchange.send(model_path(model, version))
+                await http_bodies.expect_success(exchange)
+                return http_bodies.parse(await exchange.read_all())
+
+    async def _infer(self, model: str, version: int | None, request: Request) -> Response:
+        body, headers = http_bodies.encode(request, binary_inputs=True, binary_outputs=True)
+        with _translated(self._url):
+            async with self._pool.exchange() as exchange:
+                await exchange.send(f"{model_path(model, version)}/infer", body, *headers)
+                await http_bodies.expect_success(exchange)
+                answer = http_bodies.decode_body(await exchange.read_all(), exchange.headers)
+            return _response(answer)
+
+    @asynccontextmanager
+    async def _open(self, model: str, version: int | None, request: Request) -> AsyncIterator[Read]:
+        body, headers = http_bodies.encode(request, binary_inputs=True, binary_outputs=False)
+        with _translated(self._url):
+            async with self._pool.exchange() as exchange:
+                await exchange.send(f"{model_path(model, version)}/infer_stream", body, *headers)
+                yield _Stream(self._url, exchange).read
+
+
+class _Stream:
+    def __init__(self, url: SplitResult, exchange: Exchange) -> None:
+        self._url = url
+        self._exchange = exchange
+        self._events = http_bodies.Events(exchange)
+        self._has_begun = False
+
+    async def read(self) -> Response:
+        exchange = self._exchange
+        with _translated(self._url):
+            await exchange.read_head()
+            if not exchange.headers.get(b"content-type", b"").startswith(b"text/event-stream"):
+                raise http_bodies.refusal(exchange, await exchange.read_all())
+            try:
+                event = await self._events.next()
+            except Refused as error:
+                # The first response decides the status, so only its error has a code.
+                error.status = None if self._has_begun else exchange.status
+                self._has_begun = True
+                raise
+            self._has_begun = True
+            if event is None:
+                raise StopAsyncIteration
+            return _response(http_bodies.decode(event))
+
+
+def _response(answer: Answer) -> Response:
+    return Response([_tensor(output) for output in answer.outputs])
+
+
+def _tensor(output: Output) -> Tensor:
+    name, datatype, shape, data = output.name, output.datatype, output.shape, output.data
+    if datatype not in DATATYPES or shape is None:
+        raise Malformed(f"output {name!r} has the unknown data type {datatype!r}")
+    try:
+        if isinstance(data, list) and datatype == "BYTES":
+            data = json_values.pack(data, datatype)
+        elif isinstance(data, list):
+            data = np.array(data, dtype_of(datatype)).tobytes()
+        if datatype == "BYTES":
+            fills = sum(1 for _ in unpack_strings(data)) == math.prod(shape)
+        else:
+            fills = len(data) == math.prod(shape) * ITEM_SIZES[datatype]
+    except (OverflowError, TypeError, ValueError) as error:
+        raise Malformed(f"output {name!r}: {error}") from None
+    if not fills:
+        raise Malformed(f"the data of output {name!r} is not of the shape {list(shape)}")
+    return Tensor(name, datatype, shape, data)
+
+
+@contextmanager
+def _translated(url: SplitResult) -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        status = error.status or 0
+        code = _CODES.get(status, Code.INVALID_ARG if 400 <= status < 500 else Code.UNKNOWN)
+        raise InferenceError(error.message or str(error), code) from None
+    except Broken as error:
+        raise InferenceError(f"no answer from {url.geturl()}: {error}", Code.UNAVAILABLE) from None
+    except Malformed as error:
+        message = f"the answer from {url.geturl()} is not KServe v2 over HTTP: {error}"
+        raise InferenceError(message, Code.UNKNOWN) from None

@@ -1,0 +1,1 @@
+"""`tercet infer`: one request from the shell."""

@@ -1,0 +1,137 @@
+"""Send the request, and show what comes back."""
+
+import argparse
+import json
+import shlex
+import shutil
+import sys
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.spec import TensorSpec
+from tercet.scheduler.tensors import DATATYPES, datatype_of, format_shape
+from tercet.server.api.client import Arrays, Client
+from tercet.server.api.remote import connect
+from tercet.server.terminal import printable
+from tercet.server.tools.infer.inputs import read_inputs
+
+_SHOWN_ELEMENTS = 64
+_SHOWN_BYTES = 200  # Of an element that is not text.
+
+
+class _Metadata(msgspec.Struct):
+    inputs: list[dict[str, Any]] = []
+    outputs: list[dict[str, Any]] = []
+
+
+async def run(options: argparse.Namespace) -> int:
+    """Return the exit status."""
+    try:
+        async with connect(options.url.geturl(), headers=dict(options.header)) as client:
+            return await _call(client, options)
+    except InferenceError as error:
+        hint = "\nhint: start `tercet serve`, or name its HTTP port with --url"
+        return _fail(error.message + hint * error.message.startswith("no answer from"), 1)
+    except ValueError as error:
+        return _fail(str(error), 2)
+
+
+async def _call(client: Client, options: argparse.Namespace) -> int:
+    model, version = options.model, options.model_version
+    metadata = msgspec.convert(await client.metadata(model, version=version), _Metadata)
+    inputs, outputs = (
+        [_spec(tensor) for tensor in tensors] for tensors in (metadata.inputs, metadata.outputs)
+    )
+    if inputs and not options.inputs:
+        print(printable(_usage(model, inputs, outputs)))
+        return 0
+    arrays = read_inputs(options.inputs, inputs)
+    asked = {"outputs": options.output, "version": version, "parameters": dict(options.parameter)}
+    show = _as_json if options.json else _as_text
+    try:
+        print(show(await client.infer(model, arrays, **asked)), flush=True)
+    except InferenceError as error:
+        if error.code is not Code.UNSUPPORTED or "decoupled" not in error.message:
+            raise
+        async with client.stream(model, arrays, **asked) as responses:
+            async for response in responses:
+                print(show(response), flush=True)
+    return 0
+
+
+def _spec(tensor: dict[str, Any]) -> TensorSpec:
+    spec = msgspec.convert({"shape": []} | tensor, TensorSpec)
+    if spec.datatype not in DATATYPES:
+        raise ValueError(f"{spec.name!r} has the unknown data type {spec.datatype!r}")
+    return spec
+
+
+def _usage(model: str, inputs: list[TensorSpec], outputs: list[TensorSpec]) -> str:
+    lines = [
+        f"{kind:7}{_title(spec.name, spec.datatype, spec.published_shape)}"
+        for kind, specs in (("input", inputs), ("output", outputs))
+        for spec in specs
+    ]
+    words = ["tercet", "infer", model, *map(_example, inputs)]
+    return "\n".join([*lines, "", f"example: {shlex.join(words)}"])
+
+
+def _example(spec: TensorSpec) -> str:
+    fixed = [size for size in spec.published_shape if size not in (-1, 1)]
+    if len(fixed) > 1 or sum(fixed) > 8 or (fixed and spec.datatype == "BYTES"):
+        return f"{spec.name}@FILE.npy"
+    value = {"BYTES": "hello", "BOOL": "true"}.get(spec.datatype, "1")
+    return f"{spec.name}={','.join([value] * (sum(fixed) or 1))}"
+
+
+def _title(name: str, datatype: str, shape: tuple[int, ...]) -> str:
+    return f"{name} {datatype} {format_shape(shape)}"
+
+
+def _as_text(outputs: Arrays) -> str:
+    width, lines = shutil.get_terminal_size((100, 0)).columns, []
+    for name, array in outputs.items():
+        title = printable(_title(name, datatype_of(array.dtype), array.shape), keep="")
+        values = np.array2string(
+            array.astype(np.float32) if array.dtype.name == "bfloat16" else array,
+            max_line_width=width,
+            threshold=_SHOWN_ELEMENTS,
+            separator=", ",
+            formatter={"object": _string},
+        )
+        fits = "\n" not in values and len(title) + len(values) + 2 <= width
+        lines.append(f"{title}:{' ' if fits else chr(10)}{values}")
+    return "\n".join(lines)
+
+
+def _string(value: Any) -> str:
+    try:
+        return repr(value.decode())
+    except UnicodeDecodeError:
+        rest = f"... ({len(value)} bytes)" if len(value) > _SHOWN_BYTES else ""
+        return f"{value[:_SHOWN_BYTES]!r}{rest}"
+
+
+def _as_json(outputs: Arrays) -> str:
+    return json.dumps({name: _listed(name, array) for name, array in outputs.items()})
+
+
+def _listed(name: str, array: NDArray[Any]) -> object:
+    if array.dtype != object:
+        return array.tolist()
+    try:
+        return (
+            np.array([item.decode() for item in array.flat], object).reshape(array.shape).tolist()
+        )
+    except UnicodeDecodeError:
+        message = f"output '{name}' is not UTF-8 text, so JSON cannot carry it: leave out --json"
+        raise ValueError(message) from None
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"error: {printable(message)}", file=sys.stderr)
+    return status

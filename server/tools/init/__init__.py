@@ -1,0 +1,1 @@
+"""`tercet init`: a model to start from."""

@@ -1,0 +1,223 @@
+"""One Python model in a thread of the test's own process, with the test as its server.
+
+The thread runs the real backend on a real link, so a model behaves as it does in a host. What a
+host would do to its whole process, such as to exit with the link, is left out.
+"""
+
+import itertools
+import socket
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from tercet.model_repo import link
+from tercet.model_repo.backends.base import Backend
+from tercet.model_repo.backends.python import open_python_model
+from tercet.model_repo.host import triton_python_backend_utils as pb_utils
+from tercet.model_repo.host.errands import Errands
+from tercet.model_repo.host.session import Session, Work
+from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.messages import Job, Request, Response
+
+StandIn = Callable[[link.Invoke], Iterator[Response]]
+
+_FINALIZE = 10
+_tickets = itertools.count(1)
+_open: list["Bench"] = []
+_before: list[list[Any]] = []  # How imports were found, before the first of them.
+
+
+class _Session(Session):
+    def _watch_signals(self) -> None:
+        """Whoever sends one calls `catch_up`."""
+
+
+class _Errands(Errands):
+    def _listen(self) -> None:
+        """Whoever has a reply calls `answer`."""
+
+    def answer(self, number: int, response: Response) -> None:
+        self._awaited.pop(number).set_result(response)
+
+
+class Bench:
+    """Not for several threads at once."""
+
+    backend: Backend
+
+    def __init__(self, load: link.Load, stand_in: StandIn, resources: ExitStack) -> None:
+        self._load = load
+        self._stand_in = stand_in
+        self._work, self._far_work = map(resources.enter_context, socket.socketpair())
+        self._signals, far_signals = map(resources.enter_context, socket.socketpair())
+        self._session = _Session(self._far_work, far_signals)
+        self._errands = _Errands(self._session, far_signals)
+        self._reader = link.Reader[link.Report](link.Report)
+        self._reports: list[link.Report] = []
+        self._children: dict[int, Iterator[Response]] = {}
+        self._crash: BaseException | None = None
+        self._raised: dict[int, BaseException] = {}
+        self._thread = threading.Thread(target=self._run, name=load.instance_name, daemon=True)
+        self._running = False
+
+    def describe(self) -> link.Described:
+        self._take_over()
+        self._thread.start()
+        described = self._receive()
+        assert isinstance(described, link.Described)
+        return described
+
+    def initialize(self, config: link.Config) -> None:
+        self._work.sendall(link.encode([link.Initialize(config)]))
+        self._receive()
+
+    def run(self, requests: list[Request]) -> Generator[tuple[int, Response], None, None]:
+        """One batch's responses, each with its request's index. To close this cancels the rest."""
+        if self._running:
+            raise RuntimeError("the model is still streaming: leave that `with` block first")
+        self._take_over()
+        jobs = [Job(next(_tickets), request, 1, sys.maxsize) for request in requests]
+        indices = {job.ticket: index for index, job in enumerate(jobs)}
+        live = set(indices)
+        self._work.sendall(link.encode([link.Submit(jobs)]))
+        self._running = True
+        try:
+            while live:
+                report = self._receive()
+                if isinstance(report, link.Released):
+                    live.remove(report.ticket)
+                elif isinstance(report, link.Responded) and report.ticket in live:
+                    if report.response.final and report.ticket in self._raised:
+                        raise self._raised.pop(report.ticket)
+                    yield indices[report.ticket], report.response
+                    self._signal(link.Credit(report.ticket, 1, 0))
+        except (Exception, GeneratorExit):  # Not for Ctrl-C or a timeout: the model may be stuck.
+            self._cancel(live)
+            raise
+        finally:
+            self._running = False
+
+    def stop(self) -> None:
+        self._take_over()
+        with suppress(OSError):
+            self._work.sendall(link.encode([link.Stop()]))
+            self._work.settimeout(_FINALIZE)
+            with suppress(EOFError):
+                while True:
+                    self._receive()
+
+    def _cancel(self, live: set[int]) -> None:
+        """Returns when the model has stopped."""
+        for ticket in live:
+            self._signal(link.Cancel(ticket))
+        while live and self._thread.is_alive():
+            if isinstance(report := self._receive(), link.Released):
+                live.discard(report.ticket)
+        self._raised.clear()
+
+    def _signal(self, signal: link.Cancel | link.Credit) -> None:
+        self._signals.sendall(link.encode([signal]))
+        self._session.catch_up()
+        self._session.flush()
+
+    def _receive(self) -> link.Report:
+        """Runs the model's errands meanwhile. Raises what has ended its thread, or `EOFError`."""
+        while True:
+            while not self._reports:
+                try:
+                    self._reports = self._reader.read(self._work)
+                except EOFError:
+                    self._thread.join()
+                    crash, self._crash = self._crash, None
+                    if crash is None:
+                        raise
+                    raise crash from crash.__cause__
+            report = self._reports.pop(0)
+            if isinstance(report, link.Errand):
+                self._run_errand(report)
+            elif isinstance(report, link.Described | link.Ready | link.Responded | link.Released):
+                return report
+
+    def _run_errand(self, errand: link.Errand) -> None:
+        if isinstance(errand, link.Manage):
+            message = "models cannot be loaded or unloaded here: use `tercet.testing.serve`"
+            self._errands.answer(errand.number, Response.failure(message, Code.UNSUPPORTED))
+        elif isinstance(errand, link.Abandon):
+            self._children[errand.number] = iter([Response.failure("cancelled", Code.CANCELLED)])
+        else:
+            if isinstance(errand, link.Invoke):
+                self._children[errand.number] = self._stand_in(errand)
+            response = Response.failure("the stand-in failed")
+            try:
+                response = next(self._children[errand.number], Response())
+            except InferenceError as error:
+                response = Response.failure(error.message, error.code)
+            finally:
+                self._errands.answer(errand.number, response)
+
+    def _take_over(self) -> None:
+        """A host has one model, which finds these in globals."""
+        Errands.current = self._errands
+        pb_utils._model_dir = str(Path(self._load.folder, str(self._load.version)))
+
+    def _run(self) -> None:
+        session = self._session
+        try:
+            backend = self.backend = open_python_model(self._load)
+            backend.fail = self._fail  # type: ignore[method-assign]
+            session.post(backend.describe())
+            if isinstance(order := session.receive(), link.Initialize):
+                backend.initialize(order.config)
+                session.post(link.Ready())
+                backend.serve(session)
+                backend.finalize()
+        except BaseException as error:
+            self._crash = error
+        finally:
+            with suppress(OSError):
+                self._far_work.shutdown(socket.SHUT_WR)
+
+    def _fail(self, session: Session, works: list[Work], error: BaseException) -> None:
+        """The test gets the exception itself, with its traceback."""
+        self._raised |= dict.fromkeys([work.ticket for work in works], error)
+        session.fail(works, repr(error))
+
+
+@contextmanager
+def open_bench(load: link.Load, stand_in: StandIn) -> Iterator[Bench]:
+    """Models share module names, such as `1.model`, so each load starts without the others'."""
+    with ExitStack() as resources:
+        bench = Bench(load, stand_in, resources)
+        for other in _open:
+            _forget_modules(other._load)
+        if not _open:
+            _before[:] = [list(sys.path), list(sys.path_hooks)]
+        _open.append(bench)
+        resources.callback(_close, bench)
+        try:
+            yield bench
+        finally:
+            bench.stop()
+
+
+def _close(bench: Bench) -> None:
+    _open.remove(bench)
+    _forget_modules(bench._load)
+    if not _open:
+        sys.path[:], sys.path_hooks[:] = _before
+        Errands.current = None
+
+
+def _forget_modules(load: link.Load) -> None:
+    for name, module in list(sys.modules.items()):
+        file: Any = getattr(module, "__dict__", {}).get("__file__")
+        is_its = isinstance(file, str) and Path(file).is_relative_to(load.folder)
+        if name == str(load.version) or (is_its and not _is_a_test(Path(file))):
+            del sys.modules[name]
+
+
+def _is_a_test(file: Path) -> bool:
+    return file.name == "conftest.py" or file.name.startswith("test_")

@@ -1,0 +1,132 @@
+"""A `model.py` for unit tests: no server and no other process, so mocks and debuggers reach it."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeAlias
+
+from google.protobuf import json_format
+from numpy.typing import ArrayLike
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from tercet.model_repo import link
+from tercet.model_repo.backends.base import model_file
+from tercet.model_repo.config.folder import ModelFolder, read_folder
+from tercet.model_repo.config.source import to_json
+from tercet.model_repo.config.spec import build_spec
+from tercet.model_repo.loading import plan_instances
+from tercet.model_repo.problems import LoadError, Problem
+from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.messages import Response
+from tercet.scheduler.spec import ModelSpec
+from tercet.scheduler.validation import prepare, reshape_outputs
+from tercet.server.api.client import Arrays, Parameters, arrays_of, request_of
+from tercet.server.tools.testing.bench import Bench, open_bench
+
+Given: TypeAlias = Mapping[str, ArrayLike]
+StandIns: TypeAlias = Mapping[str, Callable[[Arrays], Given | Iterable[Given]]]
+
+
+class Model:
+    """Get one from `load_model`. An exception in the model is raised as it is."""
+
+    def __init__(self, bench: Bench, spec: ModelSpec, module: ModuleType) -> None:
+        self.module = module
+        """The imported `model.py`."""
+        self.instance: Any = getattr(bench.backend, "_model", None)
+        """Its `TritonPythonModel`, or None for a native model."""
+        self.config: dict[str, Any] = to_json(spec.config)
+        """The complete config, as `GET /v2/models/NAME/config` gives it."""
+        self._bench = bench
+        self._spec = spec
+
+    def infer(
+        self, inputs: Given, *, outputs: Sequence[str] = (), parameters: Parameters | None = None
+    ) -> Arrays:
+        """The outputs of one request. An error that the model returns is an `InferenceError`."""
+        return self.infer_batch([inputs], outputs=outputs, parameters=parameters)[0]
+
+    def infer_batch(
+        self,
+        requests: Sequence[Given],
+        *,
+        outputs: Sequence[str] = (),
+        parameters: Parameters | None = None,
+    ) -> list[Arrays]:
+        """The outputs of each request, when the model gets them all in one batch."""
+        if self._spec.decoupled:
+            message = f"model '{self._spec.name}' is decoupled: read it with `stream`"
+            raise InferenceError(message, Code.UNSUPPORTED)
+        prepared = [prepare(self._spec, request_of(r, outputs, parameters)) for r in requests]
+        rows, most = sum(p.batch_size for p in prepared), self._spec.max_batch_size or 1
+        if not 1 <= rows <= most:
+            raise ValueError(f"a batch of '{self._spec.name}' has 1 to {most} rows; got {rows}")
+        responses = dict(self._bench.run([request for request, _ in prepared]))
+        return [self._arrays(responses[index]) for index in range(len(prepared))]
+
+    @contextmanager
+    def stream(
+        self, inputs: Given, *, outputs: Sequence[str] = (), parameters: Parameters | None = None
+    ) -> Iterator[Iterator[Arrays]]:
+        """Gives the responses. Leaving the block cancels the request, and waits until it stops."""
+        request, _ = prepare(self._spec, request_of(inputs, outputs, parameters))
+        with closing(self._bench.run([request])) as responses:
+            yield (self._arrays(response) for _, response in responses if not response.empty)
+
+    def _arrays(self, response: Response) -> Arrays:
+        if response.outputs:
+            response.outputs = reshape_outputs(self._spec, response.outputs)
+        return arrays_of(response)
+
+
+@contextmanager
+def load_model(
+    folder: str | os.PathLike[str], *, version: int | None = None, others: StandIns | None = None
+) -> Iterator[Model]:
+    """Import and initialize the Python model in a folder such as `models/NAME`.
+
+    `others` stands in for the models that it calls: a function from inputs to outputs for each
+    name, or one that yields them. Raises `RuntimeError` for a wrong config.
+    """
+    try:
+        source = _read(Path(folder).resolve())
+        source.check_files(version := source.versions[-1] if version is None else version)
+    except LoadError as error:
+        raise RuntimeError(f"cannot load the model: {error}") from None
+    load = plan_instances(source, version, verbose=False)[0]
+    with open_bench(load, partial(_stand_in, others or {})) as bench:
+        try:
+            described = bench.describe()
+            config = json_format.ParseDict(described.config, ModelConfig())
+            spec = build_spec(config, version, 1, described.any_shape, source.path)
+            bench.initialize(to_json(config))
+        except LoadError as error:
+            problem = source.source.locate(error.problem)
+            raise RuntimeError(f"cannot load the model: {problem}") from None
+        yield Model(bench, spec, sys.modules[f"{version}.{model_file(load).stem}"])
+
+
+def _read(path: Path) -> ModelFolder:
+    if not path.is_dir() or (path / "model.py").exists():
+        hint = "name the folder that holds config.pbtxt and 1/model.py"
+        raise LoadError(Problem("not a model's folder", hint, str(path)))
+    source = read_folder(path)
+    if source.config.backend != "python" or source.config.HasField("sequence_batching"):
+        message = "only a Python model without sequence_batching runs on its own"
+        raise LoadError(Problem(message, "use `tercet.testing.serve`", str(path)))
+    return source
+
+
+def _stand_in(others: StandIns, call: link.Invoke) -> Iterator[Response]:
+    if call.model not in others:
+        raise LookupError(f"the model calls {call.model!r}: give `load_model` that in `others`")
+    given = others[call.model]({tensor.name: tensor.to_numpy() for tensor in call.request.inputs})
+    if isinstance(given, Mapping):
+        yield Response(request_of(given, (), None).inputs)
+    else:
+        for outputs in given:
+            yield Response(request_of(outputs, (), None).inputs, final=False)
