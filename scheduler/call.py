@@ -61,6 +61,7 @@ class Call:
     spilled = False
     deserted = False  # Its caller has left, but the cancel policy has not stopped it.
     moves = 0  # On a root: goes up whenever anything in its tree does.
+    cache_key: bytes | None = None  # Where its response is to be kept.
     attempts = 1
     has_streamed = False
     depth = 0  # How many times a model has called a model, on the way from the root to here.
@@ -251,6 +252,8 @@ class Call:
             self.note(Kind.RESPONSE, bytes=response.size)
         if response.final:
             cause = Cause.ERROR if self._has_failed else Cause.DONE
+            if self.cache_key is not None and cause is Cause.DONE:
+                self.model.runtime.cache.put(self.cache_key, response)
             self._answer(response, cause, Reason.BACKEND)
             return
         self.has_streamed = True
@@ -261,6 +264,13 @@ class Call:
             self._discard_responses()
         elif self.unread_since is None:
             self._note_backlog()
+
+    def recall(self, response: Response) -> None:
+        """Answer with what the cache holds, in place of starting."""
+        self.note(Kind.CACHED)
+        self.note(Kind.RESPONSE, bytes=response.size)
+        self.batch_size = 0  # As in Triton, it counts as no inference.
+        self._answer(response, Cause.DONE, Reason.BACKEND)
 
     def fail(self, message: str, code: Code, reason: Reason = Reason.OTHER) -> None:
         """Answer with an error, after the responses so far, and stop the work."""

@@ -20,7 +20,7 @@ from tercet.scheduler.messages import Request
 from tercet.scheduler.model import Model, Owner
 from tercet.scheduler.policies import CancelPolicy, QueueOrder
 from tercet.scheduler.routing import Routing
-from tercet.scheduler.runtime import Limits, Runtime
+from tercet.scheduler.runtime import Limits, Runtime, Tracer
 from tercet.scheduler.seat import Seat
 from tercet.scheduler.sequences import Sequencer
 from tercet.scheduler.spec import ModelSpec
@@ -346,6 +346,7 @@ async def open_engine(
     limits: Limits | None = None,
     *,
     record: Callable[[Event], object] | None = None,
+    tracer: Tracer | None = None,
     cancel_policy: CancelPolicy | None = None,
     queue_order: QueueOrder | None = None,
     routing: Routing = Routing.LEAST_LOADED,
@@ -356,7 +357,7 @@ async def open_engine(
     its caller leaves. With no order, queues are first in, first out.
     """
     async with trio.open_nursery() as nursery:
-        runtime = Runtime(limits or Limits(), record, cancel_policy, queue_order, routing)
+        runtime = Runtime(limits or Limits(), record, cancel_policy, queue_order, routing, tracer)
         engine = Engine(nursery, runtime)
         try:
             yield engine

@@ -12,6 +12,7 @@ class Kind(StrEnum):
     QUEUED = "queued"  # In a model's line, or at an ensemble's gate. Again, if its instance dies.
     SUBMITTED = "submitted"  # Sent to an instance.
     STARTED = "started"  # Its instance has reported the start, or it has passed the gate.
+    CACHED = "cached"  # The response cache answers it, so it never starts.
     RESPONSE = "response"  # The model's response was accepted for the caller.
     REQUEUED = "requeued"  # It had started, and is in line again: rescheduled, or to be retried.
     ADOPTED = "adopted"  # Its parent has left, and a batch mate of that one still wants it.

@@ -41,6 +41,7 @@ class Model(ABC):
         self.live: dict[Call, None] = {}
         self.reshapes = any(tensor.reshape is not None for tensor in spec.outputs.values())
         self.ragged = frozenset(name for name, tensor in spec.inputs.items() if tensor.ragged)
+        self._load = next(runtime.loads)  # Its entries in the cache are no other load's.
         self.retired_at: int | None = None  # Requests with lower numbers came before.
         self.spared: Sequence[Call] = ()  # Those of them that asked for it.
         self.closed = trio.Event()  # It is retired, and nothing needs it any more.
@@ -124,7 +125,10 @@ class Model(ABC):
             call.parent.children[call] = None
         if self.runtime.record is not None:
             self._note_admission(call)
-        self._accept(call)
+        if self.runtime.tracer is not None:
+            self.runtime.tracer.admitted(call)
+        if not (self.spec.cached and self._recall(call)):
+            self._accept(call)
         if call.depth and call.cause is None:
             refuse_cycle(call)
         nursery.start_soon(self._own, call, on_release, name=self.spec.name)
@@ -154,6 +158,20 @@ class Model(ABC):
             tokens=1 + bool(self.spec.steps and call.started_at is not None),
             steps=tuple(child.model.snapshot(child) for child in call.children),
         )
+
+    def _recall(self, call: Call) -> bool:
+        """Answer from the cache, or else have the call fill it."""
+        cache, began = self.runtime.cache, trio.current_time()
+        if not cache.limit or self.spec.decoupled or any(m.spec.sequencing for m in self.leaves):
+            return False
+        key = cache.key(self._load, call.request)
+        response = None if key is None else cache.get(key)
+        self.tally.observe_lookup(trio.current_time() - began, hit=response is not None)
+        if response is None:
+            call.cache_key = key
+        else:
+            call.recall(response)
+        return response is not None
 
     def _note_admission(self, call: Call) -> None:
         deadline = round(call.deadline - self.runtime.opened_at, 6)
@@ -199,6 +217,8 @@ class Model(ABC):
                     call.recent.released_after = seconds
             if self.runtime.record is not None:
                 call.note(Kind.RELEASED)
+            if self.runtime.tracer is not None:
+                self.runtime.tracer.released(call)
             call.request.inputs = []  # Its response may wait a long time for a reader.
             del self.live[call]
             if call.parent is not None:

@@ -3,10 +3,12 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from itertools import count
+from typing import TYPE_CHECKING, Protocol
 
 import trio
 
+from tercet.scheduler.cache import ResponseCache
 from tercet.scheduler.events import Event
 from tercet.scheduler.policies import CancelPolicy, QueueOrder
 from tercet.scheduler.routing import Routing
@@ -14,6 +16,7 @@ from tercet.scheduler.stalls import Stalls
 from tercet.scheduler.statistics import RecentCancel
 
 if TYPE_CHECKING:
+    from tercet.scheduler.call import Call
     from tercet.scheduler.model import Model
 
 _RECENT_CANCELS = 50
@@ -25,6 +28,15 @@ class Limits:
     max_requests: int = 16384
     max_request_bytes: int = 2 << 30
     slow_reader_timeout: float = 30
+    cache_bytes: int = 0
+
+
+class Tracer(Protocol):
+    """It may set a request's `trace`, which its model then sees."""
+
+    def admitted(self, call: "Call") -> None: ...
+
+    def released(self, call: "Call") -> None: ...
 
 
 class Runtime:
@@ -35,12 +47,16 @@ class Runtime:
         cancel_policy: CancelPolicy | None,
         queue_order: QueueOrder | None,
         routing: Routing,
+        tracer: Tracer | None = None,
     ) -> None:
         self.limits = limits
         self.record = record
         self.cancel_policy = cancel_policy
         self.queue_order = queue_order
         self.routing = routing
+        self.tracer = tracer
+        self.cache = ResponseCache(limits.cache_bytes)
+        self.loads = count(1)
         # Models that have been replaced or unloaded, and that something may still need.
         self.retired: dict[Model, None] = {}
         self.opened_at = trio.current_time()

@@ -195,6 +195,7 @@ class Seat:
         batch = self.batches.pop(first_ticket)
         if seconds is not None:
             self._short_calls = seconds < SHORT_CALL
+            self._dispatcher.tally.observe_batch(sum([c.batch_size for c in batch]), seconds)
             if not self._dispatcher.spec.decoupled:  # A stream's length says little of the next.
                 cut_short = all(call.cancelled_at is not None for call in batch)
                 self._dispatcher.service_times.observe(seconds, cut_short=cut_short)

@@ -47,9 +47,26 @@ class Tally:
     request_seconds: float = 0
     queue_seconds: float = 0
     compute_seconds: float = 0
+    batches: dict[int, tuple[int, float]] = field(default_factory=dict)  # Count and time, by size.
+    cache_hits: int = 0
+    cache_hit_seconds: float = 0
+    cache_misses: int = 0
+    cache_miss_seconds: float = 0
     # From cancel to release: a count for each of CANCEL_BUCKETS, then one for the rest.
     cancel_counts: list[int] = field(default_factory=lambda: [0] * (len(CANCEL_BUCKETS) + 1))
     cancel_seconds: float = 0
+
+    def observe_lookup(self, seconds: float, *, hit: bool) -> None:
+        if hit:
+            self.cache_hits += 1
+            self.cache_hit_seconds += seconds
+        else:
+            self.cache_misses += 1
+            self.cache_miss_seconds += seconds
+
+    def observe_batch(self, size: int, seconds: float) -> None:
+        count, total = self.batches.get(size, (0, 0))
+        self.batches[size] = count + 1, total + seconds
 
     def observe_cancel(self, seconds: float) -> None:
         self.cancel_counts[bisect_left(CANCEL_BUCKETS, seconds)] += 1

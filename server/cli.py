@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
@@ -60,12 +60,23 @@ def run_reporting(function: Callable[[], int]) -> int:
     return status
 
 
+def start_logging(options: Mapping[str, Any]) -> None:
+    """Follow the `--log` flags among the options."""
+    from tercet.model_repo.logs import LogSettings, configure_logging
+
+    given = {name: options[name] for name in LogSettings.__struct_fields__ if name in options}
+    given["log_file"] = str(Path(options["log_file"]).absolute()) if "log_file" in given else ""
+    level = min(options.get("log_verbose", 0), 2**32 - 1)
+    try:
+        configure_logging(LogSettings(**given, log_verbose_level=level))
+    except OSError as error:
+        sys.exit(f"error: cannot open the --log-file: {error}")
+
+
 def _run(command: str, options: dict[str, Any]) -> int:
     import trio
 
-    from tercet.model_repo.logs import configure_logging
-
-    configure_logging(verbose=options.get("log_verbose", 0) > 0)
+    start_logging(options)
     if command == "check":
         from tercet.server.check import check
 

@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from tercet.scheduler.engine import Engine
+from tercet.server.extensions.access import Access
+from tercet.server.extensions.headers import HeaderRules
 from tercet.server.grpc.limits import Limits as GrpcLimits
 from tercet.server.grpc.service import GrpcService
 from tercet.server.http.service import AddRoutes, inference_service, metrics_service
@@ -34,12 +36,14 @@ def bind_endpoints(
     ports: ExitStack,
     add_routes: AddRoutes | None = None,
 ) -> list[Endpoint]:
-    def port(flag: str, address: str, number: int) -> Port:
+    def port(flag: str, address: str, number: int, *, reuse: bool = False) -> Port:
         # A stream's own limit comes first, so that its reader is told, and counted, as slow.
         send_timeout = 2 * settings.slow_reader_timeout_secs
         limit = settings.max_connections
         return ports.enter_context(
-            Port(flag, address, number, max_connections=limit, send_timeout=send_timeout)
+            Port(
+                flag, address, number, max_connections=limit, send_timeout=send_timeout, reuse=reuse
+            )
         )
 
     def tls(protocol: str) -> ssl.SSLContext | None:
@@ -47,11 +51,13 @@ def bind_endpoints(
             return None
         return load_context(settings.tls_cert, settings.tls_key, protocol)
 
-    endpoints = []
+    endpoints, traced = [], metadata.tracing.enabled
+    access = Access(settings.http_restricted_api)
     if settings.allow_http:
         http = inference_service(
             engine,
             metadata,
+            HeaderRules(access, settings.http_header_forward_pattern, traced=traced),
             max_input_size=settings.http_max_input_size,
             max_json_size=settings.http_max_json_size,
             fast_lane=settings.http_fast_lane,
@@ -59,21 +65,37 @@ def bind_endpoints(
             add_routes=add_routes,
         )
         scheme = "https://" if settings.tls_cert else "http://"
-        bound = port("http", settings.http_address, settings.http_port)
+        bound = port(
+            "http", settings.http_address, settings.http_port, reuse=settings.reuse_http_port
+        )
         endpoints.append(Endpoint("HTTP", "http", scheme, bound, http))
     if settings.allow_grpc:
         limits = GrpcLimits(settings.grpc_max_message_size, settings.slow_reader_timeout_secs)
-        grpc = GrpcService(engine, metadata, limits, tls("h2"))
-        bound = port("grpc", settings.grpc_address, settings.grpc_port)
+        restricted = Access(settings.grpc_restricted_protocol, "triton-grpc-protocol-")
+        rules = HeaderRules(restricted, settings.grpc_header_forward_pattern, traced=traced)
+        grpc = GrpcService(engine, metadata, rules, limits, _grpc_tls(settings) or tls("h2"))
+        bound = port(
+            "grpc", settings.grpc_address, settings.grpc_port, reuse=settings.reuse_grpc_port
+        )
         endpoints.append(Endpoint("gRPC", "grpc", "", bound, grpc))
     if settings.allow_metrics:
         bound = port("metrics", settings.metrics_address, settings.metrics_port)
-        endpoints.append(Endpoint("metrics", "metrics", "http://", bound, metrics_service(engine)))
+        pages = metrics_service(engine, access, cpu=settings.allow_cpu_metrics)
+        endpoints.append(Endpoint("metrics", "metrics", "http://", bound, pages))
     if settings.worker_port is not None:
         desk = Desk(settings)
         bound = port("worker", settings.worker_address, settings.worker_port)
         endpoints.append(Endpoint("workers", "worker", "", bound, desk))
     return endpoints
+
+
+def _grpc_tls(settings: Settings) -> ssl.SSLContext | None:
+    if not (settings.grpc_use_ssl or settings.grpc_use_ssl_mutual):
+        return None
+    assert settings.grpc_server_cert is not None
+    assert settings.grpc_server_key is not None
+    authority = settings.grpc_root_cert if settings.grpc_use_ssl_mutual else None
+    return load_context(settings.grpc_server_cert, settings.grpc_server_key, "h2", authority)
 
 
 def announce(endpoints: list[Endpoint]) -> None:

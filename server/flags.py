@@ -5,9 +5,12 @@ Flags that Triton also has are spelt as it spells them.
 
 import argparse
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from tercet.server import triton_flags
+from tercet.server.extensions.access import Rule
 from tercet.server.settings import Settings
 from tercet.server.workers.settings import Address, Cluster
 
@@ -27,8 +30,10 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     add_life_flags(parser)
     add_port_flags(parser)
+    add_extension_flags(parser)
     add_worker_flags(parser)
     add_limit_flags(parser)
+    triton_flags.add_triton_flags(parser)
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -79,6 +84,10 @@ def add_life_flags(parser: argparse.ArgumentParser) -> None:
     life = parser.add_argument_group("logs and stopping")
     flag(life, "exit-timeout-secs", number(float, 0), "N", "how long a stop waits for requests")
     flag(life, "log-verbose", number(int, 0), "N", "above 0, log each request")
+    for level in ("info", "warning", "error"):
+        flag(life, f"log-{level}", boolean, "BOOL", "log messages of this level")
+    life.add_argument("--log-format", choices=("default", "ISO8601", "json"), help="of each line")
+    flag(life, "log-file", Path, "FILE", "append the log to this, and not to standard error")
     flag(life, "event-log", Path, "FILE", "write what happens to each request, for `tercet trace`")
 
 
@@ -91,6 +100,36 @@ def add_port_flags(parser: argparse.ArgumentParser) -> None:
     flag(ports, "tls-cert", Path, "FILE", "serve inference over TLS, with this PEM certificate")
     flag(ports, "tls-key", Path, "FILE", "the certificate's PEM key")
     flag(ports, "http-fast-lane", boolean, "BOOL", "answer plain inferences without Hypercorn")
+
+
+def add_extension_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("Triton's extensions")
+
+    def repeated(name: str, kind: Callable[[str], object], metavar: str, text: str) -> None:
+        group.add_argument(f"--{name}", action="append", type=kind, metavar=metavar, help=text)
+
+    def pattern(text: str) -> object:
+        from tercet.server.extensions.headers import compile_pattern  # It needs NumPy.
+
+        return compile_pattern(text)
+
+    flag(group, "id", str, "NAME", "the server's name in its metadata")
+    flag(group, "allow-client-shm", boolean, "BOOL", "let clients pass tensors in /dev/shm")
+    flag(group, "allow-cpu-metrics", boolean, "BOOL", "report the machine's CPU and memory")
+    flag(group, "response-cache-byte-size", number(int, 0, 2**50), "BYTES", "the response cache")
+    repeated("cache-config", str, "local,size=BYTES", "the same, in Triton's newer spelling")
+    repeated("trace-config", str, "SETTING=VALUE", "such as mode=opentelemetry; may be repeated")
+    for name, rule in (("http", "api"), ("grpc", "protocol")):
+        text = "pass matching headers to models as parameters"
+        flag(group, f"{name}-header-forward-pattern", parsed(pattern), "REGEX", text)
+        text = "require a header for those APIs; may be repeated"
+        repeated(f"{name}-restricted-{rule}", parsed(Rule.parse), "APIS:HEADER=VALUE", text)
+        flag(group, f"reuse-{name}-port", boolean, "BOOL", "share the port with other servers")
+    flag(group, "grpc-use-ssl", boolean, "BOOL", "TLS on gRPC, with the next certificate and key")
+    flag(group, "grpc-server-cert", Path, "FILE", "a PEM certificate")
+    flag(group, "grpc-server-key", Path, "FILE", "its PEM key")
+    flag(group, "grpc-use-ssl-mutual", boolean, "BOOL", "the same, and clients need certificates")
+    flag(group, "grpc-root-cert", Path, "FILE", "the PEM authority that signs those")
 
 
 def add_worker_flags(parser: argparse.ArgumentParser) -> None:
@@ -129,7 +168,9 @@ def add_limit_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def check_flags(parser: argparse.ArgumentParser, options: dict[str, Any]) -> None:
-    """Exit with a usage error if flags contradict each other."""
+    """Exit with a usage error if flags contradict each other. What is left is `Settings`."""
+    triton_flags.translate(parser, options)
+    _check_extensions(parser, options)
     if (options.get("tls_cert") is None) != (options.get("tls_key") is None):
         parser.error("--tls-cert and --tls-key go together")
     if (options.get("worker_tls_cert") is None) != (options.get("worker_tls_key") is None):
@@ -144,6 +185,32 @@ def check_flags(parser: argparse.ArgumentParser, options: dict[str, Any]) -> Non
             parser.error(f"--{name.replace('_', '-')} needs --model-control-mode=explicit")
     if "*" in (names := options.get("load_model", ())) and len(names) > 1:
         parser.error("--load-model=* must be the only --load-model")
+
+
+def _check_extensions(parser: argparse.ArgumentParser, options: dict[str, Any]) -> None:
+    for name in ("http_restricted_api", "grpc_restricted_protocol"):
+        apis = [api for rule in options.get(name, ()) for api in set(rule.apis)]
+        if twice := [api for api in apis if apis.count(api) > 1]:
+            parser.error(f"--{name.replace('_', '-')}: '{twice[0]}' is in more than one group")
+    pair = ("grpc_server_cert", "grpc_server_key")
+    for switch, files in {
+        "grpc_use_ssl": pair,
+        "grpc_use_ssl_mutual": (*pair, "grpc_root_cert"),
+    }.items():
+        if options.get(switch) and (absent := [name for name in files if name not in options]):
+            parser.error(f"--{switch} needs --{absent[0]}".replace("_", "-"))
+    if "trace_config" in options:
+        from tercet.server.extensions.trace_settings import TraceConfig
+
+        try:
+            if TraceConfig.parse(options["trace_config"]).opentelemetry:
+                import_module("tercet.server.extensions.spans")
+        except ValueError as error:
+            parser.error(f"--trace-config: {error}")
+        except ModuleNotFoundError:
+            parser.error(
+                "OpenTelemetry is not installed; in Tercet's checkout: pip install '.[otel]'"
+            )
 
 
 def parsed(parse: Callable[[str], object]) -> Callable[[str], object]:

@@ -1,6 +1,7 @@
 """What the server says about itself and its models, in the shapes that both protocols use."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import trio
@@ -11,9 +12,13 @@ from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.spec import TensorSpec
 from tercet.scheduler.statistics import Cause, ModelStatistics
+from tercet.server.extensions.shared_memory import Regions
+from tercet.server.extensions.trace_settings import TraceSettings
 
 _EXTENSIONS = (
     "binary_tensor_data",
+    "classification",
+    "logging",
     "model_configuration",
     "model_repository",
     "model_repository(unload_dependents)",
@@ -27,7 +32,18 @@ _EXTENSIONS = (
 class Metadata:
     control: Control  # Set before any port listens.
 
-    def __init__(self, engine: Engine, *, strict_readiness: bool) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        *,
+        strict_readiness: bool,
+        name: str = "tercet",
+        regions: Regions | None = None,
+        tracing: TraceSettings | None = None,
+    ) -> None:
+        self.regions = regions or Regions()
+        self.tracing = tracing or TraceSettings()
+        self._name = name
         self._engine = engine
         self._strict_readiness = strict_readiness
         self.draining = False
@@ -42,7 +58,15 @@ class Metadata:
             return False
 
     def server(self) -> dict[str, Any]:
-        return {"name": "tercet", "version": tercet.__version__, "extensions": list(_EXTENSIONS)}
+        switched = {"system_shared_memory": self.regions.allowed, "trace": self.tracing.enabled}
+        extensions = [*_EXTENSIONS, *filter(switched.get, switched)]
+        return {"name": self._name, "version": tercet.__version__, "extensions": extensions}
+
+    def update_tracing(self, name: str, changes: Mapping[str, object]) -> dict[str, Any]:
+        """For one model, or with no name for all."""
+        if name and not self._engine.versions(name):
+            raise InferenceError(f"Request for unknown model : {name}")
+        return self.tracing.update(name, changes)
 
     def model(self, name: str, version: int | None) -> dict[str, Any]:
         spec = self._engine.model(name, version).spec
@@ -81,11 +105,9 @@ def _statistics(model: ModelStatistics) -> dict[str, Any]:
         "success": (done, tally.request_seconds),
         "fail": (tally.failures.total(), tally.failure_seconds),
         "queue": (done, tally.queue_seconds),
-        "compute_input": (done, 0),  # Copying is counted with the model's own time.
-        "compute_infer": (done, tally.compute_seconds),
-        "compute_output": (done, 0),
-        "cache_hit": (0, 0),
-        "cache_miss": (0, 0),
+        **_computing(done - tally.cache_hits, tally.compute_seconds),
+        "cache_hit": (tally.cache_hits, tally.cache_hit_seconds),
+        "cache_miss": (tally.cache_misses, tally.cache_miss_seconds),
     }
     last = tally.last_answer
     return {
@@ -96,10 +118,24 @@ def _statistics(model: ModelStatistics) -> dict[str, Any]:
         else int(1e3 * (time.time() - trio.current_time() + last)),
         "inference_count": tally.inferences,
         "execution_count": tally.executions,
-        "inference_stats": {
-            key: {"count": count, "ns": int(seconds * 1e9)}
-            for key, (count, seconds) in durations.items()
-        },
-        "batch_stats": [],
+        "inference_stats": _durations(durations),
+        "response_stats": {},
+        "batch_stats": [
+            {"batch_size": size} | _durations(_computing(*tally.batches[size]))
+            for size in sorted(tally.batches)
+        ],
         "memory_usage": [],
     }
+
+
+def _computing(count: int, seconds: float) -> dict[str, tuple[int, float]]:
+    """Copying is counted with the model's own time."""
+    return {
+        "compute_input": (count, 0),
+        "compute_infer": (count, seconds),
+        "compute_output": (count, 0),
+    }
+
+
+def _durations(totals: Mapping[str, tuple[int, float]]) -> dict[str, Any]:
+    return {key: {"count": n, "ns": int(seconds * 1e9)} for key, (n, seconds) in totals.items()}

@@ -64,6 +64,20 @@ _PLAIN: list[tuple[str, str, str, Callable[[ModelStatistics], float]]] = [
         "Requests waiting to start",
         lambda model: model.pending,
     ),
+    ("nv_cache_num_hits_per_model", "counter", "Cache hits", lambda m: m.tally.cache_hits),
+    ("nv_cache_num_misses_per_model", "counter", "Cache misses", lambda m: m.tally.cache_misses),
+    (
+        "nv_cache_hit_duration_per_model",
+        "counter",
+        "Microseconds of looking up hits",
+        lambda model: model.tally.cache_hit_seconds * 1e6,
+    ),
+    (
+        "nv_cache_miss_duration_per_model",
+        "counter",
+        "Microseconds of looking up misses",
+        lambda model: model.tally.cache_miss_seconds * 1e6,
+    ),
     ("tercet_requests_live", "gauge", "Requests admitted and not yet released", lambda m: m.live),
     ("tercet_instance_restarts_total", "counter", "Processes replaced", lambda m: m.tally.restarts),
 ]

@@ -1,14 +1,19 @@
 """What a person is shown when a repository has been loaded."""
 
+import logging
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tercet.model_repo import logs
 from tercet.model_repo.control import Mode
 from tercet.model_repo.problems import Problem
 from tercet.model_repo.repository import LoadState, Repository
 from tercet.server.terminal import printable
+
+log = logging.getLogger("tercet")
 
 
 def print_report(repository: Repository, *, stderr: bool) -> None:
@@ -19,6 +24,9 @@ def print_report(repository: Repository, *, stderr: bool) -> None:
 def print_states(
     states: list[LoadState], notes: list[Problem], *, stderr: bool, wants_models: bool = True
 ) -> None:
+    if stderr and (logs.current.log_format == "json" or logs.current.log_file):
+        _log_states(states, notes)
+        return
     # Names and messages are users' text, so none of it is read as markup.
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
@@ -41,3 +49,13 @@ def print_states(
         console.print(f"note: {printable(note)}", soft_wrap=True)
     if wants_models and not states:
         console.print("note: no models were found; each needs a folder such as NAME/1/model.py")
+
+
+def _log_states(states: list[LoadState], notes: list[Problem]) -> None:
+    for state in states:
+        level = logging.ERROR if state.problem else logging.INFO
+        status = "UNAVAILABLE" if state.problem else "WAITING" if state.waiting else "READY"
+        said = f"{status} {printable(state.problem or state.remark)}".strip()
+        log.log(level, "model %r, version %s: %s", state.name, state.version, said)
+    for note in notes:
+        log.warning("%s", printable(note))

@@ -5,7 +5,7 @@ import logging
 import resource
 import signal
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 
 import trio
@@ -16,9 +16,11 @@ from tercet.model_repo.repository import Repository, open_repository
 from tercet.scheduler.engine import Engine, open_engine
 from tercet.scheduler.policies import AdaptiveOrder
 from tercet.scheduler.routing import Routing
-from tercet.scheduler.runtime import Limits
+from tercet.scheduler.runtime import Limits, Tracer
 from tercet.server.endpoints import Endpoint, announce, bind_endpoints
 from tercet.server.eventlog import open_event_log
+from tercet.server.extensions.shared_memory import Regions
+from tercet.server.extensions.trace_settings import TraceConfig, TraceSettings
 from tercet.server.http.service import AddRoutes
 from tercet.server.metadata import Metadata
 from tercet.server.report import print_report
@@ -60,24 +62,52 @@ async def serve(
 ) -> int:
     """Return the exit status. Raises the errors that `cli` reports, perhaps in a group."""
     limits = Limits(
-        settings.max_requests, settings.max_request_bytes, settings.slow_reader_timeout_secs
+        settings.max_requests,
+        settings.max_request_bytes,
+        settings.slow_reader_timeout_secs,
+        settings.response_cache_byte_size,
     )
+    for note in settings.notes:
+        log.warning("%s", note)
+    regions = Regions(allowed=settings.allow_client_shm, max_input=settings.max_request_bytes)
+    tracing = TraceSettings(traces := TraceConfig.parse(settings.trace_config))
     order = AdaptiveOrder() if settings.queue_order == "adaptive" else None
     with owner.claim() as signals, ExitStack() as ports:
         async with (
             open_event_log(settings.event_log) if settings.event_log else nullcontext() as record,
+            _open_tracer(traces, tracing) as tracer,
             open_engine(
-                limits, record=record, queue_order=order, routing=Routing(settings.routing)
+                limits,
+                record=record,
+                tracer=tracer,
+                queue_order=order,
+                routing=Routing(settings.routing),
             ) as engine,
             trio.open_nursery() as nursery,
         ):
-            metadata = Metadata(engine, strict_readiness=settings.strict_readiness)
+            metadata = Metadata(
+                engine,
+                strict_readiness=settings.strict_readiness,
+                name=settings.id,
+                regions=regions,
+                tracing=tracing,
+            )
             endpoints = bind_endpoints(settings, engine, metadata, ports, add_routes)
             stopper = Stopper(signals, owner)
             nursery.start_soon(stopper.listen)
             status = await _run(settings, roots, engine, metadata, endpoints, stopper)
             nursery.cancel_scope.cancel()
     return status
+
+
+def _open_tracer(
+    config: TraceConfig, settings: TraceSettings
+) -> AbstractAsyncContextManager[Tracer | None]:
+    if not config.opentelemetry:
+        return nullcontext()
+    from tercet.server.extensions.spans import open_spans  # It needs an extra.
+
+    return open_spans(config, settings)
 
 
 class Stopper:

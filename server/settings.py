@@ -1,8 +1,12 @@
 """What `tercet serve` can be told. Each field is the flag of the same name."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+
+from tercet.server.extensions.access import Rule
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -13,6 +17,11 @@ class Settings:
     exit_timeout_secs: float = 30
     strict_readiness: bool = True
     log_verbose: int = 0
+    log_info: bool = True
+    log_warning: bool = True
+    log_error: bool = True
+    log_format: Literal["default", "ISO8601", "json"] = "default"
+    log_file: Path | None = None
     event_log: Path | None = None
     queue_order: str = "fifo"
     routing: str = "least_loaded"
@@ -33,6 +42,24 @@ class Settings:
     metrics_port: int = 8002
     tls_cert: Path | None = None
     tls_key: Path | None = None
+    reuse_http_port: bool = False
+    reuse_grpc_port: bool = False
+    grpc_use_ssl: bool = False
+    grpc_use_ssl_mutual: bool = False
+    grpc_server_cert: Path | None = None
+    grpc_server_key: Path | None = None
+    grpc_root_cert: Path | None = None
+
+    id: str = "tercet"
+    allow_client_shm: bool = False
+    allow_cpu_metrics: bool = True
+    response_cache_byte_size: int = 0
+    trace_config: Sequence[str] = ()
+    http_header_forward_pattern: re.Pattern[str] | None = None
+    grpc_header_forward_pattern: re.Pattern[str] | None = None
+    http_restricted_api: Sequence[Rule] = ()
+    grpc_restricted_protocol: Sequence[Rule] = ()
+    notes: Sequence[str] = ()  # No flag: what the log should say about the others.
 
     worker_port: int | None = None
     worker_address: str = "127.0.0.1"

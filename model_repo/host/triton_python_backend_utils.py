@@ -294,7 +294,7 @@ class Logger:
         Logger.log(message, Logger.VERBOSE)
 
 
-# As in typeshed, `| Any` stands for a None that a caller need not test for: most names are required.
+# As in typeshed, `| Any` stands for a None that a caller seldom needs to test for.
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | Any:
     return _tensor_named(inference_request._inputs, name)
 

@@ -12,6 +12,8 @@ from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Response
 from tercet.scheduler.model import Model
 from tercet.scheduler.spec import ModelSpec
+from tercet.server.extensions.headers import HeaderRules
+from tercet.server.extensions.shared_memory import Regions
 from tercet.server.grpc import responses
 from tercet.server.grpc.limits import MAX_STREAM_REQUEST_BYTES, MAX_STREAM_REQUESTS
 from tercet.server.grpc.requests import Decoded, parse_version
@@ -21,49 +23,58 @@ from tercet.server.grpc.status import RpcError, Status, status_of
 log = logging.getLogger("tercet")
 
 
-async def infer(engine: Engine, rpc: Rpc) -> None:
-    # In two steps, so that only the encoded response is held while it waits for its reader.
-    await rpc.send(await _answer(engine, rpc))
+class Inference:
+    def __init__(self, engine: Engine, regions: Regions, rules: HeaderRules) -> None:
+        self._engine = engine
+        self._regions = regions
+        self._rules = rules
 
+    async def infer(self, rpc: Rpc) -> None:
+        # In two steps, so that only the encoded response is held while it waits for its reader.
+        await rpc.send(await self._answer(rpc))
 
-async def infer_stream(engine: Engine, rpc: Rpc) -> None:
-    rpc.begin()
-    rpc.stream.flush()
-    await _Exchange(engine, rpc).run()
-    if not rpc.stream.exhausted:
-        raise RpcError(
-            Status.UNAVAILABLE, "Server is stopping: requests that have no answer were not started"
-        )
+    async def infer_stream(self, rpc: Rpc) -> None:
+        rpc.begin()
+        rpc.stream.flush()
+        await _Exchange(self, rpc).run()
+        if not rpc.stream.exhausted:
+            message = "Server is stopping: requests that have no answer were not started"
+            raise RpcError(Status.UNAVAILABLE, message)
 
+    def find(self, decoded: Decoded) -> Model:
+        return self._engine.model(decoded.model_name, parse_version(decoded.model_version))
 
-async def _answer(engine: Engine, rpc: Rpc) -> bytes:
-    decoded = await rpc.receive_one(Decoded)
-    model = _find(engine, decoded)
-    if model.spec.decoupled and not model.spec.open_ended:
-        raise InferenceError(
-            "ModelInfer RPC doesn't support models with decoupled transaction policy: "
-            f"use ModelStreamInfer for model '{model.spec.name}'",
-            Code.UNSUPPORTED,
-        )
-    call = _admit(engine, rpc, model, decoded)
-    response = await (call.sole_result() if model.spec.decoupled else call.result())
-    rpc.calls.clear()
-    return responses.encode(call.model.spec, decoded.id, response)
+    async def admit(
+        self, rpc: Rpc, model: Model, decoded: Decoded, *, ordered: bool = False
+    ) -> Call:
+        """A checkpoint only if it reads much shared memory."""
+        request = decoded.request()
+        if decoded.options is not None:
+            await decoded.options.fetch(request, self._regions)
+        if self._rules.annotates:
+            self._rules.annotate(request, rpc.head.metadata.items())
+        if rpc.stream.closed:  # It was reset as this task was waking.
+            raise RpcError(Status.CANCELLED, "the client has left")
+        log.debug("request %r for model %r", decoded.id, model.spec.name)
+        call = self._engine.infer(model, request, rpc.deadline, ordered=ordered)
+        rpc.calls[call] = None
+        return call
 
-
-def _find(engine: Engine, decoded: Decoded) -> Model:
-    return engine.model(decoded.model_name, parse_version(decoded.model_version))
-
-
-def _admit(
-    engine: Engine, rpc: Rpc, model: Model, decoded: Decoded, *, ordered: bool = False
-) -> Call:
-    if rpc.stream.closed:  # It was reset as this task was waking.
-        raise RpcError(Status.CANCELLED, "the client has left")
-    log.debug("request %r for model %r", decoded.id, model.spec.name)
-    call = engine.infer(model, decoded.request(), rpc.deadline, ordered=ordered)
-    rpc.calls[call] = None
-    return call
+    async def _answer(self, rpc: Rpc) -> bytes:
+        decoded = await rpc.receive_one(Decoded)
+        model = self.find(decoded)
+        if model.spec.decoupled and not model.spec.open_ended:
+            raise InferenceError(
+                "ModelInfer RPC doesn't support models with decoupled transaction policy: "
+                f"use ModelStreamInfer for model '{model.spec.name}'",
+                Code.UNSUPPORTED,
+            )
+        call = await self.admit(rpc, model, decoded)
+        response = await (call.sole_result() if model.spec.decoupled else call.result())
+        rpc.calls.clear()
+        if decoded.options is not None:
+            response = await decoded.options.deliver(call.model, response)
+        return responses.encode(call.model.spec, decoded.id, response)
 
 
 class _Pending(msgspec.Struct):
@@ -78,8 +89,8 @@ class _Exchange:
     whenever they have something to say.
     """
 
-    def __init__(self, engine: Engine, rpc: Rpc) -> None:
-        self._engine = engine
+    def __init__(self, inference: Inference, rpc: Rpc) -> None:
+        self._inference = inference
         self._rpc = rpc
         self._errors_end_it = rpc.head.metadata.get(b"triton_grpc_error") == b"true"
         self._sending = trio.StrictFIFOLock()
@@ -107,11 +118,10 @@ class _Exchange:
         self._unanswered_bytes += decoded.size
         decoupled = False
         try:
-            model = _find(self._engine, decoded)
+            model = self._inference.find(decoded)
             decoupled = model.spec.decoupled
-            pending = _Pending(
-                decoded, _admit(self._engine, self._rpc, model, decoded, ordered=True)
-            )
+            call = await self._inference.admit(self._rpc, model, decoded, ordered=True)
+            pending = _Pending(decoded, call)
         except InferenceError as error:
             pending = _Pending(decoded, Response.failure(error.message, error.code))
         if decoupled:
@@ -140,6 +150,12 @@ class _Exchange:
     async def _relay_one(self, call: Call, decoded: Decoded) -> bool:
         """Whether that was the last. To read a response lets the model make another."""
         response, spec = await anext(call), call.model.spec
+        if decoded.options is not None:
+            try:
+                response = await decoded.options.deliver(call.model, response)
+            except InferenceError as error:
+                call.fail(error.message, error.code)
+                response = Response.failure(error.message, error.code)
         if response.error is not None and self._errors_end_it:
             call.fail(response.error, response.code)
             raise RpcError(status_of(response.code), response.error)

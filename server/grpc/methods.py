@@ -1,6 +1,6 @@
 """Which handler answers which path."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,10 @@ import trio
 from tritonclient.grpc import service_pb2
 
 from tercet.scheduler.engine import Engine
-from tercet.server.grpc import health, inference, repository
+from tercet.server.extensions.access import Api
+from tercet.server.extensions.headers import HeaderRules
+from tercet.server.grpc import control, health
+from tercet.server.grpc.inference import Inference
 from tercet.server.grpc.requests import parse_version
 from tercet.server.grpc.rpc import Handler, Rpc
 from tercet.server.grpc.status import RpcError, Status
@@ -20,35 +23,66 @@ _HEALTH = "/grpc.health.v1.Health/"
 Query = Callable[[Any], dict[str, Any]]  # From a request to the fields of its response.
 
 
-def router(engine: Engine, metadata: Metadata, draining: trio.Event) -> Handler:
-    handlers: dict[str, Handler] = {
-        _INFERENCE + "ModelInfer": partial(inference.infer, engine),
-        _INFERENCE + "ModelStreamInfer": partial(inference.infer_stream, engine),
-        _INFERENCE + "RepositoryIndex": partial(repository.index, metadata),
-        _INFERENCE + "RepositoryModelLoad": partial(repository.load, metadata),
-        _INFERENCE + "RepositoryModelUnload": partial(repository.unload, metadata),
-        _HEALTH + "Check": partial(health.check, metadata),
-        _HEALTH + "Watch": partial(health.watch, metadata, draining),
+def router(engine: Engine, metadata: Metadata, rules: HeaderRules, draining: trio.Event) -> Handler:
+    inference = Inference(engine, metadata.regions, rules)
+    methods: dict[str, tuple[Api, Handler]] = {
+        "ModelInfer": (Api.INFERENCE, inference.infer),
+        "ModelStreamInfer": (Api.INFERENCE, inference.infer_stream),
+        "RepositoryIndex": (Api.MODEL_REPOSITORY, partial(control.index, metadata)),
+        "RepositoryModelLoad": (Api.MODEL_REPOSITORY, partial(control.load, metadata)),
+        "RepositoryModelUnload": (Api.MODEL_REPOSITORY, partial(control.unload, metadata)),
     }
-    for name, query in _queries(engine, metadata).items():
-        handlers[_INFERENCE + name] = _unary(name, query)
-    return lambda rpc: handlers.get(rpc.head.path, _unimplemented)(rpc)
+    for api, queries in _queries(engine, metadata).items():
+        methods |= {name: (api, _unary(name, query)) for name, query in queries.items()}
+    paths = {_INFERENCE + name: method for name, method in methods.items()}
+    paths[_HEALTH + "Check"] = Api.HEALTH, partial(health.check, metadata)
+    paths[_HEALTH + "Watch"] = Api.HEALTH, partial(health.watch, metadata, draining)
+
+    def route(rpc: Rpc) -> Awaitable[None]:
+        if rpc.head.path not in paths:
+            name = rpc.head.path.removeprefix(_INFERENCE)
+            raise RpcError(Status.UNIMPLEMENTED, f"Tercet does not implement the method '{name}'")
+        api, handler = paths[rpc.head.path]
+        if key := rules.access.missing(api, rpc.head.metadata):
+            message = f"This protocol is restricted, expecting header '{key}'"
+            raise RpcError(Status.UNAVAILABLE, message)
+        return handler(rpc)
+
+    return route
 
 
-def _queries(engine: Engine, metadata: Metadata) -> dict[str, Query]:
+def _queries(engine: Engine, metadata: Metadata) -> dict[Api, dict[str, Query]]:
     def model(request: Any) -> tuple[str, int | None]:
         return request.name, parse_version(request.version)
 
     return {
-        "ServerLive": lambda _: {"live": True},
-        "ServerReady": lambda _: {"ready": metadata.is_ready()},
-        "ServerMetadata": lambda _: metadata.server(),
-        "ModelReady": lambda request: {"ready": metadata.is_model_ready(*model(request))},
-        "ModelMetadata": lambda request: metadata.model(*model(request)),
-        "ModelConfig": lambda request: {"config": engine.model(*model(request)).spec.config},
-        "ModelStatistics": lambda request: metadata.statistics(
-            request.name or None, parse_version(request.version)
-        ),
+        Api.HEALTH: {
+            "ServerLive": lambda _: {"live": True},
+            "ServerReady": lambda _: {"ready": metadata.is_ready()},
+            "ModelReady": lambda request: {"ready": metadata.is_model_ready(*model(request))},
+        },
+        Api.METADATA: {
+            "ServerMetadata": lambda _: metadata.server(),
+            "ModelMetadata": lambda request: metadata.model(*model(request)),
+        },
+        Api.MODEL_CONFIG: {
+            "ModelConfig": lambda request: {"config": engine.model(*model(request)).spec.config},
+        },
+        Api.STATISTICS: {
+            "ModelStatistics": lambda request: metadata.statistics(
+                request.name or None, parse_version(request.version)
+            ),
+        },
+        Api.LOGGING: {"LogSettings": control.log_settings},
+        Api.TRACE: {"TraceSetting": partial(control.trace_settings, metadata)},
+        Api.SHARED_MEMORY: {
+            "SystemSharedMemoryStatus": partial(control.region_status, metadata.regions),
+            "SystemSharedMemoryRegister": partial(control.register_region, metadata.regions),
+            "SystemSharedMemoryUnregister": partial(control.unregister_region, metadata.regions),
+            # Clients clear both kinds of region when they start, whichever they use.
+            "CudaSharedMemoryStatus": lambda _: {},
+            "CudaSharedMemoryUnregister": lambda _: {},
+        },
     }
 
 
@@ -61,8 +95,3 @@ def _unary(name: str, query: Query) -> Handler:
         await rpc.send(response_type(**fields).SerializeToString())
 
     return handler
-
-
-async def _unimplemented(rpc: Rpc) -> None:
-    name = rpc.head.path.removeprefix(_INFERENCE)
-    raise RpcError(Status.UNIMPLEMENTED, f"Tercet does not implement the method '{name}'")

@@ -8,10 +8,10 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Parameters, Request
 from tercet.scheduler.tensors import Tensor
+from tercet.server.extensions.options import REGION, TensorOptions
 from tercet.server.grpc import contents
 
 _EMPTY_FINAL = "triton_enable_empty_final_response"
-_UNSUPPORTED = ("classification", "shared_memory_region")
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 # A message can hold millions of entries at two bytes each, and here each would become an object.
 _MAX_ENTRIES = 4096
@@ -20,7 +20,15 @@ _MAX_ENTRIES = 4096
 class Decoded:
     """A `ModelInferRequest`. Even a wrong one has its id, to go with its error on a stream."""
 
-    __slots__ = ("_request", "id", "model_name", "model_version", "size", "wants_empty_final")
+    __slots__ = (
+        "_request",
+        "id",
+        "model_name",
+        "model_version",
+        "options",
+        "size",
+        "wants_empty_final",
+    )
 
     def __init__(self, payload: bytes) -> None:
         message = ModelInferRequest.FromString(payload)
@@ -29,11 +37,14 @@ class Decoded:
         self.model_version: str = message.model_version
         self.size = len(payload)
         self.wants_empty_final = False
+        self.options: TensorOptions | None = None
         self._request: Request | str
         try:
             parameters = _parameters(message) if message.parameters else {}
             self.wants_empty_final = parameters.pop(_EMPTY_FINAL, False) is True
-            self._request = Request(_inputs(message), _outputs(message), self.id, parameters)
+            self._request = Request(
+                self._inputs(message), self._outputs(message), self.id, parameters
+            )
         except InferenceError as error:
             self._request = error.message
 
@@ -42,6 +53,43 @@ class Decoded:
         if isinstance(self._request, str):
             raise InferenceError(self._request)
         return self._request
+
+    def _inputs(self, message: Any) -> list[Tensor]:
+        raw, tensors = message.raw_input_contents, []
+        unread = iter(raw[:_MAX_ENTRIES])
+        for given in _entries(message.inputs, "inputs"):
+            name, datatype = given.name, given.datatype
+            data: bytes | None
+            is_shared = REGION in given.parameters
+            if given.HasField("contents"):
+                where = f"'{name}' for model '{message.model_name}'"
+                if raw or is_shared:
+                    other = "shared memory" if is_shared else "raw_input_contents"
+                    raise InferenceError(
+                        f"contents field must not be specified when using {other} for {where}"
+                    )
+                data = contents.pack(given.contents, datatype, f"input tensor {where}")
+            elif is_shared:
+                self.options = self.options or TensorOptions()
+                self.options.note_input(name, _parameters(given))
+                data = b""
+            elif (data := next(unread, None)) is None:
+                raise InferenceError(
+                    f"unable to find data for input tensor '{name}' for model "
+                    f"'{message.model_name}' in request."
+                )
+            shape = tuple(_entries(given.shape, "dimensions in a shape")[:])
+            tensors.append(Tensor(name, datatype, shape, data))
+        return tensors
+
+    def _outputs(self, message: Any) -> tuple[str, ...]:
+        names: dict[str, None] = {}
+        for output in _entries(message.outputs, "outputs"):
+            if output.parameters:
+                self.options = self.options or TensorOptions()
+                self.options.note_output(output.name, _parameters(output))
+            names[output.name] = None
+        return tuple(names)
 
 
 def parse_version(text: str) -> int | None:
@@ -69,51 +117,7 @@ def _parameters(message: Any) -> Parameters:
     return parameters
 
 
-def _inputs(message: Any) -> list[Tensor]:
-    raw, tensors = message.raw_input_contents, []
-    for index, given in enumerate(_entries(message.inputs, "inputs")):
-        name, datatype = given.name, given.datatype
-        if given.parameters:
-            _refuse_unsupported(message, given, "input")
-        if given.HasField("contents"):
-            where = f"'{name}' for model '{message.model_name}'"
-            if raw:
-                raise InferenceError(
-                    "contents field must not be specified when using raw_input_contents "
-                    f"for {where}"
-                )
-            data = contents.pack(given.contents, datatype, f"input tensor {where}")
-        elif index < len(raw):
-            data = raw[index]
-        else:
-            raise InferenceError(
-                f"unable to find data for input tensor '{name}' for model "
-                f"'{message.model_name}' in request."
-            )
-        shape = tuple(_entries(given.shape, "dimensions in a shape")[:])
-        tensors.append(Tensor(name, datatype, shape, data))
-    return tensors
-
-
-def _outputs(message: Any) -> tuple[str, ...]:
-    names: dict[str, None] = {}
-    for output in _entries(message.outputs, "outputs"):
-        if output.parameters:
-            _refuse_unsupported(message, output, "output")
-        names[output.name] = None
-    return tuple(names)
-
-
 def _entries(field: Any, what: str) -> Any:
     if len(field) > _MAX_ENTRIES:
         raise InferenceError(f"the request has {len(field)} {what}; the limit is {_MAX_ENTRIES}")
     return field
-
-
-def _refuse_unsupported(message: Any, tensor: Any, kind: str) -> None:
-    for feature in _UNSUPPORTED:
-        if feature in tensor.parameters:
-            raise InferenceError(
-                f"{kind} '{tensor.name}': '{feature}' is not supported "
-                f"for model '{message.model_name}'"
-            )

@@ -5,6 +5,7 @@ import ssl
 import trio
 
 from tercet.scheduler.engine import Engine
+from tercet.server.extensions.headers import HeaderRules
 from tercet.server.grpc.limits import Limits
 from tercet.server.grpc.methods import router
 from tercet.server.grpc.rpc import Handler, Rpc
@@ -17,12 +18,17 @@ from tercet.server.net.tls import secured
 
 class GrpcService:
     def __init__(
-        self, engine: Engine, metadata: Metadata, limits: Limits, tls: ssl.SSLContext | None
+        self,
+        engine: Engine,
+        metadata: Metadata,
+        rules: HeaderRules,
+        limits: Limits,
+        tls: ssl.SSLContext | None,
     ) -> None:
         self._limits = limits
         self._tls = tls
         self._draining = trio.Event()
-        self._router = router(engine, metadata, self._draining)
+        self._router = router(engine, metadata, rules, self._draining)
 
     async def serve(self, connection: Connection) -> None:
         await self._run(connection, self._router, self._draining)

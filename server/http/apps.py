@@ -1,33 +1,35 @@
 """The routes of the inference port and of the metrics port, as Quart-Trio apps."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
 
-import msgspec
-from quart import Response, current_app, request
+from quart import Response
 from quart_trio import QuartTrio
-from werkzeug.exceptions import HTTPException
 
 from tercet.model_repo.config.source import to_json
 from tercet.scheduler.engine import Engine
-from tercet.scheduler.errors import Code, InferenceError
-from tercet.server import debug, metrics
-from tercet.server.http import repository
+from tercet.scheduler.errors import InferenceError
+from tercet.server import debug, machine, metrics
+from tercet.server.extensions.access import Access, Api
 from tercet.server.http.bodies import Bodies
-from tercet.server.http.guard import SCOPE_KEY, Exchange
+from tercet.server.http.control import add_control_routes
 from tercet.server.http.inference import Inference
-from tercet.server.http.replies import EventStream, Reply, error_body, error_reply, health_reply
+from tercet.server.http.replies import Reply, health_reply
+from tercet.server.http.views import (
+    View,
+    current_exchange,
+    events_response,
+    json_response,
+    new_app,
+    part_of,
+    plain_response,
+)
 from tercet.server.metadata import Metadata
-
-View = TypeVar("View", bound=Callable[..., Any])
-
-_NOT_SUPPORTED = "systemsharedmemory, cudasharedmemory, trace, logging"
 
 
 def inference_app(
-    engine: Engine, inference: Inference, metadata: Metadata, bodies: Bodies
+    engine: Engine, inference: Inference, metadata: Metadata, bodies: Bodies, access: Access
 ) -> QuartTrio:
-    app = new_app()
+    app = new_app(access)
 
     def model_route(method: str, suffix: str) -> Callable[[View], View]:
         def register(view: View) -> View:
@@ -39,38 +41,46 @@ def inference_app(
         return register
 
     @app.get("/v2")
+    @part_of(Api.METADATA)
     async def server_metadata() -> Response:
-        return _json(metadata.server())
+        return json_response(metadata.server())
 
     @app.get("/v2/health/live")
+    @part_of(Api.HEALTH)
     async def live() -> Response:
         return plain_response(health_reply(healthy=True))
 
     @app.get("/v2/health/ready")
+    @part_of(Api.HEALTH)
     async def ready() -> Response:
         return plain_response(health_reply(healthy=metadata.is_ready()))
 
     @app.get("/v2/models/stats")
+    @part_of(Api.STATISTICS)
     async def all_statistics() -> Response:
-        return _json(metadata.statistics(None, None))
+        return json_response(metadata.statistics(None, None))
 
     @model_route("GET", "")
+    @part_of(Api.METADATA)
     async def model_metadata(name: str, version: int | None) -> Response:
-        return _json(metadata.model(name, version))
+        return json_response(metadata.model(name, version))
 
     @model_route("GET", "/config")
+    @part_of(Api.MODEL_CONFIG)
     async def model_config(name: str, version: int | None) -> Response:
-        return _json(to_json(engine.model(name, version).spec.config))
+        return json_response(to_json(engine.model(name, version).spec.config))
 
     @model_route("GET", "/ready")
+    @part_of(Api.HEALTH)
     async def model_ready(name: str, version: int | None) -> Response:
         if not metadata.is_model_ready(name, version):
             raise InferenceError("Model version not ready")
         return plain_response(health_reply(healthy=True))
 
     @model_route("GET", "/stats")
+    @part_of(Api.STATISTICS)
     async def model_statistics(name: str, version: int | None) -> Response:
-        return _json(metadata.statistics(name, version))
+        return json_response(metadata.statistics(name, version))
 
     @model_route("POST", "/infer")
     async def infer(name: str, version: int | None) -> Response:
@@ -94,84 +104,30 @@ def inference_app(
         start = inference.generate_stream
         return events_response(await start(name, version, sent.headers, sent.body, sent.lifetime))
 
-    @app.post("/v2/repository/index")
-    async def index() -> Response:
-        asked = await repository.read(repository.Index, current_exchange(), bodies)
-        return _json(await metadata.control.index(ready=asked.ready))
-
-    @app.post("/v2/repository/models/<path:name>/load")
-    async def load(name: str) -> Response:
-        asked = await repository.read(repository.Order, current_exchange(), bodies)
-        await metadata.control.load(name, asked.parameters)
-        return plain_response(Reply(200, b""))
-
-    @app.post("/v2/repository/models/<path:name>/unload")
-    async def unload(name: str) -> Response:
-        asked = await repository.read(repository.Order, current_exchange(), bodies)
-        metadata.control.unload(name, asked.parameters)
-        return plain_response(Reply(200, b""))
-
-    @app.route(f"/v2/<any({_NOT_SUPPORTED}):extension>", methods=["GET", "POST"])
-    @app.route(f"/v2/<any({_NOT_SUPPORTED}):extension>/<path:rest>", methods=["GET", "POST"])
-    async def not_supported(extension: str, rest: str = "") -> Response:
-        raise InferenceError(f"the {extension} API is not supported", Code.UNSUPPORTED)
-
+    add_control_routes(app, metadata, bodies)
     return app
 
 
-def metrics_app(engine: Engine) -> QuartTrio:
-    app = new_app()
+def metrics_app(engine: Engine, access: Access, *, cpu: bool) -> QuartTrio:
+    app, meter = new_app(access), machine.Meter()
 
     @app.get("/metrics", strict_slashes=False)
+    @part_of()
     async def scrape() -> Response:
-        text = metrics.render(engine.statistics())
+        text = metrics.render(engine.statistics()) + (meter.render() if cpu else "")
         return plain_response(Reply(200, text.encode(), (("Content-Type", metrics.CONTENT_TYPE),)))
 
     @app.get("/debug/tree")
+    @part_of(Api.STATISTICS, Api.INFERENCE)
     async def live_tree() -> Response:
         return plain_response(Reply(200, debug.tree(engine)))
 
     @app.get("/")
     @app.get("/debug", strict_slashes=False)
+    @part_of(Api.STATISTICS, Api.INFERENCE)
     async def live_page() -> Response:
         return plain_response(
             Reply(200, debug.page(), (("Content-Type", "text/html; charset=utf-8"),))
         )
 
     return app
-
-
-def new_app() -> QuartTrio:
-    app = QuartTrio("tercet.server.http", static_folder=None)
-    app.config.update(MAX_CONTENT_LENGTH=None, BODY_TIMEOUT=None, RESPONSE_TIMEOUT=None)
-    app.url_map.merge_slashes = False
-    app.url_map.redirect_defaults = False
-
-    @app.errorhandler(InferenceError)
-    async def refused(error: InferenceError) -> Response:
-        return plain_response(error_reply(error))
-
-    @app.errorhandler(HTTPException)
-    async def no_route(error: HTTPException) -> Response:
-        response = plain_response(Reply(error.code or 500, error_body(error.name)))
-        response.headers.extend(field for field in error.get_headers() if field[0] == "Allow")
-        return response
-
-    return app
-
-
-def current_exchange() -> Exchange:
-    return cast(dict[str, Exchange], request.scope)[SCOPE_KEY]
-
-
-def plain_response(reply: Reply) -> Response:
-    return current_app.response_class(reply.body, reply.status, dict(reply.headers))
-
-
-def _json(value: object) -> Response:
-    return plain_response(Reply(200, msgspec.json.encode(value)))
-
-
-def events_response(stream: EventStream) -> Response:
-    headers = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
-    return current_app.response_class(stream.events, stream.status, headers)

@@ -6,12 +6,15 @@ request that is not, it returns the connection with that request unread.
 
 import math
 import re
+from functools import lru_cache
 from http import HTTPStatus
+from typing import NamedTuple
 
 import httptools
 import trio
 
 from tercet.scheduler.errors import InferenceError
+from tercet.server.extensions.access import Access, Api
 from tercet.server.http.bodies import IDLE_TIMEOUT, MAX_HEAD_SIZE, READ_TIMEOUT, Bodies
 from tercet.server.http.inference import Inference
 from tercet.server.http.replies import Headers, HttpError, Reply, error_reply, health_reply
@@ -22,25 +25,36 @@ _INFER = re.compile(rb"/v2/models/([\w.+@=:,~-]+)(?:/versions/(\d{1,18}))?/infer
 _PROBES = (b"/v2/health/live", b"/v2/health/ready")
 _NOT_SIMPLE = frozenset([b"expect", b"transfer-encoding", b"upgrade"])
 _LARGE_REPLY = 64 << 10
+_USUAL_HEAD = 1024
 _HEAD_END = re.compile(rb"\n\r?\n")
 _STATUS_LINES = {
     status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus
 }
 
 
-class _Head:
+class _Parsed:
     """What httptools finds in a request's head."""
 
     def __init__(self) -> None:
         self.url = b""
-        self.headers: dict[bytes, bytes] = {}
-        self.keep_alive = True
+        self.fields: list[tuple[bytes, bytes]] = []
 
     def on_url(self, url: bytes) -> None:
         self.url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers[name.lower()] = value
+        self.fields.append((name, value))
+
+
+class _Head(NamedTuple):
+    """Of a request that the lane takes."""
+
+    headers: Headers
+    close: bool
+    model: str | None  # None for a probe.
+    version: int | None = None
+    length: int = 0
+    is_live_probe: bool = False
 
 
 def match_inference(url: bytes, headers: Headers) -> re.Match[bytes] | None:
@@ -58,7 +72,10 @@ def head_of(reply: Reply, *, close: bool) -> bytes:
 
 
 class FastLane:
-    def __init__(self, inference: Inference, metadata: Metadata, bodies: Bodies) -> None:
+    def __init__(
+        self, inference: Inference, metadata: Metadata, bodies: Bodies, access: Access
+    ) -> None:
+        self._access = access
         self._inference = inference
         self._metadata = metadata
         self._bodies = bodies
@@ -97,25 +114,25 @@ class FastLane:
     async def _exchange(self, connection: Connection, end: int) -> bool | None:
         """Answer one request. Return what `serve` should, or None to go on."""
         data = connection.unread
-        if (head := _parse(data[:end])) is None:
+        head = _parse_again(data[:end]) if end <= _USUAL_HEAD else _parse(data[:end])
+        if head is None:
             return True
-        headers, close = head.headers, not head.keep_alive
-        if data.startswith(b"POST ") and (match := match_inference(head.url, headers)):
-            version = None if match[2] is None else int(match[2])
+        headers, close, model, version, length, is_live_probe = head
+        if self._access.missing(Api.HEALTH if model is None else Api.INFERENCE, headers):
+            return True
+        if model is None:
+            connection.unread = data[end:]
+            reply = health_reply(healthy=is_live_probe or self._metadata.is_ready())
+        else:
             try:
-                body = await self._read_body(connection, end, int(headers[b"content-length"]))
+                body = await self._read_body(connection, end, length)
             except HttpError as error:
                 reply, close = error_reply(error), True
             else:
                 try:
-                    reply = await self._inference.infer(match[1].decode(), version, headers, body)
+                    reply = await self._inference.infer(model, version, headers, body)
                 except InferenceError as error:
                     reply = error_reply(error)
-        elif data.startswith(b"GET ") and _is_probe(head):
-            connection.unread = data[end:]
-            reply = health_reply(healthy=head.url == _PROBES[0] or self._metadata.is_ready())
-        else:
-            return True
         close = close or self._metadata.draining
         if len(reply.body) < _LARGE_REPLY:
             await connection.send_now(head_of(reply, close=close) + reply.body)
@@ -147,19 +164,23 @@ class FastLane:
 
 
 def _parse(data: bytes) -> _Head | None:
-    head = _Head()
-    parser = httptools.HttpRequestParser(head)
+    parsed = _Parsed()
+    parser = httptools.HttpRequestParser(parsed)
     try:
         parser.feed_data(data)
     except (httptools.HttpParserError, httptools.HttpParserUpgrade):
         return None
     if parser.get_http_version() != "1.1" or not data.endswith(b"\r\n\r\n"):
         return None
-    head.keep_alive = b"close" not in head.headers.get(b"connection", b"").lower()
-    return head
-
-
-def _is_probe(head: _Head) -> bool:
-    headers = head.headers
+    headers = Headers(parsed.fields)
+    close = b"close" in headers.get(b"connection", b"").lower()
+    if data.startswith(b"POST ") and (match := match_inference(parsed.url, headers)):
+        version = None if match[2] is None else int(match[2])
+        return _Head(headers, close, match[1].decode(), version, int(headers[b"content-length"]))
     simple = b"content-length" not in headers and _NOT_SIMPLE.isdisjoint(headers)
-    return simple and b"host" in headers and head.url in _PROBES
+    if data.startswith(b"GET ") and simple and b"host" in headers and parsed.url in _PROBES:
+        return _Head(headers, close, None, is_live_probe=parsed.url == _PROBES[0])
+    return None
+
+
+_parse_again = lru_cache(256)(_parse)  # Most clients send the same head each time.

@@ -37,7 +37,7 @@ class Guard:
         self._beside_fast_lane = beside_fast_lane
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        headers = dict(scope["headers"])
+        headers = Headers(scope["headers"])
         try:
             self._bodies.check_size(int(headers.get(b"content-length", 0)))
             body = await self._read_body(receive)
@@ -72,6 +72,7 @@ class Guard:
         with ExitStack() as lifetime:
             # Hypercorn keeps its own scope until the connection's next request.
             scope = scope | {SCOPE_KEY: Exchange(headers, body, lifetime)}
+            scope["headers"] = [(name.lower(), value) for name, value in headers.sent]
             await self._app(scope, app_receive, app_send)
 
     async def _read_body(self, receive: Any) -> bytes:

@@ -91,6 +91,7 @@ class HypercornLane:
         self._config = config = Config()
         config.errorlog = logging.getLogger("tercet.http")
         config.h11_max_incomplete_size = MAX_HEAD_SIZE
+        config.h11_pass_raw_headers = True  # A forwarded header keeps its spelling.
         config.include_server_header = False
         config.keep_alive_max_requests = sys.maxsize
         config.keep_alive_timeout = IDLE_TIMEOUT

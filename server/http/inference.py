@@ -15,6 +15,8 @@ from tercet.scheduler.model import Model
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.validation import Prepared, prepare
 from tercet.server import compression
+from tercet.server.extensions.headers import HeaderRules
+from tercet.server.extensions.shared_memory import Regions
 from tercet.server.http import generate, kserve
 from tercet.server.http.bodies import Bodies
 from tercet.server.http.kserve import Decoded
@@ -35,7 +37,11 @@ _LONG_BINARY = 1 << 20
 class Inference:
     """Each method raises `InferenceError`. To cancel one cancels its request."""
 
-    def __init__(self, engine: Engine, bodies: Bodies) -> None:
+    def __init__(
+        self, engine: Engine, bodies: Bodies, regions: Regions, rules: HeaderRules
+    ) -> None:
+        self._regions = regions
+        self._rules = rules
         self._engine = engine
         self._bodies = bodies
 
@@ -50,6 +56,8 @@ class Inference:
         decoded, prepared = await self._decode(kserve.decode, model.spec, headers, body)
         with self._start(model, prepared) as call:
             response = await (call.sole_result() if model.spec.decoupled else call.result())
+        if decoded.options is not None:
+            response = await decoded.options.deliver(call.model, response)
         return await _reply(kserve.encode, call.model.spec, decoded, response, headers)
 
     async def generate(
@@ -104,13 +112,19 @@ class Inference:
     ) -> tuple[Decoded, Prepared]:
         encoding, length = headers.get(b"content-encoding"), headers.get(_HEADER_LENGTH)
 
-        def work() -> tuple[Decoded, Prepared]:
+        def work() -> tuple[Decoded, Prepared | None]:
             plain = self._bodies.decoded(body, encoding) if encoding else body
             decoded = decode(spec, plain, length, self._bodies.max_json_size)
-            return decoded, prepare(spec, decoded.request)
+            if self._rules.annotates:
+                self._rules.annotate(decoded.request, headers.sent)
+            return decoded, None if decoded.options else prepare(spec, decoded.request)
 
-        long = _LONG_JSON if length is None else _LONG_BINARY
-        return await offload(bool(encoding) or len(body) > long, work)
+        is_long = bool(encoding) or len(body) > (_LONG_JSON if length is None else _LONG_BINARY)
+        decoded, prepared = await offload(is_long, work)
+        if decoded.options is not None:
+            await decoded.options.fetch(decoded.request, self._regions)
+            is_long = decoded.request.size > _LONG_BINARY
+        return decoded, prepared or await offload(is_long, prepare, spec, decoded.request)
 
 
 async def _reply(
@@ -161,6 +175,8 @@ async def _events(
         elif not response.empty:
             is_long = response.size > _LONG_JSON
             try:
+                if decoded.options is not None:
+                    response = await decoded.options.deliver(call.model, response)
                 [data] = await offload(is_long, encode, call.model.spec, decoded, response)
             except InferenceError as error:
                 call.fail(error.message, error.code)

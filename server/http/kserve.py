@@ -12,17 +12,22 @@ from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.tensors import DATATYPES, ITEM_SIZES, Tensor, format_shape, pack_strings
 from tercet.scheduler.validation import MAX_RANK, input_spec
+from tercet.server.extensions.options import TensorOptions
 from tercet.server.http import json_values
 
 S = TypeVar("S")
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _FIELD = re.compile(r"(?:field `|at `\$\.)(\w+)")  # The one that a msgspec error blames.
-_UNSUPPORTED = ("classification", "shared_memory_region")
 
 
-class _InputParameters(msgspec.Struct):
+class _Shared(msgspec.Struct):
+    shared_memory_region: str | None = None
+    shared_memory_offset: _Size | None = None
+    shared_memory_byte_size: _Size | None = None
+
+
+class _InputParameters(_Shared):
     binary_data_size: _Size | None = None
-    shared_memory_region: Any = None
 
 
 class _Input(msgspec.Struct):
@@ -33,10 +38,9 @@ class _Input(msgspec.Struct):
     parameters: _InputParameters | None = None
 
 
-class _OutputParameters(msgspec.Struct):
+class _OutputParameters(_Shared):
     binary_data: bool | None = None
-    classification: Any = None
-    shared_memory_region: Any = None
+    classification: _Size | None = None
 
 
 class _Output(msgspec.Struct):
@@ -56,6 +60,7 @@ class Decoded:
     request: Request
     binary_outputs: frozenset[str] = frozenset()
     all_binary: bool = False  # Also those that the config does not list.
+    options: TensorOptions | None = None
 
 
 def decode(
@@ -80,7 +85,9 @@ def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[bytes]
             "datatype": tensor.datatype,
             "shape": tensor.shape,
         }
-        if decoded.all_binary or tensor.name in decoded.binary_outputs:
+        if decoded.options is not None and tensor.name in decoded.options.targets:
+            pass
+        elif decoded.all_binary or tensor.name in decoded.binary_outputs:
             entry["parameters"] = {"binary_data_size": len(tensor.data)}
             binary.append(tensor.data)
         else:
@@ -111,9 +118,14 @@ def output_values(spec: ModelSpec, tensor: Tensor, *, bare_scalar: bool = False)
 def _decode(spec: ModelSpec, header: dict[str, Any], body: bytes, offset: int) -> Decoded:
     given = _convert(header, _Body, "the request")
     inputs = []
+    options: TensorOptions | None = None
     for item in given.inputs:
-        tensor, offset = _input(spec, _convert(item, _Input, "input"), body, offset)
+        entry = _convert(item, _Input, "input")
+        tensor, offset = _input(spec, entry, body, offset)
         inputs.append(tensor)
+        if entry.parameters and entry.parameters.shared_memory_region is not None:
+            options = options or TensorOptions()
+            options.note_input(entry.name, msgspec.structs.asdict(entry.parameters))
     if offset < len(body):
         raise ValueError("unexpected additional input data")
 
@@ -124,16 +136,17 @@ def _decode(spec: ModelSpec, header: dict[str, Any], body: bytes, offset: int) -
     outputs: dict[str, bool] = {}
     for item in given.outputs or ():
         output = _convert(item, _Output, "output")
-        options = output.parameters or _OutputParameters()
-        for feature in _UNSUPPORTED:
-            if getattr(options, feature):
-                raise ValueError(f"output '{output.name}': '{feature}' is not supported")
-        outputs[output.name] = bool(options.binary_data)
+        asked = output.parameters or _OutputParameters()
+        if asked.classification or asked.shared_memory_region is not None:
+            options = options or TensorOptions()
+            options.note_output(output.name, msgspec.structs.asdict(asked))
+        outputs[output.name] = bool(asked.binary_data)
     request_id = "" if given.id is None else json_values.text(given.id, "'id'")
     request = Request(inputs, tuple(outputs), request_id, parameters)
     if outputs:  # As in Triton, `binary_data_output` is only for a request that lists none.
-        return Decoded(request, frozenset(name for name, binary in outputs.items() if binary))
-    return Decoded(request, frozenset(spec.outputs if all_binary else ()), all_binary)
+        binary_outputs = frozenset(name for name, binary in outputs.items() if binary)
+        return Decoded(request, binary_outputs, False, options)
+    return Decoded(request, frozenset(spec.outputs if all_binary else ()), all_binary, options)
 
 
 def _convert(value: dict[str, Any], kind: type[S], what: str) -> S:
@@ -148,19 +161,19 @@ def _convert(value: dict[str, Any], kind: type[S], what: str) -> S:
 
 def _input(spec: ModelSpec, given: _Input, body: bytes, offset: int) -> tuple[Tensor, int]:
     """The tensor, and where in the body the next binary one starts."""
-    name, size = input_spec(spec, given.name, given.datatype).name, None
+    name, size, region = input_spec(spec, given.name, given.datatype).name, None, None
     if given.datatype not in DATATYPES:
         raise ValueError(f"invalid datatype for input {name}: use one of {', '.join(DATATYPES)}")
     if given.parameters is not None:
-        if given.parameters.shared_memory_region is not None:
-            raise ValueError(f"input '{name}': 'shared_memory_region' is not supported")
-        size = given.parameters.binary_data_size
-    if (given.data is None) == (size is None):
+        size, region = given.parameters.binary_data_size, given.parameters.shared_memory_region
+    if (sources := 3 - [given.data, size, region].count(None)) != 1:
         raise ValueError(
             "Input must set only one of the following fields: 'data', 'binary_data_size' in "
             "'parameters', 'shared_memory_region' in 'parameters'. But "
-            f"{'no field is' if size is None else 'two fields are'} set in input '{name}'"
+            f"{'two fields are' if sources else 'no field is'} set in input '{name}'"
         )
+    if region is not None:
+        return Tensor(name, given.datatype, given.shape, b""), offset
     if size is not None:
         if (lacking := offset + size - len(body)) > 0:
             raise ValueError(

@@ -1,12 +1,11 @@
 """An HTTP answer as both lanes take it, and the status for each error."""
 
 import json
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
 from tercet.scheduler.errors import Code, InferenceError
 
-Headers = Mapping[bytes, bytes]  # With names in lower case.
 JSON = (("Content-Type", "application/json"),)
 
 # Triton answers 400 for any code that is not here.
@@ -17,6 +16,14 @@ _STATUSES = {
     Code.UNSUPPORTED: 501,
     Code.DEADLINE_EXCEEDED: 504,
 }
+
+
+class Headers(dict[bytes, bytes]):
+    """With names in lower case."""
+
+    def __init__(self, sent: Sequence[tuple[bytes, bytes]]) -> None:
+        super().__init__({name.lower(): value for name, value in sent})
+        self.sent = sent  # As the client spelt them.
 
 
 class Reply(NamedTuple):

@@ -7,6 +7,8 @@ from hypercorn.typing import ASGIFramework
 from quart_trio import QuartTrio
 
 from tercet.scheduler.engine import Engine
+from tercet.server.extensions.access import Access
+from tercet.server.extensions.headers import HeaderRules
 from tercet.server.http.apps import inference_app, metrics_app
 from tercet.server.http.bodies import Bodies
 from tercet.server.http.fast_lane import FastLane, head_of
@@ -48,6 +50,7 @@ class HttpService:
 def inference_service(
     engine: Engine,
     metadata: Metadata,
+    rules: HeaderRules,
     *,
     max_input_size: int,
     max_json_size: int,
@@ -56,13 +59,15 @@ def inference_service(
     add_routes: AddRoutes | None = None,
 ) -> HttpService:
     bodies = Bodies(max_input_size, max_json_size)
-    inference = Inference(engine, bodies)
-    lane = FastLane(inference, metadata, bodies) if fast_lane and tls is None else None
-    app = inference_app(engine, inference, metadata, bodies)
+    inference = Inference(engine, bodies, metadata.regions, rules)
+    lane = (
+        FastLane(inference, metadata, bodies, rules.access) if fast_lane and tls is None else None
+    )
+    app = inference_app(engine, inference, metadata, bodies, rules.access)
     if add_routes is not None:
         add_routes(app, engine, metadata)
     return HttpService(app, bodies, lane, tls)
 
 
-def metrics_service(engine: Engine) -> HttpService:
-    return HttpService(metrics_app(engine), Bodies(1 << 16, 0))
+def metrics_service(engine: Engine, access: Access, *, cpu: bool) -> HttpService:
+    return HttpService(metrics_app(engine, access, cpu=cpu), Bodies(1 << 16, 0))

@@ -41,7 +41,14 @@ class Service(Protocol):
 
 class Port:
     def __init__(
-        self, flag: str, address: str, number: int, *, max_connections: int, send_timeout: float
+        self,
+        flag: str,
+        address: str,
+        number: int,
+        *,
+        max_connections: int,
+        send_timeout: float,
+        reuse: bool = False,
     ) -> None:
         """Binds at once, so that a taken port is known before models load. Raises `PortError`."""
         self._flag = flag
@@ -52,7 +59,7 @@ class Port:
         self._refusals = 0
         self._accepting = trio.CancelScope()
         try:
-            self._socket = _bind(address, number)
+            self._socket = _bind(address, number, reuse)
         except (OSError, UnicodeError) as error:
             raise self._error(error) from None
 
@@ -166,11 +173,12 @@ class Port:
         )
 
 
-def _bind(address: str, number: int) -> socket.socket:
+def _bind(address: str, number: int, reuse: bool) -> socket.socket:
     found = socket.getaddrinfo(address.strip("[]"), number, type=socket.SOCK_STREAM)
     family, _, _, _, place = min(found, key=lambda entry: entry[0])  # IPv4, for "localhost".
     sock = socket.socket(family)
     try:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, reuse)
         # Accepted sockets inherit these.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

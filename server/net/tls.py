@@ -9,9 +9,18 @@ from tercet.server.net.connection import Connection
 from tercet.server.net.port import PortError
 
 
-def load_context(certificate: Path, key: Path, protocol: str) -> ssl.SSLContext:
-    """`protocol` is the only one that ALPN offers. Raises `PortError`."""
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+def load_context(
+    certificate: Path, key: Path, protocol: str, authority: Path | None = None
+) -> ssl.SSLContext:
+    """`protocol` is the only one that ALPN offers. Raises `PortError`.
+
+    With an `authority`, each client needs a certificate that it has signed.
+    """
+    try:
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=authority)
+    except OSError as error:
+        raise PortError(f"cannot use the root certificate {authority}: {error}") from None
+    context.verify_mode = ssl.CERT_NONE if authority is None else ssl.CERT_REQUIRED
     context.set_alpn_protocols([protocol])
     try:
         context.load_cert_chain(certificate, key, password="")

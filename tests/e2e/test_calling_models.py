@@ -15,14 +15,14 @@ import tercet
 from journal import note
 
 async def infer(x, context: tercet.Context):
-    model, passed = context.parameters["callee"], {"leaf": context.parameters.get("leaf", "")}
+    model, passed = context.parameters["callee"], context.parameters
     if context.parameters.get("stream"):
         async with context.stream(model, {"x": x}, parameters={"count": 10_000}) as responses:
             async for outputs in responses:
                 if outputs["y"][0] == 2:
                     return outputs["y"]
     with trio.move_on_after(context.parameters.get("patience", 60)):
-        return (await context.infer(model, {"x": x}, parameters=passed if passed["leaf"] else {}))["y"] + 1
+        return (await context.infer(model, {"x": x}, parameters=passed))["y"] + 1
     return x * 0
 """
 BATCHER = """

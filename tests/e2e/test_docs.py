@@ -23,6 +23,9 @@ EXPECTED = {
     "shout": '"loud":["HELLO?","THERE?"],"length":[6,6]',
     "add_two": '"y":[3.0,4.0]',
     "add_sub": '"data":[2.0,3.0,4.0,NaN]',
+    "quadruple": '"output":[4.0,8.0]',
+    "relay": '"y":[2.0,3.0]',
+    "tally": '"total":5',
     "countdown": '"output":1}\n\n',
 }
 
@@ -34,7 +37,8 @@ def server(tmp_path_factory):
         if found := re.match(r"# (models/\S+)\n", block):
             (folder / found[1]).parent.mkdir(parents=True, exist_ok=True)
             (folder / found[1]).write_text(block)
-    with serve(folder / "models", EXAMPLES, "--with-embeddings") as server:
+    explicit = ("--model-control-mode=explicit", "--load-model=*")
+    with serve(folder / "models", EXAMPLES, "--with-embeddings", *explicit) as server:
         yield server
 
 
@@ -42,12 +46,14 @@ def server(tmp_path_factory):
 def test_a_curl_command(server, command):
     """Sent by our own client, since a bare machine may have no curl."""
     words = shlex.split(command)
-    [(model, route)] = re.findall(r"localhost:8000/v2/models/(\w+)/(\w+)", command)
-    pending = server.http.start(model, words[words.index("-d") + 1].encode(), route=route)
+    [(path, model, route)] = re.findall(r"localhost:8000(/v2/\S*models/(\w+)/(\w+))", command)
+    pending = server.http.send("POST", path, words[words.index("-d") + 1].encode())
     if "--max-time" in words:
         wait_for(lambda: server.metric("nv_inference_exec_count", model=model))
         pending.hang_up()
         assert wait_for(lambda: "slow: cancelled after" in server.output)
+    elif route == "load":
+        assert pending.answer().status == 200
     else:
         assert EXPECTED[model] in pending.answer().body.decode()
 

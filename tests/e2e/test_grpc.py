@@ -139,7 +139,7 @@ def test_wrong_typed_contents(stub, field, values, words):
         ({"model_name": "producer"}, "UNIMPLEMENTED: ModelInfer RPC doesn't support models with"),
         ({"inputs": [given("x", np.ones(1), "FP64")]}, "INVALID_ARGUMENT: [request id: "),
         ({"inputs": [triton.InferInput("x", [1], "FP32")]}, "INVALID_ARGUMENT: unable to find"),
-        ({"outputs": [triton.InferRequestedOutput("y", 2)]}, "INVALID_ARGUMENT: output 'y': 'cla"),
+        ({"outputs": [triton.InferRequestedOutput("y", -2)]}, "INVALID_ARGUMENT: 'classificat"),
     ],
     ids=["model", "long", "version", "decoupled", "datatype", "no data", "classification"],
 )
@@ -148,8 +148,10 @@ def test_errors(client, change, start):
 
 
 def test_other_methods_are_unimplemented_by_name(client):
-    said = failure(client.get_cuda_shared_memory_status)
-    assert said == "UNIMPLEMENTED: Tercet does not implement the method 'CudaSharedMemoryStatus'"
+    said = failure(
+        client.register_cuda_shared_memory, name="r", raw_handle="", device_id=0, byte_size=1
+    )
+    assert said == "UNIMPLEMENTED: Tercet does not implement the method 'CudaSharedMemoryRegister'"
 
 
 def test_asyncio_client(server):

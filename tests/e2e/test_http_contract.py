@@ -212,7 +212,7 @@ def pair(**changes):
         (pair(data=["1", 2]), "element 0 is '1'"),
         (pair(data=None), "no field is set"),
         (pair(data=None, parameters={"binary_data_size": 8}), "expecting 8 additional bytes"),
-        (pair(parameters={"shared_memory_region": "r"}), "not supported"),
+        (pair(parameters={"shared_memory_region": "r"}), "two fields are set"),
         (pair(data=json.loads("[" * 102 + "]" * 102)), "nesting depth"),
         ({"inputs": pair()["inputs"] * 2}, "input 'INPUT0' already exists"),
         ({"inputs": []}, "missing required input(s) ['INPUT0']"),
@@ -246,7 +246,7 @@ def test_a_mistake_is_a_400_that_names_it(server, body, words):
         ("GET", "/v2/models/%3Cb%3E%E6%97%A5", 404, "'<b>日'"),
         ("GET", INFER, 405, "Method Not Allowed"),
         ("GET", "/nowhere", 404, "Not Found"),
-        ("POST", "/v2/repository/index", 501, "repository API is not supported"),
+        ("POST", "/v2/cudasharedmemory/region/r/register", 501, "is not supported"),
     ],
 )
 def test_a_wrong_route(server, method, path, status, words):

@@ -38,7 +38,7 @@ class TritonPythonModel:
         if not got["READY"].item():
             return pb_utils.InferenceResponse([])
         name = request.request_id()
-        note("start", name, row=row, controls=repr([got[n].tolist() for n in ("START", "END", "ID")]))
+        note("start", name, controls=repr([got[n].tolist() for n in ("START", "END", "ID")]))
         while "hold" in request.parameters() and not (is_open(name) or request.is_cancelled()):
             time.sleep(0.001)
         key = row if self.by_row else got["ID"].item()

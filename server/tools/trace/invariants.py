@@ -42,15 +42,18 @@ class Violation:
 
 # Where a request's work is, by the last event that moved it, and what may move it next.
 _NEXT = {
-    Kind.ADMITTED: {Kind.QUEUED},
+    Kind.ADMITTED: {Kind.QUEUED, Kind.CACHED},
     Kind.QUEUED: {Kind.SUBMITTED},
     Kind.SUBMITTED: {Kind.STARTED, Kind.QUEUED},
     Kind.STARTED: {Kind.HELD, Kind.REQUEUED},
     Kind.REQUEUED: {Kind.SUBMITTED},
 }
-_NEXT_IN_ENSEMBLE = {Kind.ADMITTED: {Kind.QUEUED, Kind.STARTED}, Kind.QUEUED: {Kind.STARTED}}
+_NEXT_IN_ENSEMBLE = {
+    Kind.ADMITTED: {Kind.QUEUED, Kind.STARTED, Kind.CACHED},
+    Kind.QUEUED: {Kind.STARTED},
+}
 _ON_INSTANCE = (Kind.SUBMITTED, Kind.STARTED)
-_RUNNING = (Kind.STARTED, Kind.HELD)
+_RUNNING = (Kind.STARTED, Kind.HELD, Kind.CACHED)
 _NEW_TURN = (Kind.ADMITTED, Kind.STARTED, Kind.RELEASED)
 _OWN_CAUSES = (Cause.DONE, Cause.ERROR)
 

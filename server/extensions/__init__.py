@@ -1,0 +1,1 @@
+"""Triton's protocol extensions, once for both HTTP and gRPC."""

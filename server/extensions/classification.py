@@ -1,0 +1,49 @@
+"""An output as its highest-scoring classes: `value:index`, and `:label` where there is one."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tercet.scheduler.ensemble import Ensemble
+from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.model import Model
+from tercet.scheduler.tensors import Tensor, dtype_of, pack_strings
+
+_MAX_ELEMENTS = 1_000_000  # Triton's bound on a row, and ours on the answer too.
+
+
+def labels_of(model: Model, output: str) -> Sequence[str]:
+    """An ensemble's output with none of its own has those of the step that writes it."""
+    if output not in model.spec.outputs:
+        return ()
+    if (labels := model.spec.outputs[output].labels) or not isinstance(model, Ensemble):
+        return labels
+    for step, inner in zip(model.spec.steps, model.models, strict=True):
+        for name, target in step.outputs.items():
+            if target == output:
+                return labels_of(inner, name)
+    return ()
+
+
+def classify(tensor: Tensor, count: int, labels: Sequence[str], *, batched: bool) -> Tensor:
+    """Raises `InferenceError`. Of equal scores the lower index comes first, and NaN comes last."""
+    if tensor.datatype in ("BOOL", "BYTES"):
+        raise InferenceError(
+            f"class result not available for output due to unsupported type '{tensor.datatype}'"
+        )
+    scores = np.frombuffer(tensor.data, dtype_of(tensor.datatype))
+    batch = tensor.shape[:1] if batched else ()
+    rows = max(batch, default=1)
+    width = scores.size // max(rows, 1)
+    count = min(count, width)
+    if max(width, rows * count) > _MAX_ELEMENTS:
+        raise InferenceError(f"classification output tensor too large: over {_MAX_ELEMENTS}")
+    whole = "INT" in tensor.datatype
+    scores = (scores if whole else scores.astype(float)).reshape(rows, width)
+    best = np.argsort(~scores if whole else -scores, kind="stable")[:, :count]
+    classes = []
+    for row, indices in zip(scores, best.tolist(), strict=True):
+        for index in indices:
+            label = f":{labels[index]}" if index < len(labels) and labels[index] else ""
+            classes.append(f"{row[index]:{'d' if whole else 'f'}}:{index}{label}".encode())
+    return Tensor(tensor.name, "BYTES", (*batch, count), pack_strings(classes))

@@ -1,0 +1,89 @@
+"""The parameters of a request's tensors: shared memory in and out, and classification."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.messages import Request, Response
+from tercet.scheduler.model import Model
+from tercet.scheduler.tensors import Tensor
+from tercet.server.extensions.classification import classify, labels_of
+from tercet.server.extensions.shared_memory import Regions, Span
+from tercet.server.offload import offload
+
+REGION = "shared_memory_region"
+_LONG_COPY = 1 << 20
+_LONG_SORT = 64 << 10
+
+_Place = tuple[str, int, int]  # A region's name, an offset and a size.
+
+
+class TensorOptions:
+    """Few requests have any. Each method raises `InferenceError`."""
+
+    def __init__(self) -> None:
+        self.sources: dict[str, _Place] = {}
+        self.targets: dict[str, _Place] = {}
+        self.classes: dict[str, int] = {}
+        self._spans: dict[str, Span] = {}
+
+    def note_input(self, name: str, parameters: Mapping[str, object]) -> None:
+        self.sources[name] = _place(name, parameters)
+
+    def note_output(self, name: str, parameters: Mapping[str, object]) -> None:
+        if count := _whole(name, parameters, "classification", 0):
+            self.classes[name] = count
+        if parameters.get(REGION) is not None:
+            for other in ("classification", "binary_data"):
+                if parameters.get(other):
+                    raise InferenceError(f"Output can't set both '{REGION}' and '{other}'")
+            self.targets[name] = _place(name, parameters)
+
+    async def fetch(self, request: Request, regions: Regions) -> None:
+        """Read the inputs that are in shared memory, and find where outputs go."""
+        self._spans = {name: regions.span(*place) for name, place in self.targets.items()}
+        spans = {name: regions.span(*place) for name, place in self.sources.items()}
+        size = sum(spans[tensor.name].size for tensor in request.inputs if tensor.name in spans)
+        if size > regions.max_input:
+            limit = f"{regions.max_input} bytes (--max-request-bytes)"
+            raise InferenceError(f"the inputs in shared memory are over the limit of {limit}")
+
+        def read(tensor: Tensor) -> Tensor:
+            span = spans.get(tensor.name)
+            return tensor if span is None else msgspec.structs.replace(tensor, data=span.read())
+
+        request.inputs = await offload(size > _LONG_COPY, list, map(read, request.inputs))
+
+    async def deliver(self, model: Model, response: Response) -> Response:
+        """An output that goes to shared memory is left with no data."""
+        if response.error is not None or not response.outputs:
+            return response
+
+        def convert(tensor: Tensor) -> Tensor:
+            if count := self.classes.get(tensor.name):
+                labels = labels_of(model, tensor.name)
+                return classify(tensor, count, labels, batched=model.spec.max_batch_size > 0)
+            if (span := self._spans.get(tensor.name)) is not None:
+                span.write(tensor.name, tensor.data)
+                return msgspec.structs.replace(tensor, data=b"")
+            return tensor
+
+        is_long = response.size > (_LONG_SORT if self.classes else _LONG_COPY)
+        outputs: list[Tensor] = await offload(is_long, list, map(convert, response.outputs))
+        return msgspec.structs.replace(response, outputs=outputs)
+
+
+def _place(tensor: str, parameters: Mapping[str, object]) -> _Place:
+    if not isinstance(region := parameters[REGION], str):
+        raise InferenceError(f"'{REGION}' of tensor '{tensor}' must be a string")
+    offset = _whole(tensor, parameters, "shared_memory_offset", 0)
+    return region, offset, _whole(tensor, parameters, "shared_memory_byte_size", None)
+
+
+def _whole(tensor: str, parameters: Mapping[str, object], key: str, default: int | None) -> int:
+    value = parameters.get(key)
+    value = default if value is None else value
+    if type(value) is not int or value < 0:
+        raise InferenceError(f"'{key}' of tensor '{tensor}' must be an integer, zero or more")
+    return value

@@ -1,0 +1,73 @@
+"""The methods that manage the server: its repository, logs, traces and shared memory."""
+
+from typing import Any
+
+from tritonclient.grpc import service_pb2 as messages
+
+from tercet.scheduler.errors import Code, InferenceError
+from tercet.server.extensions.log_settings import update_logging
+from tercet.server.extensions.shared_memory import Regions
+from tercet.server.grpc.rpc import Rpc
+from tercet.server.metadata import Metadata
+
+
+async def index(metadata: Metadata, rpc: Rpc) -> None:
+    request = await _receive(rpc, messages.RepositoryIndexRequest)
+    rows = await metadata.control.index(ready=request.ready)
+    await rpc.send(messages.RepositoryIndexResponse(models=rows).SerializeToString())
+
+
+async def load(metadata: Metadata, rpc: Rpc) -> None:
+    request = await _receive(rpc, messages.RepositoryModelLoadRequest)
+    await metadata.control.load(request.model_name, _values(request.parameters))
+    await rpc.send(b"")
+
+
+async def unload(metadata: Metadata, rpc: Rpc) -> None:
+    request = await _receive(rpc, messages.RepositoryModelUnloadRequest)
+    metadata.control.unload(request.model_name, _values(request.parameters))
+    await rpc.send(b"")
+
+
+def log_settings(request: Any) -> dict[str, Any]:
+    kinds = {bool: "bool_param", int: "uint32_param", str: "string_param"}
+    settings = update_logging(_values(request.settings))
+    return {"settings": {name: {kinds[type(value)]: value} for name, value in settings.items()}}
+
+
+def trace_settings(metadata: Metadata, request: Any) -> dict[str, Any]:
+    changes: dict[str, object] = {}
+    for name, setting in request.settings.items():
+        values = list(setting.value)
+        changes[name] = values[0] if len(values) == 1 and name != "trace_level" else values or None
+    settings = metadata.update_tracing(request.model_name, changes)
+    lists = {name: [v] if isinstance(v, str) else v for name, v in settings.items()}
+    return {"settings": {name: {"value": values} for name, values in lists.items()}}
+
+
+def region_status(regions: Regions, request: Any) -> dict[str, Any]:
+    return {"regions": {region["name"]: region for region in regions.status(request.name)}}
+
+
+def register_region(regions: Regions, request: Any) -> dict[str, Any]:
+    regions.register(request.name, request.key, request.offset, request.byte_size)
+    return {}
+
+
+def unregister_region(regions: Regions, request: Any) -> dict[str, Any]:
+    regions.unregister(request.name)
+    return {}
+
+
+async def _receive(rpc: Rpc, kind: Any) -> Any:
+    request = await rpc.receive_one(kind.FromString)
+    if request.repository_name:
+        raise InferenceError("'repository_name' specification is not supported", Code.UNSUPPORTED)
+    return request
+
+
+def _values(parameters: Any) -> dict[str, object]:
+    return {
+        name: getattr(parameter, parameter.WhichOneof("parameter_choice") or "string_param")
+        for name, parameter in parameters.items()
+    }

@@ -1,0 +1,72 @@
+"""What every Quart view needs: its app, its request, its access rule, and kinds of response."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import msgspec
+from quart import Response, current_app, request
+from quart_trio import QuartTrio
+from werkzeug.exceptions import HTTPException
+
+from tercet.scheduler.errors import InferenceError
+from tercet.server.extensions.access import Access, Api
+from tercet.server.http.guard import SCOPE_KEY, Exchange
+from tercet.server.http.replies import EventStream, HttpError, Reply, error_body, error_reply
+
+View = TypeVar("View", bound=Callable[..., Any])
+
+
+def new_app(access: Access | None = None) -> QuartTrio:
+    app = QuartTrio("tercet.server.http", static_folder=None)
+    app.config.update(MAX_CONTENT_LENGTH=None, BODY_TIMEOUT=None, RESPONSE_TIMEOUT=None)
+    app.url_map.merge_slashes = False
+    app.url_map.redirect_defaults = False
+
+    async def check_access() -> None:
+        if access is None or request.endpoint is None:
+            return
+        for api in getattr(app.view_functions[request.endpoint], "apis", [Api.INFERENCE]):
+            if key := access.missing(api, current_exchange().headers):
+                raise HttpError(f"This API is restricted, expecting header '{key}'", 403)
+
+    if access is not None and access.secrets:
+        app.before_request(check_access)
+
+    @app.errorhandler(InferenceError)
+    async def refused(error: InferenceError) -> Response:
+        return plain_response(error_reply(error))
+
+    @app.errorhandler(HTTPException)
+    async def no_route(error: HTTPException) -> Response:
+        response = plain_response(Reply(error.code or 500, error_body(error.name)))
+        response.headers.extend(field for field in error.get_headers() if field[0] == "Allow")
+        return response
+
+    return app
+
+
+def part_of(*apis: Api) -> Callable[[View], View]:
+    """A caller needs access to each of them. A view that says nothing is part of inference."""
+
+    def mark(view: View) -> View:
+        vars(view)["apis"] = apis
+        return view
+
+    return mark
+
+
+def current_exchange() -> Exchange:
+    return cast(dict[str, Exchange], request.scope)[SCOPE_KEY]
+
+
+def plain_response(reply: Reply) -> Response:
+    return current_app.response_class(reply.body, reply.status, dict(reply.headers))
+
+
+def json_response(value: object) -> Response:
+    return plain_response(Reply(200, msgspec.json.encode(value)))
+
+
+def events_response(stream: EventStream) -> Response:
+    headers = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
+    return current_app.response_class(stream.events, stream.status, headers)

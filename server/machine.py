@@ -1,0 +1,30 @@
+"""The machine's CPU and memory, under the names of Triton's metrics."""
+
+from pathlib import Path
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._busy = self._total = 0
+        self._utilization = 0.0
+
+    def render(self) -> str:
+        ticks = [int(word) for word in Path("/proc/stat").read_text().split(maxsplit=9)[1:9]]
+        total, busy = sum(ticks), sum(ticks) - ticks[3] - ticks[4]  # Less idle and iowait.
+        if total > self._total:
+            self._utilization = max(0, busy - self._busy) / (total - self._total)
+            self._busy, self._total = busy, total
+        lines = map(str.split, Path("/proc/meminfo").read_text().splitlines())
+        memory = {words[0]: int(words[1]) << 10 for words in lines}
+        gauges = {
+            "nv_cpu_utilization": ("Share of CPU time since the last scrape", self._utilization),
+            "nv_cpu_memory_total_bytes": ("The machine's memory", memory["MemTotal:"]),
+            "nv_cpu_memory_used_bytes": (
+                "The machine's memory in use",
+                memory["MemTotal:"] - memory["MemAvailable:"],
+            ),
+        }
+        return "".join(
+            f"# HELP {name} {description}\n# TYPE {name} gauge\n{name} {value}\n"
+            for name, (description, value) in gauges.items()
+        )

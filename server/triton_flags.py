@@ -1,0 +1,59 @@
+"""The rest of `tritonserver`'s flags: older spellings, those without effect, and those refused.
+
+A flag is refused if to ignore it would change results, close a port, or weaken access.
+"""
+
+import argparse
+import re
+from typing import Any
+
+_WITHOUT_EFFECT = """
+    model-load-thread-count model-load-retry-count model-load-gpu-limit enable-peer-access
+    http-thread-count grpc-infer-thread-count grpc-infer-allocation-pool-size
+    grpc-max-response-pool-size grpc-infer-response-compression-level grpc-keepalive-time
+    grpc-keepalive-timeout grpc-keepalive-permit-without-calls grpc-http2-max-pings-without-data
+    grpc-http2-min-recv-ping-interval-without-data grpc-http2-max-ping-strikes
+    grpc-max-connection-age grpc-max-connection-age-grace
+    sagemaker-port sagemaker-safe-port-range sagemaker-thread-count
+    vertex-ai-port vertex-ai-thread-count vertex-ai-default-model
+    allow-gpu-metrics metrics-interval-ms metrics-config trace-file trace-log-frequency
+    cache-directory repoagent-directory rate-limit rate-limit-resource host-policy
+    pinned-memory-pool-byte-size cuda-memory-pool-byte-size cuda-virtual-address-size
+    min-supported-compute-capability buffer-manager-thread-count
+""".split()  # noqa: SIM905
+_REFUSED = {
+    "model-namespacing": "each model needs a name of its own, across repositories",
+    "allow-sagemaker": "SageMaker's routes are not served",
+    "allow-vertex-ai": "Vertex AI's routes are not served",
+}
+_OLD_TRACE = ("level", "rate", "count")
+_CACHE = re.compile(r"local,size=([0-9]{1,15})")
+
+
+def add_triton_flags(parser: argparse.ArgumentParser) -> None:
+    for name in (*_WITHOUT_EFFECT, *_REFUSED, *(f"trace-{name}" for name in _OLD_TRACE)):
+        parser.add_argument(f"--{name}", nargs="?", const="true", help=argparse.SUPPRESS)
+
+
+def translate(parser: argparse.ArgumentParser, options: dict[str, Any]) -> None:
+    """Take those flags out of `options`, and leave `notes` for the log."""
+    notes = [
+        f"--{name} has no effect here"
+        for name in _WITHOUT_EFFECT
+        if options.pop(name.replace("-", "_"), None) is not None
+    ]
+    for name, why in _REFUSED.items():
+        if options.pop(name.replace("-", "_"), "0").lower() not in ("0", "false", "off"):
+            parser.error(f"--{name} is not supported: {why}")
+    for name in _OLD_TRACE:
+        if (value := options.pop(f"trace_{name}", None)) is not None:
+            options["trace_config"] = [f"{name}={value}", *options.get("trace_config", ())]
+    if (traces := options.get("trace_config")) and "mode=opentelemetry" not in traces:
+        notes.append("--trace-config has no effect without mode=opentelemetry; see --event-log")
+    for entry in options.pop("cache_config", ()):
+        if not (found := _CACHE.fullmatch(entry)):
+            name = entry.partition("=")[0]  # The value may be a password.
+            parser.error(f"--cache-config takes only local,size=BYTES; got {name!r}")
+        options["response_cache_byte_size"] = int(found[1])
+    if notes:
+        options["notes"] = [*options.get("notes", ()), *notes]
