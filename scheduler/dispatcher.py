@@ -15,7 +15,7 @@ from tercet.scheduler.batching import WaitUntil, plan
 from tercet.scheduler.call import Call
 from tercet.scheduler.errors import Code
 from tercet.scheduler.events import Kind
-from tercet.scheduler.family import Brood
+from tercet.scheduler.family import Brood, refuse_cycle
 from tercet.scheduler.instance import Instance
 from tercet.scheduler.line import Line
 from tercet.scheduler.messages import Response
@@ -83,6 +83,14 @@ class Dispatcher(Model):
             self._seats.remove(seat)
             self._vacate(seat)
             self.dispatch()
+            self.refuse_cycles()
+
+    def refuse_cycles(self) -> None:
+        """An instance has left, and may have been the last that a waiting call could hope for."""
+        if self._calls_models:
+            for call in [call for call in self._stopped if call.depth]:
+                if call.cause is None:
+                    refuse_cycle(call)
 
     def close_door(self, reason: str) -> None:
         """Refuse new requests until an instance is attached. Earlier ones may still call it."""
@@ -94,7 +102,7 @@ class Dispatcher(Model):
         """An instance could not come back. With none left, refuse work instead of holding it."""
         if not self._seats:
             self.close_door(reason)
-            for call in [call for call in self._stopped if call not in self._turns]:
+            for call in [call for call in self._stopped if self._turns.get(call) is None]:
                 call.fail(str(self._outage), Code.UNAVAILABLE)
 
     async def keep_time(self) -> None:
@@ -180,7 +188,9 @@ class Dispatcher(Model):
                 message = f"an instance of model '{self.spec.name}' died while running the request"
                 call.fail(message, Code.UNAVAILABLE, Reason.BACKEND)
         if call.children:  # As in any nursery, only a failure cancels them.
-            call.leave_children(None if call.cause is Cause.DONE else Cause.CLIENT_LEFT)
+            held = self._turns.get(call)
+            is_done = call.cause is Cause.DONE or (held is not None and held.error is None)
+            call.leave_children(None if is_done else Cause.CLIENT_LEFT)
 
     def withdraw(self, call: Call) -> None:
         if call in self._turns:
@@ -202,10 +212,11 @@ class Dispatcher(Model):
 
     def obstacles(self, call: Call) -> list[Call] | None:
         if call.started_at is not None:
-            if call.full or any(child.awaited for child in call.children):
+            if call.full:
                 return []
-            seat = self._seat_of.get(call)
-            return seat.frozen_by() if seat else None
+            if (seat := self._seat_of.get(call)) is None:
+                return [] if call.brood is not None or call.children else None
+            return seat.frozen_by() or seat.awaited_beside(call) or None
         blocked = [seat.blocked_by() for seat in self._seats]
         if not blocked or not all(blocked):
             return None
@@ -279,7 +290,7 @@ class Dispatcher(Model):
         policy = self.spec.batching.policy(level)
         with trio.move_on_at(call.admitted_at + call.queue_timeout(policy)):
             await stopped.wait()
-        if call not in self._line:
+        if stopped.is_set() or call not in self._line:
             return
         if policy.delay_late:
             self._line.remove(call)

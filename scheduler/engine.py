@@ -168,7 +168,7 @@ class Engine:
         that can do nothing until the first response. Raises `InferenceError`.
         """
         parent = max(sponsors, key=lambda sponsor: sponsor.deadline, default=None)
-        model = self._callee(name, version, parent)
+        model = self._callee(name, version, sponsors)
         if model.spec.decoupled and not stream:
             raise InferenceError(
                 f"Model {name} is using the decoupled transaction policy, so its responses must be "
@@ -303,6 +303,8 @@ class Engine:
             while callers := self._callers_of(model):
                 for call in callers:
                     await call.wait_until_released()
+            for ensemble in [other for other in self._runtime.retired if other.holds(model)]:
+                await ensemble.closed.wait()  # Until then a parent may call it by name.
             if isinstance(model, Sequencer) and model.spec.name not in self._models:
                 model.end_all()
             await model.wait_until_idle()
@@ -325,17 +327,15 @@ class Engine:
             or (call.root.number < model.retired_at and call not in model.spared)
         ]
 
-    def _callee(self, name: str, version: int | None, parent: Call | None) -> Model:
+    def _callee(self, name: str, version: int | None, sponsors: Sequence[Call]) -> Model:
         """A request may still call what was served when it came."""
         try:
             return self.model(name, version)
         except InferenceError:
             for old in reversed(self._runtime.retired):
-                if (
-                    parent is not None
-                    and (old.spec.name, version or old.spec.version) == (name, old.spec.version)
-                    and parent.root.number < (old.retired_at or 0)
-                    and parent not in old.spared
+                if (old.spec.name, version or old.spec.version) == (name, old.spec.version) and any(
+                    call.root.number < (old.retired_at or 0) and call not in old.spared
+                    for call in sponsors
                 ):
                     return old
             raise

@@ -60,6 +60,7 @@ class Seat:
     def drain(self) -> trio.Event:
         """Give it nothing more, but for its sequences' requests. The event says when it is idle."""
         self.draining = True
+        self._dispatcher.refuse_cycles()
         self.check_drained()
         return self._drained
 
@@ -112,18 +113,25 @@ class Seat:
             self.instance.terminate()
 
     def frozen_by(self) -> list[Call] | None:
-        """The stream that the instance's only thread is waiting to send on, if there is one."""
+        """The stream or the call that the instance's only thread waits for, if there is one."""
+        if self._blocking_call is not None:
+            return [self._blocking_call]
         jam = self._jammed_by
         return [jam] if jam is not None and jam.full else None
 
     def blocked_by(self) -> list[Call] | None:
-        """The streams that keep it from starting anything, or None if a slot will come free."""
+        """The calls that keep it from starting anything, or None if a slot will come free."""
         if frozen := self.frozen_by():
             return frozen
-        full = [[call for call in batch if call.full] for batch in self.batches.values()]
-        if len(full) < self.instance.concurrency or not all(full):
+        running = islice(self.batches.values(), self.instance.concurrency)
+        waits = [[call for call in batch if call.full] + _awaited(batch) for batch in running]
+        if len(waits) < self.instance.concurrency or not all(waits):
             return None
-        return [call for calls in full for call in calls]
+        return [call for calls in waits for call in calls]
+
+    def awaited_beside(self, call: Call) -> list[Call]:
+        """The calls that the model is waiting for, in this request's batch."""
+        return _awaited(next((batch for batch in self.batches.values() if call in batch), [call]))
 
     def slot_holders(self) -> list[list[Call]]:
         """For each slot, the calls that its model has made there. Empty if a slot is free."""
@@ -202,3 +210,7 @@ class Seat:
         self._dispatcher.finish(batch)
         if self.draining:
             self.check_drained()
+
+
+def _awaited(batch: list[Call]) -> list[Call]:
+    return [child for call in batch for child in call.children if child.awaited]
