@@ -12,32 +12,45 @@ if TYPE_CHECKING:
     from tercet.model_repo.host.context import Context
     from tercet.scheduler.errors import Code, InferenceError
     from tercet.scheduler.policies import CancelPolicy, Moment, QueueOrder, RequestView
+    from tercet.server.api.client import Client
+    from tercet.server.api.embedded import Server, open_engine, open_server
+    from tercet.server.api.remote import connect
     from tercet.server.workers.program import Worker
     from tercet.server.workers.settings import WorkerError
 
 __version__ = "0.1.0"
 __all__ = [
     "CancelPolicy",
+    "Client",
     "Code",
     "Context",
     "InferenceError",
     "Moment",
     "QueueOrder",
     "RequestView",
+    "Server",
     "Worker",
     "WorkerError",
+    "connect",
+    "open_engine",
+    "open_server",
 ]
 
 _HOMES = {
     "CancelPolicy": "tercet.scheduler.policies",
+    "Client": "tercet.server.api.client",
     "Code": "tercet.scheduler.errors",
     "Context": "tercet.model_repo.host.context",
     "InferenceError": "tercet.scheduler.errors",
     "Moment": "tercet.scheduler.policies",
     "QueueOrder": "tercet.scheduler.policies",
     "RequestView": "tercet.scheduler.policies",
+    "Server": "tercet.server.api.embedded",
     "Worker": "tercet.server.workers.program",
     "WorkerError": "tercet.server.workers.settings",
+    "connect": "tercet.server.api.remote",
+    "open_engine": "tercet.server.api.embedded",
+    "open_server": "tercet.server.api.embedded",
 }
 
 if find_spec("tercet.scheduler") is None:
