@@ -136,7 +136,7 @@ class Dispatcher(Model):
             for call in batch:
                 line.remove(call)
                 self._seat_of[call] = seat
-                if self._ordered:
+                if self._ordered and not call.depth:  # Its caller's turn may be the earlier.
                     self._turns[call] = None
             seat.turn = next(self._turn_numbers)
             seat.submit(batch, now)
@@ -214,6 +214,8 @@ class Dispatcher(Model):
         if call.started_at is not None:
             if call.full:
                 return []
+            if self._turns.get(call) is not None:
+                return [next(iter(self._turns))]
             if (seat := self._seat_of.get(call)) is None:
                 return [] if call.brood is not None or call.children else None
             return seat.frozen_by() or seat.awaited_beside(call) or None
