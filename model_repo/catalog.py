@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tercet.model_repo.config.folder import ModelFolder, looks_like_model, read_folder
+from tercet.model_repo.options import DEFAULT_OPTIONS, LoadOptions
 from tercet.model_repo.problems import LoadError, Problem
 
 Stamp = dict[Path, tuple[int, ...]]  # For each file, relative to the model's folder.
@@ -23,14 +24,16 @@ class Catalog:
     paths: dict[str, list[Path]]
     notes: list[Problem]
 
-    def read(self, name: str, config: str | None = None) -> ModelFolder:
+    def read(
+        self, name: str, config: str | None = None, options: LoadOptions = DEFAULT_OPTIONS
+    ) -> ModelFolder:
         """`config` is JSON that stands in for the folder's own. Raises `LoadError`."""
         path, *others = self.paths[name]
         if others:
             message = f"model '{name}' is also in {others[0].parent}"
             raise LoadError(Problem(message, "rename one of them", str(path)))
         try:
-            return read_folder(path, config)
+            return read_folder(path, config, options)
         except OSError as error:
             raise LoadError(Problem(str(error.strerror), file=str(error.filename))) from None
 

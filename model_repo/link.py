@@ -14,8 +14,10 @@ from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
+from tercet.model_repo.logs import LogSettings
 from tercet.model_repo.problems import Problem
 from tercet.scheduler.messages import Job, Request, Response, SequenceId
+from tercet.scheduler.series import Series
 
 Config = dict[str, Any]  # A model's config, as Triton writes it in JSON.
 
@@ -31,8 +33,12 @@ class Load(Message):
     instance_name: str
     instance_kind: str
     instance_index: int
-    verbose: bool
+    verbose: bool = False
     device: int = 0
+    backend_file: str = ""  # The `model.py` of a Python-based backend.
+    auto_complete: bool = True
+    default_batch_size: int | None = None
+    onnx_threads: dict[str, int] = {}
 
 
 class Initialize(Message):
@@ -64,6 +70,12 @@ class Credit(Message):
 
 class Interrupt(Message):
     pass
+
+
+class Logging(Message):
+    """One comes before `Load`, and one with each change."""
+
+    settings: LogSettings
 
 
 class Described(Message):
@@ -114,6 +126,10 @@ class Measured(Message):
     value: int | float
 
 
+class Recorded(Message):
+    series: Series
+
+
 class Invoke(Message):
     """Call a model, and read its first response. The host numbers its errands."""
 
@@ -154,9 +170,9 @@ class Reply(Message):
 
 
 Order = Load | Initialize | Submit | EndSequence | Stop
-Signal = Cancel | Credit | Interrupt
+Signal = Cancel | Credit | Interrupt | Logging
 Errand = Invoke | Read | Abandon | Manage
-Progress = Started | Responded | Jammed | Released | Finished | Measured
+Progress = Started | Responded | Jammed | Released | Finished | Measured | Recorded
 Report = Described | Ready | LoadFailed | Progress | Errand
 
 _LENGTH = struct.Struct("<Q")

@@ -28,7 +28,7 @@ class Loaded:
     remark: str
 
 
-def plan_instances(folder: ModelFolder, version: int, *, verbose: bool) -> list[link.Load]:
+def plan_instances(folder: ModelFolder, version: int, *, verbose: bool = False) -> list[link.Load]:
     config, path = to_json(folder.config), str(folder.path)
     places = [
         (group, number, device)
@@ -43,8 +43,11 @@ def plan_instances(folder: ModelFolder, version: int, *, verbose: bool) -> list[
             instance_name=f"{group['name']}_{number}",
             instance_kind=group["kind"].removeprefix("KIND_"),
             instance_index=index,
-            verbose=verbose,
             device=device,
+            backend_file=str(folder.backend_file or ""),
+            auto_complete=folder.options.auto_complete,
+            default_batch_size=folder.options.default_batch_size,
+            onnx_threads=folder.options.onnx_threads,
         )
         for index, (group, number, device) in enumerate(places)
     ]

@@ -13,7 +13,7 @@ from contextlib import ExitStack, asynccontextmanager
 import msgspec
 import trio
 
-from tercet.model_repo import link
+from tercet.model_repo import link, logs
 from tercet.scheduler.errors import Code
 from tercet.scheduler.instance import Reports
 from tercet.scheduler.messages import Job, Response, SequenceId
@@ -100,6 +100,9 @@ class HostProcess:
 
     def interrupt(self) -> None:
         self.signals.post(link.Interrupt())
+
+    def follow(self, settings: logs.LogSettings) -> None:
+        self.signals.post(link.Logging(settings), now=True)
 
     def terminate(self) -> None:
         self.terminated = True
@@ -200,6 +203,9 @@ async def open_host(title: str) -> AsyncIterator[HostProcess]:
             for lane in (far_work, far_signals, far_replies):
                 lane.close()
             host = HostProcess(process, work, signals, replies)
+            host.follow(logs.current)
+            logs.followers.add(host.follow)
+            resources.callback(logs.followers.remove, host.follow)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(host.orders.write)
                 nursery.start_soon(host.signals.write)

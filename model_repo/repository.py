@@ -19,6 +19,7 @@ from tercet.model_repo.config.spec import build_spec
 from tercet.model_repo.control import Control, Mode
 from tercet.model_repo.ensembles import Draft, Ensembles
 from tercet.model_repo.loading import Loaded, plan_instances
+from tercet.model_repo.options import DEFAULT_OPTIONS, LoadOptions
 from tercet.model_repo.overrides import Override
 from tercet.model_repo.problems import LoadError, Problem
 from tercet.model_repo.supervisor import Supervisor
@@ -73,7 +74,7 @@ class Repository:
         engine: Engine,
         nursery: trio.Nursery,
         *,
-        verbose: bool,
+        options: LoadOptions,
         remote: bool,
         mode: Mode,
         allow_upload: bool,
@@ -84,7 +85,7 @@ class Repository:
         self.ensembles = Ensembles(engine)
         self.control = Control(self, mode, allow_upload=allow_upload)
         self._nursery = nursery
-        self._verbose = verbose
+        self._options = options
         self._remote = remote
         self._notes: list[Problem] = []
         self._supervisors: set[Supervisor] = set()
@@ -121,7 +122,7 @@ class Repository:
         """Load these, or all. A failure is recorded in `states`. A bad root raises `LoadError`."""
         self.roots = roots
         catalog = find_models(roots)
-        self._notes = catalog.notes
+        self._notes = [*self._options.notes, *catalog.notes]
         async with trio.open_nursery() as loads:
             for name in dict.fromkeys(catalog.paths if names is None else names):
                 self.entries[name] = entry = Entry(by_name=True, required=True)
@@ -246,7 +247,9 @@ class Repository:
             return
         try:
             config = override.config if override else None
-            folder = await trio.to_thread.run_sync(catalog_of_model.read, name, config)
+            folder = await trio.to_thread.run_sync(
+                catalog_of_model.read, name, config, self._options
+            )
             if folder.is_ensemble:
                 await self._load_ensemble(name, entry, folder, catalog, retry)
             else:
@@ -345,7 +348,7 @@ class Repository:
             made.append(self.engine.create_model(spec))
             return made[0]
 
-        loads = plan_instances(folder, version, verbose=self._verbose)
+        loads = plan_instances(folder, version)
         supervisor = Supervisor(folder, loads, self._load_limiter, publish, self.control)
         problem = None
         entry.processes += 1
@@ -373,6 +376,7 @@ class Repository:
 async def open_repository(
     engine: Engine,
     *,
+    options: LoadOptions = DEFAULT_OPTIONS,
     verbose: bool = False,
     remote: bool = False,
     mode: Mode = Mode.NONE,
@@ -384,7 +388,7 @@ async def open_repository(
     """
     async with trio.open_nursery() as nursery:
         repository = Repository(
-            engine, nursery, verbose=verbose, remote=remote, mode=mode, allow_upload=allow_upload
+            engine, nursery, options=options, remote=remote, mode=mode, allow_upload=allow_upload
         )
         yield repository
         engine.shut_down()

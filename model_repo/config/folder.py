@@ -10,6 +10,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tercet.model_repo.config.source import ConfigSource
 from tercet.model_repo.config.support import check_support
+from tercet.model_repo.options import DEFAULT_OPTIONS, LoadOptions
 from tercet.model_repo.problems import LoadError, Problem, config_error
 
 _MODEL_FILES = {"python": "model.py", "onnxruntime": "model.onnx", "cuda": "model.cu"}
@@ -17,6 +18,9 @@ _BACKENDS = (*_MODEL_FILES, "identity", "llm")
 _PLATFORMS = {"onnxruntime_onnx": "onnxruntime"}
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 _MAX_INSTANCES = 1024
+_RUNTIME = "model.py"
+_OWN_FOLDER = "$$TRITON_MODEL_DIRECTORY"
+ENVIRONMENT = "EXECUTION_ENV_PATH"
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,38 +30,58 @@ class ModelFolder:
     config: Any  # A `ModelConfig`, which the model's own files may yet add to.
     versions: list[int]
     notes: list[Problem]
+    options: LoadOptions
 
     @property
     def is_ensemble(self) -> bool:
         return bool(self.config.platform == "ensemble")
 
+    @property
+    def environment(self) -> Path | None:
+        """The folder or archive of the Python environment that it runs in, if it has its own."""
+        if ENVIRONMENT not in self.config.parameters or not _is_python(self.config):
+            return None
+        text = self.config.parameters[ENVIRONMENT].string_value.strip()
+        return Path(text.replace(_OWN_FOLDER, str(self.path))).absolute() if text else None
+
     def check_files(self, version: int) -> None:
         folder = self.path / str(version)
-        if self.config.backend in _MODEL_FILES:
+        if self.backend_file is None and self.config.backend in _MODEL_FILES:
             file = folder / self.config.default_model_filename
             if not file.exists():
                 hint = "name the model's file so, or set default_model_filename in config.pbtxt"
                 raise LoadError(Problem("the file does not exist", hint, str(file)))
 
+    @property
+    def backend_file(self) -> Path | None:
+        """The code of its Python-based backend, if it has one."""
+        if self.config.runtime != _RUNTIME or self.options.backend_directory is None:
+            return None
+        return Path(self.options.backend_directory, self.config.backend, _RUNTIME)
+
 
 def looks_like_model(path: Path) -> bool:
     return any(
         entry.name == "config.pbtxt"
+        or (entry.name == "configs" and any(entry.glob("*.pbtxt")))
         or entry.name in _MODEL_FILES.values()
         or (_VERSION.fullmatch(entry.name) and entry.is_dir())
         for entry in path.iterdir()
     )
 
 
-def read_folder(path: Path, override: str | None = None) -> ModelFolder:
+def read_folder(
+    path: Path, override: str | None = None, options: LoadOptions = DEFAULT_OPTIONS
+) -> ModelFolder:
     """`override` is JSON that stands in for the folder's config. Raises `LoadError`."""
     if override is None:
-        source = ConfigSource.read(path)
+        source = ConfigSource.read(path, options.config_name)
         config = source.parse()
     else:
         source, config = ConfigSource(path / "config.pbtxt", None), _parse_override(override)
+        if paths := _outside_paths(config):
+            _check_known(paths, ConfigSource.read(path, options.config_name))
     try:
-        notes = check_support(config)
         present = [
             int(entry.name)
             for entry in path.iterdir()
@@ -67,12 +91,13 @@ def read_folder(path: Path, override: str | None = None) -> ModelFolder:
         if config.platform == "ensemble" or config.HasField("ensemble_scheduling"):
             _check_ensemble(config)
         else:
-            _fill_backend(config, path, present)
+            _fill_backend(config, path, present, options.backend_directory)
             _fill_instances(config)
+        notes = check_support(config)
         versions = _choose_versions(config, sorted(present))
     except LoadError as error:
         raise LoadError(source.locate(error.problem)) from None
-    return ModelFolder(path, source, config, versions, [source.locate(note) for note in notes])
+    return ModelFolder(path, source, config, versions, [*map(source.locate, notes)], options)
 
 
 def is_inside(relative: str) -> bool:
@@ -94,6 +119,34 @@ def _parse_override(text: str) -> Any:
         if not is_inside(file):
             raise config_error(f"the config in the request names {file!r}, outside its folder")
     return config
+
+
+def _outside_paths(config: Any) -> set[str]:
+    """Where it says to find code or to write files, apart from its own folder."""
+    paths = {
+        value
+        for accelerator in config.optimization.execution_accelerators.gpu_execution_accelerator
+        for key, value in accelerator.parameters.items()
+        if "path" in key
+    }
+    if ENVIRONMENT in config.parameters:
+        text = config.parameters[ENVIRONMENT].string_value.strip()
+        first, _, rest = text.partition("/")
+        if not (first == _OWN_FOLDER and is_inside(rest)):
+            paths.add(text)
+    return paths - {""}
+
+
+def _check_known(paths: set[str], own: ConfigSource) -> None:
+    if unknown := paths - _outside_paths(own.parse()):
+        raise config_error(
+            f"the config in the request names {min(unknown)!r}, outside its folder",
+            hint="it may name such a path only if the model's own config does",
+        )
+
+
+def _is_python(config: Any) -> bool:
+    return bool(config.backend == "python" or config.runtime == _RUNTIME)
 
 
 def _fill_name(config: Any, name: str) -> None:
@@ -122,7 +175,7 @@ def _check_ensemble(config: Any) -> None:
             raise config_error(message, field, hint="set it on the models of its steps")
 
 
-def _fill_backend(config: Any, path: Path, versions: list[int]) -> None:
+def _fill_backend(config: Any, path: Path, versions: list[int], backends: Path | None) -> None:
     supported = f"the backends are {', '.join(_BACKENDS)}"
     if not config.backend and config.platform:
         if config.platform not in _PLATFORMS:
@@ -137,12 +190,23 @@ def _fill_backend(config: Any, path: Path, versions: list[int]) -> None:
                 config.backend = backend
                 break
         else:
-            hint = "put a model.py or model.onnx in a folder named 1, or set `backend`"
-            raise config_error("could not determine the model's backend", hint=hint)
-    if config.backend not in _BACKENDS:
-        raise config_error(
-            f"backend '{config.backend}' is not supported", "backend", hint=supported
-        )
+            if "." not in config.name:
+                hint = "put a model.py or model.onnx in a folder named 1, or set `backend`"
+                raise config_error("could not determine the model's backend", hint=hint)
+            config.backend = config.name.partition(".")[2]  # Triton's MODEL.BACKEND.
+    if config.runtime not in ("", _RUNTIME, f"libtriton_{config.backend}.so"):
+        hint = f'a Python-based backend has `runtime: "{_RUNTIME}"`'
+        raise config_error(f"runtime '{config.runtime}' is not supported", "runtime", hint=hint)
+    if config.backend not in _BACKENDS or config.runtime == _RUNTIME:
+        # It is sought in a listing, so no name can lead outside the folder.
+        found = [file.parent.name for file in backends.glob(f"*/{_RUNTIME}")] if backends else []
+        if config.backend not in found:
+            message = f"backend '{config.backend}' is not supported"
+            hint = f"one in Python is DIR/{config.backend}/model.py, with --backend-directory=DIR"
+            if not config.runtime:
+                hint = f"{supported}; {hint}"
+            raise config_error(message, "runtime" if config.runtime else "backend", hint=hint)
+        config.runtime = _RUNTIME
     if config.backend == "onnxruntime":
         config.platform = config.platform or "onnxruntime_onnx"
     if not config.default_model_filename:
@@ -161,13 +225,14 @@ def _fill_instances(config: Any) -> None:
         at = ("instance_group", index)
         if min(group.gpus, default=0) < 0 or (group.gpus and group.kind == group.KIND_CPU):
             raise config_error("gpus are numbered from 0, and KIND_CPU takes none", *at, "gpus")
-        if config.backend == "cuda":
-            continue
-        if group.kind == group.KIND_GPU or group.gpus:
-            hint = "use KIND_CPU, or KIND_MODEL for a model that places itself on a device"
-            message = f"KIND_GPU is not supported by the backend '{config.backend}'"
-            raise config_error(message, *at, "kind", hint=hint)
-        if group.kind != group.KIND_MODEL:
+        if group.kind == group.KIND_AUTO and group.gpus:
+            group.kind = group.KIND_GPU
+        if group.kind == group.KIND_GPU and config.backend == "llm":
+            message = "KIND_GPU is not supported by the backend 'llm'"
+            raise config_error(message, *at, "kind", hint="use KIND_CPU")
+        # The others look for a device in their hosts.
+        may_choose = config.backend in ("cuda", "onnxruntime") and not _is_python(config)
+        if group.kind == group.KIND_AUTO and not may_choose:
             group.kind = group.KIND_CPU
 
 

@@ -25,8 +25,11 @@ class ConfigSource:
     text: str | None  # None where there is no such file.
 
     @classmethod
-    def read(cls, folder: Path) -> "ConfigSource":
-        path = folder / "config.pbtxt"
+    def read(cls, folder: Path, name: str = "") -> "ConfigSource":
+        """`name` chooses a file in the folder's `configs`, if it has one by that name."""
+        path = folder / "configs" / f"{name}.pbtxt"
+        if not (name and path.is_file()):
+            path = folder / "config.pbtxt"
         try:
             return cls(path, path.read_text("utf-8-sig"))
         except FileNotFoundError:

@@ -9,7 +9,6 @@ _SEE = "docs/triton.md lists what is supported"
 
 # To go on without these would change results.
 _REFUSED = {
-    ("runtime",),
     ("model_operations",),
     ("model_repository_agents",),
     ("input", "is_shape_tensor"),
@@ -22,7 +21,6 @@ _REFUSED = {
 }
 # These only tune speed, or metrics.
 _WITHOUT_EFFECT = {
-    ("optimization",),
     ("cc_model_filenames",),
     ("metric_tags",),
     ("model_metrics",),
@@ -41,15 +39,17 @@ def check_support(config: Any) -> list[Problem]:
         names = tuple(part for part in path if isinstance(part, str))
         if names in _REFUSED:
             raise config_error(f"'{'.'.join(names)}' is not supported", *path, hint=_SEE)
-        if names in _WITHOUT_EFFECT:
+        if names in _WITHOUT_EFFECT or _is_idle_optimization(config, names):
             notes.append(Problem(f"'{'.'.join(names)}' has no effect", field=path))
-    if "EXECUTION_ENV_PATH" in config.parameters:
-        raise config_error(
-            "parameter 'EXECUTION_ENV_PATH' is not supported",
-            *("parameters", "EXECUTION_ENV_PATH"),
-            hint="install the model's packages beside Tercet",
-        )
+    if config.HasField("optimization") and config.backend != "onnxruntime":
+        notes.append(Problem("'optimization' has no effect", field=("optimization",)))
     return notes
+
+
+def _is_idle_optimization(config: Any, names: tuple[str, ...]) -> bool:
+    if config.backend != "onnxruntime" or len(names) != 2 or names[0] != "optimization":
+        return False
+    return names[1] not in ("graph", "execution_accelerators")
 
 
 def _set_fields(message: Any, path: FieldPath) -> Iterator[FieldPath]:

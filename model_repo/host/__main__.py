@@ -15,7 +15,6 @@ from tercet.model_repo.backends.base import Backend, describe_exception, log
 from tercet.model_repo.host.controls import Controls
 from tercet.model_repo.host.errands import Errands
 from tercet.model_repo.host.session import Session
-from tercet.model_repo.logs import configure_logging
 from tercet.model_repo.problems import LoadError, Problem
 
 _EXIT_PATIENCE = 2
@@ -35,7 +34,7 @@ def main() -> None:
 
     load = session.receive()
     assert isinstance(load, link.Load)
-    configure_logging(verbose=load.verbose)
+    session.catch_up()  # With the log settings.
     log.name = f"tercet.model.{load.instance_name}"
     try:
         backend = _open_backend(load)

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType
 
-from tercet.model_repo import link
+from tercet.model_repo import link, logs
 from tercet.model_repo.host.controls import Controls
 from tercet.model_repo.host.interrupts import Interrupted, in_model_code
 from tercet.scheduler.errors import Code
@@ -80,6 +80,7 @@ class Session:
         self._last_begun = 0
         self._withdrawn: set[int] = set()  # Cancelled before they began.
         self._interrupting = False
+        self._apply_logging: Callable[[logs.LogSettings], None] = logs.configure_logging
         signal.signal(_INTERRUPT, self._handle_interrupt)
         threading.Thread(target=self._watch_signals, name="tercet signals", daemon=True).start()
 
@@ -231,6 +232,9 @@ class Session:
                     self._interrupting = self._all_abandoned()
                     if self._interrupting and self.on_interrupt is not None:
                         self.on_interrupt()
+                elif isinstance(message, link.Logging):
+                    self._apply_logging(message.settings)
+                    self._apply_logging = logs.change_logging
                 elif (work := self._works.get(message.ticket)) is not None:
                     self._signal(work, message)
                 elif isinstance(message, link.Cancel) and message.ticket > self._last_begun:

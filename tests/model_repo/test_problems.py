@@ -28,7 +28,7 @@ CASES = {
         TRITON,
         r"pbtxt:3: 'x' is already an input",
     ),
-    "gpu": (X_TO_Y + "instance_group { kind: KIND_GPU }", TRITON, r"pbtxt:3: KIND_GPU"),
+    "gpu": (X_TO_Y + "instance_group { kind: KIND_CPU gpus: 0 }", TRITON, r"pbtxt:3: gpus"),
     "dims": (IO % "dims: [0]", TRITON, r"pbtxt:4: dimension must be"),
     "reshape": (IO % "dims: 4 reshape { shape: 5 }", TRITON, r"pbtxt:4: .* different size"),
     "preferred": (X_TO_Y + "dynamic_batching {\npreferred_batch_size: 2 }", TRITON, "pbtxt:4: dyn"),
