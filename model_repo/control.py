@@ -156,7 +156,7 @@ class Control:
                 rows = dict.fromkeys(rows or [None], ("LOADING", ""))
         for version in self.engine.versions(name):
             if not self.engine.model(name, version).ready:
-                rows[version] = ("UNAVAILABLE", "it has no running instance")
+                rows[version] = ("UNAVAILABLE", "it has no instance, or its is_ready says so")
             elif reason := failures.get(version) or failures.get(None):
                 rows[version] = (
                     "READY",

@@ -23,6 +23,7 @@ from tercet.scheduler.model import Model
 from tercet.scheduler.policies import Moment
 from tercet.scheduler.runtime import Runtime
 from tercet.scheduler.seat import Seat
+from tercet.scheduler.series import UNREADY, Series, carry_over
 from tercet.scheduler.shedding import ServiceTimes
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.statistics import Cause, Reason
@@ -44,6 +45,7 @@ class Dispatcher(Model):
         self._outage: str | None = None
         self._door_closed_after = 0  # The number of the last request before the outage.
         self._alarm = trio.CancelScope()
+        self._past_series: list[Series] = []
         # With `preserve_ordering`: calls in dispatch order, and the responses that came early.
         self._ordered = spec.batching is not None and spec.batching.preserve_ordering
         self._turns: OrderedDict[Call, Response | None] = OrderedDict()
@@ -51,6 +53,8 @@ class Dispatcher(Model):
 
     @property
     def ready(self) -> bool:
+        if any(seat.gauges.get(UNREADY) for seat in self._seats):
+            return False
         return self._outage is None and any(not seat.draining for seat in self._seats)
 
     @property
@@ -81,6 +85,8 @@ class Dispatcher(Model):
             yield seat
         finally:
             self._seats.remove(seat)
+            if not self.spec.remote:  # A worker that comes back brings its totals again.
+                self._past_series = carry_over(self._past_series, seat.series.values())
             self._vacate(seat)
             self.dispatch()
             self.refuse_cycles()
@@ -249,6 +255,9 @@ class Dispatcher(Model):
             for gauge, value in seat.gauges.items():
                 totals[gauge] += value
         return dict(totals)
+
+    def _series(self) -> tuple[Series, ...]:
+        return (*self._past_series, *(s for seat in self._seats for s in seat.series.values()))
 
     def _came_in_time(self, call: Call) -> bool:
         return bool(self._seats) and call.root.number <= self._door_closed_after

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from tercet.scheduler.messages import Job, Response, SequenceId
+from tercet.scheduler.series import Series
 
 
 class Instance(Protocol):
@@ -51,3 +52,5 @@ class Reports(Protocol):
     def finished(self, first_ticket: int, seconds: float | None) -> None: ...
 
     def measured(self, name: str, description: str, value: float) -> None: ...
+
+    def recorded(self, series: Series) -> None: ...

@@ -15,6 +15,7 @@ from tercet.scheduler.events import Kind
 from tercet.scheduler.family import refuse_cycle
 from tercet.scheduler.messages import Request, SequenceId
 from tercet.scheduler.runtime import Runtime
+from tercet.scheduler.series import Series
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.statistics import Cause, LiveRequest, ModelStatistics, Tally
 from tercet.scheduler.tokens import ByteBudget, Tokens
@@ -137,7 +138,8 @@ class Model(ABC):
         pending = sum(call.started_at is None and call.cause is None for call in self.live)
         spec, tally = self.spec, deepcopy(self.tally)
         live, held = len(self.live), self._tokens_held()
-        return ModelStatistics(spec.name, spec.version, live, pending, held, tally, self._gauges())
+        measures = self._gauges(), self._series()
+        return ModelStatistics(spec.name, spec.version, live, pending, held, tally, *measures)
 
     def snapshot(self, call: Call) -> LiveRequest:
         now = trio.current_time()
@@ -190,6 +192,9 @@ class Model(ABC):
 
     def _gauges(self) -> dict[tuple[str, str], float]:
         return {}
+
+    def _series(self) -> tuple[Series, ...]:
+        return ()
 
     def _tokens_held(self) -> int:
         return self.tokens.held

@@ -12,6 +12,7 @@ from tercet.scheduler.call import Call
 from tercet.scheduler.events import Kind
 from tercet.scheduler.instance import Instance
 from tercet.scheduler.messages import Job, Response
+from tercet.scheduler.series import Key, Series, keep
 
 if TYPE_CHECKING:
     from tercet.scheduler.dispatcher import Dispatcher
@@ -32,6 +33,7 @@ class Seat:
         self.turn = 0
         self.sequences = 0
         self.gauges: dict[tuple[str, str], float] = {}
+        self.series: dict[Key, Series] = {}
         self.draining = False
         self._drained = trio.Event()
         self._blocking_call: Call | None = None
@@ -164,6 +166,9 @@ class Seat:
 
     def measured(self, name: str, description: str, value: float) -> None:
         self.gauges[name, description] = value
+
+    def recorded(self, series: Series) -> None:
+        keep(self.series, series)
 
     def started(self, tickets: list[int]) -> None:
         self._last_start = now = trio.current_time()

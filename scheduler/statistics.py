@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
+from tercet.scheduler.series import Series
+
 CANCEL_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
@@ -82,6 +84,7 @@ class ModelStatistics:
     tokens_held: int
     tally: Tally  # A copy.
     gauges: Mapping[tuple[str, str], float]  # By name and description.
+    series: tuple[Series, ...] = ()  # Its own metrics, from each of its instances.
 
     def plus(self, other: "ModelStatistics") -> "ModelStatistics":
         """For two loads of one version, which share their tally."""
@@ -90,6 +93,7 @@ class ModelStatistics:
             live=self.live + other.live,
             pending=self.pending + other.pending,
             tokens_held=self.tokens_held + other.tokens_held,
+            series=self.series + other.series,
             gauges={
                 key: self.gauges.get(key, 0) + other.gauges.get(key, 0)
                 for key in (*self.gauges, *other.gauges)

@@ -78,9 +78,11 @@ def _run(command: str, options: dict[str, Any]) -> int:
 
     start_logging(options)
     if command == "check":
+        from tercet.model_repo.options import LoadOptions
         from tercet.server.check import check
 
-        return trio.run(check, options["repository"])
+        load_options = LoadOptions.from_flags(argparse.Namespace(**options))
+        return trio.run(check, options["repository"], load_options)
     return _serve(Settings(**options))
 
 
@@ -122,6 +124,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="example: tercet check models",
     )
     check.add_argument("repository", metavar="REPO", nargs="+", type=Path)
+    flags.add_load_flags(check)
     for name, (_, description) in _COMMANDS.items():
         commands.add_parser(name, help=description)
     return parser

@@ -78,6 +78,21 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         choices=("least_loaded", "round_robin", "random", "power_of_two"),
         help="which free instance or worker gets the next batch (default: least_loaded)",
     )
+    add_load_flags(models)
+
+
+def add_load_flags(group: Any) -> None:
+    """For every command that loads models. `LoadOptions.from_flags` reads them."""
+    flag(group, "disable-auto-complete-config", boolean, "BOOL", "take each config as it is")
+    flag(group, "strict-model-config", boolean, "BOOL", "an older name for the same")
+    flag(group, "model-config-name", str, "NAME", "prefer a model's configs/NAME.pbtxt")
+    flag(group, "backend-directory", Path, "DIR", "Python-based backends, as DIR/NAME/model.py")
+    group.add_argument(
+        "--backend-config",
+        action="append",
+        metavar="[BACKEND,]KEY=VALUE",
+        help="a backend's setting, such as default-max-batch-size=8; may be repeated",
+    )
 
 
 def add_life_flags(parser: argparse.ArgumentParser) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 import trio
 
 from tercet.model_repo.control import Mode
+from tercet.model_repo.options import LoadOptions
 from tercet.model_repo.polling import poll
 from tercet.model_repo.repository import Repository, open_repository
 from tercet.scheduler.engine import Engine, open_engine
@@ -148,7 +149,7 @@ async def _run(
     with stopper.aim(trio.CancelScope()) as whole:
         async with open_repository(
             engine,
-            verbose=settings.log_verbose > 0,
+            options=LoadOptions.from_flags(settings),
             remote=settings.worker_port is not None,
             mode=mode,
             allow_upload=settings.allow_model_upload,

@@ -29,6 +29,11 @@ class Settings:
     load_model: Sequence[str] = ()
     repository_poll_secs: float = 15
     allow_model_upload: bool = False
+    disable_auto_complete_config: bool = False
+    strict_model_config: bool = False
+    model_config_name: str | None = None
+    backend_directory: Path | None = None
+    backend_config: Sequence[str] = ()
 
     allow_http: bool = True
     http_address: str = "127.0.0.1"

@@ -22,6 +22,7 @@ from tercet.scheduler.errors import Code
 from tercet.scheduler.instance import Instance
 from tercet.scheduler.messages import Job, Response, SequenceId
 from tercet.scheduler.seat import MIN_UNWIND
+from tercet.scheduler.series import Key, Series, keep
 from tercet.scheduler.spec import ModelSpec
 
 # A front end cancels at the deadline itself. A worker does so this much later, in case it cannot.
@@ -50,6 +51,7 @@ class Relay:
         self._sequences: dict[SequenceId, None] = {}  # Those that the model takes for open.
         self._sequences_are_lost = False
         self._gauges: dict[str, link.Measured] = {}
+        self._series: dict[Key, Series] = {}
         self._courier = Courier(instance.reply)
         self._tickets = count(1)
         self._rides: dict[int, Ride] = {}
@@ -67,6 +69,8 @@ class Relay:
         self.shares[share] = None
         for gauge in self._gauges.values():
             share.post(gauge)
+        for series in self._series.values():
+            share.post(link.Recorded(series))
         if self._occupied:
             share.post(messages.Occupied(True))
         self._wake_by(trio.current_time())
@@ -241,6 +245,11 @@ class Relay:
         gauge = self._gauges[name] = link.Measured(name, description, value)
         for share in self.shares:
             share.post(gauge)
+
+    def recorded(self, series: Series) -> None:
+        keep(self._series, series)
+        for share in self.shares:
+            share.post(link.Recorded(series))
 
     def _run_errand(self, errand: link.Errand) -> None:
         if isinstance(errand, link.Invoke | link.Manage):

@@ -11,6 +11,7 @@ from pathlib import Path
 import trio
 
 from tercet.model_repo.logs import configure_logging
+from tercet.model_repo.options import LoadOptions
 from tercet.server import flags
 from tercet.server.cli import run_reporting
 from tercet.server.report import print_states
@@ -61,6 +62,7 @@ def add_repository_flags(parser: argparse.ArgumentParser) -> None:
     seconds = flags.number(float, 0)
     flags.flag(parser, "exit-timeout-secs", seconds, "N", "how long a stop waits for requests")
     flags.flag(parser, "log-verbose", flags.number(int, 0), "N", "above 0, log more")
+    flags.add_load_flags(parser)
     parser.set_defaults(exit_on_error=True, exit_timeout_secs=30, log_verbose=0)
 
 
@@ -81,7 +83,7 @@ class _Life:
                 catalog = Catalog(background)
                 with self._models:
                     async with trio.open_nursery() as instances:
-                        loader = Loader(catalog, instances, verbose=options.log_verbose > 0)
+                        loader = Loader(catalog, instances, LoadOptions.from_flags(options))
                         await loader.load(options.model_repository, options.load_model)
                         status = await self._serve(catalog, loader)
                         self._on_signal = self._models.cancel

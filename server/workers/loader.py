@@ -11,6 +11,7 @@ from tercet.model_repo.catalog import find_models
 from tercet.model_repo.config.folder import ModelFolder
 from tercet.model_repo.config.spec import build_spec
 from tercet.model_repo.loading import plan_instances
+from tercet.model_repo.options import LoadOptions
 from tercet.model_repo.problems import LoadError, Problem
 from tercet.model_repo.remote.offers import offer_of
 from tercet.model_repo.repository import LoadState
@@ -20,13 +21,13 @@ from tercet.server.workers.catalog import Catalog, Offered
 
 
 class Loader:
-    def __init__(self, catalog: Catalog, nursery: trio.Nursery, *, verbose: bool) -> None:
+    def __init__(self, catalog: Catalog, nursery: trio.Nursery, options: LoadOptions) -> None:
         """The instances run in `nursery`, until `stop`."""
         self.states: list[LoadState] = []
-        self.notes: list[Problem] = []
+        self.notes: list[Problem] = [*options.notes]
         self._catalog = catalog
         self._nursery = nursery
-        self._verbose = verbose
+        self._options = options
         self._supervisors: list[Supervisor] = []
         self._limiter = trio.CapacityLimiter(max(4, os.cpu_count() or 1))
 
@@ -37,7 +38,7 @@ class Loader:
         async with trio.open_nursery() as loads:
             for name in dict.fromkeys(names or folders.paths):
                 try:
-                    folder = _read(folders, name)
+                    folder = _read(folders, name, self._options)
                 except LoadError as error:
                     self.states.append(LoadState(name, None, error.problem))
                     continue
@@ -71,7 +72,7 @@ class Loader:
 
     async def _load_instances(self, folder: ModelFolder, version: int) -> str:
         folder.check_files(version)
-        loads = plan_instances(folder, version, verbose=self._verbose)
+        loads = plan_instances(folder, version)
         supervisor = Supervisor(folder, loads, self._limiter, self._publish)
         loaded = await self._nursery.start(supervisor.run)
         self._supervisors.append(supervisor)
@@ -82,7 +83,7 @@ class Loader:
         return self._catalog.add(spec, offer_of(spec))
 
 
-def _read(folders: Folders, name: str) -> ModelFolder:
+def _read(folders: Folders, name: str, options: LoadOptions) -> ModelFolder:
     if name not in folders.paths:
         raise LoadError(Problem("no repository holds such a model"))
-    return folders.read(name)
+    return folders.read(name, options=options)

@@ -97,7 +97,7 @@ def load_model(
         source.check_files(version := source.versions[-1] if version is None else version)
     except LoadError as error:
         raise RuntimeError(f"cannot load the model: {error}") from None
-    load = plan_instances(source, version, verbose=False)[0]
+    load = plan_instances(source, version)[0]
     with open_bench(load, partial(_stand_in, others or {})) as bench:
         try:
             described = bench.describe()
