@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
@@ -14,9 +13,11 @@ import msgspec
 import trio
 
 from tercet.model_repo import link, logs
+from tercet.model_repo.environments import SERVERS_OWN, Interpreter
 from tercet.scheduler.errors import Code
 from tercet.scheduler.instance import Reports
 from tercet.scheduler.messages import Job, Response, SequenceId
+from tercet.scheduler.series import Key, Series, keep
 
 
 class HostGone(Exception):
@@ -75,7 +76,8 @@ class HostProcess:
         self.signals = _Outbox(signals)
         self.replies = _Outbox(replies)
         self.on_errand: Callable[[link.Errand], None] = self._refuse
-        self.early_gauges: dict[str, link.Measured] = {}  # From while it was loading.
+        self._early_gauges: dict[str, link.Measured] = {}  # From while it was loading.
+        self._early_series: dict[Key, Series] = {}
         self._unfinished = 0
         self._process = process
         self._lane = work
@@ -121,16 +123,27 @@ class HostProcess:
         return self._reports.popleft()
 
     async def receive_while_loading(self) -> link.Report:
-        while isinstance(report := await self.receive(), link.Errand | link.Measured):
+        while True:
+            report = await self.receive()
             if isinstance(report, link.Measured):
-                self.early_gauges[report.name] = report
-            else:
+                self._early_gauges[report.name] = report
+            elif isinstance(report, link.Recorded):
+                keep(self._early_series, report.series)
+            elif isinstance(report, link.Errand):
                 self.on_errand(report)
-        return report
+            else:
+                return report
+
+    def report_early(self, seat: Reports) -> None:
+        """Hand over what it measured while it was loading."""
+        for report in (
+            *self._early_gauges.values(),
+            *map(link.Recorded, self._early_series.values()),
+        ):
+            relay(report, seat)
 
     async def report_to(self, seat: Reports) -> None:
         """Runs until it raises `HostGone`."""
-        self._reports.extendleft(self.early_gauges.values())
         while True:
             report = self._reports.popleft() if self._reports else await self.receive()
             try:
@@ -174,13 +187,15 @@ def relay(report: object, seat: Reports) -> bool:
         seat.jammed(report.ticket)
     elif isinstance(report, link.Measured):
         seat.measured(report.name, report.description, report.value)
+    elif isinstance(report, link.Recorded):
+        seat.recorded(report.series)
     else:
         return False
     return True
 
 
 @asynccontextmanager
-async def open_host(title: str) -> AsyncIterator[HostProcess]:
+async def open_host(title: str, python: Interpreter = SERVERS_OWN) -> AsyncIterator[HostProcess]:
     """Start a host. Leaving the block kills it, and all that it started. `title` is for `ps`."""
     with ExitStack() as resources:
         work, far_work = map(resources.enter_context, socket.socketpair())
@@ -193,7 +208,8 @@ async def open_host(title: str) -> AsyncIterator[HostProcess]:
         resources.callback(os.close, our_end)
         fds = (far_work.fileno(), far_signals.fileno(), far_replies.fileno())
         process = await trio.lowlevel.open_process(
-            [sys.executable, "-P", "-u", "-m", "tercet.model_repo.host", *map(str, fds), title],
+            [python.executable, "-P", "-u", "-m", "tercet.model_repo.host", *map(str, fds), title],
+            env=python.variables,
             stdin=subprocess.DEVNULL,
             pass_fds=(*fds, lifeline),
             start_new_session=True,  # A terminal's Ctrl-C is for the server alone.

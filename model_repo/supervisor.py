@@ -10,6 +10,7 @@ import trio
 from tercet.model_repo import link
 from tercet.model_repo.config.folder import ModelFolder
 from tercet.model_repo.control import Control
+from tercet.model_repo.environments import open_environment
 from tercet.model_repo.errands import open_errands
 from tercet.model_repo.loading import Loaded, load_host
 from tercet.model_repo.problems import LoadError, Problem
@@ -73,7 +74,7 @@ class Supervisor:
 
     async def run(self, task_status: trio.TaskStatus[Loaded]) -> None:
         """Starts once every instance is ready. Before that, raises `LoadError`."""
-        async with trio.open_nursery() as nursery:
+        async with open_environment(self._folder) as self._python, trio.open_nursery() as nursery:
             self._nursery = nursery
             for load in self._loads:
                 nursery.start_soon(self._keep, load, name=load.instance_name)
@@ -126,7 +127,7 @@ class Supervisor:
             if self._model is None:  # A restart does not queue behind other models.
                 await self._nursery.start(self._hold_turn, turn)
             stack.callback(turn.cancel)
-            host = await stack.enter_async_context(open_host(load.instance_name))
+            host = await stack.enter_async_context(open_host(load.instance_name, self._python))
             errands = None
             if self._control is not None:
                 opening = open_errands(self._control, load.config["name"], host.reply)
@@ -144,6 +145,7 @@ class Supervisor:
             with model.attach(host) as seat:
                 if errands is not None and isinstance(seat, Seat):
                     errands.seat = seat
+                host.report_early(seat)
                 self._attached.set()
                 ending = await self._serve(host, seat)
         if not self._stopping.is_set():

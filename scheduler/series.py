@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 MAX_SERIES = 1000  # For each instance.
+RESERVED = ("tercet_", "nv_inference_", "nv_cache_")  # How the server's own names begin.
 # The gauge by which an instance says that its model's `is_ready` has failed.
 UNREADY = ("tercet_instances_unready", "Instances whose is_ready does not return True")
 

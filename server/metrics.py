@@ -3,9 +3,11 @@
 Prometheus' own client adds `_total` to a counter's name, which would break Triton's dashboards.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 
+from tercet.scheduler.series import RESERVED, Series, merge
 from tercet.scheduler.statistics import (
     CANCEL_BUCKETS,
     Cause,
@@ -84,7 +86,11 @@ _PLAIN: list[tuple[str, str, str, Callable[[ModelStatistics], float]]] = [
 
 
 def render(statistics: EngineStatistics) -> str:
-    return "".join(f"{line}\n" for line in _lines(statistics.models))
+    lines = list(_lines(statistics.models))
+    if series := merge(series for model in statistics.models for series in model.series):
+        taken = {line.split()[2] for line in lines if line.startswith("# TYPE")}
+        lines += _custom_lines(series, taken)
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _lines(models: tuple[ModelStatistics, ...]) -> Iterator[str]:
@@ -93,7 +99,7 @@ def _lines(models: tuple[ModelStatistics, ...]) -> Iterator[str]:
         yield from (_sample(name, model, int(value(model))) for model in models)
 
     for gauge in sorted({gauge for model in models for gauge in model.gauges}):
-        yield from _heading(gauge[0], "gauge", gauge[1].translate(_ESCAPES))
+        yield from _heading(gauge[0], "gauge", gauge[1])
         yield from (_sample(gauge[0], m, m.gauges[gauge]) for m in models if gauge in m.gauges)
 
     name = "nv_inference_request_failure"
@@ -116,11 +122,47 @@ def _lines(models: tuple[ModelStatistics, ...]) -> Iterator[str]:
         yield _sample(f"{name}_count", model, totals[-1])
 
 
+def _custom_lines(many: Iterable[Series], taken: set[str]) -> Iterator[str]:
+    """Prometheus refuses a whole page for one clash, so of two uses of a name the first stands."""
+    families: dict[str, list[Series]] = {}
+    for series in many:
+        families.setdefault(series.name, []).append(series)
+    for name, family in sorted(families.items()):
+        kind = family[0].kind
+        names = {name + end for end in ("", "_bucket", "_sum", "_count")}
+        names = names if kind == "histogram" else {name}
+        if names & taken or name.startswith(RESERVED):
+            continue
+        taken |= names
+        yield from _heading(name, kind, family[0].description)
+        for series in family:
+            if series.kind != kind:
+                continue
+            labels = dict(series.labels)
+            if kind != "histogram":
+                yield _line(name, labels, _number(series.value))
+                continue
+            totals = list(accumulate(series.counts))
+            for bound, total in zip([*series.bounds, math.inf], totals, strict=True):
+                yield _line(f"{name}_bucket", labels | {"le": _number(bound)}, total)
+            yield _line(f"{name}_sum", labels, _number(series.value))
+            yield _line(f"{name}_count", labels, totals[-1])
+
+
 def _heading(name: str, kind: str, description: str) -> tuple[str, str]:
-    return f"# HELP {name} {description}", f"# TYPE {name} {kind}"
+    text = description.replace("\\", r"\\").replace("\n", r"\n")
+    return f"# HELP {name} {text}", f"# TYPE {name} {kind}"
 
 
 def _sample(name: str, model: ModelStatistics, value: float, **labels: str) -> str:
-    labels |= {"model": model.name, "version": str(model.version)}
+    return _line(name, labels | {"model": model.name, "version": str(model.version)}, value)
+
+
+def _line(name: str, labels: dict[str, str], value: float | str) -> str:
     text = ",".join(f'{key}="{labels[key].translate(_ESCAPES)}"' for key in sorted(labels))
-    return f"{name}{{{text}}} {value}"
+    return f"{name}{{{text}}} {value}" if text else f"{name} {value}"
+
+
+def _number(value: float) -> str:
+    text = repr(value).removesuffix(".0")
+    return {"inf": "+Inf", "-inf": "-Inf", "nan": "NaN"}.get(text, text)

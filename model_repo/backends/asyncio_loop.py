@@ -1,7 +1,8 @@
 """Run a Triton model's `async def execute` on asyncio, as Triton does."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
 
 from tercet.model_repo import link
 from tercet.model_repo.host.interrupts import Interrupted
@@ -11,8 +12,23 @@ Execute = Callable[[list[Work]], Awaitable[None]]
 Fail = Callable[[Session, list[Work], BaseException], None]
 
 
-def serve_on_asyncio(session: Session, execute: Execute, fail: Fail, concurrency: int) -> None:
-    asyncio.run(_serve(session, execute, fail, concurrency))
+class Loop:
+    """One event loop for a model's whole life, so its coroutines can share connections."""
+
+    def __init__(self) -> None:
+        self._runner = asyncio.Runner()
+        self._loop = self._runner.get_loop()
+        self.run = self._runner.run
+        self.close = self._runner.close
+
+    def serve(self, session: Session, execute: Execute, fail: Fail, concurrency: int) -> None:
+        self.run(_serve(session, execute, fail, concurrency))
+
+    def run_during(self, blocking: Callable[[], object]) -> None:
+        self.run(asyncio.to_thread(blocking))
+
+    def call_from_thread(self, function: Callable[[], Coroutine[Any, Any, object]]) -> object:
+        return asyncio.run_coroutine_threadsafe(function(), self._loop).result()
 
 
 async def _serve(session: Session, execute: Execute, fail: Fail, concurrency: int) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -34,6 +35,9 @@ class Backend:
 
     def initialize(self, config: link.Config) -> None:
         self.config = config
+
+    def watch_readiness(self, session: Session) -> None:
+        """If the model has its own say in that, report it now and on each change."""
 
     def serve(self, session: Session) -> None:
         """Run batches, one at a time, until the server says to stop."""
@@ -83,7 +87,16 @@ class Backend:
 
 
 def model_file(load: link.Load) -> Path:
+    if load.backend_file:
+        return Path(load.backend_file)
     return Path(load.folder, str(load.version), load.config["default_model_filename"])
+
+
+def is_models_own(load: link.Load, path: Path) -> bool:
+    """And not of an environment that is kept in its folder."""
+    if Path(sys.prefix).is_relative_to(load.folder) and path.is_relative_to(sys.prefix):
+        return False
+    return path.is_relative_to(load.folder) or path == model_file(load)
 
 
 def model_dims(tensor: link.Config) -> list[int]:

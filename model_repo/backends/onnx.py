@@ -1,4 +1,4 @@
-"""ONNX models, on ONNX Runtime's CPU provider."""
+"""ONNX models, on ONNX Runtime."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tercet.model_repo import link
+from tercet.model_repo.backends import onnx_settings as settings
 from tercet.model_repo.backends.arrays import as_text, join_inputs, split_outputs
 from tercet.model_repo.backends.base import Backend, model_dims, model_file, when_all_cancelled
 from tercet.model_repo.backends.supplied import (
@@ -15,7 +16,6 @@ from tercet.model_repo.backends.supplied import (
     supplied_inputs,
 )
 from tercet.model_repo.host.session import Session, Work
-from tercet.model_repo.parameters import whole_parameter
 from tercet.model_repo.problems import LoadError, Problem, config_error
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.tensors import datatype_of, format_shape, shapes_agree, to_config_type
@@ -29,27 +29,31 @@ except ModuleNotFoundError:
     ) from None
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
-_PARAMETERS = (
-    "intra_op_thread_count",
-    "inter_op_thread_count",
-    "execution_mode",
-    "cancel_grace_ms",
-)
+_PARAMETERS = {*settings.PARAMETERS, "cancel_grace_ms", "safe_to_retry"}
 _DEFAULT_BATCH_SIZE = 4  # Triton's.
 
 
 class OnnxBackend(Backend):
     def describe(self) -> link.Described:
         config = self.config
-        self._session = self._open()
+        wanted = settings.choose_providers(self.load, onnxruntime.get_available_providers())
+        self._session = self._open(wanted)
+        self._shrinkage = config["parameters"].get(settings.SHRINKAGE, {}).get("string_value")
+        used = self._session.get_providers()
+        for group in config["instance_group"]:
+            if group["kind"] == "KIND_AUTO":
+                group["kind"] = "KIND_GPU" if settings.CUDA in used else "KIND_CPU"
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
-        # A free first dimension need not be a batch, so it is one only where the config says so.
-        if "dynamic_batching" in config and not (config["input"] or config["max_batch_size"]):
-            config["max_batch_size"] = _DEFAULT_BATCH_SIZE
+        if self.load.auto_complete and not (config["input"] and config["output"]):
+            self._complete_batching([*inputs, *outputs])
         self._check("input", [*inputs, *self._session.get_overridable_initializers()])
         self._check("output", outputs)
         listed = {tensor["name"] for tensor in config["input"]} | supplied_inputs(config)
-        config["input"] += [self._entry(node) for node in inputs if node.name not in listed]
+        unlisted = [self._entry(node) for node in inputs if node.name not in listed]
+        if not self.load.auto_complete and (unlisted or not config["output"]):
+            missing_part = f"the input '{unlisted[0]['name']}'" if unlisted else "an output"
+            raise config_error(f"the config lacks {missing_part}, and auto-complete is disabled")
+        config["input"] += unlisted
         states = {state["name"] for state in state_outputs(config)}
         if missing := (supplied_inputs(config) | states) - {node.name for node in inputs + outputs}:
             raise config_error(f"the graph has no tensor '{min(missing)}', which the config names")
@@ -61,7 +65,9 @@ class OnnxBackend(Backend):
             for name in config["parameters"]
             if name not in _PARAMETERS
         ]
-        return link.Described(config, notes=notes)
+        notes += settings.provider_notes(self.load, wanted, used)
+        remark = f"on {used[0].removesuffix('ExecutionProvider')}" if used[1:] else ""
+        return link.Described(config, notes=notes, remark=remark)
 
     def execute(self, session: Session, works: list[Work]) -> None:
         model = self.config["name"]
@@ -72,6 +78,8 @@ class OnnxBackend(Backend):
         names = list(dict.fromkeys(name for work in works for name in work.request.outputs))
         options = onnxruntime.RunOptions()
         options.log_severity_level = 4  # A terminated run is no error; real ones are raised.
+        if self._shrinkage:
+            options.add_run_config_entry(settings.SHRINKAGE, self._shrinkage)
         when_all_cancelled(session, works, lambda: setattr(options, "terminate", True))
         try:
             arrays = self._session.run(names, feed, options)
@@ -85,20 +93,27 @@ class OnnxBackend(Backend):
         for work, response in zip(works, responses, strict=True):
             session.respond(work, response)
 
-    def _open(self) -> Any:
+    def _complete_batching(self, nodes: Sequence[Any]) -> None:
+        """A free first dimension need not be a batch, so it is one only where someone says so."""
+        config, size = self.config, self.load.default_batch_size
+        if not (config["input"] or config["max_batch_size"]):
+            if size is None and "dynamic_batching" in config:
+                config["max_batch_size"] = _DEFAULT_BATCH_SIZE
+            elif size and all(n.shape and not isinstance(n.shape[0], int) for n in nodes):
+                config["max_batch_size"] = size
+        if config["max_batch_size"] > 1 and "sequence_batching" not in config:
+            config.setdefault("dynamic_batching", {})
+
+    def _open(self, wanted: settings.Providers) -> Any:
         path = model_file(self.load)
         if path.is_dir():  # Triton's layout for a model with external weights.
             path /= "model.onnx"
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = whole_parameter(self.config, "intra_op_thread_count")
-        options.inter_op_num_threads = whole_parameter(self.config, "inter_op_thread_count")
-        if whole_parameter(self.config, "execution_mode"):
-            options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
-        # Threads that spin after a run take the cores from the server and the next step.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options = settings.session_options(onnxruntime, self.load)
+        available = onnxruntime.get_available_providers()
+        providers = [(name, given) for name, given in wanted.items() if name in available]
         onnxruntime.disable_telemetry_events()
         try:
-            return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+            return onnxruntime.InferenceSession(path, options, providers)
         except Exception as error:
             hint = "check that the file is whole, and not a Git LFS pointer"
             raise LoadError(Problem(str(error).strip(), hint, str(path))) from None

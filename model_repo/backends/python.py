@@ -9,15 +9,18 @@ from pathlib import Path
 from types import ModuleType
 
 from tercet.model_repo import link
-from tercet.model_repo.backends.base import Backend, model_file
+from tercet.model_repo.backends.base import Backend, is_models_own, model_file
 from tercet.model_repo.host import importable
 from tercet.model_repo.host import triton_python_backend_utils as pb_utils
-from tercet.model_repo.problems import LoadError, Problem
+from tercet.model_repo.problems import LoadError, Problem, config_error
 
 
 def open_python_model(load: link.Load) -> Backend:
     path = model_file(load)
-    pb_utils._model_dir = str(path.parent)
+    if path.suffix not in machinery.all_suffixes():
+        raise config_error("a Python model's file must end with '.py'", "default_model_filename")
+    version_folder = Path(load.folder, str(load.version))
+    pb_utils._model_dir = str(version_folder if load.backend_file else path.parent)
     module = import_model_file(load, path)
     if hasattr(module, "TritonPythonModel"):
         from tercet.model_repo.backends.triton import TritonBackend
@@ -34,10 +37,14 @@ def open_python_model(load: link.Load) -> Backend:
 
 
 def import_model_file(load: link.Load, path: Path) -> ModuleType:
-    _cache_no_bytecode(Path(load.folder))
-    _add_to_path(Path(importable.__file__).parent, path.parent, Path(load.folder))
+    _cache_no_bytecode(load)
+    api = Path(importable.__file__).parent
+    if load.backend_file:
+        _add_to_path(api, path.parent)
+        return importlib.import_module(path.stem)
+    _add_to_path(api, path.parent, Path(load.folder))
     # As in Triton the version's folder is the package, so relative imports work too.
-    return importlib.import_module(f"{load.version}.{path.stem}")
+    return importlib.import_module(".".join(path.relative_to(load.folder).with_suffix("").parts))
 
 
 class _UncachedLoader(machinery.SourceFileLoader):
@@ -45,7 +52,7 @@ class _UncachedLoader(machinery.SourceFileLoader):
         pass
 
 
-def _cache_no_bytecode(folder: Path) -> None:
+def _cache_no_bytecode(load: link.Load) -> None:
     """Python would miss an edit that keeps a file's size, within the second that it was cached."""
     find = machinery.FileFinder.path_hook(
         (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
@@ -54,7 +61,7 @@ def _cache_no_bytecode(folder: Path) -> None:
     )
 
     def hook(entry: str) -> PathEntryFinder:
-        if not Path(entry).is_relative_to(folder):
+        if not is_models_own(load, Path(entry)):
             raise ImportError
         return find(entry)
 

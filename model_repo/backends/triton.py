@@ -2,18 +2,25 @@
 
 import inspect
 import json
+import os
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tercet.model_repo import link
 from tercet.model_repo.backends.base import STREAM_CONCURRENCY, Backend, log, model_file
 from tercet.model_repo.host import triton_python_backend_utils as pb_utils
 from tercet.model_repo.host.errands import serving
 from tercet.model_repo.host.interrupts import await_model, call_model
+from tercet.model_repo.host.readiness import Readiness
 from tercet.model_repo.host.sender import InferenceResponseSender, Senders
 from tercet.model_repo.host.session import Session, Work
 from tercet.model_repo.problems import LoadError, Problem
 from tercet.scheduler.messages import SequenceId
+
+if TYPE_CHECKING:
+    from tercet.model_repo.backends.asyncio_loop import Loop
 
 
 class TritonBackend(Backend):
@@ -26,10 +33,12 @@ class TritonBackend(Backend):
         self._is_async = inspect.iscoroutinefunction(model_class.execute)
         # A rescheduled request keeps its sender, which the model may have kept too.
         self._paused: dict[object, InferenceResponseSender] = {}
+        self._readiness: Readiness | None = None
+        self._loop: Loop | None = None
 
     def describe(self) -> link.Described:
         config = self.config
-        if hasattr(self._class, "auto_complete_config"):
+        if self.load.auto_complete and hasattr(self._class, "auto_complete_config"):
             completed = self._class.auto_complete_config(pb_utils.ModelConfig(json.dumps(config)))
             if not isinstance(completed, pb_utils.ModelConfig):
                 raise TypeError("auto_complete_config must return the ModelConfig that it is given")
@@ -38,12 +47,13 @@ class TritonBackend(Backend):
         # As in Triton, only a decoupled model's coroutines overlap.
         if self._is_async and self._decoupled:
             self.allow_concurrency(default=STREAM_CONCURRENCY)
-        sources = Path(self.load.folder).rglob("*.py")
-        calls = any(b"InferenceRequest(" in path.read_bytes() for path in sources if path.is_file())
+        folder = model_file(self.load).parent if self.load.backend_file else Path(self.load.folder)
+        calls = any(b"InferenceRequest(" in code for code in _sources(folder))
         return link.Described(config, self.concurrency, calls_models=calls)
 
     def initialize(self, config: link.Config) -> None:
         super().initialize(config)
+        self._loop = _new_loop() if self._is_async else None
         self._model = self._class()
         self._iterates = config.get("sequence_batching", {}).get("iterative_sequence")
         self.find_hook(self._model)
@@ -53,19 +63,31 @@ class TritonBackend(Backend):
                     "model_config": json.dumps(config),
                     "model_instance_kind": self.load.instance_kind,
                     "model_instance_name": self.load.instance_name,
-                    "model_instance_device_id": "0",
+                    "model_instance_device_id": str(self.load.device),
                     "model_repository": self.load.folder,
                     "model_version": str(self.load.version),
                     "model_name": config["name"],
                 }
             )
 
+    def watch_readiness(self, session: Session) -> None:
+        if not callable(is_ready := getattr(self._model, "is_ready", None)):
+            return
+        if not inspect.iscoroutinefunction(is_ready):
+            self._readiness = Readiness(session, is_ready)
+            self._readiness.known.wait()
+        elif loop := self._loop:
+            self._readiness = Readiness(session, lambda: loop.call_from_thread(is_ready))
+            loop.run_during(self._readiness.known.wait)
+        else:
+            own = cache(_new_loop)  # It is made on the thread that runs it.
+            self._readiness = Readiness(session, lambda: own().run(is_ready()))
+            self._readiness.known.wait()
+
     def serve(self, session: Session) -> None:
         self._senders = Senders(session, self.config["name"], decoupled=self._decoupled)
-        if self._is_async:
-            from tercet.model_repo.backends.asyncio_loop import serve_on_asyncio
-
-            serve_on_asyncio(session, self._execute_async, self.fail, self.concurrency)
+        if self._loop is not None:
+            self._loop.serve(session, self._execute_async, self.fail, self.concurrency)
         else:
             super().serve(session)
 
@@ -82,11 +104,15 @@ class TritonBackend(Backend):
         super().end_sequence(sequence, why)
 
     def finalize(self) -> None:
+        if self._readiness is not None:
+            self._readiness.stopped.set()
         if hasattr(self._model, "finalize"):
             try:
                 self._model.finalize()
             except Exception:
                 log.exception("finalize failed")
+        if self._loop is not None:
+            self._loop.close()
 
     async def _execute_async(self, works: list[Work]) -> None:
         requests = self._requests(works)
@@ -136,6 +162,21 @@ class TritonBackend(Backend):
         for request, response in zip(requests, returned, strict=True):
             if response is not None:
                 request.get_response_sender()._return(response)
+
+
+def _new_loop() -> "Loop":
+    from tercet.model_repo.backends.asyncio_loop import Loop  # Most hosts never need asyncio.
+
+    return Loop()
+
+
+def _sources(folder: Path) -> Iterator[bytes]:
+    for parent, folders, files in os.walk(folder):
+        if "pyvenv.cfg" in files or "conda-meta" in folders:  # An environment.
+            folders.clear()
+            continue
+        paths = (Path(parent, name) for name in files if name.endswith(".py"))
+        yield from (path.read_bytes() for path in paths if path.is_file())
 
 
 def _sequence(work: Work) -> object:

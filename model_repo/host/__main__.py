@@ -11,7 +11,8 @@ from importlib import import_module
 from pathlib import Path
 
 from tercet.model_repo import link
-from tercet.model_repo.backends.base import Backend, describe_exception, log
+from tercet.model_repo.backends.base import Backend, describe_exception, is_models_own, log
+from tercet.model_repo.host import custom_metrics
 from tercet.model_repo.host.controls import Controls
 from tercet.model_repo.host.errands import Errands
 from tercet.model_repo.host.session import Session
@@ -31,6 +32,7 @@ def main() -> None:
         os.register_at_fork(after_in_child=lane.close)
     session = Session(work_lane, signal_lane)
     Errands.current = Errands(session, reply_lane)
+    custom_metrics.session = session
 
     load = session.receive()
     assert isinstance(load, link.Load)
@@ -42,6 +44,7 @@ def main() -> None:
         initialize = session.receive()
         assert isinstance(initialize, link.Initialize)
         backend.initialize(initialize.config)
+        backend.watch_readiness(session)
     except BaseException as error:
         session.post(link.LoadFailed(_explain(error, load)))
         session.flush()
@@ -67,15 +70,16 @@ def _leave_signals_to_the_server() -> None:
 
 def _open_backend(load: link.Load) -> Backend:
     # Each is imported only where it is needed, to keep hosts small.
-    if load.config["backend"] == "identity":
+    name = "python" if load.backend_file else load.config["backend"]
+    if name == "identity":
         from tercet.model_repo.backends.identity import IdentityBackend
 
         return IdentityBackend(load)
-    if load.config["backend"] == "onnxruntime":
+    if name == "onnxruntime":
         from tercet.model_repo.backends.onnx import OnnxBackend
 
         return OnnxBackend(load)
-    if (name := load.config["backend"]) in _OPENERS:
+    if name in _OPENERS:
         opened: Backend = getattr(
             import_module(f"tercet.model_repo.backends.{name}"), _OPENERS[name]
         )(load)
@@ -94,9 +98,11 @@ def _explain(error: BaseException, load: link.Load) -> Problem:
         return Problem(f"SyntaxError: {error.msg}", file=error.filename or "", line=error.lineno)
     hint = ""
     if isinstance(error, ModuleNotFoundError):
-        hint = f"install it for {sys.executable}, or put it beside the model"
+        has_own = "EXECUTION_ENV_PATH" in load.config["parameters"]
+        where = "in the model's environment" if has_own else f"for {sys.executable}"
+        hint = f"install it {where}, or put it beside the model"
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if Path(frame.filename).is_relative_to(load.folder):
+        if is_models_own(load, Path(frame.filename)):
             return Problem(message, hint, frame.filename, frame.lineno)
     return Problem(message, hint, load.folder)
 

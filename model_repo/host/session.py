@@ -21,6 +21,7 @@ from tercet.model_repo.host.controls import Controls
 from tercet.model_repo.host.interrupts import Interrupted, in_model_code
 from tercet.scheduler.errors import Code
 from tercet.scheduler.messages import Job, Request, Response, SequenceId
+from tercet.scheduler.series import Key, Series
 
 _INTERRUPT = signal.SIGRTMIN + 3  # One that no model is likely to want.
 _INTERRUPT_RETRY_MS = 5
@@ -68,6 +69,7 @@ class Session:
         self.on_interrupt: Callable[[], object] | None = None
         self.controls: Controls | None = None
         self.on_sequence_end: Callable[[SequenceId, str], None] = lambda sequence, why: None
+        self.changed_series: dict[Key, Series] = {}  # Any thread may add one.
         self._signal_lane = signal_lane
         self._order_reader = link.Reader[link.Order](link.Order)
         self._signal_reader = link.Reader[link.Signal](link.Signal, 1 << 14)
@@ -116,7 +118,12 @@ class Session:
 
     def flush(self) -> None:
         with self._write_lock:
-            if count := len(self._outbox):
+            count = len(self._outbox)
+            if self.changed_series:  # First, so that whoever has an answer finds them updated.
+                for key in reversed(list(self.changed_series)):
+                    self._outbox.appendleft(link.Recorded(self.changed_series.pop(key)))
+                    count += 1
+            if count:
                 frame = link.encode([self._outbox.popleft() for _ in range(count)])
                 self.work_lane.sendall(frame)
 

@@ -12,7 +12,11 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from tercet.model_repo.host import dlpack
 from tercet.model_repo.host.auto_complete import ModelConfig as ModelConfig
+from tercet.model_repo.host.custom_metrics import Metric as Metric
+from tercet.model_repo.host.custom_metrics import MetricFamily as MetricFamily
+from tercet.model_repo.host.exception import TritonModelException as TritonModelException
 from tercet.scheduler import tensors
 from tercet.scheduler.errors import Code
 from tercet.scheduler.messages import Parameters, Request, Response
@@ -36,14 +40,8 @@ TRITON_STRING_TO_NUMPY: dict[str, type] = {
     for name, numpy_type in _NUMPY_TYPES.items()
 }
 _SCHEDULER_PARAMETERS = ("priority", "timeout", "sequence_id", "sequence_start", "sequence_end")
-_NOT_SUPPORTED = ("Metric", "MetricFamily")
 _log = logging.getLogger("tercet.model")
 _model_dir = ""
-
-
-class TritonModelException(Exception):
-    def message(self) -> str:
-        return str(self)
 
 
 class TritonError:
@@ -94,6 +92,20 @@ class Tensor:
 
     def is_cpu(self) -> bool:
         return True
+
+    @staticmethod
+    def from_dlpack(name: str, tensor: object) -> Tensor:
+        """From a DLPack capsule, or anything with `__dlpack__`, in the CPU's memory."""
+        return Tensor(name, dlpack.from_capsule(name, tensor))
+
+    def to_dlpack(self) -> Any:
+        return dlpack.to_capsule(self._array)
+
+    def __dlpack__(self, stream: object = None, **options: object) -> Any:
+        return dlpack.to_capsule(self._array.copy() if options.get("copy") else self._array)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CPU, 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -357,12 +369,6 @@ def serialize_byte_tensor(input_tensor: NDArray[Any]) -> bytes:
 
 def deserialize_bytes_tensor(encoded_tensor: bytes) -> NDArray[Any]:
     return np.array(list(tensors.unpack_strings(bytes(encoded_tensor))), object)
-
-
-def __getattr__(name: str) -> object:
-    if name in _NOT_SUPPORTED:
-        raise AttributeError(f"Tercet does not support triton_python_backend_utils.{name}")
-    raise AttributeError(f"module 'triton_python_backend_utils' has no attribute {name!r}")
 
 
 def _tensor_named(candidates: list[Tensor], name: str) -> Tensor | None:

@@ -6,7 +6,14 @@ import tritonclient.http as triton
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, Truncation
 
+from tercet.model_repo.backends import onnx_settings
+from tercet.model_repo.backends.onnx import OnnxBackend
+from tercet.model_repo.config.folder import read_folder
+from tercet.model_repo.loading import plan_instances
+from tercet.model_repo.options import LoadOptions
 from tercet.model_repo.pipeline import HUB_MODEL
+from tercet.model_repo.problems import LoadError
+from tercet.server.settings import Settings
 from tests.support import repos
 from tests.support.http import given, probe_body
 from tests.support.server import check, serve, wait_for
@@ -21,6 +28,20 @@ g (int64 x) => (int64 y) {
         w = Neg(v)
     }>
 }
+"""
+TUNED = """
+max_batch_size: 8
+instance_group { kind: KIND_GPU gpus: 1 }
+optimization { graph { level: 2 } priority: PRIORITY_MAX execution_accelerators {
+  gpu_execution_accelerator { name: "cuda" parameters { key: "use_tf32" value: "0" } }
+  gpu_execution_accelerator { name: "tensorrt"
+    parameters { key: "precision_mode" value: "FP16" }
+    parameters { key: "max_workspace_size_bytes" value: "1024" }
+    parameters { key: "trt_engine_cache_enable" value: "1" } } } }
+parameters { key: "intra_op_thread_count" value { string_value: "1" } }
+parameters { key: "enable_mem_pattern" value { string_value: "0" } }
+parameters { key: "cudnn_conv_algo_search" value { string_value: "1" } }
+parameters { key: "memory.enable_memory_arena_shrinkage" value { string_value: "cpu:0" } }
 """
 
 
@@ -37,6 +58,7 @@ def server(tmp_path_factory):
     write_onnx(root, "batched", NEGATE, 'platform: "onnxruntime_onnx"\n' + batching)
     write_onnx(root, "text", TEXT)
     write_onnx(root, "loop", LOOP)
+    write_onnx(root, "tuned", NEGATE, TUNED)
     with serve(root, "--with-embeddings") as server:
         yield server
 
@@ -98,3 +120,51 @@ def test_a_config_that_contradicts_the_graph(tmp_path):
     assert "dims/config.pbtxt:1: tensor 'x': the model expects dims [-1,2]" in output
     assert "type/config.pbtxt:2: configuration expects datatype TYPE_INT8" in output
     assert "Git LFS pointer" in output
+
+
+def plan(tmp_path, config, **flags):
+    write_onnx(tmp_path, "m", NEGATE, config)
+    options = LoadOptions.from_flags(Settings(**flags))
+    return plan_instances(read_folder(tmp_path / "m", options=options), 1)[0]
+
+
+def test_a_model_tuned_for_a_gpu_runs_without_one_and_says_so(server):
+    assert server.http.infer("tuned", probe_body(x=[1, 2], shape=[1, 2])).data() == [-1, -2]
+    assert "tuned/config.pbtxt:3: ONNX Runtime has no working CUDAExec" in server.output
+    assert "'optimization.priority' has no effect" in server.output
+    assert "parameter '" not in server.output
+
+
+def test_settings_reach_the_session(tmp_path):
+    backend = OnnxBackend(plan(tmp_path, TUNED))
+    assert "dynamic_batching" in backend.describe().config
+    options = backend._session.get_session_options()
+    assert options.graph_optimization_level == onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    assert (options.intra_op_num_threads, options.enable_mem_pattern) == (1, False)
+
+
+def test_providers_are_chosen_as_triton_chooses_them(tmp_path):
+    with_cuda = [onnx_settings.CUDA, "CPUExecutionProvider"]
+    assert list(onnx_settings.choose_providers(plan(tmp_path, ""), with_cuda)) == with_cuda
+    on_cpu = plan(tmp_path, "instance_group { kind: KIND_CPU }")
+    assert list(onnx_settings.choose_providers(on_cpu, with_cuda)) == with_cuda[1:]
+    tensorrt, cuda, _ = onnx_settings.choose_providers(plan(tmp_path, TUNED), with_cuda).values()
+    assert cuda == {"device_id": "1", "use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
+    assert tensorrt == {
+        "device_id": "1",
+        "trt_fp16_enable": "True",
+        "trt_max_workspace_size": "1024",
+        "trt_engine_cache_enable": "True",
+    }
+    with pytest.raises(LoadError, match="unknown Execution Accelerator 'tpu'"):
+        onnx_settings.choose_providers(plan(tmp_path, TUNED.replace("tensorrt", "tpu")), with_cuda)
+
+
+def test_the_flags_that_bear_on_onnx(tmp_path):
+    settings = ["enable-global-threadpool=1", "intra_op_thread_count=2", "default-max-batch-size=6"]
+    backend = OnnxBackend(plan(tmp_path, "", backend_config=[f"onnxruntime,{s}" for s in settings]))
+    config = backend.describe().config
+    assert (config["max_batch_size"], config["input"][0]["dims"]) == (6, [2])
+    assert backend._session.get_session_options().intra_op_num_threads == 2
+    with pytest.raises(LoadError, match="lacks the input 'x'"):
+        OnnxBackend(plan(tmp_path, "", strict_model_config=True)).describe()

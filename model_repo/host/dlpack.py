@@ -1,0 +1,73 @@
+"""DLPack capsules to and from NumPy arrays, with the bfloat16 that NumPy's own functions lack."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tercet.model_repo.host.exception import TritonModelException
+from tercet.scheduler.tensors import datatype_of, dtype_of
+
+CPU = 1
+_PINNED = 3  # The CPU's memory too, though CUDA allocated it.
+_UINT, _BFLOAT = 1, 4
+
+_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Header(ctypes.Structure):
+    """How dlpack.h's `DLManagedTensor` begins."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+    )
+
+
+class _Exporter:
+    """NumPy takes a capsule only from such an object."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, /, **options: object) -> Any:
+        return self._capsule
+
+
+def to_capsule(array: NDArray[Any]) -> Any:
+    datatype = datatype_of(array.dtype)
+    if datatype == "BYTES":
+        raise TritonModelException("DLPack does not have support for string tensors.")
+    if not array.flags.writeable:  # A plain capsule cannot say so.
+        array = array.copy()
+    if datatype != "BF16":
+        return array.__dlpack__()
+    capsule = array.view(np.uint16).__dlpack__()
+    _header(capsule).type_code = _BFLOAT
+    return capsule
+
+
+def from_capsule(name: str, source: Any) -> NDArray[Any]:
+    """`source` is a capsule, or has `__dlpack__`. Its memory is shared."""
+    capsule = source.__dlpack__() if hasattr(source, "__dlpack__") else source
+    header = _header(capsule)
+    if header.device_type not in (CPU, _PINNED):
+        raise TritonModelException(f"tensor '{name}' is on a GPU: copy it to the CPU first")
+    if header.type_code != _BFLOAT:
+        return np.from_dlpack(_Exporter(capsule))
+    header.type_code = _UINT
+    return np.from_dlpack(_Exporter(capsule)).view(dtype_of("BF16"))
+
+
+def _header(capsule: object) -> _Header:
+    try:
+        return _Header.from_address(_pointer(capsule, b"dltensor"))
+    except ValueError:
+        message = "expected a DLPack capsule that has not been used, or an object with __dlpack__"
+        raise TritonModelException(message) from None
