@@ -33,7 +33,6 @@ class Load(Message):
     instance_name: str
     instance_kind: str
     instance_index: int
-    verbose: bool = False
     device: int = 0
     backend_file: str = ""  # The `model.py` of a Python-based backend.
     auto_complete: bool = True

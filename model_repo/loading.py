@@ -28,7 +28,7 @@ class Loaded:
     remark: str
 
 
-def plan_instances(folder: ModelFolder, version: int, *, verbose: bool = False) -> list[link.Load]:
+def plan_instances(folder: ModelFolder, version: int) -> list[link.Load]:
     config, path = to_json(folder.config), str(folder.path)
     places = [
         (group, number, device)

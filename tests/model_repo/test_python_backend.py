@@ -20,6 +20,7 @@ from tercet.server.metrics import _custom_lines
 from tests.support.http import probe_body
 from tests.support.repos import X_TO_Y, tensor, write_model
 from tests.support.server import TERCET, serve, wait_for
+from tests.workers.support import front_end, wait_instances, worker
 
 Family = pb_utils.MetricFamily
 ODD = 'a "b"\\\né'
@@ -91,7 +92,7 @@ def server(tmp_path_factory):
         "--model-control-mode=explicit",
         "--load-model=*",
     ) as server:
-        server.root = root
+        server.root, server.backends = root, backends
         yield server
 
 
@@ -214,7 +215,7 @@ def test_dlpack_carries_bfloat16_and_refuses_what_it_cannot_carry():
         pb_utils.Tensor("x", np.array([b"a"], object)).to_dlpack()
 
 
-@pytest.mark.parametrize(("name", "answer"), zip(WARIES, ["False", "1 / 0", "1"], strict=True))
+@pytest.mark.parametrize(("name", "answer"), [*zip(WARIES, ["0", "1 / 0", "False"], strict=True)])
 def test_is_ready_decides_the_models_health_and_the_servers(server, name, answer):
     def statuses():
         return [server.http.get(f"/v2/{p}/ready").status for p in (f"models/{name}", "health")]
@@ -224,6 +225,17 @@ def test_is_ready_decides_the_models_health_and_the_servers(server, name, answer
     wait_for(lambda: statuses() == [400, 400])
     (server.root / name / "switch").write_text("True")
     wait_for(lambda: statuses() == [200, 200])
+
+
+def test_a_worker_relays_metrics_and_takes_the_load_flags(server, tmp_path):
+    write_model(tmp_path, "afar", 'backend: "mine"\n' + X_TO_Y)
+    (tmp_path / ".none").mkdir()
+    flag = f"--backend-directory={server.backends}"
+    with front_end(tmp_path / ".none") as front, worker(tmp_path, front, flag):
+        wait_instances(front, "afar", 1)
+        wait_for(lambda: 'calls_total{of="afar"} 0' in front.metrics_text())
+        do(front, "afar")
+        assert front.metric("calls", of="afar") == 1
 
 
 def test_kind_gpu_is_passed_to_initialize(server):
