@@ -1,0 +1,55 @@
+"""CUDA kernels, run by PyCUDA. With no GPU, a model runs on its NumPy reference if it has one."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tercet.model_repo import link
+from tercet.model_repo.backends.base import Backend, model_file
+from tercet.model_repo.backends.cuda import api
+from tercet.model_repo.backends.cuda.backend import CudaBackend, InferBackend
+from tercet.model_repo.backends.cuda.declared import Declaration
+from tercet.model_repo.backends.cuda.driver import Device
+from tercet.model_repo.backends.cuda.settings import Missing, Settings
+from tercet.model_repo.backends.python import import_model_file
+from tercet.model_repo.problems import LoadError, Problem, config_error
+
+
+def open_cuda_model(load: link.Load) -> Backend:
+    source = model_file(load)
+    launcher, reference = source.with_name("launch.py"), source.with_name("reference.py")
+    # The config is checked even where no kernel will run.
+    settings = Settings.read(load.config)
+    declaration = None if launcher.exists() else Declaration(load.config)
+    if declaration is None and "kernel" in load.config["parameters"]:
+        message = "the model has both a launch.py and the parameter 'kernel'"
+        raise config_error(message, "parameters", "kernel", hint="remove one of them")
+
+    try:
+        if load.instance_kind == "CPU":
+            raise Missing("its instance_group is KIND_CPU", "use KIND_GPU")
+        device = Device(load.device or 0, source, settings)
+    except Missing as missing:
+        if load.instance_kind == "GPU" or not reference.exists():
+            way_out = "use KIND_AUTO" if reference.exists() else "add a reference.py"
+            hint = f"{missing.hint}; or {way_out}, to run on the CPU"
+            problem = Problem(f"the model needs a GPU, but {missing.what}", hint, str(source))
+            raise LoadError(problem) from None
+        infer = _infer_of(load, reference)
+        remark = f"on its NumPy reference, since {missing.what}"
+        infer = declaration.checking(infer) if declaration else infer
+        return InferBackend(load, infer, reference, remark, declaration)
+
+    if declaration is not None:
+        infer = declaration.launching(device.kernels)
+        return CudaBackend(load, infer, source, device, declaration)
+    with api.loading(device):
+        return CudaBackend(load, _infer_of(load, launcher), launcher, device, None)
+
+
+def _infer_of(load: link.Load, path: Path) -> Callable[..., Any]:
+    infer: Callable[..., Any] | None = getattr(import_model_file(load, path), "infer", None)
+    if infer is None:
+        hint = "define `async def infer(...)`"
+        raise LoadError(Problem("the file defines no model", hint, str(path)))
+    return infer

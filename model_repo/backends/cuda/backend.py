@@ -1,0 +1,112 @@
+"""A CUDA model is a native model whose every call holds a stream."""
+
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import trio
+
+from tercet.model_repo import link
+from tercet.model_repo.backends.arrays import batch_size
+from tercet.model_repo.backends.base import log
+from tercet.model_repo.backends.cuda import api
+from tercet.model_repo.backends.cuda.declared import Declaration
+from tercet.model_repo.backends.cuda.driver import Device
+from tercet.model_repo.backends.cuda.lease import DeviceFault, OutOfMemory, Pool
+from tercet.model_repo.backends.native import NativeBackend
+from tercet.model_repo.backends.signature import Signature
+from tercet.model_repo.host.session import Session, Work
+
+
+class InferBackend(NativeBackend):
+    """Serves an `infer` from beside the `.cu` file. As it stands, it serves a reference."""
+
+    def __init__(
+        self,
+        load: link.Load,
+        infer: Callable[..., Any],
+        file: Path,
+        remark: str,
+        declaration: Declaration | None,
+    ) -> None:
+        signature = Signature(infer, str(file))  # First, so that an error names this file.
+        super().__init__(load, infer)
+        self._signature = signature
+        self._remark = remark
+        self._notes = declaration.notes if declaration else []
+
+    def describe(self) -> link.Described:
+        described = super().describe()
+        described.remark = self._remark
+        described.notes = [*described.notes, *self._notes]
+        return described
+
+
+class CudaBackend(InferBackend):
+    def __init__(
+        self,
+        load: link.Load,
+        infer: Callable[..., Any],
+        file: Path,
+        device: Device,
+        declaration: Declaration | None,
+    ) -> None:
+        super().__init__(load, infer, file, f"on {device.title}", declaration)
+        self._device = device
+        self._pool = Pool(device.streams, device.kernels)
+        self._on_device: set[Work] = set()
+
+    def describe(self) -> link.Described:
+        described = super().describe()
+        described.concurrency = self.concurrency = len(self._device.streams)
+        return described
+
+    def serve(self, session: Session) -> None:
+        description = "Device memory that the model holds for its streams and resident arrays"
+        session.post(link.Measured("cuda_memory_bytes", description, self._device.reserved_bytes))
+        super().serve(session)
+
+    async def _answer(self, works: list[Work]) -> None:
+        try:
+            async with self._leased(works):
+                await super()._answer(works)
+            return
+        except OutOfMemory:
+            if len(works) == 1:
+                raise
+        # No request fails for the company that the batcher gave it.
+        await self._call(works[: len(works) // 2])
+        await self._call(works[len(works) // 2 :])
+
+    async def _produce(self, work: Work, credit: trio.lowlevel.ParkingLot) -> None:
+        async with self._leased([work]):
+            await super()._produce(work, credit)
+
+    @asynccontextmanager
+    async def _leased(self, works: list[Work]) -> AsyncIterator[None]:
+        rows = [batch_size(work) if self.config["max_batch_size"] else 0 for work in works]
+        self._on_device.update(works)
+        try:
+            async with self._pool.lease(rows) as lease:
+                for member, work in enumerate(works):
+                    work.on_cancel = partial(lease.withdraw, member)
+                    if work.cancelled:
+                        lease.withdraw(member)
+                with api.using(lease):
+                    yield
+        except DeviceFault as fault:
+            self._give_up(fault)
+        finally:
+            self._on_device.difference_update(works)
+
+    def _give_up(self, fault: DeviceFault) -> NoReturn:
+        """Exit before anything else starts. The server puts what has not started back in line."""
+        # The driver does not say whose kernel it was.
+        message = f"a kernel of model '{self.config['name']}' faulted on the device: {fault}"
+        log.error("%s", message)
+        self._session.fail(list(self._on_device), message)
+        self._session.flush()
+        os._exit(1)

@@ -1,0 +1,57 @@
+"""The arithmetic that a config may use for shapes, arguments and the launch."""
+
+import ast
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from tercet.model_repo.problems import LoadError, config_error
+
+_FUNCTIONS = {"ceil": math.ceil, "max": max, "min": min}
+_SYNTAX = (
+    *(ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.UnaryOp, ast.USub),
+    *(ast.Compare, ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE),
+    *(ast.BoolOp, ast.And, ast.Or, ast.Tuple, ast.Load),
+)
+_HINT = "use numbers, named dimensions, + - * / // %, comparisons, and, or, ceil, min and max"
+
+
+class Expression:
+    def __init__(self, node: ast.expr, names: Collection[str], parameter: str) -> None:
+        """Raises `LoadError`, at the parameter that it came from."""
+        self.text = ast.unparse(node)
+        self.parameter = parameter
+        _check(node, names, parameter)
+        self._code = compile(ast.Expression(node), parameter, "eval")
+
+    def __call__(self, values: Mapping[str, int]) -> Any:
+        return eval(self._code, {"__builtins__": _FUNCTIONS}, values)
+
+
+def parse(text: str, parameter: str) -> ast.expr:
+    try:
+        return ast.parse(" ".join(text.split()), mode="eval").body
+    except (SyntaxError, ValueError, RecursionError) as error:
+        raise bad(parameter, f"cannot read {text!r}: {error.args[0]}") from None
+
+
+def bad(parameter: str, message: str, hint: str = "") -> LoadError:
+    return config_error(f"parameter '{parameter}': {message}", "parameters", parameter, hint=hint)
+
+
+def _check(node: ast.AST, names: Collection[str], parameter: str) -> None:
+    match node:
+        case ast.Constant(int() | float()):
+            pass
+        case ast.Name(name):
+            if name not in names:
+                hint = f"the inputs in 'kernel' name these dimensions: {', '.join(names) or 'none'}"
+                raise bad(parameter, f"unknown name '{name}'", hint)
+        case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
+            for argument in arguments:
+                _check(argument, names, parameter)
+        case _ if isinstance(node, _SYNTAX):
+            for child in ast.iter_child_nodes(node):
+                _check(child, names, parameter)
+        case _:
+            raise bad(parameter, f"cannot use {ast.unparse(node) or type(node).__name__}", _HINT)

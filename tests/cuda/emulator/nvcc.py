@@ -1,0 +1,29 @@
+"""Stands in for nvcc: run the real one, then swap its cubin for a library that g++ builds.
+
+Usage: nvcc.py REAL_NVCC FOLDER_FOR_LIBRARIES ARGUMENTS...
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+nvcc, libraries, *arguments = sys.argv[1:]
+if (status := subprocess.call([nvcc, *arguments])) or "-cubin" not in arguments:
+    sys.exit(status)
+
+[cubin] = [Path(word.removeprefix("-o=")) for word in arguments if word.startswith("-o=")]
+source = Path(arguments[-1])
+ptx = cubin.with_name(f"{source.stem}.ptx").read_text()
+lines = [f'#include "{Path(__file__).with_name("device.h")}"', f'#include "{source}"']
+lines += [f"EXPORT({name})" for name in re.findall(r"\.entry (\w+)", ptx)]
+for name in re.findall(r"\.extern \.shared .* (\w+)\[\]", ptx):
+    lines.append(f'alignas(16) thread_local char {name}_memory[64 << 10] asm("{name}");')
+library = Path(tempfile.mkdtemp(dir=libraries), "kernels.so")
+command = ["g++", "-xc++", "-", "-O1", "-w", "-shared", "-fPIC", "-o", library]
+command += ["-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-fno-extern-tls-init"]
+command += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # As a GPU would.
+command += [word for word in arguments if word.startswith(("-I", "-D"))]
+subprocess.run(command, input="\n".join(lines), text=True, check=True)
+cubin.write_bytes(bytes(library) + b"\0")

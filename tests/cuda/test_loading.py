@@ -1,0 +1,133 @@
+"""Compiling, placing instances, and what an author is told when a model cannot load."""
+
+import logging
+import re
+
+import pytest
+
+from tercet.model_repo.backends.cuda.compiler import compile_source
+from tercet.model_repo.backends.cuda.declared import Declaration
+from tercet.model_repo.backends.cuda.kernels import read_kernels
+from tercet.model_repo.problems import LoadError
+from tests.cuda.conftest import ON_GPU
+from tests.cuda.support import copy_bundled, write_kernel, write_probe
+from tests.support import repos
+from tests.support.http import given
+from tests.support.server import check, serve
+
+SCALE = read_kernels(".entry scale(.param .u64 x, .param .u64 y, .param .u32 n, .param .f32 by)")
+GOOD = {"kernel": "scale(x[n], y[n], n, 0.5)", "grid": "ceil(n / 256)", "block": "256"}
+
+
+def status_of(output, model):
+    """A model's cell in the table, with its lines joined."""
+    [cell] = re.findall(rf"│ {model} +│.*?│ (.*?)(?=\n│ \w|\n└)", output, re.DOTALL)
+    return " ".join(cell.replace("│", "").split())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"grid": ""}, "has no parameter 'grid'"),
+        ({"kernel": "scale"}, "it must be a call"),
+        ({"kernel": "scale(x[n], y[n]"}, "cannot read 'scale(x[n], y[n]'"),
+        ({"kernel": "scale(x[n], z[n], n, 1)"}, "unknown tensor 'z'"),
+        ({"kernel": "scale(x[n], y[m], n, 1)"}, "unknown name 'm'"),
+        ({"kernel": "scale(x[n, m], y[n], n, 1)"}, "input 'x' has 1 dimensions"),
+        ({"kernel": "scale(x[n], y, n, 1)"}, "output 'y' has 1 dimensions"),
+        ({"kernel": "scale(x[n], n, 1)"}, "output 'y' must be in the call"),
+        ({"kernel": "scael(x[n], y[n], n, 1)"}, "no kernel 'scael' that is `extern"),
+        ({"kernel": "scale(x[n], y[n], n)"}, "takes 4 arguments; got 3"),
+        ({"kernel": "scale(x[n], y[n], 0.5, n)"}, "is a 32-bit integer, which cannot hold 0.5"),
+        ({"kernel": "scale(x[n], y[n], n, cancel)"}, "cannot hold the cancel flags"),
+        ({"kernel": "scale(x[n], y[n], n, (1, 2) < 3)"}, "'<' not supported"),
+        ({"grid": "n / 256"}, "n / 256 must be one to three whole numbers"),
+        ({"block": "1, 2, 3, 4"}, "must be one to three whole numbers"),
+        ({"grid": "ceil(n, 256)"}, "takes exactly one argument"),
+        ({"grid": "open('file')"}, "cannot use open('file')"),
+        ({"grid": "n.real"}, "cannot use n.real"),
+        ({"grid": "9 ** n"}, "cannot use"),
+    ],
+)
+def test_a_mistake_in_a_declaration_is_found_at_load(changes, message):
+    tensors = {name: {"name": name, "data_type": "TYPE_FP32", "dims": [-1]} for name in "xy"}
+    config = {"name": "m", "max_batch_size": 0, "input": [tensors["x"]], "output": [tensors["y"]]}
+    config["parameters"] = {key: {"string_value": text} for key, text in (GOOD | changes).items()}
+    with pytest.raises(LoadError, match=re.escape(message)):
+        Declaration(config).launching(SCALE)
+
+
+def test_the_cache_knows_source_headers_flags_and_architecture(nvcc, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    caplog.set_level(logging.INFO)
+    source = tmp_path / "it's a $model" / "1" / "model.cu"
+    source.parent.mkdir(parents=True)
+    header = source.parents[1] / "value.cuh"
+    header.write_text("#define VALUE 1\n")
+    text = '#include "value.cuh"\r\nextern "C" __global__ void k(int* y) { *y = VALUE; }\r\n'
+    source.write_text(text, "utf-8-sig")
+
+    def compiles(architecture="sm_90", *flags):
+        caplog.clear()
+        assert list(read_kernels(compile_source(source, architecture, flags).ptx)) == ["k"]
+        return "compiling" in caplog.text
+
+    assert compiles()
+    assert not compiles()
+    assert compiles("sm_80")
+    assert compiles("sm_90", "--use_fast_math")
+    header.write_text("#define VALUE 2\n")
+    assert compiles()
+    for entry in (tmp_path / "tercet/cuda").iterdir():
+        entry.write_bytes(entry.read_bytes()[:100])
+    assert compiles()
+
+    header.write_text("\n#include <absent.h>\n")
+    with pytest.raises(LoadError, match=r"\$model/value\.cuh:2: nvcc: fatal error: absent\.h"):
+        compiles()
+
+
+def test_with_a_gpu(gpu, tmp_path):
+    write_kernel(tmp_path, "typo", repos.X_TO_Y, "\n__global__ void k() { oops = 1; }", **GOOD)
+    write_kernel(tmp_path, "misnamed", repos.X_TO_Y, **GOOD)
+    write_probe(tmp_path, "greedy", device_memory_mb=999_999_999)
+    write_probe(tmp_path, "elsewhere", "instance_group { kind: KIND_GPU gpus: [99] }\n")
+    last = 0 if ON_GPU else 1
+    write_probe(tmp_path, "placed", f"instance_group {{ kind: KIND_GPU gpus: [{last}] }}\n")
+    status, output = check(tmp_path, gpu)
+    assert status == 1
+    assert 'typo/1/model.cu:2: nvcc: error: identifier "oops" is undefined' in output
+    assert "misnamed/config.pbtxt:4: parameter 'kernel': there is no kernel 'scale'" in output
+    assert "cannot give 3 streams 999999999 MiB of device memory" in status_of(output, "greedy")
+    assert "needs a GPU, but there is no GPU 99" in status_of(output, "elsewhere")
+    assert re.match(f"READY.*on GPU {last}", status_of(output, "placed"))
+    assert "PyCUDA" not in output  # It complains at exit of a context that is left pushed.
+
+
+def test_a_driver_that_finds_no_gpu(gpu, tmp_path):
+    copy_bundled(tmp_path, "cuda_add_sub")
+    status, output = check(tmp_path, gpu | {"CUDA_VISIBLE_DEVICES": ""})
+    assert status == 0
+    assert "on its NumPy reference, since the driver finds no GPU (cuInit failed: no CUDA" in output
+
+
+def test_with_no_gpu(tmp_path):
+    """Whichever part is missing here: PyCUDA, the driver or the device."""
+    copy_bundled(tmp_path, "cuda_add_sub", extra=repos.parameter("gird", 1))
+    copy_bundled(tmp_path, "search")
+    copy_bundled(tmp_path, "search", "demanding", "instance_group { kind: KIND_GPU }\n")
+    write_probe(tmp_path, "bare")
+    write_probe(tmp_path, "both", kernel="obey()")
+    with serve(tmp_path, "--exit-on-error=false", env={"CUDA_VISIBLE_DEVICES": ""}) as server:
+        output = server.output
+        missing = "(PyCUDA is not installed|PyCUDA cannot load NVIDIA's driver|the driver finds no)"
+        assert re.match(f"READY.*NumPy reference, since {missing}", status_of(output, "search"))
+        assert re.search(f"needs a GPU, but {missing}.*KIND_AUTO", status_of(output, "demanding"))
+        assert re.search(f"needs a GPU, but {missing}.*reference.py", status_of(output, "bare"))
+        assert "both a launch.py and the parameter 'kernel'" in status_of(output, "both")
+        assert "parameter 'gird' has no effect" in output
+        inputs = [given(name, [3, 1], shape=[1, 2]) for name in ("INPUT0", "INPUT1")]
+        assert server.http.infer("cuda_add_sub", {"inputs": inputs}).data("OUTPUT0") == [6, 2]
+        found = server.http.infer("search", {"query": [1] * 384, "k": 3}, route="generate").json
+        assert len(found["indices"]) == 3
+        assert found["scores"] == sorted(found["scores"], reverse=True)
