@@ -75,4 +75,10 @@ def heat(tiny):
     return Case({"plates": floats(1, 9, 9) if tiny else floats(128, 128, 128)}, in_torch, 0, 17, 8)
 
 
-CASES = {"cuda_add_sub": add_sub, "embed_pool": pool, "resize": resize, "search": search, "heat": heat}
+CASES = {
+    "cuda_add_sub": add_sub,
+    "embed_pool": pool,
+    "resize": resize,
+    "search": search,
+    "heat": heat,
+}

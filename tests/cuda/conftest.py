@@ -12,7 +12,8 @@ ON_GPU = bool(os.environ.get("TERCET_TEST_GPU"))
 
 
 def skip(reason):
-    assert not (ON_GPU or os.environ.get("TERCET_TEST_NO_SKIPS")), reason
+    if ON_GPU or os.environ.get("TERCET_TEST_NO_SKIPS"):
+        pytest.fail(reason)
     pytest.skip(f"{reason}; `.ci/cuda VIRTUALENV` installs it")
 
 

@@ -88,7 +88,9 @@ def test_work_cancelled_between_upload_and_launch_never_launches(server, name):
     pending = server.http.start("probe", body(name, 1, pause=True))
     server.wait_event("paused", name)
     pending.hang_up()
-    wait_for(lambda: server.metric("tercet_request_outcomes", model="probe", cause="client_left") > left)
+    wait_for(
+        lambda: server.metric("tercet_request_outcomes", model="probe", cause="client_left") > left
+    )
     assert tally(server) == before  # The host reads its cancels before it starts this.
     server.let_go(name)
     server.wait_live(0, model="probe")

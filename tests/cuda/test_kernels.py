@@ -193,7 +193,12 @@ def zeros(*shape, dtype=np.float32):
             {},
             "input 'mask'",
         ),
-        ("resize", {"image": zeros(1, 0, 4, 3, dtype=np.uint8)}, {}, "requires 0 < height.*height = 0"),
+        (
+            "resize",
+            {"image": zeros(1, 0, 4, 3, dtype=np.uint8)},
+            {},
+            "requires 0 < height.*height = 0",
+        ),
         ("search", {"query": zeros(1, 132)}, {}, "must have 133 numbers; got 132"),
         ("search", {"query": zeros(1, 133)}, {"k": 129}, "'k' must be from 1 to 128; got 129"),
         ("heat", {"plates": zeros(1, 129, 3)}, {}, "sides of 3 to 128"),

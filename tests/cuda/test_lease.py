@@ -168,7 +168,9 @@ async def test_whatever_the_order_of_completions_and_cancels(count, pinned, plan
                     await trio.testing.wait_all_tasks_blocked()
     for call in calls:
         if len(call.left) < len(call.rows):
-            assert call.outcome == ("too large" if any(a.size > 4096 for a in call.arrays) else "done")
+            assert call.outcome == (
+                "too large" if any(a.size > 4096 for a in call.arrays) else "done"
+            )
     assert pool._free.statistics().current_buffer_used == count
 
 

@@ -38,7 +38,11 @@ def compile_source(source: Path, architecture: str, flags: Sequence[str]) -> Com
     command = [find_nvcc(), f"-arch={architecture}", f"-I{INCLUDE}", "-I..", *flags]
     # Preprocessed text covers every header. It names the model's files by their relative paths,
     # so a model that has only moved is not compiled again.
-    key = [command, _run(source, command[0], "--version"), _run(source, *command, "-E", source.name)]
+    key = [
+        command,
+        _run(source, command[0], "--version"),
+        _run(source, *command, "-E", source.name),
+    ]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tercet", "cuda")
     entry = cache / hashlib.sha256(msgspec.msgpack.encode(key)).hexdigest()
     try:
@@ -48,7 +52,9 @@ def compile_source(source: Path, architecture: str, flags: Sequence[str]) -> Com
 
     with tempfile.TemporaryDirectory(prefix="tercet-") as folder:
         cubin = Path(folder, "kernels.cubin")
-        _run(source, *command, "-cubin", "--keep", f"--keep-dir={folder}", f"-o={cubin}", source.name)
+        _run(
+            source, *command, "-cubin", "--keep", f"--keep-dir={folder}", f"-o={cubin}", source.name
+        )
         compiled = Compiled(cubin.read_bytes(), Path(folder, f"{source.stem}.ptx").read_text())
     try:
         cache.mkdir(parents=True, exist_ok=True)

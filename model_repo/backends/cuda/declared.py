@@ -61,7 +61,12 @@ class Declaration:
                 raise bad("kernel", "it must be a call, with no keywords", _EXAMPLE)
         self._grid, self._block, self._shared, self._requires = (
             Expression(parse(text_parameter(config, name) or default, name), self._names, name)
-            for name, default in {"grid": "", "block": "", "shared_bytes": "0", "requires": "1"}.items()
+            for name, default in {
+                "grid": "",
+                "block": "",
+                "shared_bytes": "0",
+                "requires": "1",
+            }.items()
         )
         self._check_sizes()
         self.notes = [
@@ -109,7 +114,9 @@ class Declaration:
             else:
                 given = inputs.get(argument.name)
                 arguments.append(None if given is None else await api.upload(given))
-        grid, block, shared = (self._value(e, sizes) for e in (self._grid, self._block, self._shared))
+        grid, block, shared = (
+            self._value(e, sizes) for e in (self._grid, self._block, self._shared)
+        )
         await api.launch(self._kernel, *arguments, grid=grid, block=block, shared_bytes=shared)
         return dict(zip(outputs, await api.download(*outputs.values()), strict=True))
 
@@ -170,7 +177,9 @@ class Declaration:
         self._shaped_inputs = [t for t in self._tensors if not t.is_output and t.dims is not None]
         for output in config["output"]:
             if [tensor.name for tensor in self._tensors].count(output["name"]) != 1:
-                raise bad("kernel", f"output '{output['name']}' must be in the call, once", _EXAMPLE)
+                raise bad(
+                    "kernel", f"output '{output['name']}' must be in the call, once", _EXAMPLE
+                )
 
     def _tensor(self, kind: str, tensor: Config, dims: list[ast.expr] | None) -> _Tensor:
         name, data_type = tensor["name"], tensor["data_type"]

@@ -170,7 +170,9 @@ class Lease:
 
     def _address_of(self, array: Array) -> int:
         if array._lease not in (self, None):
-            raise ValueError("the array belongs to another call; only a resident one outlasts its own")
+            raise ValueError(
+                "the array belongs to another call; only a resident one outlasts its own"
+            )
         return array._address
 
     async def _stage(self, wanted: int) -> Bytes:

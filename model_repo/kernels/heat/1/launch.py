@@ -5,11 +5,12 @@ from math import ceil
 from typing import Any
 
 import numpy as np
-import schedule
 from numpy.typing import NDArray
 
 import tercet
 from tercet import cuda
+
+from . import schedule
 
 STRIP = 16  # As in model.cu.
 

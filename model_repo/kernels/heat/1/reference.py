@@ -4,11 +4,12 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import numpy as np
-import schedule
 import trio
 from numpy.typing import NDArray
 
 import tercet
+
+from . import schedule
 
 
 async def infer(

@@ -31,5 +31,7 @@ def legs(plates: NDArray[np.float32], context: tercet.Context) -> Iterator[tuple
 def _count(context: tercet.Context, name: str, default: int) -> int:
     value = context.parameters.get(name, default)
     if type(value) is not int or not 1 <= value < 2**31:
-        raise tercet.InferenceError(f"parameter '{name}' must be from 1 to {2**31 - 1}; got {value!r}")
+        raise tercet.InferenceError(
+            f"parameter '{name}' must be from 1 to {2**31 - 1}; got {value!r}"
+        )
     return value

@@ -3,12 +3,13 @@
 from math import ceil
 from typing import Any
 
-import corpus
 import numpy as np
 from numpy.typing import NDArray
 
 import tercet
 from tercet import cuda
+
+from . import corpus
 
 # As in model.cu.
 THREADS, QUERIES, ROWS_AT_ONCE, CHUNK = 256, 8, 32, 2048

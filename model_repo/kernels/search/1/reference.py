@@ -2,11 +2,12 @@
 
 from typing import Any
 
-import corpus
 import numpy as np
 from numpy.typing import NDArray
 
 import tercet
+
+from . import corpus
 
 matrix = corpus.load()
 
