@@ -34,7 +34,7 @@ class Model:
         folder = copy_bundled(root, name, extra="instance_group { kind: KIND_GPU }\n" + limits)
         if case.corpus is not None:
             np.save(folder / "embeddings.npy", case.corpus)
-        [load] = plan_instances(read_folder(folder.parent), 1, verbose=False)
+        [load] = plan_instances(read_folder(folder.parent), 1)
         load.config["max_batch_size"] *= 8  # For batches that no cache can hold.
         self.name, self.batched = name, load.config["max_batch_size"] > 0
         backend = open_cuda_model(load)

@@ -20,6 +20,7 @@ def server(gpu, tmp_path_factory):
     write_probe(root, "probe")
     write_probe(root, "batched", PAIRS)
     write_probe(root, "fragile", max_concurrency=2, cancel_grace_ms=50)
+    write_probe(root, "sequenced", "sequence_batching { direct {} }\n")
     tensors = repos.tensor("input", "x.1", "INT32", extra="optional: true")
     tensors += repos.tensor("input", "in", "UINT8") + repos.tensor("output", "y", "FP64")
     call = "echo(n > 2, y[8], -n, n / 4, x_1[one], 100 // n, 0.1, n * 10000000000, in_[n])"
@@ -111,9 +112,10 @@ def test_each_request_of_a_batch_has_its_own_flag(server, name, leaver_first):
     assert stayer.answer().data() == [42]
 
 
-def test_a_kernel_is_stopped_when_its_own_infer_fails(server, name):
+@pytest.mark.parametrize("when", ["at once", "while downloading"])
+def test_a_kernel_is_stopped_when_its_own_infer_fails(server, name, when):
     stopped = tally(server)[1]
-    answer = server.http.infer("probe", body(name, UNTIL_CANCELLED, **{"raise": True}))
+    answer = server.http.infer("probe", body(name, UNTIL_CANCELLED, **{"raise": when}))
     assert (answer.status, answer.error) == (400, "changed its mind")
     assert tally(server)[1] == stopped + 1
 
@@ -163,9 +165,32 @@ def test_a_batch_that_cannot_fit_is_split(server):
     assert "out of device memory" in large.answer().error
 
 
+def test_a_split_batch_is_cancelled_half_by_half(server, name):
+    halves = [(f"{name}-a", UNTIL_CANCELLED), (f"{name}-b", UNTIL_CANCELLED, UNTIL_CANCELLED)]
+    pending = []
+    for half in halves:
+        server.wait_live(len(pending), model="batched")
+        pending.append(server.http.start("batched", body(*half, scratch=MIB // 3 + 1)))
+    assert server.wait_event("launched", f"{name}-a")["rows"] == 1
+    pending[0].hang_up()
+    assert server.wait_event("launched", f"{name}-b")["rows"] == 2
+    pending[1].hang_up()
+    server.wait_live(0, model="batched")
+    assert "Cancelled" not in server.output
+
+
+def test_a_cancel_in_a_sequence_s_row_ends_only_that_sequence(server, name):
+    for sequence in (7, 8):
+        first = body("", 21, sequence_id=sequence, sequence_start=True)
+        assert server.http.infer("sequenced", first).data() == [42]
+    launched(server, "sequenced", name, UNTIL_CANCELLED, sequence_id=8).hang_up()
+    server.wait_event("ended", "8")
+    assert server.http.infer("sequenced", body("", 1, sequence_id=7)).data() == [2]
+
+
 def test_mistakes_in_launch_py_cost_only_their_request(server, name):
-    answer = server.http.infer("probe", body(name, 1, block=2000))
-    assert "cannot launch kernel 'obey' with grid (1, 1, 1), block (2000, 1, 1)" in answer.error
+    answer = server.http.infer("probe", body(name, 1, shared=MIB))
+    assert f"kernel 'obey' with grid (1, 1, 1), block (1, 1, 1) and {MIB} bytes" in answer.error
     assert server.http.infer("probe", body("", 1, keep=True)).data() == [2]
     assert "belongs to another call" in server.http.infer("probe", body("", 1, keep=True)).error
     assert server.http.infer("probe", body("", 21)).data() == [42]
@@ -179,7 +204,10 @@ def test_a_config_s_arguments_reach_the_kernel_in_its_own_types(server):
     assert echo(3).data() == [1, -3, 0.75, -1, 33, 0.1, 3e10, 0]
     assert echo(1, given("x.1", [7], "INT32")).data() == [0, -1, 0.25, 7, 100, 0.1, 1e10, 0]
     assert echo(0).error == "model 'echo' cannot work out 100 // n for one = 0, n = 0"
-    assert "argument 3 of kernel 'echo' is a 16-bit integer, which cannot hold" in echo(40000).error
+    assert echo(40000).error == (
+        "model 'echo' cannot take one = 0, n = 40000: "
+        "argument 3 of kernel 'echo' is of type short, which cannot hold -40000"
+    )
 
 
 def test_the_memory_that_a_model_holds_is_a_metric(server):

@@ -175,7 +175,7 @@ async def test_whatever_the_order_of_completions_and_cancels(count, pinned, plan
 
 
 async def test_a_cancelled_call_holds_its_stream_until_the_kernel_ends(nursery):
-    stream = LateStream()
+    stream = LateStream(pinned=4096)
     pool, holders = Pool([stream], KERNELS), {}
     first, second = Call(0, [1], [8], 1, False), Call(1, [1], [8], 1, False)
     for call in (first, second):
@@ -190,6 +190,28 @@ async def test_a_cancelled_call_holds_its_stream_until_the_kernel_ends(nursery):
         stream.advance(MAX_QUEUED)
         await trio.testing.wait_all_tasks_blocked()
         assert call.outcome == outcome
+
+
+async def test_a_model_s_own_timeout_ends_the_wait_but_not_the_lease(autojump_clock):
+    stream = LateStream()
+    async with Pool([stream], KERNELS).lease([0]) as lease:
+        array = await lease.upload(np.arange(4, dtype=np.uint8))
+        await lease.launch("increment", 1, 1, 0, [array, 4, cuda.CANCEL])
+        with trio.move_on_after(1) as scope:
+            await lease.download([array])
+        assert scope.cancelled_caught
+        assert not stream.flags[0]
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(keep_advancing, stream)
+            [found] = await lease.download([array])
+            nursery.cancel_scope.cancel()
+        assert found.tolist() == [1, 2, 3, 4]
+
+
+async def keep_advancing(stream):
+    while True:
+        await trio.sleep(1)
+        stream.advance(1)
 
 
 async def test_a_fault_cannot_be_swallowed():
@@ -216,13 +238,19 @@ async def test_what_a_kernel_cannot_take_is_refused():
             lease.empty(-1, np.uint8)
         with pytest.raises(ValueError, match=r"a grid takes whole numbers.* got 1\.5"):
             await lease.launch("increment", 1.5, 1, 0, [array, 1, cuda.CANCEL])
+        with pytest.raises(ValueError, match=r"up to \(2147483647, 65535, 65535\); got \(1, 65536"):
+            await lease.launch("increment", (1, 65536), 1, 0, [array, 1, cuda.CANCEL])
+        with pytest.raises(ValueError, match=r"1 to 1024 threads; got \(64, 32\)"):
+            await lease.launch("increment", 1, (64, 32), 0, [array, 1, cuda.CANCEL])
+        with pytest.raises(TypeError, match=r"takes arrays on the device; got \[Array"):
+            await lease.download([[array]])
         for arguments, message in [
             ([array, 1], "takes 3 arguments; got 2"),
             ([array, 1.0, cuda.CANCEL], "32-bit integer, which cannot hold 1.0"),
             ([array, 2**31, cuda.CANCEL], "cannot hold 2147483648"),
             ([array, array, cuda.CANCEL], "argument 2 .* cannot hold an array"),
             ([cuda.CANCEL, 1, cuda.CANCEL], "cannot hold the cancel flags"),
-            ([np.zeros(2), 1, cuda.CANCEL], r"cannot hold array\("),
+            ([np.zeros(2), 1, cuda.CANCEL], "cannot hold a NumPy array, which is on the host"),
         ]:
             with pytest.raises(TypeError, match=message):
                 await lease.launch("increment", 1, 1, 0, arguments)

@@ -8,6 +8,7 @@ import pytest
 from tercet.model_repo.backends.cuda.compiler import compile_source
 from tercet.model_repo.backends.cuda.declared import Declaration
 from tercet.model_repo.backends.cuda.kernels import read_kernels
+from tercet.model_repo.backends.cuda.settings import Settings
 from tercet.model_repo.problems import LoadError
 from tests.cuda.conftest import ON_GPU
 from tests.cuda.support import copy_bundled, write_kernel, write_probe
@@ -15,7 +16,11 @@ from tests.support import repos
 from tests.support.http import given
 from tests.support.server import check, serve
 
-SCALE = read_kernels(".entry scale(.param .u64 x, .param .u64 y, .param .u32 n, .param .f32 by)")
+SCALE = read_kernels(
+    ".entry scale(.param .u64 x, .param .u64 y, .param .u64 n, .param .f32 by)"
+    ".entry wide(.param .u64 x, .param .u64 y) .entry _Z5plainPf(.param .u64 y)",
+    ["scale(float const*, float*, unsigned long, float)", "wide(double const*, float*)"],
+)
 GOOD = {"kernel": "scale(x[n], y[n], n, 0.5)", "grid": "ceil(n / 256)", "block": "256"}
 
 
@@ -36,11 +41,20 @@ def status_of(output, model):
         ({"kernel": "scale(x[n, m], y[n], n, 1)"}, "input 'x' has 1 dimensions"),
         ({"kernel": "scale(x[n], y, n, 1)"}, "output 'y' has 1 dimensions"),
         ({"kernel": "scale(x[n], n, 1)"}, "output 'y' must be in the call"),
-        ({"kernel": "scael(x[n], y[n], n, 1)"}, "no kernel 'scael' that is `extern"),
+        ({"kernel": "scael(x[n], y[n], n, 1)"}, "no kernel 'scael'; the file has scale, wide"),
+        ({"kernel": "plain(y[1])", "grid": "1"}, "kernel 'plain' must be declared `extern"),
+        ({"kernel": "wide(x[n], y[n])"}, "double*, which cannot hold an array of float32"),
+        ({"kernel": "scale(n, x[n], y[n], 1)"}, "of type float*, which cannot hold 1"),
+        ({"kernel": "scale(x[n], y[n], x, 1)"}, "unsigned long, which cannot hold an array"),
+        ({"kernel": "scale(x[n], y[n], -1, 1)"}, "unsigned long, which cannot hold -1"),
+        ({"kernel": "scale(x[n], y[n], n, 1e99)"}, "float, which cannot hold 1e+99"),
+        ({"kernel": "scale(x[n], y[n], n, 0.5f)"}, "cannot read"),
+        ({"block": "64, 32"}, "a block has 1024 threads at most"),
+        ({"grid": "1" + " + 1" * 2000}, "the limit is 4096"),
         ({"kernel": "scale(x[n], y[n], n)"}, "takes 4 arguments; got 3"),
-        ({"kernel": "scale(x[n], y[n], 0.5, n)"}, "is a 32-bit integer, which cannot hold 0.5"),
+        ({"kernel": "scale(x[n], y[n], 0.5, n)"}, "unsigned long, which cannot hold 0.5"),
         ({"kernel": "scale(x[n], y[n], n, cancel)"}, "cannot hold the cancel flags"),
-        ({"kernel": "scale(x[n], y[n], n, (1, 2) < 3)"}, "'<' not supported"),
+        ({"kernel": "scale(x[n], y[n], n, (1, 2) < 3)"}, "cannot use (1, 2)"),
         ({"grid": "n / 256"}, "n / 256 must be one to three whole numbers"),
         ({"block": "1, 2, 3, 4"}, "must be one to three whole numbers"),
         ({"grid": "ceil(n, 256)"}, "takes exactly one argument"),
@@ -52,9 +66,21 @@ def status_of(output, model):
 def test_a_mistake_in_a_declaration_is_found_at_load(changes, message):
     tensors = {name: {"name": name, "data_type": "TYPE_FP32", "dims": [-1]} for name in "xy"}
     config = {"name": "m", "max_batch_size": 0, "input": [tensors["x"]], "output": [tensors["y"]]}
+    config |= {"batch_input": [], "batch_output": []}
     config["parameters"] = {key: {"string_value": text} for key, text in (GOOD | changes).items()}
     with pytest.raises(LoadError, match=re.escape(message)):
         Declaration(config).launching(SCALE)
+
+
+@pytest.mark.parametrize("flag", ["-arch=sm_80", "-ccbin=other", "-DA=$HOME", "-DA=1;B", "-Xptxas"])
+def test_a_config_cannot_have_nvcc_run_a_program_or_change_its_output(flag):
+    def flags(text):
+        parameters = {"nvcc_flags": {"string_value": text}}
+        return Settings.read({"max_batch_size": 0, "parameters": parameters}).flags
+
+    assert flags(" -DA=1.5f\n--use_fast_math ") == ("-DA=1.5f", "--use_fast_math")
+    with pytest.raises(LoadError, match=re.escape(f"cannot have {flag!r}")):
+        flags(f"-O3 {flag}")
 
 
 def test_the_cache_knows_source_headers_flags_and_architecture(nvcc, tmp_path, monkeypatch, caplog):
@@ -69,12 +95,14 @@ def test_the_cache_knows_source_headers_flags_and_architecture(nvcc, tmp_path, m
 
     def compiles(architecture="sm_90", *flags):
         caplog.clear()
-        assert list(read_kernels(compile_source(source, architecture, flags).ptx)) == ["k"]
+        compiled = compile_source(source, architecture, flags)
+        [kernel] = read_kernels(compiled.ptx, compiled.prototypes).values()
+        assert (kernel.name, [each.type for each in kernel.parameters]) == ("k", ["int*"])
         return "compiling" in caplog.text
 
     assert compiles()
     assert not compiles()
-    assert compiles("sm_80")
+    assert compiles("sm_100")  # Its PTX marks pointers in another way.
     assert compiles("sm_90", "--use_fast_math")
     header.write_text("#define VALUE 2\n")
     assert compiles()

@@ -1,13 +1,11 @@
 """CUDA kernels, run by PyCUDA. With no GPU, a model runs on its NumPy reference if it has one."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from tercet.model_repo import link
 from tercet.model_repo.backends.base import Backend, model_file
 from tercet.model_repo.backends.cuda import api
-from tercet.model_repo.backends.cuda.backend import CudaBackend, InferBackend
+from tercet.model_repo.backends.cuda.backend import CudaBackend, InferBackend, Model
 from tercet.model_repo.backends.cuda.declared import Declaration
 from tercet.model_repo.backends.cuda.driver import Device
 from tercet.model_repo.backends.cuda.settings import Missing, Settings
@@ -24,6 +22,7 @@ def open_cuda_model(load: link.Load) -> Backend:
     if declaration is None and "kernel" in load.config["parameters"]:
         message = "the model has both a launch.py and the parameter 'kernel'"
         raise config_error(message, "parameters", "kernel", hint="remove one of them")
+    notes = declaration.notes if declaration else []
 
     try:
         if load.instance_kind == "CPU":
@@ -35,21 +34,22 @@ def open_cuda_model(load: link.Load) -> Backend:
             hint = f"{missing.hint}; or {way_out}, to run on the CPU"
             problem = Problem(f"the model needs a GPU, but {missing.what}", hint, str(source))
             raise LoadError(problem) from None
-        infer = _infer_of(load, reference)
-        remark = f"on its NumPy reference, since {missing.what}"
-        infer = declaration.checking(infer) if declaration else infer
-        return InferBackend(load, infer, reference, remark, declaration)
+        model = _import(load, reference, notes)
+        if declaration is not None:
+            model = model._replace(infer=declaration.checking(model.infer, reference))
+        return InferBackend(load, model, f"on its NumPy reference, since {missing.what}")
 
     if declaration is not None:
-        infer = declaration.launching(device.kernels)
-        return CudaBackend(load, infer, source, device, declaration)
+        return CudaBackend(
+            load, Model(declaration.launching(device.kernels), source, notes), device
+        )
     with api.loading(device):
-        return CudaBackend(load, _infer_of(load, launcher), launcher, device, None)
+        return CudaBackend(load, _import(load, launcher, notes), device)
 
 
-def _infer_of(load: link.Load, path: Path) -> Callable[..., Any]:
-    infer: Callable[..., Any] | None = getattr(import_model_file(load, path), "infer", None)
-    if infer is None:
+def _import(load: link.Load, path: Path, notes: list[Problem]) -> Model:
+    module = import_model_file(load, path)
+    if not hasattr(module, "infer"):
         hint = "define `async def infer(...)`"
         raise LoadError(Problem("the file defines no model", hint, str(path)))
-    return infer
+    return Model(module.infer, path, notes, module)

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import trio
 
@@ -13,30 +13,31 @@ from tercet.model_repo import link
 from tercet.model_repo.backends.arrays import batch_size
 from tercet.model_repo.backends.base import log
 from tercet.model_repo.backends.cuda import api
-from tercet.model_repo.backends.cuda.declared import Declaration
 from tercet.model_repo.backends.cuda.driver import Device
 from tercet.model_repo.backends.cuda.lease import DeviceFault, OutOfMemory, Pool
 from tercet.model_repo.backends.native import NativeBackend
 from tercet.model_repo.backends.signature import Signature
 from tercet.model_repo.host.session import Session, Work
+from tercet.model_repo.problems import Problem
+
+
+class Model(NamedTuple):
+    infer: Callable[..., Any]
+    file: Path
+    notes: list[Problem]
+    module: object = None
 
 
 class InferBackend(NativeBackend):
     """Serves an `infer` from beside the `.cu` file. As it stands, it serves a reference."""
 
-    def __init__(
-        self,
-        load: link.Load,
-        infer: Callable[..., Any],
-        file: Path,
-        remark: str,
-        declaration: Declaration | None,
-    ) -> None:
-        signature = Signature(infer, str(file))  # First, so that an error names this file.
-        super().__init__(load, infer)
+    def __init__(self, load: link.Load, model: Model, remark: str) -> None:
+        signature = Signature(model.infer, str(model.file))  # First, so an error names this file.
+        super().__init__(load, model.infer)
+        self.find_hook(model.module)
         self._signature = signature
         self._remark = remark
-        self._notes = declaration.notes if declaration else []
+        self._notes = model.notes
 
     def describe(self) -> link.Described:
         described = super().describe()
@@ -46,15 +47,8 @@ class InferBackend(NativeBackend):
 
 
 class CudaBackend(InferBackend):
-    def __init__(
-        self,
-        load: link.Load,
-        infer: Callable[..., Any],
-        file: Path,
-        device: Device,
-        declaration: Declaration | None,
-    ) -> None:
-        super().__init__(load, infer, file, f"on {device.title}", declaration)
+    def __init__(self, load: link.Load, model: Model, device: Device) -> None:
+        super().__init__(load, model, f"on {device.title}")
         self._device = device
         self._pool = Pool(device.streams, device.kernels)
         self._on_device: set[Work] = set()
@@ -66,20 +60,26 @@ class CudaBackend(InferBackend):
 
     def serve(self, session: Session) -> None:
         description = "Device memory that the model holds for its streams and resident arrays"
-        session.post(link.Measured("cuda_memory_bytes", description, self._device.reserved_bytes))
+        session.post(
+            link.Measured("tercet_cuda_memory_bytes", description, self._device.reserved_bytes)
+        )
         super().serve(session)
 
+    async def _call(self, works: list[Work]) -> None:
+        await super()._call(works)
+        if not all(work.closed for work in works):
+            # No request fails for the company that the batcher gave it.
+            await self._call(works[: len(works) // 2])
+            await self._call(works[len(works) // 2 :])
+
     async def _answer(self, works: list[Work]) -> None:
+        """It leaves a batch unanswered if that does not fit, and can be halved."""
         try:
             async with self._leased(works):
                 await super()._answer(works)
-            return
-        except OutOfMemory:
-            if len(works) == 1:
+        except* OutOfMemory:
+            if len(works) == 1 or self._session.controls:  # A sequence must keep its row.
                 raise
-        # No request fails for the company that the batcher gave it.
-        await self._call(works[: len(works) // 2])
-        await self._call(works[len(works) // 2 :])
 
     async def _produce(self, work: Work, credit: trio.lowlevel.ParkingLot) -> None:
         async with self._leased([work]):

@@ -24,6 +24,7 @@ _ERROR = re.compile(r"^(.+?)(?:\((\d+)\)|:(\d+):\d+): (?=(?:\w+ )?error)", re.MU
 class Compiled(msgspec.Struct):
     cubin: bytes
     ptx: str  # It says what parameters each kernel takes, which PyCUDA cannot ask of a cubin.
+    prototypes: list[str]  # Such as `scale(float const*, float*, int)`. PTX has only the sizes.
 
 
 def find_nvcc() -> str:
@@ -55,7 +56,8 @@ def compile_source(source: Path, architecture: str, flags: Sequence[str]) -> Com
         _run(
             source, *command, "-cubin", "--keep", f"--keep-dir={folder}", f"-o={cubin}", source.name
         )
-        compiled = Compiled(cubin.read_bytes(), Path(folder, f"{source.stem}.ptx").read_text())
+        ptx = Path(folder, f"{source.stem}.ptx").read_text(errors="replace")
+        compiled = Compiled(cubin.read_bytes(), ptx, _prototypes(source, Path(folder)))
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=cache, delete=False) as draft:
@@ -64,6 +66,13 @@ def compile_source(source: Path, architecture: str, flags: Sequence[str]) -> Com
     except OSError as error:
         log.warning("cannot keep the compiled kernels for the next load: %s", error)
     return compiled
+
+
+def _prototypes(source: Path, folder: Path) -> list[str]:
+    """nvcc names each kernel's host stub for its C++ type, even if the kernel is `extern "C"`."""
+    stubs = "".join(file.read_text(errors="replace") for file in folder.glob("*.stub.c"))
+    names = set(re.findall(r"__device_stub_(_Z\w+)", stubs))
+    return _run(source, "c++filt", *names).decode().splitlines() if names else []
 
 
 def _run(source: Path, *command: str) -> bytes:

@@ -9,10 +9,12 @@ the kernel would read past the end of the smaller tensor.
 import ast
 import functools
 import keyword
+import math
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,11 +24,13 @@ from tercet.model_repo.backends.base import model_dims
 from tercet.model_repo.backends.cuda import api
 from tercet.model_repo.backends.cuda.expressions import Expression, bad, parse
 from tercet.model_repo.backends.cuda.kernels import Flags, Kernel, Pointer, find_kernel
-from tercet.model_repo.backends.cuda.lease import CANCEL
+from tercet.model_repo.backends.cuda.lease import CANCEL, MAX_THREADS
 from tercet.model_repo.backends.cuda.settings import PARAMETERS, text_parameter
+from tercet.model_repo.backends.signature import Signature
+from tercet.model_repo.backends.supplied import ragged_inputs, scattered_outputs, supplied_inputs
 from tercet.model_repo.host.interrupts import await_model
 from tercet.model_repo.link import Config
-from tercet.model_repo.problems import Problem, config_error
+from tercet.model_repo.problems import LoadError, Problem, config_error
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.tensors import dtype_of, format_shape, from_config_type
 
@@ -50,9 +54,11 @@ class Declaration:
             if not text_parameter(config, name):
                 hint = "set the parameters kernel, grid and block, or add a launch.py"
                 raise config_error(f"the model has no parameter '{name}'", hint=hint)
-        if config.get("model_transaction_policy", {}).get("decoupled"):
-            message = "one launch gives one response, so the model cannot be decoupled"
-            raise config_error(message, "model_transaction_policy", hint="add a launch.py")
+        if needs := _beyond_one_launch(config):
+            message = f"a model with no launch.py cannot have {needs}"
+            raise config_error(message, hint="add a launch.py, in place of the parameter 'kernel'")
+        if not config["output"]:
+            raise config_error("the model has no outputs", hint="list its inputs and outputs")
         match parse(text_parameter(config, "kernel"), "kernel"):
             case ast.Call(ast.Name(name), nodes, []):
                 self._kernel = name
@@ -75,8 +81,11 @@ class Declaration:
             if name not in (*_KNOWN, "safe_to_retry")
         ]
 
-    def checking(self, reference: Callable[..., Any]) -> Callable[..., Any]:
+    def checking(self, reference: Callable[..., Any], file: Path) -> Callable[..., Any]:
         """The reference, made to refuse what the kernel would."""
+        if Signature(reference, str(file)).streams:
+            message = "`infer` yields, but one launch gives one response"
+            raise LoadError(Problem(message, "write `return`", str(file)))
 
         @functools.wraps(reference)
         async def infer(**inputs: Any) -> Any:
@@ -108,7 +117,7 @@ class Declaration:
                 arguments.append(CANCEL if argument is None else self._value(argument, sizes))
             elif argument.is_output:
                 # Cleared, so that a kernel that skips an element shows no other caller's data.
-                shape = [self._value(dim, sizes) for dim in argument.dims or ()]
+                shape = self._shape(argument, sizes)
                 outputs[argument.name] = await api.zeros(shape, argument.dtype)
                 arguments.append(outputs[argument.name])
             else:
@@ -117,7 +126,11 @@ class Declaration:
         grid, block, shared = (
             self._value(e, sizes) for e in (self._grid, self._block, self._shared)
         )
-        await api.launch(self._kernel, *arguments, grid=grid, block=block, shared_bytes=shared)
+        try:
+            await api.launch(self._kernel, *arguments, grid=grid, block=block, shared_bytes=shared)
+        except (TypeError, ValueError) as error:  # The load has checked all but the sizes.
+            model = self._config["name"]
+            raise InferenceError(f"model '{model}' cannot take {_listed(sizes)}: {error}") from None
         return dict(zip(outputs, await api.download(*outputs.values()), strict=True))
 
     def _measure(self, inputs: Arrays) -> dict[str, int]:
@@ -129,7 +142,7 @@ class Declaration:
             sizes |= {dim.text: size for dim, size in named if dim.text in sizes}
         model = f"model '{self._config['name']}'"
         for tensor, shape in shaped:
-            if shape != (wanted := tuple(self._value(dim, sizes) for dim in tensor.dims or ())):
+            if shape != (wanted := self._shape(tensor, sizes)):
                 pattern = ", ".join(dim.text for dim in tensor.dims or ())
                 raise InferenceError(
                     f"input '{tensor.name}' for {model} has shape {format_shape(shape)}, "
@@ -137,7 +150,16 @@ class Declaration:
                 )
         if not self._value(self._requires, sizes):
             raise InferenceError(f"{model} requires {self._requires.text}; got {_listed(sizes)}")
+        for tensor in self._tensors:
+            if tensor.is_output and min(shape := self._shape(tensor, sizes), default=0) < 0:
+                raise InferenceError(
+                    f"output '{tensor.name}' of {model} would have shape {list(shape)} "
+                    f"for {_listed(sizes)}"
+                )
         return sizes
+
+    def _shape(self, tensor: _Tensor, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(self._value(dim, sizes) for dim in tensor.dims or ())
 
     def _value(self, expression: Expression, sizes: Mapping[str, int]) -> Any:
         try:
@@ -208,11 +230,26 @@ class Declaration:
                 wanted = "one to three whole numbers" if most else "a whole number"
                 message = f"{expression.text} must be {wanted}"
                 raise bad(expression.parameter, message, "round a quotient with // or ceil")
+            if expression is self._block and math.prod(values) > MAX_THREADS:
+                raise bad(
+                    "block", f"a block has {MAX_THREADS} threads at most; got {expression.text}"
+                )
 
     def _stand_in(self, argument: _Tensor | Expression | None) -> Any:
         if isinstance(argument, Expression):
             return argument(dict.fromkeys(self._names, 1))
-        return Flags(0, 0) if argument is None else Pointer(0)
+        return Flags(0, 0) if argument is None else Pointer(0, argument.dtype)
+
+
+def _beyond_one_launch(config: Config) -> str:
+    found = {
+        "a decoupled transaction policy": config.get("model_transaction_policy", {}).get(
+            "decoupled"
+        ),
+        "control inputs, state or a batch_input": supplied_inputs(config),
+        "a ragged input or a batch_output": ragged_inputs(config) or scattered_outputs(config),
+    }
+    return next((what for what, present in found.items() if present), "")
 
 
 def _split(node: ast.expr) -> tuple[str, list[ast.expr] | None]:

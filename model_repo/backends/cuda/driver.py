@@ -6,7 +6,7 @@ running kernel, and that kernel may be waiting for a flag that only Python can r
 """
 
 import atexit
-import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,9 @@ class Device:
     """One GPU, with a model's kernels loaded and its streams ready. Raises `Missing`."""
 
     def __init__(self, number: int, source: Path, settings: Settings) -> None:
+        # Streams that share one of the driver's queues wait for each other. It has 8 by default.
+        queues = min(max(2 * settings.streams, 8), 32)
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", str(queues))
         self.cuda = cuda = _start_driver()
         if number >= (count := cuda.Device.count()):
             what = f"there is no GPU {number}: the driver shows {count}"
@@ -35,11 +38,13 @@ class Device:
         self.title = f"GPU {number}, {gpu.name()}"
         architecture = "sm_{}{}".format(*gpu.compute_capability())
         compiled = compile_source(source, architecture, settings.flags)
-        self.kernels = read_kernels(compiled.ptx)
+        self.kernels = read_kernels(compiled.ptx, compiled.prototypes)
 
         self.context = gpu.retain_primary_context()
         self.context.push()
-        atexit.register(cuda.Context.pop)  # PyCUDA aborts a process that leaves one pushed.
+        # PyCUDA aborts a process that leaves one pushed. After only a pop, its destructor would
+        # call cuCtxDetach, which is not for a primary context.
+        atexit.register(self.context.detach)
         module = cuda.module_from_buffer(compiled.cubin)
         # Asking for each now also loads it now. The driver would wait until its first launch.
         self._functions = {name: module.get_function(name) for name in self.kernels}
@@ -87,7 +92,7 @@ class PyCudaStream:
         self._cuda = cuda = device.cuda
         self._stream = cuda.Stream(_NON_BLOCKING)
         self._event = cuda.Event(cuda.event_flags.BLOCKING_SYNC | cuda.event_flags.DISABLE_TIMING)
-        self._own_thread = trio.CapacityLimiter(math.inf)  # No stream waits for another's turn.
+        self._sleeper = trio.CapacityLimiter(1)  # An abandoned thread keeps it, and the event.
         self._memory = cuda.mem_alloc(settings.device_bytes)
         self.memory = range(int(self._memory), int(self._memory) + settings.device_bytes)
         self.pinned = cuda.pagelocked_empty(settings.pinned_bytes, np.uint8)
@@ -118,16 +123,17 @@ class PyCudaStream:
 
     async def wait(self) -> None:
         try:
-            self._event.record(self._stream)
-            await trio.to_thread.run_sync(self._sleep_on_event, limiter=self._own_thread)
+            await trio.to_thread.run_sync(
+                self._sleep, abandon_on_cancel=True, limiter=self._sleeper
+            )
         except self._cuda.Error as error:
             raise DeviceFault(str(error)) from None
 
-    def _sleep_on_event(self) -> None:
+    def _sleep(self) -> None:
         """PyCUDA has no stream callbacks. The context must not stay with a thread of the pool."""
         self._device.context.push()
         try:
-            self._event.synchronize()
+            self._event.record(self._stream).synchronize()
         finally:
             self._cuda.Context.pop()
 

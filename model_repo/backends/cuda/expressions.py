@@ -11,8 +11,9 @@ _FUNCTIONS = {"ceil": math.ceil, "max": max, "min": min}
 _SYNTAX = (
     *(ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.UnaryOp, ast.USub),
     *(ast.Compare, ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE),
-    *(ast.BoolOp, ast.And, ast.Or, ast.Tuple, ast.Load),
+    *(ast.BoolOp, ast.And, ast.Or, ast.Load),
 )
+_MAX_LENGTH = 4096
 _HINT = "use numbers, named dimensions, + - * / // %, comparisons, and, or, ceil, min and max"
 
 
@@ -21,7 +22,8 @@ class Expression:
         """Raises `LoadError`, at the parameter that it came from."""
         self.text = ast.unparse(node)
         self.parameter = parameter
-        _check(node, names, parameter)
+        for part in node.elts if isinstance(node, ast.Tuple) else [node]:
+            _check(part, names, parameter)
         self._code = compile(ast.Expression(node), parameter, "eval")
 
     def __call__(self, values: Mapping[str, int]) -> Any:
@@ -29,10 +31,15 @@ class Expression:
 
 
 def parse(text: str, parameter: str) -> ast.expr:
+    if len(text) > _MAX_LENGTH:
+        raise bad(parameter, f"it has {len(text)} characters; the limit is {_MAX_LENGTH}")
     try:
         return ast.parse(" ".join(text.split()), mode="eval").body
     except (SyntaxError, ValueError, RecursionError) as error:
-        raise bad(parameter, f"cannot read {text!r}: {error.args[0]}") from None
+        message = f"cannot read {text!r}: {error.args[0]}"
+        raise bad(
+            parameter, message, "the syntax is Python's: 0.5 and `and`, not 0.5f and &&"
+        ) from None
 
 
 def bad(parameter: str, message: str, hint: str = "") -> LoadError:

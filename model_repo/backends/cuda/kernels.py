@@ -1,12 +1,15 @@
-"""What each kernel takes, read from its PTX, and arguments checked and packed to match.
+"""What each kernel takes, as nvcc says, and arguments checked and packed to match.
 
 The driver takes a launch's arguments as bare bytes. Unchecked, an `int` where the kernel has a
 `float` would compute rubbish, and one argument too few would crash the device.
 """
 
+import inspect
 import re
+import reprlib
 import struct
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,10 +20,23 @@ _PARAMETER = re.compile(
     r"\.param\s+(?:\.align\s+(\d+)\s+)?\.([bfsu])(\d+)\s[^,\[]*(?:\[(\d+)\])?", re.ASCII
 )
 _FLOATS = {4: "<f", 8: "<d"}
+# The arrays that such a pointer can have. Any other, as `char*` or `float4*`, can have every kind.
+_ELEMENTS = {
+    "float*": ("float32",),
+    "double*": ("float64",),
+    "__half*": ("float16",),
+    "__nv_bfloat16*": ("bfloat16",),
+    "bool*": ("bool", "int8", "uint8"),
+    "short*": ("int16", "uint16"),
+    "int*": ("int32", "uint32"),
+    "long*": ("int64", "uint64"),
+    "long long*": ("int64", "uint64"),
+}
 
 
 class Pointer(NamedTuple):
     address: int
+    dtype: np.dtype[Any] | None = None
 
 
 class Flags(NamedTuple):
@@ -31,9 +47,13 @@ class Flags(NamedTuple):
 
 
 class Parameter(NamedTuple):
-    kind: str  # "integer" (which a pointer is too), "float", "value" (either) or "struct".
+    kind: str  # "integer" (which a pointer is too), "float" or "struct".
     size: int
     alignment: int
+    type: str  # In C++, without qualifiers. It is empty if nvcc did not say.
+
+    def __str__(self) -> str:
+        return f"of type {self.type}" if self.type else f"a {8 * self.size}-bit {self.kind}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,55 +68,81 @@ class Kernel:
         packed = b""
         for index, (parameter, value) in enumerate(zip(self.parameters, arguments, strict=True)):
             if (data := _encode(parameter, value)) is None:
-                given_as = {Pointer: "an array", Flags: "the cancel flags"}.get(type(value))
                 raise TypeError(
-                    f"argument {index + 1} of kernel '{self.name}' is a {8 * parameter.size}-bit "
-                    f"{parameter.kind}, which cannot hold {given_as or repr(value)}"
+                    f"argument {index + 1} of kernel '{self.name}' is {parameter}, "
+                    f"which cannot hold {describe(value)}"
                 )
             packed += bytes(-len(packed) % parameter.alignment) + data
         return packed
 
 
-def read_kernels(ptx: str) -> dict[str, Kernel]:
-    return {
-        name: Kernel(name, tuple(_parameter(*found) for found in _PARAMETER.findall(listed)))
-        for name, listed in _ENTRY.findall(ptx)
-    }
+def read_kernels(ptx: str, prototypes: Sequence[str] = ()) -> dict[str, Kernel]:
+    declared = {name: listed[:-1] for name, _, listed in (p.partition("(") for p in prototypes)}
+    kernels = {}
+    for name, listed in _ENTRY.findall(ptx):
+        found = _PARAMETER.findall(listed)
+        types = _split_types(declared.get(name, ""))
+        types = types if len(types) == len(found) else [""] * len(found)
+        parameters = (_parameter(type, *each) for each, type in zip(found, types, strict=True))
+        kernels[name] = Kernel(name, tuple(parameters))
+    return kernels
 
 
 def find_kernel(kernels: Mapping[str, Kernel], name: str) -> Kernel:
-    if name not in kernels:
-        raise LookupError(
-            f"""there is no kernel '{name}' that is `extern "C" __global__`; """
-            f"the file has {', '.join(kernels) or 'none'}"
-        )
-    return kernels[name]
+    if name in kernels:
+        return kernels[name]
+    if any(each.startswith("_Z") and f"{len(str(name))}{name}" in each for each in kernels):
+        raise LookupError(f"""kernel '{name}' must be declared `extern "C" __global__`""")
+    raise LookupError(f"there is no kernel '{name}'; the file has {', '.join(kernels) or 'none'}")
 
 
-def _parameter(alignment: str, letter: str, bits: str, count: str) -> Parameter:
+def describe(value: Any) -> str:
+    if isinstance(value, Pointer):
+        return "null" if value.dtype is None else f"an array of {value.dtype}"
+    if isinstance(value, np.ndarray):
+        return "a NumPy array, which is on the host"
+    if inspect.iscoroutine(value):
+        return "a coroutine, which lacks its `await`"
+    return "the cancel flags" if isinstance(value, Flags) else reprlib.repr(value)
+
+
+def _split_types(listed: str) -> list[str]:
+    listed, count = re.sub(r" (const|volatile|restrict)\b", "", listed), 1
+    while count:  # A template's own commas part nothing.
+        listed, count = re.subn(r"<[^<>]*>", "", listed)
+    return listed.split(", ")
+
+
+def _parameter(type: str, alignment: str, letter: str, bits: str, count: str) -> Parameter:
     size = int(bits) // 8
     if count:
-        return Parameter("struct", size * int(count), int(alignment or size))
-    return Parameter({"f": "float", "b": "value"}.get(letter, "integer"), size, size)
+        return Parameter("struct", size * int(count), int(alignment or size), type)
+    is_float = letter == "f" or type in ("float", "double")
+    return Parameter("float" if is_float else "integer", size, size, type)
 
 
 def _encode(parameter: Parameter, value: Any) -> bytes | None:
-    kind, size, _ = parameter
+    kind, size, _, type = parameter
     data = None
     if isinstance(value, Flags):
-        data = struct.pack("<Qq", *value) if kind == "struct" else None
+        if kind == "struct" and type in ("", "tercet::Cancel"):
+            data = struct.pack("<Qq", *value)
     elif isinstance(value, Pointer):
-        data = struct.pack("<Q", *value) if kind in ("integer", "value") else None
+        elements = _ELEMENTS.get(type.removeprefix("unsigned "))
+        suits = value.dtype is None or elements is None or value.dtype.name in elements
+        if kind == "integer" and suits and ("*" in type or not type):
+            data = struct.pack("<Q", value.address)
+    elif "*" in type or type == "tercet::Cancel":
+        pass
     elif kind == "struct":
         data = value.tobytes() if isinstance(value, np.generic) else None
-    elif isinstance(value, float | np.floating) or kind == "float":
-        if kind != "integer" and size in _FLOATS and isinstance(value, int | float | np.number):
-            data = struct.pack(_FLOATS[size], value)
-    elif isinstance(value, np.unsignedinteger) and value.itemsize == size:
-        data = value.tobytes()
+    elif kind == "float":
+        if isinstance(value, int | float | np.integer | np.floating):
+            with suppress(OverflowError):
+                data = struct.pack(_FLOATS[size], float(value))
     elif isinstance(value, int | np.integer | np.bool_):
-        # PTX does not say which integers are signed, so a number must suit one that is.
-        limit = 1 << 8 * size - 1
-        if -limit <= int(value) < limit:
-            data = int(value).to_bytes(size, "little", signed=True)
+        with suppress(OverflowError):
+            data = int(value).to_bytes(size, "little", signed=not type.startswith("unsigned"))
+        if type == "bool" and value not in (0, 1):
+            data = None
     return data if data is not None and len(data) == size else None

@@ -20,15 +20,19 @@ import numpy as np
 import trio
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from tercet.model_repo.backends.cuda.kernels import Flags, Kernel, Pointer, find_kernel
+from tercet.model_repo.backends.cuda.kernels import Flags, Kernel, Pointer, describe, find_kernel
 from tercet.scheduler.errors import Code, InferenceError
 
 Bytes = NDArray[np.uint8]
 Sizes = SupportsIndex | Sequence[SupportsIndex]
 
 ALIGNMENT = 256  # What cuMemAlloc promises.
+MAX_THREADS, _MAX_BLOCK, _MAX_GRID = 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535)
 # A cancel cannot take back what is queued, and a full queue would block a launch, GIL in hand.
 MAX_QUEUED = 32
+# A thread copies this many bytes or more. Else the host's copies, which are slower than the bus,
+# would take turns however many streams there were.
+THREAD_COPY_BYTES = 1 << 20
 CANCEL = object()
 
 
@@ -59,7 +63,7 @@ class Stream(Protocol):
     ) -> None: ...
 
     async def wait(self) -> None:
-        """Return when all of it has ended. Raises `DeviceFault`."""
+        """Return when all of it has ended. Raises `DeviceFault`. A cancel ends only the wait."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +126,7 @@ class Lease:
         async with self._turn:
             if array.size:
                 await self._make_room()
+                self._admit()
                 self._stream.clear(array._address, array.size * array.dtype.itemsize)
         return array
 
@@ -132,18 +137,22 @@ class Lease:
         async with self._turn:
             while done < data.size:
                 staged = await self._stage(data.size - done)
-                staged[:] = data[done : done + staged.size]
+                await _copy(staged, data[done : done + staged.size])
+                self._admit()
                 self._stream.copy_in(array._address + done, staged)
                 done += staged.size
         return array
 
     async def download(self, arrays: Sequence[Array]) -> list[NDArray[Any]]:
+        if strays := [each for each in arrays if not isinstance(each, Array)]:
+            raise TypeError(f"`download` takes arrays on the device; got {describe(strays[0])}")
         results = [np.empty(array.shape, array.dtype) for array in arrays]
         async with self._turn:
             for array, result in zip(arrays, results, strict=True):
                 address, data, done = self._address_of(array), as_bytes(result), 0
                 while done < data.size:
                     staged = await self._stage(data.size - done)
+                    self._admit()
                     self._stream.copy_out(staged, address + done)
                     self._arriving.append((data[done : done + staged.size], staged))
                     done += staged.size
@@ -155,18 +164,22 @@ class Lease:
         self, name: str, grid: Sizes, block: Sizes, shared_bytes: int, arguments: Sequence[Any]
     ) -> None:
         packed = find_kernel(self._kernels, name).pack([*map(self._argument, arguments)])
-        blocks, threads = _extent(grid, "a grid"), _extent(block, "a block")
+        blocks, threads = _extent(grid, "a grid", _MAX_GRID), _extent(block, "a block", _MAX_BLOCK)
+        [shared] = _sizes(shared_bytes, "shared_bytes")
         async with self._turn:
             if all(blocks):  # The driver refuses an empty grid, which an empty tensor makes.
+                if not 0 < math.prod(threads) <= MAX_THREADS:
+                    raise ValueError(f"a block has 1 to {MAX_THREADS} threads; got {block}")
                 await self._make_room()
-                self._stream.launch(name, blocks, threads, operator.index(shared_bytes), packed)
+                self._admit()
+                self._stream.launch(name, blocks, threads, shared, packed)
 
     def _argument(self, value: Any) -> Any:
         if value is CANCEL:
             return Flags(self._stream.flags_address, self._bounds[-1] - 1)
-        if value is None:
-            return Pointer(0)
-        return Pointer(self._address_of(value)) if isinstance(value, Array) else value
+        if isinstance(value, Array):
+            return Pointer(self._address_of(value), value.dtype)
+        return Pointer(0) if value is None else value
 
     def _address_of(self, array: Array) -> int:
         if array._lease not in (self, None):
@@ -185,20 +198,22 @@ class Lease:
         return staged
 
     async def _make_room(self) -> None:
-        """The caller must queue one thing, with no checkpoint before it."""
         if self._queued >= MAX_QUEUED:
             await self._settle()
+
+    def _admit(self) -> None:
+        """The caller must queue one thing, with no checkpoint before it."""
         self._check_wanted()
         self._queued += 1
 
     async def _settle(self) -> None:
+        """If it is cancelled it forgets nothing, so the next one does its work."""
         if self._queued:
-            with trio.CancelScope(shield=True):
-                await self._stream.wait()
-            for target, staged in self._arriving if self._present else ():
-                target[:] = staged
-            self._arriving.clear()
-            self._staged = self._queued = 0
+            await self._stream.wait()
+        for target, staged in self._arriving if self._present else ():
+            await _copy(target, staged)
+        self._arriving.clear()
+        self._staged = self._queued = 0
 
     def _check_wanted(self) -> None:
         # The flags go up on another thread, a little before Trio hears of the cancel.
@@ -235,6 +250,13 @@ def as_bytes(array: NDArray[Any]) -> Bytes:
     return array.ravel().view(np.uint8)
 
 
+async def _copy(target: Bytes, source: Bytes) -> None:
+    if source.size < THREAD_COPY_BYTES:
+        target[:] = source
+    else:
+        await trio.to_thread.run_sync(np.copyto, target, source)
+
+
 def _aligned(offset: int) -> int:
     return offset + -offset % ALIGNMENT
 
@@ -246,7 +268,8 @@ def _sizes(given: Sizes, what: str) -> tuple[int, ...]:
     return tuple(map(operator.index, items))
 
 
-def _extent(given: Sizes, what: str) -> tuple[int, ...]:
-    if not 1 <= len(sizes := _sizes(given, what)) <= 3 or max(sizes) >= 1 << 31:
-        raise ValueError(f"{what} takes one to three numbers below 2**31; got {given}")
+def _extent(given: Sizes, what: str, limits: tuple[int, ...]) -> tuple[int, ...]:
+    sizes = _sizes(given, what)
+    if not 1 <= len(sizes) <= 3 or any(map(operator.gt, sizes, limits)):
+        raise ValueError(f"{what} takes one to three numbers, up to {limits}; got {given}")
     return (*sizes, 1, 1)[:3]

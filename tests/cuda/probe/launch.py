@@ -31,12 +31,20 @@ async def infer(x, context: tercet.Context):
     for each in context.request_ids:
         journal.note("launched", each, rows=len(x))
     if "raise" in told:
-        raise tercet.InferenceError("changed its mind")
+        async with trio.open_nursery() as nursery:
+            if told["raise"] == "while downloading":
+                nursery.start_soon(cuda.download, target)
+                await trio.sleep(0.05)
+            raise tercet.InferenceError("changed its mind")
     [y] = await cuda.download(target)
     return y
+
+
+def sequence_ended(sequence, why):
+    journal.note("ended", str(sequence))
 
 
 async def launch(source, target, told):
     rows, width = source.shape
     arguments = (source, target, width, tally, cuda.CANCEL)
-    await cuda.launch("obey", *arguments, grid=rows, block=told.get("block", 1))
+    await cuda.launch("obey", *arguments, grid=rows, block=1, shared_bytes=told.get("shared", 0))

@@ -9,7 +9,7 @@ constexpr int STEPS_PER_LOOK = 64;
 
 // `changes` gets each plate's largest change in the last step.
 extern "C" __global__ void __launch_bounds__(1024)
-diffuse(float* __restrict__ plates, unsigned* __restrict__ changes, int height, int width, int steps,
+diffuse(float* __restrict__ plates, float* __restrict__ changes, int height, int width, int steps,
         tercet::Cancel cancel) {
   extern __shared__ float plate[];
   const int x = threadIdx.x, top = threadIdx.y * STRIP, first = top * width + x;
@@ -56,5 +56,5 @@ diffuse(float* __restrict__ plates, unsigned* __restrict__ changes, int height, 
     change = fmaxf(change, __shfl_xor_sync(~0u, change, lanes));
   }
   // Floats that are not negative have the same order as their bits.
-  if (x % 32 == 0) atomicMax(&changes[blockIdx.x], __float_as_uint(change));
+  if (x % 32 == 0) atomicMax((unsigned*)&changes[blockIdx.x], __float_as_uint(change));
 }

@@ -1,7 +1,8 @@
 // Bilinear resize to 224 by 224, with pixel centres at halves and no antialiasing. In the same
 // pass it scales by ImageNet's mean and deviation, and turns interleaved bytes into planes.
 //
-// A block makes a band of 32 lines of one image, and a thread four neighbouring pixels at a time.
+// A block makes a band of one image, and a thread one column of it. So a warp's bytes come from few
+// cache lines, and its stores are contiguous. Four pixels to a thread would spread each load wider.
 #include <tercet.cuh>
 
 constexpr int SIDE = 224;
@@ -22,34 +23,31 @@ __device__ Tap tap(int index, int size) {
 
 __device__ float mix(float a, float b, float weight) { return a + weight * (b - a); }
 
-extern "C" __global__ void resize(const unsigned char* __restrict__ images,
-                                  float4* __restrict__ pixels, int height, int width,
-                                  tercet::Cancel cancel) {
+extern "C" __global__ void __launch_bounds__(SIDE)
+resize(const unsigned char* __restrict__ images, float* __restrict__ pixels, int height, int width,
+       tercet::Cancel cancel) {
+  __shared__ Tap lines[BAND];
   const long long row = blockIdx.y;
-  if (cancel.stops_block(row)) return;
+  const int x = threadIdx.x, top = blockIdx.x * BAND;
+  if (x < BAND) lines[x] = tap(top + x, height);
+  if (cancel.stops_block(row)) return;  // It is the barrier for `lines` too.
+
   const float mean[3] = {0.485f, 0.456f, 0.406f};
   const float gain[3] = {1 / 0.229f, 1 / 0.224f, 1 / 0.225f};
-  const unsigned char* image = images + row * height * width * 3;
-  Tap across[4];
+  const Tap across = tap(x, width);
+  const int left = 3 * across.near, right = 3 * across.far;
+  images += row * height * width * 3;
+  pixels += (row * 3 * SIDE + top) * SIDE + x;
+#pragma unroll 4
+  for (int y = 0; y < BAND; ++y) {
+    const Tap down = lines[y];
+    const unsigned char* upper = images + 3LL * width * down.near;
+    const unsigned char* lower = images + 3LL * width * down.far;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) across[i] = tap(4 * threadIdx.x + i, width);
-
-  for (int y = blockIdx.x * BAND + threadIdx.y; y < (blockIdx.x + 1) * BAND; y += blockDim.y) {
-    const Tap down = tap(y, height);
-    const unsigned char* upper = image + 3LL * width * down.near;
-    const unsigned char* lower = image + 3LL * width * down.far;
-#pragma unroll
-    for (int channel = 0; channel < 3; ++channel) {
-      float out[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int left = 3 * across[i].near + channel, right = 3 * across[i].far + channel;
-        const float value = mix(mix(upper[left], upper[right], across[i].weight),
-                                mix(lower[left], lower[right], across[i].weight), down.weight);
-        out[i] = (value * (1 / 255.0f) - mean[channel]) * gain[channel];
-      }
-      pixels[((row * 3 + channel) * SIDE + y) * (SIDE / 4) + threadIdx.x] =
-          make_float4(out[0], out[1], out[2], out[3]);
+    for (int c = 0; c < 3; ++c) {
+      const float value = mix(mix(upper[left + c], upper[right + c], across.weight),
+                              mix(lower[left + c], lower[right + c], across.weight), down.weight);
+      pixels[(c * SIDE + y) * SIDE] = (value * (1 / 255.0f) - mean[c]) * gain[c];
     }
   }
 }
