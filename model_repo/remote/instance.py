@@ -38,6 +38,7 @@ class RemoteInstance:
         self._on_room = on_room
         self._occupied = False
         self._unfinished = 0
+        self._unstarted: set[int] = set()
         self._room: dict[int, list[int]] = {}  # Each job's responses and bytes.
 
     @property
@@ -53,6 +54,7 @@ class RemoteInstance:
             return
         for job in batch:
             self._room[job.ticket] = [job.room, job.room_bytes]
+            self._unstarted.add(job.ticket)
         if not self._unfinished:
             self._wire.flush()
         self._unfinished += 1
@@ -88,10 +90,16 @@ class RemoteInstance:
     def report(self, report: messages.FromInstance) -> None:
         """Raises `LinkError`."""
         try:
+            if isinstance(report, link.Started):
+                self._note_start(report.tickets)
+                return
             if isinstance(report, link.Responded):
                 self._check(self._room[report.ticket], report.response)
+                if report.ticket in self._unstarted:  # Such as a worker's own timeout.
+                    self._note_start([report.ticket])
             elif isinstance(report, link.Released):
                 del self._room[report.ticket]
+                self._unstarted.discard(report.ticket)
             elif isinstance(report, link.Finished):
                 self._unfinished -= 1
             elif isinstance(report, link.Measured) and not _GAUGE_NAME.fullmatch(report.name):
@@ -106,6 +114,11 @@ class RemoteInstance:
             self._occupied = report.occupied
             self._on_room()
 
+    def _note_start(self, tickets: list[int]) -> None:
+        if fresh := [ticket for ticket in tickets if ticket in self._unstarted]:
+            self._unstarted.difference_update(fresh)
+            self.seat.started(fresh)
+
     def _check(self, room: list[int], response: Response) -> None:
         if not response.final:
             if min(room) <= 0:
@@ -119,6 +132,7 @@ class RemoteInstance:
     def _refuse(self, batch: list[Job], problem: str) -> None:
         if self.is_attached:
             failure = Response.failure(f"the request's batch has {problem}", Code.INVALID_ARG)
+            self.seat.started([job.ticket for job in batch])
             for job in batch:
                 self.seat.responded(job.ticket, failure)
                 self.seat.released(job.ticket)

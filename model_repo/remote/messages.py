@@ -72,7 +72,7 @@ class Returned(Message):
 
 
 class Gone(Message):
-    pass
+    died: bool  # Or else it was returned.
 
 
 ToInstance = link.Submit | link.EndSequence | link.Signal | link.Reply | Terminate

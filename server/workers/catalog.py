@@ -69,7 +69,7 @@ class Offered:
             del self.relays[channel]
             for uplink in self._uplinks():
                 if channel in uplink.shares:
-                    uplink.unshare(channel)
+                    uplink.unshare(channel, died=True)
 
     def report_outage(self, reason: str) -> None:
         self._problem = reason
@@ -155,9 +155,9 @@ class Uplink:
         share.post(messages.Joined(model.channel, relay.instance.concurrency))
         relay.open(share)
 
-    def unshare(self, channel: int) -> None:
+    def unshare(self, channel: int, *, died: bool) -> None:
         _, share = self.shares.pop(channel)
-        share.post(messages.Gone())
+        share.post(messages.Gone(died))
 
     def _handle(self, channel: int, message: messages.ToWorker) -> None:
         if isinstance(message, messages.ToInstance):
@@ -165,7 +165,7 @@ class Uplink:
                 shared[0].handle(shared[1], message)
         elif isinstance(message, messages.Returned):
             if shared := self.shares.get(channel):
-                self.unshare(channel)
+                self.unshare(channel, died=False)
                 shared[0].close(shared[1])
                 for offered in self._catalog.models.values():
                     offered.allot()

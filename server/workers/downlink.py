@@ -115,7 +115,7 @@ class Downlink:
         elif isinstance(message, messages.Recall):
             self._nursery.start_soon(self._give_back, channel, self._place(channel))
         elif isinstance(message, messages.Gone):
-            self._registry.review(self._unseat(channel).entry)
+            self._take_loss(self._unseat(channel).entry, died=message.died)
         elif isinstance(message, messages.Outage):
             holding = self._holding(channel)
             holding.problem = _shown(message.reason)
@@ -178,6 +178,12 @@ class Downlink:
         del self._places[channel], place.holding.places[channel]
         place.vacate()
         return place.holding
+
+    def _take_loss(self, entry: Entry, *, died: bool) -> None:
+        if died and entry.model is not None:
+            entry.model.tally.restarts += 1
+            log.warning("worker %s is replacing an instance of '%s'", self._name, entry.spec.name)
+        self._registry.review(entry)
 
     async def _give_back(self, channel: int, place: _Place) -> None:
         await place.drain()

@@ -69,10 +69,13 @@ class Worker:
         """
         if self._has_served:
             raise RuntimeError("register models before `serve`")
-        if inspect.iscoroutinefunction(handler) or not callable(handler):
+        is_other = inspect.iscoroutinefunction(handler) or inspect.isgeneratorfunction(handler)
+        if is_other or not callable(handler):
             raise TypeError("a handler is an async generator: `async def`, with `yield`")
         if inspect.iscoroutinefunction(sequence_ended):
             raise TypeError("`sequence_ended` is a plain function, with no `async`")
+        if not (isinstance(concurrency, int) and 0 < concurrency < 2**31):
+            raise ValueError(f"`concurrency` is a whole number, one or more; got {concurrency!r}")
         if model in self._models:
             raise ValueError(f"model '{model}' is already registered")
         if not (endpoint and endpoint.isprintable()):

@@ -24,7 +24,7 @@ class Address(NamedTuple):
         """Raises `ValueError`."""
         try:
             parts = urlsplit(f"//{text.strip()}")
-            host, port = parts.hostname, parts.port or default_port
+            host, port = parts.hostname, default_port if parts.port is None else parts.port
             if host and port and parts.netloc == text.strip() and "@" not in text:
                 host.encode("idna")  # As a lookup would.
                 if host.isprintable() and " " not in host:

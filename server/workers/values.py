@@ -1,6 +1,7 @@
 """Requests and responses as a Python program's handler sees them: dicts of arrays."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -14,7 +15,11 @@ from tercet.scheduler.tensors import DATATYPES, Tensor
 
 class _Yielded(msgspec.Struct, forbid_unknown_fields=True):
     tensors: dict[str, Any] = {}
-    parameters: Parameters = {}
+    parameters: dict[str, Any] = {}
+
+
+class _Checked(msgspec.Struct):
+    parameters: Parameters
 
 
 class _Spelt(msgspec.Struct, forbid_unknown_fields=True):
@@ -40,9 +45,15 @@ def from_handler(item: object, wanted: tuple[str, ...], model: str) -> Response:
     """Raises `InferenceError`."""
     place = ""
     try:
+        if not isinstance(item, Mapping):
+            raise TypeError(f"expected a dict with `tensors`, got {type(item).__name__}")
         yielded = msgspec.convert(item, _Yielded)
+        plain = {
+            k: v.item() if isinstance(v, np.generic) else v for k, v in yielded.parameters.items()
+        }
+        parameters = msgspec.convert({"parameters": plain}, _Checked).parameters
         # What the link cannot carry, such as a huge integer, must fail here and not there.
-        msgspec.msgpack.encode((list(yielded.tensors), yielded.parameters))
+        msgspec.msgpack.encode((list(yielded.tensors), parameters))
         outputs = []
         for name, given in yielded.tensors.items():
             if name in wanted or not wanted:
@@ -51,12 +62,14 @@ def from_handler(item: object, wanted: tuple[str, ...], model: str) -> Response:
     except (OverflowError, TypeError, ValueError) as error:
         message = f"model '{model}' yielded a malformed response: {error}{place}"
         raise InferenceError(message, Code.INTERNAL) from None
-    return Response(outputs, False, dict(yielded.parameters))
+    return Response(outputs, False, parameters)
 
 
 def _tensor(name: str, given: object, model: str) -> Tensor:
     if isinstance(given, np.ndarray | np.generic):
         return Tensor.from_numpy(name, np.asarray(given))
+    if not isinstance(given, Mapping):
+        raise TypeError(f"expected a NumPy array or a dict, got {type(given).__name__}")
     spelt = msgspec.convert(given, _Spelt)
     if spelt.data_type not in DATATYPES:
         raise ValueError(f"`data_type` is {spelt.data_type!r}, not one of {', '.join(DATATYPES)}")

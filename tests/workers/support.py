@@ -1,8 +1,10 @@
 """Real workers, front ends and etcd on loopback, and a network between them that can fail."""
 
+import asyncio
 import base64
-import json
+import inspect
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -10,13 +12,16 @@ import sys
 import tempfile
 import threading
 import time
-import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import pytest
+import trio
 
+import tercet
+from tests.support.http import Client
 from tests.support.server import PATIENCE, TERCET, Server, serve, wait_for
 
 TOKEN = "a token that only the tests hold"
@@ -102,6 +107,84 @@ def worker(root, *arguments, env=None, journal=None):
     return running(*command, env=env, journal=journal)
 
 
+@contextmanager
+def program(*front_ends, loop="trio", **options):
+    """A Python program's worker, in a thread. Register its models, and then `start` it."""
+    connect = [each if isinstance(each, str) else door(each) for each in front_ends]
+    started = tercet.Worker(connect, **{"token": TOKEN} | options)
+
+    def run():
+        trio.run(started.serve) if loop == "trio" else asyncio.run(started.serve())
+
+    with ThreadPoolExecutor(1) as pool:
+        started.start = lambda: pool.submit(run)
+        try:
+            yield started
+        finally:
+            started.stop()
+            started.stop()
+
+
+class Probe:
+    """A handler that answers with its name. With the parameter `hold` it waits to be let go."""
+
+    def __init__(self, name=""):
+        self.name = name
+        self.started, self.cancelled, self.open = [], [], set()
+
+    async def __call__(self, request, context):
+        name, parameters = request["id"], request["parameters"]
+        self.started.append(name)
+        try:
+            if parameters.get("chatter"):
+                yield {}
+            while parameters.get("hold") and name not in self.open:  # noqa: ASYNC110
+                await (trio.sleep if trio.lowlevel.in_trio_task() else asyncio.sleep)(0.002)
+        except (trio.Cancelled, asyncio.CancelledError):
+            self.cancelled.append(name)
+            raise
+        yield {"tensors": {"y": request["tensors"]["x"]}, "parameters": {"by": self.name}}
+
+    def wait_started(self, name):
+        wait_for(lambda: name in self.started, f"the start of {name}")
+
+    def wait_cancelled(self, name):
+        wait_for(lambda: name in self.cancelled, f"the cancel of {name}")
+
+
+@contextmanager
+def probing(model, *front_ends, name="", config=None, concurrency=1, **options):
+    probe = Probe(name)
+    with program(*front_ends, **options) as probe.worker:
+        probe.worker.register(probe, model=model, config=config, concurrency=concurrency)
+        probe.ending = probe.worker.start()
+        yield probe
+
+
+@contextmanager
+def serve_remotely(root, *flags):
+    """As `serve`, but the repository is a worker's."""
+    with front_end(*flags) as server, worker(root, server) as server.worker:
+        for folder in filter(Path.is_dir, root.iterdir()):
+            wait_for(lambda name=folder.name: is_ready(server, name), folder.name)
+        yield server
+
+
+def remote_twin(module):
+    """A module's `server` fixture with its models on a worker, and the tests that use it."""
+
+    @pytest.fixture(scope="module")
+    def server(tmp_path_factory):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(module, "serve", serve_remotely)
+            yield from inspect.unwrap(module.server)(tmp_path_factory)
+
+    tests = {name: test for name, test in vars(module).items() if name.startswith("test_")}
+    return {"server": server} | {
+        name: test for name, test in tests.items() if "server" in inspect.signature(test).parameters
+    }
+
+
 class Etcd:
     def __init__(self, folder):
         self.port, self._peer_port = free_port(), free_port()
@@ -133,10 +216,17 @@ class Etcd:
             shutil.rmtree(self._folder / "data")
 
     def call(self, method, body):
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        url = f"http://127.0.0.1:{self.port}/v3/{method}"
-        with opener.open(url, json.dumps(body).encode(), PATIENCE) as response:
-            return json.load(response)
+        answer = Client(self.port).send("POST", f"/v3/{method}", body).answer()
+        if answer.status != 200:
+            raise OSError(answer.body)
+        return answer.json
+
+    def put(self, key):
+        self.call("kv/put", {"key": base64.b64encode(key.encode()).decode()})
+
+    def watchers(self):
+        metrics = Client(self.port).get("/metrics").body.decode()
+        return int(re.search(r"^etcd_debugging_mvcc_watcher_total (\d+)", metrics, re.MULTILINE)[1])
 
     def keys(self):
         listing = self.call("kv/range", {"key": "AA==", "range_end": "AA=="})  # All of them.
@@ -174,7 +264,7 @@ class Network:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self._threads = []
+        self._threads, self._open = [], []
         self._spawn(self._accept)
 
     def __enter__(self):
@@ -193,6 +283,11 @@ class Network:
     def mend(self):
         self._is_up.set()
 
+    def break_all(self):
+        """End the connections that it has, as if their far end had died."""
+        for sock in self._open:
+            _hang_up(sock)
+
     def _spawn(self, function, *arguments):
         self._threads.append(threading.Thread(target=function, args=arguments, daemon=True))
         self._threads[-1].start()
@@ -207,6 +302,7 @@ class Network:
                 for source, sink in ((near, far), (far, near)):
                     source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     self._sockets.callback(_hang_up, source)
+                    self._open.append(source)
                     self._spawn(self._carry, source, sink)
 
     def _carry(self, source, sink):

@@ -9,7 +9,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support import http
 from tests.support.grpc import connect, given, streaming
-from tests.workers.support import ECHO, PYTHON, door, front_end, running, wait_instances
+from tests.workers.support import ECHO, PYTHON, door, running, wait_instances
 
 TENSORS = {
     "INT32": np.arange(16, dtype=np.int32),
@@ -24,16 +24,16 @@ FAULTS = {
 
 
 @pytest.fixture(scope="module", params=["trio", "asyncio"])
-def server(request):
+def server(request, front):
     code = ECHO.read_text()
     if request.param == "asyncio":
         code = code.replace("trio.run(worker.serve)", "import asyncio; asyncio.run(worker.serve())")
-    with front_end() as server, running(*PYTHON, "-c", code, door(server)) as worker:
-        wait_instances(server, "echo", 1)
-        yield server
+    with running(*PYTHON, "-c", code, door(front)) as worker:
+        wait_instances(front, "echo", 1)
+        yield front
         worker.process.terminate()
         assert worker.wait_exit() == 0
-        assert server.output.count("offers model 'echo'") == 1
+        assert "lost" not in worker.output
 
 
 @pytest.fixture

@@ -98,7 +98,7 @@ def test_a_damaged_frame_is_read_or_refused(data):
 
 
 def test_deep_nesting_in_a_field_that_is_skipped_is_refused():
-    data = b"\x91\x92\x01\x92" + msgspec.msgpack.encode("Gone") + b"\x91" * 200_000 + b"\x00"
+    data = b"\x91\x92\x01\x92" + msgspec.msgpack.encode("Leaving") + b"\x91" * 200_000 + b"\x00"
     with pytest.raises(LinkError, match="cannot be read"):
         Unpacker(messages.FromWorker, LIMIT).feed(struct.pack("<BI", 0, len(data)) + data)
 

@@ -1,0 +1,319 @@
+"""The `Instance` protocol, which a local host and every kind of worker must keep alike."""
+
+import runpy
+import socket
+from contextlib import asynccontextmanager
+
+import numpy as np
+import pytest
+import trio
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from tercet.model_repo import link
+from tercet.model_repo.config.folder import read_folder
+from tercet.model_repo.loading import load_host, plan_instances
+from tercet.model_repo.process import open_host
+from tercet.model_repo.remote import messages, sockets
+from tercet.model_repo.remote.handshake import Terms, greet_worker
+from tercet.model_repo.remote.instance import RemoteInstance
+from tercet.model_repo.remote.wire import Wire
+from tercet.scheduler.messages import Job, Request, Response
+from tercet.scheduler.tensors import Tensor
+from tercet.server.workers.catalog import Catalog
+from tercet.server.workers.dialer import Dialer
+from tercet.server.workers.loader import Loader
+from tercet.server.workers.settings import Address
+from tests.support.repos import DECOUPLED, X_TO_Y, parameter, write_model
+from tests.support.server import PATIENCE
+from tests.workers.support import TOKEN, program
+
+MODEL = """
+import asyncio
+import numpy as np
+import trio
+import tercet
+
+ended = []
+
+async def infer(x, context: tercet.Context):
+    wishes = context.parameters
+    if "call" in wishes:
+        x = (await context.infer(wishes["call"], {"x": x}))["y"]
+    for number in range(wishes.get("count", 1)):
+        yield np.array([x[0] + number + 100 * len(ended)], np.float32)
+    if "hold" in wishes:
+        await (trio.sleep if trio.lowlevel.in_trio_task() else asyncio.sleep)(3600)
+    if "fail" in wishes:
+        raise tercet.InferenceError("as asked", tercet.Code.UNSUPPORTED)
+
+def sequence_ended(sequence_id, why):
+    ended.append(sequence_id)
+"""
+TERMS = Terms(PATIENCE, 1 << 30)
+
+
+class Witness:
+    """Stands where the `Seat` would, and fails on any report that the protocol does not allow."""
+
+    def __init__(self):
+        self.errands = []
+        self.unfinished = {}  # Each batch's tickets, by its first.
+        self.seconds = {}
+        self.responses = {}
+        self.starts = []
+        self.gone = set()
+        self._last_ticket = 0
+        self._is_calling = False
+        self._news = trio.lowlevel.ParkingLot()
+
+    def __getattr__(self, method):
+        """Call the instance."""
+
+        def call(*arguments):
+            self._is_calling = True
+            getattr(self.instance, method)(*arguments)
+            self._is_calling = False
+
+        return call
+
+    def send(self, *batch, room=16, size=1):
+        """Each member is a request's parameters. Returns their tickets."""
+        x = Tensor.from_numpy("x", np.zeros(size, np.float32))
+        jobs = []
+        for parameters in batch:
+            self._last_ticket += 1
+            self.responses[self._last_ticket] = []
+            jobs.append(Job(self._last_ticket, Request([x], ("y",), "", parameters), room, 1 << 20))
+        tickets = self.unfinished[jobs[0].ticket] = [job.ticket for job in jobs]
+        self.submit(jobs)
+        return tickets
+
+    def values(self, ticket):
+        return [r.outputs[0].to_numpy().item() for r in self.responses[ticket] if r.outputs]
+
+    async def until(self, condition):
+        with trio.fail_after(PATIENCE):
+            while not condition():
+                await self._news.park()
+
+    async def until_idle(self):
+        await self.until(lambda: not self.unfinished and self.gone == self.responses.keys())
+
+    def _note(self):
+        assert not self._is_calling, "it reported before its method had returned"
+        self._news.unpark_all()
+
+    def started(self, tickets):
+        self._note()
+        assert any(set(tickets) <= set(batch) for batch in self.unfinished.values())
+        assert min(tickets) > max(self.starts, default=0), "batches start in order, and once"
+        assert self.gone.isdisjoint(tickets)
+        self.starts += tickets
+
+    def responded(self, ticket, response):
+        self._note()
+        assert ticket in self.starts
+        assert ticket not in self.gone
+        assert not any(earlier.final for earlier in self.responses[ticket])
+        self.responses[ticket].append(response)
+
+    def released(self, ticket, *, rescheduled=False):
+        self._note()
+        assert ticket in self.responses.keys() - self.gone
+        self.gone.add(ticket)
+
+    def finished(self, first_ticket, seconds):
+        self._note()
+        has_run = any(ticket in self.starts for ticket in self.unfinished.pop(first_ticket))
+        assert (seconds is not None) == has_run
+        self.seconds[first_ticket] = seconds
+
+    def errand(self, errand):
+        self._note()
+        self.errands.append(errand)
+
+
+@asynccontextmanager
+async def local_host(root, witness, slots):
+    folder = read_folder(root / "model")
+    async with open_host("model") as host, trio.open_nursery() as nursery:
+        await load_host(host, folder, plan_instances(folder, 1, verbose=False)[0])
+        witness.instance, host.on_errand = host, witness.errand
+        nursery.start_soon(host.report_to, witness)
+        yield
+        nursery.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def far_end(listener, witness):
+    def handle(channel, message):
+        if isinstance(message, messages.Offer):
+            wire.post(channel, messages.Accepted())
+        elif isinstance(message, messages.Joined):
+            witness.instance = RemoteInstance(wire, channel, message.concurrency, lambda: None)
+            witness.instance.seat, witness.instance.on_errand = witness, witness.errand
+            joined.set()
+        elif isinstance(message, messages.FromInstance):
+            witness.instance.report(message)
+
+    await trio.lowlevel.wait_readable(listener)
+    with listener.accept()[0] as accepted, sockets.adopt(accepted, None, None) as sock:
+        await greet_worker(sock, TOKEN.encode(), TERMS)
+        wire, joined = Wire(sock, messages.FromWorker, TERMS), trio.Event()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(wire.run, handle)
+            await joined.wait()
+            yield
+            nursery.cancel_scope.cancel()
+
+
+@asynccontextmanager
+async def remote_host(root, witness, slots):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        async with trio.open_nursery() as nursery:
+            catalog = Catalog(nursery)
+            await Loader(catalog, nursery, verbose=False).load([root], ())
+            dialer = Dialer([Address(*listener.getsockname())], None, TOKEN, None, 0)
+            nursery.start_soon(dialer.run, catalog)
+            async with far_end(listener, witness):
+                yield
+            nursery.cancel_scope.cancel()
+
+
+def on_loop(loop):
+    @asynccontextmanager
+    async def remote_program(root, witness, slots):
+        model = runpy.run_path(root / "model/1/model.py")
+
+        async def handler(request, context):
+            stream = model["infer"](request["tensors"]["x"], context)
+            try:
+                async for y in stream:
+                    yield {"tensors": {"y": y}}
+            finally:
+                await stream.aclose()
+
+        config = ModelConfig(sequence_batching={}, model_transaction_policy={"decoupled": True})
+        options = {
+            "config": config,
+            "concurrency": slots,
+            "sequence_ended": model["sequence_ended"],
+        }
+        with (
+            socket.create_server(("127.0.0.1", 0)) as listener,
+            program(str(Address(*listener.getsockname())), loop=loop) as worker,
+        ):
+            worker.register(handler, model="model", **options)
+            worker.start()
+            async with far_end(listener, witness):
+                yield
+
+    return remote_program
+
+
+KINDS = {
+    "local host": local_host,
+    "remote host": remote_host,
+    "Trio program": on_loop("trio"),
+    "asyncio program": on_loop("asyncio"),
+}
+
+
+async def answers_in_order(witness):
+    [one], [two, three] = witness.send({"count": 3}), witness.send({"count": 0}, {"fail": True})
+    await witness.until_idle()
+    assert (witness.values(one), witness.values(two)) == ([0, 1, 2], [])
+    assert all(witness.responses[ticket][-1].final for ticket in (one, two, three))
+    last = witness.responses[three][-1]
+    assert (last.error, last.code.name) == ("as asked", "UNSUPPORTED")
+
+
+async def stops_what_is_cancelled_and_nothing_else(witness):
+    gone, kept = witness.send({"hold": True}, {"count": 3}, room=1)
+    await witness.until(lambda: witness.values(gone) and witness.values(kept))
+    witness.cancel(gone)
+    witness.credit(kept, 10, 0)
+    await witness.until_idle()
+    assert (witness.values(gone), witness.values(kept)) == ([0], [0, 1, 2])
+
+
+async def never_starts_what_a_cancel_has_overtaken(witness):
+    [large] = witness.send({}, size=4 << 20)
+    witness.cancel(large)
+    await witness.until_idle()
+    dropped, kept = witness.send({}, {}, size=2 << 20)
+    witness.cancel(dropped)
+    await witness.until_idle()
+    assert {large, dropped, kept} & set(witness.starts) == {kept}
+
+
+async def sends_only_what_it_has_credit_for(witness):
+    [ticket] = witness.send({"count": 1000}, room=2)
+    for total in (2, 5):
+        await witness.until(lambda total=total: len(witness.values(ticket)) >= total)
+        await trio.sleep(0.02)
+        assert witness.values(ticket) == list(range(total))
+        witness.credit(ticket, 3, 0)
+    witness.cancel(ticket)
+    await witness.until_idle()
+
+
+async def runs_as_many_batches_as_it_declares(witness):
+    slots = witness.instance.concurrency
+    held = [witness.send({"hold": True})[0] for _ in range(slots)]
+    await witness.until(lambda: all(map(witness.values, held)))
+    if slots == 1:  # It may be sent more, which waits.
+        [dropped], [kept] = witness.send({}), witness.send({})
+        witness.cancel(dropped)
+        await trio.sleep(0.02)
+        assert witness.starts[-1] == held[0]
+    for ticket in held:
+        witness.cancel(ticket)
+    await witness.until_idle()
+    assert slots > 1 or witness.starts[-2:] == [held[0], kept]
+
+
+async def asks_for_calls_under_its_tickets(witness):
+    [ticket] = witness.send({"call": "other"})
+    await witness.until(lambda: witness.errands)
+    invoke = witness.errands.pop()
+    assert (invoke.model, invoke.tickets) == ("other", [ticket])
+    y = Tensor.from_numpy("y", np.array([7], np.float32))
+    witness.reply(link.Reply(invoke.number, Response([y])))
+    await witness.until_idle()
+    assert (witness.values(ticket), witness.errands) == ([7], [])
+
+
+async def abandons_the_calls_of_what_is_cancelled(witness):
+    [ticket] = witness.send({"call": "other"})
+    await witness.until(lambda: witness.errands)
+    witness.cancel(ticket)
+    await witness.until(lambda: len(witness.errands) == 2)
+    invoke, abandon = witness.errands
+    assert abandon == link.Abandon(invoke.number, for_good=True)
+    witness.reply(link.Reply(invoke.number, Response.failure("cancelled")))
+    await witness.until_idle()
+
+
+async def hears_of_a_sequences_end_before_later_work(witness):
+    witness.end_sequence(5, "timeout")
+    [ticket] = witness.send({})
+    await witness.until_idle()
+    assert witness.values(ticket) == [100]
+
+
+@pytest.mark.parametrize("slots", [1, 3])
+@pytest.mark.parametrize("kind", KINDS)
+async def test_the_contract(tmp_path, kind, slots):
+    config = X_TO_Y + DECOUPLED + "sequence_batching {}\n" + parameter("max_concurrency", slots)
+    write_model(tmp_path, "model", config, MODEL)
+    async with KINDS[kind](tmp_path, witness := Witness(), slots):
+        assert witness.instance.concurrency == slots
+        await answers_in_order(witness)
+        await stops_what_is_cancelled_and_nothing_else(witness)
+        await never_starts_what_a_cancel_has_overtaken(witness)
+        await sends_only_what_it_has_credit_for(witness)
+        await runs_as_many_batches_as_it_declares(witness)
+        await asks_for_calls_under_its_tickets(witness)
+        await abandons_the_calls_of_what_is_cancelled(witness)
+        await hears_of_a_sequences_end_before_later_work(witness)
