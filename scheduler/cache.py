@@ -6,10 +6,11 @@ import hashlib
 from collections import OrderedDict
 
 import msgspec
+from msgspec.structs import replace
 
 from tercet.scheduler.messages import Request, Response
 
-_MAX_REQUEST = 16 << 20  # To hash more would hold up the event loop for over 10 ms.
+_MAX_ENTRY = 16 << 20  # To hash or copy more would hold up the event loop for over 10 ms.
 _OVERHEAD = 256  # What an entry, and each of its tensors, takes beside the data.
 _SCHEDULING = ("priority", "timeout", "deadline_ms")
 
@@ -22,7 +23,7 @@ class ResponseCache:
 
     def key(self, load: int, request: Request) -> bytes | None:
         """`load` stands for one load of one version. A model can see parameters, so they count."""
-        if request.size > _MAX_REQUEST:
+        if request.size > _MAX_ENTRY:
             return None
         inputs = sorted(request.inputs, key=lambda tensor: tensor.name)
         layout = [(tensor.name, tensor.shape, len(tensor.data)) for tensor in inputs]
@@ -42,8 +43,10 @@ class ResponseCache:
         return self._entries[key]
 
     def put(self, key: bytes, response: Response) -> None:
-        if key not in self._entries and _cost(response) <= self.limit:
-            self._entries[key] = response
+        if key not in self._entries and _cost(response) <= min(self.limit, _MAX_ENTRY):
+            # A view would keep all of the buffer that it is a part of.
+            outputs = [replace(t, data=bytes(t.data)) for t in response.outputs or ()]
+            self._entries[key] = replace(response, outputs=outputs)
             self.held += _cost(response)
             while self.held > self.limit:
                 self.held -= _cost(self._entries.popitem(last=False)[1])

@@ -190,8 +190,9 @@ class Call:
 
     async def result(self) -> Response:
         """The one response of a model that is not decoupled. Raises `InferenceError`."""
-        response = await anext(self)
-        response.raise_error()
+        response = await self.__anext__()
+        if response.error is not None:
+            response.raise_error()
         return response
 
     async def sole_result(self) -> Response:

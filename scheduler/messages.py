@@ -1,6 +1,7 @@
 """What callers and models say to each other. These travel over the link as they are."""
 
 import math
+from collections.abc import Sequence
 
 import msgspec
 
@@ -21,7 +22,7 @@ class Request(msgspec.Struct, array_like=True, gc=False):
 
     @property
     def size(self) -> int:
-        return sum([len(tensor.data) for tensor in self.inputs])
+        return _size(self.inputs)
 
 
 class Response(msgspec.Struct, array_like=True, gc=False):
@@ -47,7 +48,7 @@ class Response(msgspec.Struct, array_like=True, gc=False):
     def size(self) -> int:
         """The bytes that it counts for in a stream's window."""
         text = len(self.error or "") + (len(str(self.parameters)) if self.parameters else 0)
-        return text + sum([len(tensor.data) for tensor in self.outputs or ()])
+        return text + _size(self.outputs or ())
 
     def raise_error(self) -> None:
         if self.error is not None:
@@ -64,3 +65,10 @@ class Job(msgspec.Struct, array_like=True, gc=False):
     room_bytes: int = 0
     timeout: float = math.inf  # Seconds until its deadline.
     slot: int | None = None  # The row of the batch that its sequence owns, if it owns one.
+
+
+def _size(tensors: Sequence[Tensor]) -> int:
+    size = 0
+    for tensor in tensors:
+        size += len(tensor.data)
+    return size

@@ -43,6 +43,7 @@ class Model(ABC):
         self.reshapes = any(tensor.reshape is not None for tensor in spec.outputs.values())
         self.ragged = frozenset(name for name, tensor in spec.inputs.items() if tensor.ragged)
         self._load = next(runtime.loads)  # Its entries in the cache are no other load's.
+        self._acts_on_cancel = bool(spec.steps) or spec.cancel_grace is not None
         self.retired_at: int | None = None  # Requests with lower numbers came before.
         self.spared: Sequence[Call] = ()  # Those of them that asked for it.
         self.closed = trio.Event()  # It is retired, and nothing needs it any more.
@@ -211,8 +212,12 @@ class Model(ABC):
 
     async def _own(self, call: Call, on_release: Callable[[], None]) -> None:
         try:
-            with call.scope:
+            # An instance's work is waited for even after a cancel, so most need no scope.
+            if call.deadline == math.inf and not self._acts_on_cancel:
                 await self._run(call)
+            else:
+                with call.scope:
+                    await self._run(call)
         finally:
             await self._wind_down(call)
             if call.cancelled_at is not None:

@@ -84,8 +84,9 @@ class Seat:
             ticket = self.tickets[call] = next(self._next_ticket)
             self._calls[ticket] = call
             jobs.append(Job(ticket, call.request, call.room, call.room_bytes, call.deadline - now))
-        for job, slot in zip(jobs, slots, strict=False):
-            job.slot = slot
+        if slots:
+            for job, slot in zip(jobs, slots, strict=True):
+                job.slot = slot
         self.batches[jobs[0].ticket] = batch
         if self._dispatcher.runtime.record is not None:
             for call in batch:
@@ -208,9 +209,12 @@ class Seat:
         batch = self.batches.pop(first_ticket)
         if seconds is not None:
             self._short_calls = seconds < SHORT_CALL
-            self._dispatcher.tally.observe_batch(sum([c.batch_size for c in batch]), seconds)
+            size, cut_short = 0, True
+            for call in batch:
+                size += call.batch_size
+                cut_short &= call.cancelled_at is not None
+            self._dispatcher.tally.observe_batch(size, seconds)
             if not self._dispatcher.spec.decoupled:  # A stream's length says little of the next.
-                cut_short = all(call.cancelled_at is not None for call in batch)
                 self._dispatcher.service_times.observe(seconds, cut_short=cut_short)
         self._dispatcher.finish(batch)
         if self.draining:

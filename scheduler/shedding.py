@@ -15,14 +15,20 @@ _MARGIN = 0.15
 class ServiceTimes:
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=_WINDOW)
-        self.estimate = 0.0  # Until enough is known.
+        self._estimate: float | None = None
+
+    @property
+    def estimate(self) -> float:
+        """Zero, until enough is known."""
+        if self._estimate is None:
+            self._estimate = median_low(self._recent) if len(self._recent) >= _FEWEST else 0
+        return self._estimate
 
     def observe(self, seconds: float, *, cut_short: bool) -> None:
         """A run that was cancelled shows only that the model takes at least so long."""
         if not cut_short or seconds > self.estimate:
             self._recent.append(seconds)
-            if len(self._recent) >= _FEWEST:
-                self.estimate = median_low(self._recent)
+            self._estimate = None
 
     def is_hopeless(self, call: Call, now: float) -> bool:
         needed = self.estimate + call.time_after + _MARGIN * (now - call.root.admitted_at)

@@ -94,3 +94,5 @@ class ModelSpec:
     open_ended: bool = False  # It checks its own requests, so unlisted tensors pass.
     remote: bool = False  # Workers brought it, so the server is ready with or without it.
     config: object = field(default=None, compare=False)  # For front ends to publish.
+    # Inputs' names, types, shapes and sizes that have passed validation, with their batch size.
+    layouts: dict[object, int] = field(default_factory=dict, init=False, compare=False, repr=False)

@@ -6,13 +6,19 @@ The scheduler never looks inside a tensor, so a request carries bytes from the s
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
+# From this size on, data is not copied on its way: it is a view of the buffer that it arrived in.
+LARGE = 128 << 10
+if TYPE_CHECKING:
+    Data = bytes | memoryview
+else:
+    Data = bytes  # What msgspec decodes. It encodes either.
 
 # The protocol's name for each type, and NumPy's, in the order of Triton's `DataType` enum.
 _DTYPES = {
@@ -47,7 +53,7 @@ class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
     name: str
     datatype: str
     shape: Shape
-    data: bytes
+    data: Data
 
     @classmethod
     def from_numpy(cls, name: str, array: NDArray[Any]) -> "Tensor":
@@ -59,13 +65,25 @@ class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
         return cls(name, datatype, array.shape, data)
 
     def to_numpy(self) -> NDArray[Any]:
-        """A writable copy. A BYTES tensor becomes an array of `bytes` objects."""
+        """A writable array, which is a copy unless the data is writable. BYTES become `bytes`."""
         if self.datatype == "BYTES":
             return np.array(list(unpack_strings(self.data)), object).reshape(self.shape)
-        return np.ndarray(self.shape, dtype_of(self.datatype), bytearray(self.data))
+        data = self.data
+        is_own = isinstance(data, memoryview) and not data.readonly
+        return np.ndarray(self.shape, dtype_of(self.datatype), data if is_own else bytearray(data))
 
     def viewed(self, name: str, shape: Shape) -> "Tensor":
         return Tensor(name, self.datatype, shape, self.data)
+
+
+def new_buffer(size: int) -> memoryview:
+    """Unlike a bytearray it is not filled, so it takes memory only as it is written."""
+    return np.empty(size, np.uint8).data
+
+
+def portion(data: Data, start: int, end: int) -> Data:
+    """A small part is copied, so that it does not keep a large whole."""
+    return memoryview(data)[start:end] if end - start >= LARGE else bytes(data[start:end])
 
 
 @cache
@@ -101,7 +119,7 @@ def pack_strings(strings: Iterable[bytes]) -> bytes:
     return b"".join([_LENGTH.pack(len(string)) + string for string in strings])
 
 
-def unpack_strings(data: bytes) -> Iterator[bytes]:
+def unpack_strings(data: Data) -> Iterator[bytes]:
     end = 0
     while end < len(data):
         start = end + _LENGTH.size
@@ -113,7 +131,7 @@ def unpack_strings(data: bytes) -> Iterator[bytes]:
                 f"expecting string of length {end - start} "
                 f"but only {len(data) - start} bytes available"
             )
-        yield data[start:end]
+        yield bytes(data[start:end])
 
 
 def format_shape(shape: Sequence[int]) -> str:

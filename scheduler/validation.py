@@ -10,6 +10,7 @@ from tercet.scheduler.spec import ModelSpec, TensorSpec
 from tercet.scheduler.tensors import (
     DATATYPES,
     ITEM_SIZES,
+    LARGE,
     Shape,
     Tensor,
     format_shape,
@@ -18,6 +19,7 @@ from tercet.scheduler.tensors import (
 
 MAX_RANK = 32
 _MAX_ELEMENTS = 2**56  # NumPy refuses a larger shape even when another dimension is zero.
+_LAYOUTS = 256
 _MAX_SEQUENCE_ID = 128  # Bytes, as in Triton.
 _ID_BITS = {"UINT64": 64, "INT64": 63, "UINT32": 32, "INT32": 31, None: 64}
 _UNSIGNED = ("priority", "timeout")
@@ -36,18 +38,22 @@ def prepare(spec: ModelSpec, request: Request) -> Prepared:
             raise InferenceError(f"unexpected inference output '{name}' for model '{spec.name}'")
     if request.parameters:
         _check_parameters(spec, request.parameters)
-    given = {t.name: input_spec(spec, t.name, t.datatype) for t in request.inputs}
-    try:
-        if not len(given) == len(request.inputs) == len(spec.inputs):
-            _check_names(spec, [tensor.name for tensor in request.inputs])
-        batch_size = _batch_size(spec, request.inputs) if spec.max_batch_size else 1
-        inputs = [_checked(spec, given[tensor.name], tensor) for tensor in request.inputs]
-    except ValueError as error:
-        raise InferenceError(f"[request id: {request.id or '<id_unknown>'}] {error}") from None
+    inputs = request.inputs
+    layout = tuple([(t.name, t.datatype, t.shape, len(t.data)) for t in inputs])
+    if (batch_size := spec.layouts.get(layout)) is None:
+        inputs, batch_size = _check_inputs(spec, request)
+        if _is_plain(spec, inputs):
+            if len(spec.layouts) >= _LAYOUTS:
+                spec.layouts.clear()
+            spec.layouts[layout] = batch_size
     outputs = request.outputs or (() if spec.open_ended else tuple(spec.outputs))
     insists, trace = bool(request.outputs), request.trace
     prepared = Request(inputs, outputs, request.id, request.parameters, insists, trace)
     return Prepared(prepared, batch_size)
+
+
+def is_slow_to_prepare(request: Request) -> bool:
+    return any(len(t.data) >= LARGE and t.datatype == "BYTES" for t in request.inputs)
 
 
 def input_spec(spec: ModelSpec, name: str, datatype: str) -> TensorSpec:
@@ -127,6 +133,23 @@ def _check_parameters(spec: ModelSpec, parameters: Parameters) -> None:
         raise InferenceError(
             f"parameter '{name}' for model '{spec.name}' must be {expected}; got {value!r}"
         )
+
+
+def _check_inputs(spec: ModelSpec, request: Request) -> tuple[list[Tensor], int]:
+    given = {t.name: input_spec(spec, t.name, t.datatype) for t in request.inputs}
+    try:
+        if not len(given) == len(request.inputs) == len(spec.inputs):
+            _check_names(spec, [tensor.name for tensor in request.inputs])
+        batch_size = _batch_size(spec, request.inputs) if spec.max_batch_size else 1
+        return [_checked(spec, given[t.name], t) for t in request.inputs], batch_size
+    except ValueError as error:
+        raise InferenceError(f"[request id: {request.id or '<id_unknown>'}] {error}") from None
+
+
+def _is_plain(spec: ModelSpec, inputs: list[Tensor]) -> bool:
+    """Whether any tensors with the same layout are as good, and pass unchanged."""
+    listed = (spec.inputs.get(tensor.name) for tensor in inputs)
+    return all(t is not None and t.datatype != "BYTES" and t.reshape is None for t in listed)
 
 
 def _check_names(spec: ModelSpec, names: list[str]) -> None:

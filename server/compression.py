@@ -12,7 +12,7 @@ def compress(data: bytes, encoding: str) -> bytes:
     return zlib.compress(data, 1, _WBITS[encoding])
 
 
-def decompress(data: bytes, encoding: str, limit: int) -> bytes:
+def decompress(data: bytes | memoryview, encoding: str, limit: int) -> bytes:
     """Stops one byte past `limit`, for the caller to see. Raises `ValueError` for bad data."""
     try:
         if encoding == "gzip":

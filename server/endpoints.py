@@ -10,6 +10,7 @@ from tercet.server.extensions.access import Access
 from tercet.server.extensions.headers import HeaderRules
 from tercet.server.grpc.limits import Limits as GrpcLimits
 from tercet.server.grpc.service import GrpcService
+from tercet.server.http.converters import Converters
 from tercet.server.http.service import AddRoutes, inference_service, metrics_service
 from tercet.server.metadata import Metadata
 from tercet.server.net.port import Port, Service
@@ -58,6 +59,7 @@ def bind_endpoints(
             engine,
             metadata,
             HeaderRules(access, settings.http_header_forward_pattern, traced=traced),
+            ports.enter_context(Converters()),
             max_input_size=settings.http_max_input_size,
             max_json_size=settings.http_max_json_size,
             fast_lane=settings.http_fast_lane,

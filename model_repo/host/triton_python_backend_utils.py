@@ -364,7 +364,7 @@ def numpy_to_triton_type(data_type: Any) -> int:
 def serialize_byte_tensor(input_tensor: NDArray[Any]) -> bytes:
     if tensors.datatype_of(input_tensor.dtype) != "BYTES":
         raise TritonModelException("cannot serialize bytes tensor: invalid datatype")
-    return tensors.Tensor.from_numpy("", input_tensor).data
+    return bytes(tensors.Tensor.from_numpy("", input_tensor).data)
 
 
 def deserialize_bytes_tensor(encoded_tensor: bytes) -> NDArray[Any]:

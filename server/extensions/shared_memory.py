@@ -53,7 +53,7 @@ class Span:
             raise self._shrunk()
         return data
 
-    def write(self, output: str, data: bytes) -> None:
+    def write(self, output: str, data: bytes | memoryview) -> None:
         if len(data) > self.size:
             raise InferenceError(
                 f"shared memory size specified with the request for output '{output}' "

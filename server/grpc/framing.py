@@ -2,10 +2,12 @@
 
 import math
 import struct
+from collections.abc import Sequence
 from itertools import chain
 
 import msgspec
 
+from tercet.scheduler.tensors import LARGE, Data, portion
 from tercet.server import compression
 from tercet.server.grpc.limits import MAX_METADATA
 from tercet.server.grpc.status import Headers, RpcError, Status
@@ -59,15 +61,18 @@ def parse_timeout(value: bytes) -> float:
     return int(digits) * _UNITS[unit]
 
 
-def frame(payload: bytes, encoding: str | None = None) -> bytes:
+def frame(parts: Sequence[Data], encoding: str | None = None) -> Sequence[Data]:
+    """One message, in pieces if it is large."""
     if encoding is not None:
-        payload = compression.compress(payload, encoding)
-    return _PREFIX.pack(encoding is not None, len(payload)) + payload
+        parts = [compression.compress(b"".join(parts), encoding)]
+    size = sum(map(len, parts))
+    parts = [_PREFIX.pack(encoding is not None, size), *parts]
+    return parts if size >= LARGE else [b"".join(parts)]
 
 
 class Frame(msgspec.Struct, gc=False):
     compressed: bool
-    payload: bytes
+    payload: Data
 
 
 class Deframer:
@@ -102,27 +107,30 @@ class Deframer:
                 raise _too_large(f"{length} vs. {self._max_message}")
             end += length
             if len(buffer) >= end:
-                payload = bytes(memoryview(buffer)[_PREFIX.size : end])
-                del buffer[:end]
+                payload = portion(memoryview(buffer).toreadonly(), _PREFIX.size, end)
+                if isinstance(payload, bytes):
+                    del buffer[:end]
+                else:
+                    self._buffer = buffer[end:]
                 self.taken += end
                 return Frame(flag == 1, payload)
         self.missing = end - len(buffer)
         return None
 
 
-def inflate(payload: bytes, encoding: str | None, max_message: int) -> bytes:
+def inflate(payload: Data, encoding: str | None, max_message: int) -> bytes:
     """Raises `RpcError`."""
     if encoding is None:
         raise RpcError(
             Status.INTERNAL, "a message is compressed, but the call has no grpc-encoding"
         )
     try:
-        payload = compression.decompress(payload, encoding, max_message)
+        plain = compression.decompress(payload, encoding, max_message)
     except ValueError as error:
         raise RpcError(Status.INTERNAL, f"a message is not valid {encoding}: {error}") from None
-    if len(payload) > max_message:
+    if len(plain) > max_message:
         raise _too_large(f"over {max_message} once decompressed")
-    return payload
+    return plain
 
 
 def _too_large(sizes: str) -> RpcError:

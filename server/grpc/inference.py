@@ -9,9 +9,11 @@ import trio
 from tercet.scheduler.call import Call
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import Code, InferenceError
-from tercet.scheduler.messages import Response
+from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.model import Model
 from tercet.scheduler.spec import ModelSpec
+from tercet.scheduler.tensors import LARGE, Data
+from tercet.scheduler.validation import Prepared, is_slow_to_prepare, prepare
 from tercet.server.extensions.headers import HeaderRules
 from tercet.server.extensions.shared_memory import Regions
 from tercet.server.grpc import responses
@@ -19,6 +21,7 @@ from tercet.server.grpc.limits import MAX_STREAM_REQUEST_BYTES, MAX_STREAM_REQUE
 from tercet.server.grpc.requests import Decoded, parse_version
 from tercet.server.grpc.rpc import Rpc
 from tercet.server.grpc.status import RpcError, Status, status_of
+from tercet.server.offload import offload
 
 log = logging.getLogger("tercet")
 
@@ -31,7 +34,7 @@ class Inference:
 
     async def infer(self, rpc: Rpc) -> None:
         # In two steps, so that only the encoded response is held while it waits for its reader.
-        await rpc.send(await self._answer(rpc))
+        await rpc.send(*await self._answer(rpc))
 
     async def infer_stream(self, rpc: Rpc) -> None:
         rpc.begin()
@@ -47,20 +50,23 @@ class Inference:
     async def admit(
         self, rpc: Rpc, model: Model, decoded: Decoded, *, ordered: bool = False
     ) -> Call:
-        """A checkpoint only if it reads much shared memory."""
+        """A checkpoint only for a large request."""
         request = decoded.request()
         if decoded.options is not None:
             await decoded.options.fetch(request, self._regions)
         if self._rules.annotates:
             self._rules.annotate(request, rpc.head.metadata.items())
+        prepared: Request | Prepared = request
+        if (decoded.size >= LARGE or decoded.options) and is_slow_to_prepare(request):
+            prepared = await offload(True, prepare, model.spec, request)
         if rpc.stream.closed:  # It was reset as this task was waking.
             raise RpcError(Status.CANCELLED, "the client has left")
         log.debug("request %r for model %r", decoded.id, model.spec.name)
-        call = self._engine.infer(model, request, rpc.deadline, ordered=ordered)
+        call = self._engine.infer(model, prepared, rpc.deadline, ordered=ordered)
         rpc.calls[call] = None
         return call
 
-    async def _answer(self, rpc: Rpc) -> bytes:
+    async def _answer(self, rpc: Rpc) -> list[Data]:
         decoded = await rpc.receive_one(Decoded)
         model = self.find(decoded)
         if model.spec.decoupled and not model.spec.open_ended:
@@ -168,7 +174,7 @@ class _Exchange:
             self._sending.acquire_nowait()
         except trio.WouldBlock:
             await self._sending.acquire()
-        await self._rpc.send(responses.encode_for_stream(spec, decoded.id, response))
+        await self._rpc.send(*responses.encode_for_stream(spec, decoded.id, response))
         self._rpc.stream.flush(at_once=response.final and self._unanswered == 1)
         # Not in a `finally`: nothing may follow a message that was cut short.
         self._sending.release()

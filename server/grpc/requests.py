@@ -7,11 +7,13 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Parameters, Request
-from tercet.scheduler.tensors import Tensor
+from tercet.scheduler.tensors import LARGE, Data, Tensor, portion
 from tercet.server.extensions.options import REGION, TensorOptions
 from tercet.server.grpc import contents
 
 _EMPTY_FINAL = "triton_enable_empty_final_response"
+_RAW_TAG: int = ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2
+_FIELD = re.compile(rb"(?s)(.)([\x80-\xff]{0,4}[\x00-\x7f])")  # A tag, and a length as a varint.
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 # A message can hold millions of entries at two bytes each, and here each would become an object.
 _MAX_ENTRIES = 4096
@@ -30,8 +32,9 @@ class Decoded:
         "wants_empty_final",
     )
 
-    def __init__(self, payload: bytes) -> None:
-        message = ModelInferRequest.FromString(payload)
+    def __init__(self, payload: Data) -> None:
+        rest, raw = _without_raw_contents(payload) if len(payload) >= LARGE else (payload, [])
+        message = ModelInferRequest.FromString(rest)
         self.id: str = message.id
         self.model_name: str = message.model_name
         self.model_version: str = message.model_version
@@ -43,7 +46,7 @@ class Decoded:
             parameters = _parameters(message) if message.parameters else {}
             self.wants_empty_final = parameters.pop(_EMPTY_FINAL, False) is True
             self._request = Request(
-                self._inputs(message), self._outputs(message), self.id, parameters
+                self._inputs(message, raw), self._outputs(message), self.id, parameters
             )
         except InferenceError as error:
             self._request = error.message
@@ -54,12 +57,12 @@ class Decoded:
             raise InferenceError(self._request)
         return self._request
 
-    def _inputs(self, message: Any) -> list[Tensor]:
-        raw, tensors = message.raw_input_contents, []
-        unread = iter(raw[:_MAX_ENTRIES])
+    def _inputs(self, message: Any, raw: list[Data]) -> list[Tensor]:
+        raw, tensors = raw or message.raw_input_contents[:_MAX_ENTRIES], []
+        unread = iter(raw)
         for given in _entries(message.inputs, "inputs"):
             name, datatype = given.name, given.datatype
-            data: bytes | None
+            data: Data | None
             is_shared = REGION in given.parameters
             if given.HasField("contents"):
                 where = f"'{name}' for model '{message.model_name}'"
@@ -103,6 +106,24 @@ def parse_version(text: str) -> int | None:
     else:
         return version
     raise InferenceError(f"{problem} version should be an integral value > 0")
+
+
+def _without_raw_contents(payload: Data) -> tuple[Data, list[Data]]:
+    """Take tensors out as views, which protobuf would copy twice. Anything odd is left to it."""
+    others: list[Data] = []
+    raw: list[Data] = []
+    end = 0
+    while end < len(payload):
+        found = _FIELD.match(payload, end)
+        if not found or found[1][0] & 0x87 != 2 or len(others) + len(raw) > _MAX_ENTRIES:
+            return payload, []
+        start, tag = found.end(), found[1][0]
+        end = start + sum((byte & 0x7F) << 7 * place for place, byte in enumerate(found[2]))
+        if tag == _RAW_TAG and end <= len(payload):
+            raw.append(portion(payload, start, end))
+        else:
+            others.append(memoryview(payload)[found.start() : end])
+    return (b"".join(others), raw) if raw else (payload, [])
 
 
 def _parameters(message: Any) -> Parameters:

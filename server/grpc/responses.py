@@ -1,7 +1,7 @@
 """The engine's responses as Triton's messages.
 
 Encoded protobuf messages merge when they are joined. So the part that a model repeats in every
-response is encoded once, and tensors are copied once where protobuf would copy them three times.
+response is encoded once, and tensors are left as parts, where protobuf would copy them thrice.
 """
 
 from functools import lru_cache
@@ -10,7 +10,7 @@ from tritonclient.grpc.service_pb2 import ModelInferResponse, ModelStreamInferRe
 
 from tercet.scheduler.messages import Parameters, Response
 from tercet.scheduler.spec import ModelSpec
-from tercet.scheduler.tensors import Shape
+from tercet.scheduler.tensors import Data, Shape
 
 _INT64_MAX = 2**63 - 1
 _LENGTH_DELIMITED = 2
@@ -20,23 +20,19 @@ _ERROR: int = ModelStreamInferResponse.ERROR_MESSAGE_FIELD_NUMBER
 _INNER: int = ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
 
 
-def encode(spec: ModelSpec, request_id: str, response: Response) -> bytes:
-    """A `ModelInferResponse`."""
-    return b"".join(_parts(spec, request_id, response))
-
-
-def encode_for_stream(spec: ModelSpec | None, request_id: str, response: Response) -> bytes:
+def encode_for_stream(spec: ModelSpec | None, request_id: str, response: Response) -> list[Data]:
     """A `ModelStreamInferResponse`. `spec` is None for a request that was not admitted."""
-    parts = [*_parts(spec, request_id, response), _FINAL[response.final]]
+    parts = [*encode(spec, request_id, response), _FINAL[response.final]]
     parts.insert(0, _opening(_INNER, sum(map(len, parts))))
     if response.error is not None:
         # To a client, an empty error_message means success.
         parts.append(_text(_ERROR, response.error or "the model failed, and gave no message"))
-    return b"".join(parts)
+    return parts
 
 
-def _parts(spec: ModelSpec | None, request_id: str, response: Response) -> list[bytes]:
-    parts = [_text(_ID, request_id)] if request_id else []
+def encode(spec: ModelSpec | None, request_id: str, response: Response) -> list[Data]:
+    """A `ModelInferResponse`."""
+    parts: list[Data] = [_text(_ID, request_id)] if request_id else []
     if spec is not None:
         outputs = (response.outputs or ()) if response.error is None else ()
         layout = tuple([(tensor.name, tensor.datatype, tensor.shape) for tensor in outputs])

@@ -6,7 +6,7 @@ cause that ended it.
 
 import logging
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import trio
 from google.protobuf.message import DecodeError
@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from tercet.scheduler.call import Call
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.statistics import Cause
+from tercet.scheduler.tensors import Data
 from tercet.server import compression
 from tercet.server.grpc import framing
 from tercet.server.grpc.http2 import header_block
@@ -80,7 +81,7 @@ class Rpc:
         self._end_calls(Cause.CLIENT_LEFT)
         self._scope.cancel()
 
-    async def receive(self, parse: Callable[[bytes], T], *, may_idle: bool = True) -> T | None:
+    async def receive(self, parse: Callable[[Any], T], *, may_idle: bool = True) -> T | None:
         """The next request, or None when no more will be read. Raises `RpcError`."""
         stream = self.stream
         if (frame := await stream.receive(may_idle=may_idle)) is None:
@@ -93,7 +94,7 @@ class Rpc:
         finally:
             stream.settle()
 
-    async def receive_one(self, parse: Callable[[bytes], T]) -> T:
+    async def receive_one(self, parse: Callable[[Any], T]) -> T:
         """The request of a method that takes just one."""
         request = await self.receive(parse, may_idle=False)
         if request is None:
@@ -105,16 +106,16 @@ class Rpc:
             self._has_begun = True
             self.stream.send_headers(_BEGINNINGS[self._encoding])
 
-    async def send(self, payload: bytes) -> None:
+    async def send(self, *parts: Data) -> None:
         """One task at a time. It leaves with the status, or on a `flush`. Raises `RpcError`."""
-        if self._encoding is None or len(payload) < _WORTH_COMPRESSING:
-            payload = framing.frame(payload)
+        if self._encoding is None or sum(map(len, parts)) < _WORTH_COMPRESSING:
+            pieces = framing.frame(parts)
         else:
-            payload = await offload(True, framing.frame, payload, self._encoding)
+            pieces = await offload(True, framing.frame, parts, self._encoding)
         self.begin()
-        await self.stream.send(payload)
+        await self.stream.send(pieces)
 
-    def _parse(self, parse: Callable[[bytes], T], frame: framing.Frame) -> T:
+    def _parse(self, parse: Callable[[Any], T], frame: framing.Frame) -> T:
         payload = frame.payload
         if frame.compressed:
             payload = framing.inflate(payload, self.head.encoding, self.stream.limits.max_message)

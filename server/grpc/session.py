@@ -12,7 +12,7 @@ from jh2 import events
 from jh2.errors import ErrorCodes
 from jh2.exceptions import ProtocolError
 
-from tercet.server.grpc.framing import parse_head
+from tercet.server.grpc.framing import Head, parse_head
 from tercet.server.grpc.http2 import Http2
 from tercet.server.grpc.limits import MAX_STREAMS, Limits
 from tercet.server.grpc.outlet import Outlet
@@ -40,6 +40,7 @@ class Session:
         self._unstarted: OrderedDict[int, Rpc] = OrderedDict()
         self._last_id: int = Http2.HIGHEST_ALLOWED_STREAM_ID  # The last that will be served.
         self._greeting = trio.move_on_after(limits.receive_timeout)
+        self._last_head: tuple[Headers, Head] | None = None
         self._has_greeted = False
         self._has_pong = trio.Event()
         self._has_no_calls = trio.lowlevel.ParkingLot()
@@ -110,7 +111,9 @@ class Session:
         stream = Stream(stream_id, self._http2, self._outlet, self._limits)
         stream.ended = ended
         try:
-            rpc = Rpc(stream, parse_head(headers))
+            if self._last_head is None or self._last_head[0] is not headers:
+                self._last_head = headers, parse_head(headers)
+            rpc = Rpc(stream, self._last_head[1])
         except RpcError as error:
             refuse(stream, error)
             self._http2.forget(stream_id)

@@ -1,4 +1,4 @@
-"""The three frames that make up nearly every call, applied straight to jh2's state.
+"""The four frames that make up nearly every call, applied straight to jh2's state.
 
 jh2 builds a frame object for each and passes it through two state machines, which is a fifth of
 what a small call costs. A frame is taken here only if it is plain and certain to be legal. At the
@@ -15,12 +15,18 @@ from jh2.stream import StreamState
 from tercet.server.grpc.http2 import DATA, END_HEADERS, END_STREAM, FRAME, HEADERS, Http2
 from tercet.server.grpc.limits import MAX_FRAME
 
-_WINDOW_UPDATE = 8
+_PING, _WINDOW_UPDATE = 6, 8
+_ACK = 1
+_INDEXED = bytes(range(0x81, 0xFF))  # RFC 7541, 6.1: such a field changes no table.
 _LARGEST = 2**31 - 1  # For a window, and for a stream's id.
 _OPEN, _ENDED = StreamState.OPEN, StreamState.HALF_CLOSED_REMOTE
 
 
 class QuickHttp2(Http2):
+    # A client's next call mostly has the same block, which then means the same headers.
+    _last_block: bytes | None = None
+    _last_headers: Any = None
+
     def receive_frames(self, data: bytes) -> Iterator[list[events.Event]]:
         buffer, start = self.incoming_buffer, 0
         # jh2 opens the connection at its first call, and may be partway through a frame or block.
@@ -38,12 +44,16 @@ class QuickHttp2(Http2):
                 start = body + length
                 yield happened
         if start < len(data):
+            self._last_block = None
             yield from super().receive_frames(data[start:])
 
     def _take(self, kind: int, flags: int, stream_id: int, body: bytes) -> list[Any] | None:
         if kind == HEADERS:
             is_new = stream_id % 2 and self.highest_inbound_stream_id < stream_id <= _LARGEST
             return self._take_headers(stream_id, body) if is_new and flags == END_HEADERS else None
+        if kind == _PING and (flags, stream_id, len(body)) == (0, 0, 8):
+            self._data_to_send += FRAME.pack(8 << 8 | _PING, _ACK, 0) + body
+            return []
         stream = self.streams.get(stream_id)
         state = None if stream is None else stream.state_machine.state
         if kind == DATA and state is _OPEN and flags <= END_STREAM:
@@ -56,8 +66,11 @@ class QuickHttp2(Http2):
         return None
 
     def _take_headers(self, stream_id: int, block: bytes) -> list[Any]:
+        if block != self._last_block:
+            self._last_headers = _decode_headers(self.decoder, block)
+            self._last_block = None if block.strip(_INDEXED) else block
         event = events.RequestReceived()
-        event.stream_id, event.headers = stream_id, _decode_headers(self.decoder, block)
+        event.stream_id, event.headers = stream_id, self._last_headers
         stream = self._begin_new_stream(stream_id, AllowedStreamIDs.ODD)
         machine = stream.state_machine
         machine.state, machine.client, machine.headers_received = _OPEN, False, True

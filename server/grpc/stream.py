@@ -5,10 +5,12 @@ wait, in or out, is counted against the server's budget and must keep moving.
 """
 
 import math
+from collections.abc import Sequence
 
 import trio
 from jh2.errors import ErrorCodes
 
+from tercet.scheduler.tensors import Data
 from tercet.scheduler.tokens import ByteBudget
 from tercet.server.grpc.framing import Deframer, Frame
 from tercet.server.grpc.http2 import Http2
@@ -108,20 +110,23 @@ class Stream:
         if not self.closed:
             self._http2.queue_headers(self.id, block)
 
-    async def send(self, data: bytes) -> None:
+    async def send(self, pieces: Sequence[Data]) -> None:
         """Return once all of it is queued, within the client's window. `flush` or `end` next."""
-        rest = memoryview(data)
-        if not self._outlet.has_line:
-            rest = self._send_some(rest)
+        rest = [memoryview(piece) for piece in reversed(pieces)]
+        while rest and not self._outlet.has_line:
+            if left := self._send_some(rest.pop()):
+                rest.append(left)
+                break
         if not rest:
             return
-        budget = self.limits.leaving
-        if not budget.try_take(len(data)):
+        budget, size = self.limits.leaving, sum(map(len, pieces))
+        if not budget.try_take(size):
             raise _over_budget(budget, "responses are waiting for their readers")
         try:
-            await self._send_slowly(rest)
+            while rest:
+                await self._send_slowly(rest.pop())
         finally:
-            budget.give_back(len(data))
+            budget.give_back(size)
 
     def end(self, trailers: bytes) -> None:
         if not self.closed:

@@ -2,12 +2,16 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import trio
 
+from tercet.scheduler.tensors import Data
 from tercet.scheduler.tokens import ByteBudget
 from tercet.server import compression
 from tercet.server.http.replies import HttpError
+
+Body = TypeVar("Body", bound=Data)
 
 MAX_HEAD_SIZE = 64 << 10
 READ_TIMEOUT = 60  # For the next piece of a request that has begun.
@@ -43,9 +47,9 @@ class Bodies:
                 413,
             )
 
-    async def read(self, next_piece: Callable[[], Awaitable[bytes | None]]) -> bytes:
-        """Gather pieces until one is None. Raises `HttpError`."""
-        pieces, size = bytearray(), 0
+    async def read(self, next_piece: Callable[[], Awaitable[int | None]]) -> None:
+        """The caller gathers pieces, giving each one's size, until None. Raises `HttpError`."""
+        size = 0
         try:
             while True:
                 with trio.move_on_after(READ_TIMEOUT) as timeout:
@@ -53,25 +57,24 @@ class Bodies:
                 if timeout.cancelled_caught:
                     raise HttpError(f"the request body stalled for {READ_TIMEOUT} seconds", 408)
                 if piece is None:
-                    return bytes(pieces)
-                self.check_size(size + len(piece))
-                if not self._arriving.try_take(len(piece), own=size):
+                    return
+                self.check_size(size + piece)
+                if not self._arriving.try_take(piece, own=size):
                     limit = self._arriving.limit
                     raise HttpError(f"over {limit} bytes of bodies are arriving: try again", 503)
-                size += len(piece)
-                pieces += piece
+                size += piece
         finally:
             self._arriving.give_back(size)
 
-    def decoded(self, body: bytes, content_encoding: bytes) -> bytes:
+    def decoded(self, body: Body, content_encoding: bytes) -> Body | bytes:
         encoding = content_encoding.decode("latin-1").strip().lower()
         if encoding in ("", "identity"):
             return body
         if encoding not in compression.ENCODINGS:
             raise HttpError(f"Unsupported compression type {encoding!r}: use gzip or deflate", 415)
         try:
-            body = compression.decompress(body, encoding, self._max_size)
+            plain = compression.decompress(body, encoding, self._max_size)
         except ValueError as error:
             raise HttpError(f"the request body is not valid {encoding}: {error}", 400) from None
-        self.check_size(len(body), "decompressed request body")
-        return body
+        self.check_size(len(plain), "decompressed request body")
+        return plain

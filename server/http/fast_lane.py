@@ -14,6 +14,7 @@ import httptools
 import trio
 
 from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.tensors import LARGE, Data, new_buffer
 from tercet.server.extensions.access import Access, Api
 from tercet.server.http.bodies import IDLE_TIMEOUT, MAX_HEAD_SIZE, READ_TIMEOUT, Bodies
 from tercet.server.http.inference import Inference
@@ -24,12 +25,8 @@ from tercet.server.net.connection import Connection
 _INFER = re.compile(rb"/v2/models/([\w.+@=:,~-]+)(?:/versions/(\d{1,18}))?/infer")
 _PROBES = (b"/v2/health/live", b"/v2/health/ready")
 _NOT_SIMPLE = frozenset([b"expect", b"transfer-encoding", b"upgrade"])
-_LARGE_REPLY = 64 << 10
 _USUAL_HEAD = 1024
 _HEAD_END = re.compile(rb"\n\r?\n")
-_STATUS_LINES = {
-    status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus
-}
 
 
 class _Parsed:
@@ -65,10 +62,17 @@ def match_inference(url: bytes, headers: Headers) -> re.Match[bytes] | None:
 
 
 def head_of(reply: Reply, *, close: bool) -> bytes:
-    fields = "".join([f"{name}: {value}\r\n" for name, value in reply.headers])
+    length = len(reply.body) + sum(map(len, reply.rest))
+    return b"%b%d\r\n\r\n" % (_head_before_length(reply.status, reply.headers, close), length)
+
+
+@lru_cache(256)
+def _head_before_length(status: int, headers: tuple[tuple[str, str], ...], close: bool) -> bytes:
+    fields = "".join([f"{name}: {value}\r\n" for name, value in headers])
     last = "Connection: close\r\n" if close else ""
-    head = f"{_STATUS_LINES[reply.status]}{fields}Content-Length: {len(reply.body)}\r\n{last}\r\n"
-    return head.encode()
+    return (
+        f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{fields}{last}Content-Length: ".encode()
+    )
 
 
 class FastLane:
@@ -118,7 +122,9 @@ class FastLane:
         if head is None:
             return True
         headers, close, model, version, length, is_live_probe = head
-        if self._access.missing(Api.HEALTH if model is None else Api.INFERENCE, headers):
+        if self._access.secrets and self._access.missing(
+            Api.HEALTH if model is None else Api.INFERENCE, headers
+        ):
             return True
         if model is None:
             connection.unread = data[end:]
@@ -134,33 +140,41 @@ class FastLane:
                 except InferenceError as error:
                     reply = error_reply(error)
         close = close or self._metadata.draining
-        if len(reply.body) < _LARGE_REPLY:
+        if len(reply.body) < LARGE and not reply.rest:
             await connection.send_now(head_of(reply, close=close) + reply.body)
         else:
             body = b""  # The request's may be as large, and this send may take long.
-            with self._bodies.sending(len(reply.body)):
-                await connection.send_now(head_of(reply, close=close))
-                await connection.send_now(reply.body)
+            parts = (head_of(reply, close=close), reply.body, *reply.rest)
+            with self._bodies.sending(sum(map(len, parts))):
+                for part in parts:
+                    await connection.send_now(part)
         return False if close else None
 
-    async def _read_body(self, connection: Connection, start: int, length: int) -> bytes:
+    async def _read_body(self, connection: Connection, start: int, length: int) -> Data:
         self._bodies.check_size(length)
         data = connection.unread
         if len(data) >= start + length:
             connection.unread = data[start + length :]
             return data[start : start + length]
-        connection.unread = data[start:]
+        try:
+            body = new_buffer(length)
+        except MemoryError:
+            raise HttpError(f"there is no room for a body of {length} bytes", 503) from None
+        connection.unread, filled, counted = b"", len(data) - start, 0
+        body[:filled] = data[start:]
 
-        async def next_piece() -> bytes | None:
-            nonlocal length
-            if not length:
+        async def next_piece() -> int | None:
+            nonlocal filled, counted
+            if counted == length:
                 return None
-            if not (piece := await connection.receive_some(min(length, 1 << 20))):
+            if not (count := await connection.receive_into(body[filled:])):
                 raise trio.BrokenResourceError
-            length -= len(piece)
+            filled += count
+            piece, counted = filled - counted, filled
             return piece
 
-        return await self._bodies.read(next_piece)
+        await self._bodies.read(next_piece)
+        return body.toreadonly()
 
 
 def _parse(data: bytes) -> _Head | None:

@@ -8,19 +8,17 @@ import msgspec
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.spec import ModelSpec, TensorSpec
-from tercet.scheduler.tensors import Shape, Tensor, format_shape
+from tercet.scheduler.tensors import Data, Shape, Tensor, format_shape
 from tercet.server.http import json_values
 from tercet.server.http.kserve import Decoded, envelope, output_values
 
 
-def decode(
-    spec: ModelSpec, body: bytes, header_length: bytes | None, max_json_size: int
-) -> Decoded:
+def decode(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
     """A key that names an input is that tensor; any other is a parameter."""
     try:
-        if header_length is not None:
+        if length is not None:
             raise ValueError("generate takes no binary data")
-        fields = json_values.parse_object(body, max_json_size)
+        fields = json_values.parse_object(bytes(body))
         nested = fields.pop("parameters", {})
         if not isinstance(nested, dict):
             raise ValueError("Expected JSON object for keyword: 'parameters'")
@@ -37,7 +35,7 @@ def decode(
         raise InferenceError(f"{error} for model '{spec.name}'") from None
 
 
-def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[bytes]:
+def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[Data]:
     message = envelope(spec, decoded.request) | response.parameters
     for tensor in response.outputs or ():
         message[tensor.name] = output_values(spec, tensor, bare_scalar=True)

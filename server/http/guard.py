@@ -14,8 +14,11 @@ from hypercorn.typing import ASGIFramework
 from tercet.server.http.bodies import Bodies
 from tercet.server.http.fast_lane import match_inference
 from tercet.server.http.replies import Headers, HttpError, error_body
+from tercet.server.offload import offload
 
 SCOPE_KEY = "tercet.exchange"
+_SMALL = 4096
+_MANY = 64
 _CLOSE = (b"connection", b"close")
 
 
@@ -62,6 +65,9 @@ class Guard:
         async def app_send(message: Any) -> None:
             if send_back and message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], _CLOSE]
+            # A reply of known length is held whole until it has been read. A stream is not.
+            if length := int(dict(message.get("headers", ())).get(b"content-length", 0)):
+                lifetime.enter_context(self._bodies.sending(length))
             # While it sends the last piece, Hypercorn reports a disconnect. For that Quart would
             # cancel the send, and with it the connection's return to being idle.
             is_last = message["type"] == "http.response.body" and not message.get("more_body")
@@ -76,9 +82,9 @@ class Guard:
             await self._app(scope, app_receive, app_send)
 
     async def _read_body(self, receive: Any) -> bytes:
-        more = True
+        more, pieces = True, [b""]
 
-        async def next_piece() -> bytes | None:
+        async def next_piece() -> int | None:
             nonlocal more
             if not more:
                 return None
@@ -86,9 +92,15 @@ class Guard:
             if message["type"] == "http.disconnect":
                 raise _Disconnected
             more = message["more_body"]
-            return bytes(message["body"])
+            if len(pieces[-1]) < _SMALL:  # A piece may be a single byte.
+                pieces[-1] += message["body"]
+            else:
+                pieces.append(bytes(message["body"]))
+            return len(message["body"])
 
-        return await self._bodies.read(next_piece)
+        await self._bodies.read(next_piece)
+        # For so much, `join` lets go of the GIL.
+        return await offload(len(pieces) > _MANY, b"".join, pieces)
 
 
 async def _refuse(send: Any, error: HttpError) -> None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import lru_cache
 
 from werkzeug.http import parse_accept_header
@@ -13,39 +14,47 @@ from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Response
 from tercet.scheduler.model import Model
 from tercet.scheduler.spec import ModelSpec
-from tercet.scheduler.validation import Prepared, prepare
+from tercet.scheduler.tensors import LARGE, Data
+from tercet.scheduler.validation import Prepared, is_slow_to_prepare, prepare
 from tercet.server import compression
 from tercet.server.extensions.headers import HeaderRules
 from tercet.server.extensions.shared_memory import Regions
-from tercet.server.http import generate, kserve
+from tercet.server.http import generate, json_values, kserve
 from tercet.server.http.bodies import Bodies
+from tercet.server.http.converters import Converters
 from tercet.server.http.kserve import Decoded
 from tercet.server.http.replies import JSON, EventStream, Headers, Reply, error_body, status_of
 from tercet.server.offload import offload
 
 log = logging.getLogger("tercet")
 
-Decode = Callable[[ModelSpec, bytes, bytes | None, int], Decoded]
-Encode = Callable[[ModelSpec, Decoded, Response], list[bytes]]
+Decode = Callable[[ModelSpec, Data, int | None], Decoded]
+Encode = Callable[[ModelSpec, Decoded, Response], list[Data]]
 
 _HEADER_LENGTH = b"inference-header-content-length"
 # Beyond these sizes a conversion takes a millisecond or more.
 _LONG_JSON = 64 << 10
-_LONG_BINARY = 1 << 20
+_HUGE_JSON = 512 << 10  # Ten milliseconds.
 
 
 class Inference:
     """Each method raises `InferenceError`. To cancel one cancels its request."""
 
     def __init__(
-        self, engine: Engine, bodies: Bodies, regions: Regions, rules: HeaderRules
+        self,
+        engine: Engine,
+        bodies: Bodies,
+        regions: Regions,
+        rules: HeaderRules,
+        converters: Converters,
     ) -> None:
+        self._converters = converters
         self._regions = regions
         self._rules = rules
         self._engine = engine
         self._bodies = bodies
 
-    async def infer(self, name: str, version: int | None, headers: Headers, body: bytes) -> Reply:
+    async def infer(self, name: str, version: int | None, headers: Headers, body: Data) -> Reply:
         model = self._engine.model(name, version)
         if model.spec.decoupled and not model.spec.open_ended:
             raise InferenceError(
@@ -58,7 +67,13 @@ class Inference:
             response = await (call.sole_result() if model.spec.decoupled else call.result())
         if decoded.options is not None:
             response = await decoded.options.deliver(call.model, response)
-        return await _reply(kserve.encode, call.model.spec, decoded, response, headers)
+        if response.size <= _LONG_JSON:
+            return _reply(kserve.encode, call.model.spec, decoded, response, headers)
+        is_binary = decoded.all_binary or len(decoded.binary_outputs) >= len(response.outputs or ())
+        is_long = not is_binary or _encoding(headers) is not None
+        return await offload(
+            is_long, _reply, kserve.encode, call.model.spec, decoded, response, headers
+        )
 
     async def generate(
         self, name: str, version: int | None, headers: Headers, body: bytes
@@ -77,7 +92,9 @@ class Inference:
                 "generate expects model to produce exactly 1 response, use generate stream for "
                 f"model that generates various number of responses (model '{name}')"
             )
-        return await _reply(generate.encode, call.model.spec, decoded, responses[0], headers)
+        [response], spec = responses, call.model.spec
+        is_long = response.size > _LONG_JSON
+        return await offload(is_long, _reply, generate.encode, spec, decoded, response, headers)
 
     async def infer_stream(
         self, name: str, version: int | None, headers: Headers, body: bytes, lifetime: ExitStack
@@ -108,48 +125,54 @@ class Inference:
         return self._engine.infer(model, prepared)
 
     async def _decode(
-        self, decode: Decode, spec: ModelSpec, headers: Headers, body: bytes
+        self, decode: Decode, spec: ModelSpec, headers: Headers, body: Data
     ) -> tuple[Decoded, Prepared]:
-        encoding, length = headers.get(b"content-encoding"), headers.get(_HEADER_LENGTH)
-
-        def work() -> tuple[Decoded, Prepared | None]:
-            plain = self._bodies.decoded(body, encoding) if encoding else body
-            decoded = decode(spec, plain, length, self._bodies.max_json_size)
-            if self._rules.annotates:
-                self._rules.annotate(decoded.request, headers.sent)
-            return decoded, None if decoded.options else prepare(spec, decoded.request)
-
-        is_long = bool(encoding) or len(body) > (_LONG_JSON if length is None else _LONG_BINARY)
-        decoded, prepared = await offload(is_long, work)
+        if encoding := headers.get(b"content-encoding"):
+            body = await offload(True, self._bodies.decoded, body, encoding)
+        length = kserve.json_size(spec, body, headers.get(_HEADER_LENGTH))
+        size = len(body) if length is None else length
+        json_values.check_size(size, self._bodies.max_json_size)
+        if size <= _LONG_JSON:
+            decoded = decode(spec, body, length)
+        elif size <= _HUGE_JSON:
+            decoded = await offload(True, decode, spec, body, length)
+        else:
+            bare = replace(spec, config=None)
+            decoded = await self._converters.run(len(body), decode, bare, body, length)
+        request = decoded.request
+        if self._rules.annotates:
+            self._rules.annotate(request, headers.sent)
         if decoded.options is not None:
-            await decoded.options.fetch(decoded.request, self._regions)
-            is_long = decoded.request.size > _LONG_BINARY
-        return decoded, prepared or await offload(is_long, prepare, spec, decoded.request)
+            await decoded.options.fetch(request, self._regions)
+        elif len(body) <= _LONG_JSON:
+            return decoded, prepare(spec, request)
+        return decoded, await offload(is_slow_to_prepare(request), prepare, spec, request)
 
 
-async def _reply(
+def _reply(
     encode: Encode, spec: ModelSpec, decoded: Decoded, response: Response, headers: Headers
 ) -> Reply:
-    accepted = headers.get(b"accept-encoding")
-    encoding = _choose_encoding(accepted) if accepted else None
-
-    def build() -> Reply:
-        parts = encode(spec, decoded, response)
-        body = b"".join(parts)
-        extra: tuple[tuple[str, str], ...] = JSON
-        if len(parts) > 1:
-            extra = (
-                ("Content-Type", "application/octet-stream"),
-                ("Inference-Header-Content-Length", str(len(parts[0]))),
-            )
-        if encoding is None:
-            return Reply(200, body, extra)
-        body = compression.compress(body, encoding)
+    text, *binary = encode(spec, decoded, response)
+    body = bytes(text)
+    extra: tuple[tuple[str, str], ...] = JSON
+    if binary:
+        extra = (
+            ("Content-Type", "application/octet-stream"),
+            ("Inference-Header-Content-Length", str(len(body))),
+        )
+    if (encoding := _encoding(headers)) is not None:
+        body = compression.compress(b"".join([body, *binary]), encoding)
         return Reply(200, body, (*extra, ("Content-Encoding", encoding)))
+    if len(body) >= LARGE:
+        return Reply(200, b"", extra, [body, *binary])
+    if binary and response.size >= LARGE:
+        return Reply(200, body, extra, binary)
+    return Reply(200, b"".join([body, *binary]), extra)
 
-    is_binary = decoded.all_binary or len(decoded.binary_outputs) >= len(response.outputs or ())
-    is_cheap = encoding is None and is_binary
-    return await offload(response.size > (_LONG_BINARY if is_cheap else _LONG_JSON), build)
+
+def _encoding(headers: Headers) -> str | None:
+    accepted = headers.get(b"accept-encoding")
+    return _choose_encoding(accepted) if accepted else None
 
 
 @lru_cache(32)
@@ -188,5 +211,5 @@ async def _events(
         response = await anext(call)
 
 
-def _event(data: bytes) -> bytes:
-    return b"data: %b\n\n" % data
+def _event(data: Data) -> bytes:
+    return b"".join([b"data: ", data, b"\n\n"])

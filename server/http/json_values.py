@@ -1,7 +1,7 @@
 """JSON to tensor bytes and back. No value is wrapped, truncated or guessed on the way.
 
-Parsing is the standard library's, because Triton's clients write NaN and Infinity, which faster
-parsers refuse. Each function raises `ValueError`, and its caller names the model and tensor.
+`parse_object` is the standard library's, because Triton's clients write NaN and Infinity, which
+faster parsers refuse. Each function raises `ValueError`, and its caller names the model and tensor.
 """
 
 import codecs
@@ -10,8 +10,9 @@ import math
 import reprlib
 import struct
 from collections import Counter
-from itertools import chain
-from typing import Any
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -20,7 +21,10 @@ from tercet.scheduler.messages import Parameters
 from tercet.scheduler.tensors import Tensor, dtype_of, pack_strings, unpack_strings
 from tercet.server.http.replies import HttpError
 
+S = TypeVar("S")
+
 MAX_DEPTH = 100
+_RUN = 16384  # Elements that are written without letting go of the GIL.
 _TOO_DEEP = f"JSON nesting depth exceeds maximum allowed limit ({MAX_DEPTH})"
 
 
@@ -61,13 +65,27 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _decoder = json.JSONDecoder(parse_constant=_Spelled, object_pairs_hook=_unique)
 
 
-def parse_object(text: bytes, max_size: int) -> dict[str, Any]:
-    if len(text) > max_size:  # Parsed, it may take twenty times its size.
+def check_size(size: int, limit: int) -> None:
+    if size > limit:  # Parsed, it may take twenty times its size.
         raise HttpError(
-            f"request JSON exceeds the maximum allowed size of {max_size} bytes. Send tensors as "
+            f"request JSON exceeds the maximum allowed size of {limit} bytes. Send tensors as "
             "binary data, or use --http-max-json-size to increase the limit.",
             413,
         )
+
+
+def parse_plain(text: bytes, decoder: "msgspec.json.Decoder[S]") -> S | None:
+    """Quickly, or None unless it is standard JSON of just that type, with no key given twice."""
+    try:
+        value = decoder.decode(text)
+        # Each key has a colon. One that was dropped, as unknown or repeated, takes its own along.
+        is_whole = msgspec.json.encode(value).count(b":") == text.count(b":")
+    except (ValueError, RecursionError):
+        return None
+    return value if is_whole and b"\\u003" not in text else None
+
+
+def parse_object(text: bytes) -> dict[str, Any]:
     try:
         value = _decoder.decode(text.removeprefix(codecs.BOM_UTF8).decode())
     except RecursionError:
@@ -107,11 +125,26 @@ def pack(values: list[Any], datatype: str) -> bytes:
 def unpack(tensor: Tensor, *, bare_scalar: bool = False) -> object:
     """A tensor's elements, flat, ready for msgspec to write."""
     if tensor.datatype == "BYTES":
-        values: Any = [string.decode() for string in unpack_strings(tensor.data)]
+        strings = unpack_strings(tensor.data)
+        runs: Iterator[list[Any]] = iter(
+            lambda: [string.decode() for string in islice(strings, _RUN)], []
+        )
     else:
-        values = np.frombuffer(tensor.data, dtype_of(tensor.datatype)).tolist()
+        array = np.frombuffer(tensor.data, dtype_of(tensor.datatype))
+        if array.size <= _RUN:
+            return _writable(array.tolist(), tensor.datatype, bare_scalar)
+        runs = (array[start : start + _RUN].tolist() for start in range(0, array.size, _RUN))
+    if len(first := next(runs, [])) < _RUN:
+        return _writable(first, tensor.datatype, bare_scalar)
+    parts: list[bytes] = []
+    for run in chain([first], runs):
+        parts += b",", msgspec.json.encode(_writable(run, tensor.datatype, False))[1:-1]
+    return msgspec.Raw(b"".join([b"[", *parts[1:], b"]"]))
+
+
+def _writable(values: list[Any], datatype: str, bare_scalar: bool) -> object:
     result = values[0] if bare_scalar and len(values) == 1 else values
-    if _FORMS[tensor.datatype][1] is _NUMBER[0] and not math.isfinite(sum(values)):
+    if _FORMS[datatype][1] is _NUMBER[0] and not math.isfinite(sum(values)):
         return msgspec.Raw(json.dumps(result, separators=(",", ":")))  # msgspec would write null.
     return result
 
@@ -146,7 +179,7 @@ def text(value: object, what: str) -> str:
 
 def _pack_numbers(values: list[Any], code: str, datatype: str) -> bytes:
     data = struct.pack(f"<{len(values)}{code}", *values)
-    if code not in "efd":
+    if code not in "efd" or (datatype != "BF16" and math.isfinite(sum(values, 0.0))):
         return data
     array = np.frombuffer(data, f"<{code}")
     if datatype == "BF16":

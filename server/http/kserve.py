@@ -3,24 +3,34 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.spec import ModelSpec
-from tercet.scheduler.tensors import DATATYPES, ITEM_SIZES, Tensor, format_shape, pack_strings
+from tercet.scheduler.tensors import (
+    DATATYPES,
+    ITEM_SIZES,
+    Data,
+    Tensor,
+    format_shape,
+    pack_strings,
+    portion,
+)
 from tercet.scheduler.validation import MAX_RANK, input_spec
 from tercet.server.extensions.options import TensorOptions
 from tercet.server.http import json_values
 
 S = TypeVar("S")
+In = TypeVar("In")
+Out = TypeVar("Out")
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _FIELD = re.compile(r"(?:field `|at `\$\.)(\w+)")  # The one that a msgspec error blames.
 
 
-class _Shared(msgspec.Struct):
+class _Shared(msgspec.Struct, omit_defaults=True, gc=False):
     shared_memory_region: str | None = None
     shared_memory_offset: _Size | None = None
     shared_memory_byte_size: _Size | None = None
@@ -30,7 +40,7 @@ class _InputParameters(_Shared):
     binary_data_size: _Size | None = None
 
 
-class _Input(msgspec.Struct):
+class _Input(msgspec.Struct, omit_defaults=True, gc=False):
     name: str
     datatype: str
     shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=MAX_RANK)]
@@ -43,16 +53,19 @@ class _OutputParameters(_Shared):
     classification: _Size | None = None
 
 
-class _Output(msgspec.Struct):
+class _Output(msgspec.Struct, omit_defaults=True, gc=False):
     name: str
     parameters: _OutputParameters | None = None
 
 
-class _Body(msgspec.Struct):
-    inputs: list[dict[str, Any]]
-    outputs: list[dict[str, Any]] | None = None
+class _Body(msgspec.Struct, Generic[In, Out], omit_defaults=True, gc=False):
+    inputs: list[In]
+    outputs: list[Out] | None = None
     id: Any = None
     parameters: dict[str, Any] | None = None
+
+
+_decoder = msgspec.json.Decoder(_Body[_Input, _Output])
 
 
 @dataclass(slots=True)
@@ -63,20 +76,32 @@ class Decoded:
     options: TensorOptions | None = None
 
 
-def decode(
-    spec: ModelSpec, body: bytes, header_length: bytes | None, max_json_size: int
-) -> Decoded:
-    """`header_length` is the Inference-Header-Content-Length, if any. Raises `InferenceError`."""
+def json_size(spec: ModelSpec, body: Data, header_length: bytes | None) -> int | None:
+    """The Inference-Header-Content-Length, if there is one. Raises `InferenceError`."""
+    if header_length is None:
+        return None
+    value = header_length.strip()
+    if not (value.isdigit() and len(value) < 20 and int(value) <= len(body)):
+        raise InferenceError(
+            f"inference header size should be in range (0, {len(body)}), "
+            f"got: {value.decode('latin-1')} for model '{spec.name}'"
+        )
+    return int(value)
+
+
+def decode(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
+    """`length` is that of the JSON, if binary data may follow. Raises `InferenceError`."""
     try:
-        length = len(body) if header_length is None else _header_length(header_length, len(body))
-        if length == 0 and header_length is not None:
+        if length == 0:
             return Decoded(Request([_raw_input(spec, body)]), frozenset(spec.outputs))
-        return _decode(spec, json_values.parse_object(body[:length], max_json_size), body, length)
+        text = bytes(body[:length])
+        given = json_values.parse_plain(text, _decoder) or _parse(text)
+        return _decode(spec, given, body, len(text))
     except ValueError as error:
         raise InferenceError(f"{error} for model '{spec.name}'") from None
 
 
-def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[bytes]:
+def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[Data]:
     """The JSON, followed by each output that was asked for in binary."""
     outputs, binary = [], []
     for tensor in response.outputs or ():
@@ -115,12 +140,20 @@ def output_values(spec: ModelSpec, tensor: Tensor, *, bare_scalar: bool = False)
         ) from None
 
 
-def _decode(spec: ModelSpec, header: dict[str, Any], body: bytes, offset: int) -> Decoded:
-    given = _convert(header, _Body, "the request")
+def _parse(text: bytes) -> _Body[_Input, _Output]:
+    """One tensor at a time, so that an error can name it."""
+    body = _convert(
+        json_values.parse_object(text), _Body[dict[str, Any], dict[str, Any]], "the request"
+    )
+    inputs = [_convert(item, _Input, "input") for item in body.inputs]
+    outputs = [_convert(item, _Output, "output") for item in body.outputs or ()]
+    return _Body(inputs, outputs, body.id, body.parameters)
+
+
+def _decode(spec: ModelSpec, given: _Body[_Input, _Output], body: Data, offset: int) -> Decoded:
     inputs = []
     options: TensorOptions | None = None
-    for item in given.inputs:
-        entry = _convert(item, _Input, "input")
+    for entry in given.inputs:
         tensor, offset = _input(spec, entry, body, offset)
         inputs.append(tensor)
         if entry.parameters and entry.parameters.shared_memory_region is not None:
@@ -134,8 +167,7 @@ def _decode(spec: ModelSpec, header: dict[str, Any], body: bytes, offset: int) -
     if not isinstance(all_binary, bool):
         raise ValueError("Unable to parse 'binary_data_output': it must be true or false")
     outputs: dict[str, bool] = {}
-    for item in given.outputs or ():
-        output = _convert(item, _Output, "output")
+    for output in given.outputs or ():
         asked = output.parameters or _OutputParameters()
         if asked.classification or asked.shared_memory_region is not None:
             options = options or TensorOptions()
@@ -159,10 +191,10 @@ def _convert(value: dict[str, Any], kind: type[S], what: str) -> S:
         raise ValueError(f"Unable to parse{field}: {error}, in {what}{name}") from None
 
 
-def _input(spec: ModelSpec, given: _Input, body: bytes, offset: int) -> tuple[Tensor, int]:
+def _input(spec: ModelSpec, given: _Input, body: Data, offset: int) -> tuple[Tensor, int]:
     """The tensor, and where in the body the next binary one starts."""
     name, size, region = input_spec(spec, given.name, given.datatype).name, None, None
-    if given.datatype not in DATATYPES:
+    if given.datatype not in ITEM_SIZES and given.datatype != "BYTES":
         raise ValueError(f"invalid datatype for input {name}: use one of {', '.join(DATATYPES)}")
     if given.parameters is not None:
         size, region = given.parameters.binary_data_size, given.parameters.shared_memory_region
@@ -179,9 +211,8 @@ def _input(spec: ModelSpec, given: _Input, body: bytes, offset: int) -> tuple[Te
             raise ValueError(
                 f"unexpected size for input '{name}', expecting {lacking} additional bytes"
             )
-        return Tensor(
-            name, given.datatype, given.shape, body[offset : offset + size]
-        ), offset + size
+        end = offset + size
+        return Tensor(name, given.datatype, given.shape, portion(body, offset, end)), end
     try:
         values = json_values.flatten(given.data)
         if len(values) != math.prod(given.shape):
@@ -195,15 +226,7 @@ def _input(spec: ModelSpec, given: _Input, body: bytes, offset: int) -> tuple[Te
     return Tensor(name, given.datatype, given.shape, data), offset
 
 
-def _header_length(value: bytes, body_length: int) -> int:
-    value = value.strip()
-    if not (value.isdigit() and len(value) < 20 and int(value) <= body_length):
-        got = value.decode("latin-1")
-        raise ValueError(f"inference header size should be in range (0, {body_length}), got: {got}")
-    return int(value)
-
-
-def _raw_input(spec: ModelSpec, body: bytes) -> Tensor:
+def _raw_input(spec: ModelSpec, body: Data) -> Tensor:
     """A body that is nothing but the one input's bytes, as a batch of one."""
     if len(spec.inputs) != 1:
         raise ValueError(f"a raw request needs a model with 1 input, not {len(spec.inputs)}")
@@ -214,7 +237,8 @@ def _raw_input(spec: ModelSpec, body: bytes) -> Tensor:
     if shape.count(-1) > 1:
         raise ValueError(f"a raw request cannot tell the variable dimensions of '{tensor.name}'")
     if tensor.datatype == "BYTES":
-        data, free = pack_strings([body]), 1
+        data: Data = pack_strings([bytes(body)])
+        free = 1
     else:
         data, free = body, len(body) // (abs(math.prod(shape)) * ITEM_SIZES[tensor.datatype])
     return Tensor(tensor.name, tensor.datatype, tuple(free if d == -1 else d for d in shape), data)

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
 from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.tensors import Data
 
 JSON = (("Content-Type", "application/json"),)
 
@@ -30,6 +31,7 @@ class Reply(NamedTuple):
     status: int
     body: bytes = b""
     headers: tuple[tuple[str, str], ...] = JSON
+    rest: Sequence[Data] = ()  # More of the body, which is too large to join.
 
 
 class EventStream(NamedTuple):

@@ -11,6 +11,7 @@ from tercet.server.extensions.access import Access
 from tercet.server.extensions.headers import HeaderRules
 from tercet.server.http.apps import inference_app, metrics_app
 from tercet.server.http.bodies import Bodies
+from tercet.server.http.converters import Converters
 from tercet.server.http.fast_lane import FastLane, head_of
 from tercet.server.http.guard import Guard
 from tercet.server.http.hypercorn_lane import HypercornLane
@@ -51,6 +52,7 @@ def inference_service(
     engine: Engine,
     metadata: Metadata,
     rules: HeaderRules,
+    converters: Converters,
     *,
     max_input_size: int,
     max_json_size: int,
@@ -59,7 +61,7 @@ def inference_service(
     add_routes: AddRoutes | None = None,
 ) -> HttpService:
     bodies = Bodies(max_input_size, max_json_size)
-    inference = Inference(engine, bodies, metadata.regions, rules)
+    inference = Inference(engine, bodies, metadata.regions, rules, converters)
     lane = (
         FastLane(inference, metadata, bodies, rules.access) if fast_lane and tls is None else None
     )

@@ -1,6 +1,6 @@
 """What every Quart view needs: its app, its request, its access rule, and kinds of response."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -14,6 +14,8 @@ from tercet.server.http.guard import SCOPE_KEY, Exchange
 from tercet.server.http.replies import EventStream, HttpError, Reply, error_body, error_reply
 
 View = TypeVar("View", bound=Callable[..., Any])
+
+_PIECE = 1 << 20  # Hypercorn copies what it is given several times.
 
 
 def new_app(access: Access | None = None) -> QuartTrio:
@@ -60,7 +62,17 @@ def current_exchange() -> Exchange:
 
 
 def plain_response(reply: Reply) -> Response:
-    return current_app.response_class(reply.body, reply.status, dict(reply.headers))
+    if not reply.rest:
+        return current_app.response_class(reply.body, reply.status, dict(reply.headers))
+    parts = (reply.body, *reply.rest)
+    headers = dict(reply.headers) | {"Content-Length": str(sum(map(len, parts)))}
+
+    async def pieces() -> AsyncIterator[bytes]:
+        for part in parts:
+            for start in range(0, len(part), _PIECE):
+                yield bytes(part[start : start + _PIECE])
+
+    return current_app.response_class(pieces(), reply.status, headers)
 
 
 def json_response(value: object) -> Response:

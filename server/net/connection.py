@@ -7,6 +7,7 @@ from contextlib import suppress
 import trio
 
 _CHUNK = 1 << 16
+_STEP = 2 << 20  # The most that one call moves, while other tasks wait.
 _LINGER = 10
 _LINGER_IDLE = 0.5
 
@@ -41,21 +42,36 @@ class Connection(trio.abc.HalfCloseableStream):
             except OSError as error:
                 raise trio.BrokenResourceError from error
 
+    async def receive_into(self, buffer: memoryview) -> int:
+        """For when `unread` is empty."""
+        while True:
+            self._check_open()
+            await trio.lowlevel.wait_readable(self.socket)
+            try:
+                return self.socket.recv_into(buffer[:_STEP])
+            except BlockingIOError:
+                pass
+            except OSError as error:
+                raise trio.BrokenResourceError from error
+
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         await trio.lowlevel.checkpoint()
         await self.send_now(data)
 
     async def send_now(self, data: bytes | bytearray | memoryview) -> None:
         """`send_all`, but a checkpoint only if it has to wait."""
-        rest = memoryview(data)
-        while rest:
+        while True:
             self._check_open()
             try:
-                rest = rest[self.socket.send(rest) :]
+                sent = self.socket.send(data if len(data) <= _STEP else memoryview(data)[:_STEP])
             except BlockingIOError:
-                await self.wait_send_all_might_not_block()
+                sent = 0
             except OSError as error:
                 raise trio.BrokenResourceError from error
+            if sent == len(data):
+                return
+            data = memoryview(data)[sent:]
+            await self.wait_send_all_might_not_block()
 
     async def wait_send_all_might_not_block(self) -> None:
         with trio.move_on_after(self._send_timeout):

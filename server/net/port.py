@@ -16,7 +16,7 @@ log = logging.getLogger("tercet")
 
 _BACKLOG = 4096
 _SWEEP = 5
-_ACCEPTS_PER_TURN = 64
+_PER_TURN = 64  # Connections that begin or end, before other tasks get their turn.
 _MAX_REFUSALS = 256  # Connections past the limit that are being told so. Any more are just closed.
 # Unsent bytes that the kernel holds for a peer that is behind. Left alone it takes megabytes.
 _UNSENT_BYTES = 256 << 10
@@ -97,7 +97,7 @@ class Port:
                     with self._accepting:
                         while True:
                             await trio.lowlevel.wait_readable(self._socket)
-                            if not self._accept(connections, service, _ACCEPTS_PER_TURN):
+                            if not self._accept(connections, service, _PER_TURN):
                                 await trio.sleep(0.1)
                     self._accept(connections, service, _BACKLOG)  # They think themselves accepted.
                     self._socket.close()
@@ -152,7 +152,7 @@ class Port:
         try:
             while True:
                 await trio.lowlevel.wait_readable(self._hangups)
-                for fd, _ in self._hangups.poll(0):
+                for fd, _ in self._hangups.poll(0, _PER_TURN):
                     self._connections[fd].abort()
         finally:
             for connection in self._connections.values():

@@ -18,7 +18,6 @@ from tercet.scheduler.tensors import DATATYPES, Tensor, dtype_of
 from tercet.scheduler.validation import prepare
 from tercet.server.http import generate, json_values, kserve
 
-LIMIT = 1 << 20
 SHAPES = npst.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4)
 
 
@@ -69,7 +68,7 @@ def test_a_tensor_survives_a_request_and_a_response(array, form, binary_output):
         entry["data"] = (array.ravel() if form == "flat" else array).tolist()
     body = {"inputs": [entry], "parameters": {"binary_data_output": binary_output}}
     head = json.dumps(body, default=bytes.decode).encode()
-    decoded = kserve.decode(spec, head + tensor.data * (form == "binary"), b"%d" % len(head), LIMIT)
+    decoded = kserve.decode(spec, head + tensor.data * (form == "binary"), len(head))
     request, _ = prepare(spec, decoded.request)
     assert same(request.inputs[0].to_numpy(), array)
 
@@ -101,7 +100,7 @@ def test_an_integer_out_of_range_is_never_wrapped(datatype, above, excess):
     ],
 )
 def test_a_finite_number_never_becomes_infinite(datatype, text):
-    values = json_values.parse_object(b'{"v": [Infinity, %b]}' % text.encode(), LIMIT)["v"]
+    values = json_values.parse_object(b'{"v": [Infinity, %b]}' % text.encode())["v"]
     assert np.frombuffer(json_values.pack(values[:1], datatype), dtype_of(datatype)) == math.inf
     with pytest.raises(ValueError, match=r"element 1 .* does not fit"):
         json_values.pack(values, datatype)
@@ -131,13 +130,55 @@ def test_any_body_is_either_usable_or_refused(datatype, in_tensor, in_body, tail
     entry = {"name": "x", "datatype": datatype, "shape": [0], "data": []} | in_tensor
     head = json.dumps({"inputs": [entry]} | in_body).encode()
     for decode in (
-        lambda: kserve.decode(spec, head, None, LIMIT),
-        lambda: kserve.decode(spec, head + tail, b"%d" % len(head), LIMIT),
-        lambda: kserve.decode(spec, tail, b"0", LIMIT),
-        lambda: generate.decode(spec, json.dumps(in_body).encode(), None, LIMIT),
+        lambda: kserve.decode(spec, head, None),
+        lambda: kserve.decode(spec, head + tail, len(head)),
+        lambda: kserve.decode(spec, tail, 0),
+        lambda: generate.decode(spec, json.dumps(in_body).encode(), None),
     ):
         with suppress(InferenceError):
             request, _ = prepare(spec, decode().request)
             [received] = link.Reader(link.Order).feed(link.encode([link.Submit([Job(1, request)])]))
             [tensor] = received.jobs[0].request.inputs
             assert tensor.to_numpy().shape == tensor.shape
+
+
+# Pieces of JSON that two parsers might read differently.
+MEMBERS = st.lists(
+    st.sampled_from(
+        [
+            *(
+                '"name":"x"',
+                '"name":"\\u003a"',
+                '"datatype":"FP64"',
+                '"shape":[1]',
+                '"shape":[1.0]',
+            ),
+            *('"data":[-0]', '"data":[1e999]', '"data":[0.1e1]', '"data":null', '"other":{"a":1}'),
+            *('"data":[123456789012345678901234567890]', '"data":["\\ud800"]', '"data":[1,]'),
+            *('"parameters":{}', '"parameters":{"binary_data_size":0,"binary_data_size":0}'),
+        ]
+    ),
+    max_size=2,
+)
+
+
+@given(MEMBERS, MEMBERS, st.sampled_from(["", ',"data":[2]']))
+def test_the_quick_parse_agrees_with_the_thorough_one(in_tensor, in_body, data):
+    tensor = ",".join(['"name":"x","datatype":"FP64","shape":[1]' + data, *in_tensor])
+    text = "{{{}}}".format(",".join([f'"inputs":[{{{tensor}}}]', *in_body])).encode()
+    quick = json_values.parse_plain(text, kserve._decoder)
+    assert quick is not None or in_tensor or in_body
+    if quick is not None:
+        thorough = kserve._parse(text)
+        assert repr((quick.inputs, quick.parameters)) == repr(
+            (thorough.inputs, thorough.parameters)
+        )
+
+
+@pytest.mark.parametrize("count", [16383, 16384, 16385, 40000])
+@pytest.mark.parametrize("last", [math.nan, 0.5, b"text"])
+def test_a_long_output_is_written_in_runs(count, last):
+    values = [b"" if isinstance(last, bytes) else 1.0] * (count - 1) + [last]
+    array = np.array(values, object if isinstance(last, bytes) else float)
+    text = msgspec.json.encode(json_values.unpack(Tensor.from_numpy("x", array)))
+    assert text.decode() == json.dumps(values, default=bytes.decode, separators=(",", ":"))
