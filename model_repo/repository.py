@@ -377,7 +377,6 @@ async def open_repository(
     engine: Engine,
     *,
     options: LoadOptions = DEFAULT_OPTIONS,
-    verbose: bool = False,
     remote: bool = False,
     mode: Mode = Mode.NONE,
     allow_upload: bool = False,

@@ -14,6 +14,7 @@ from importlib.util import find_spec
 import trio
 
 from tercet.model_repo.logs import configure_logging
+from tercet.model_repo.options import LoadOptions
 from tercet.model_repo.repository import open_repository
 from tercet.scheduler.engine import Engine, open_engine
 from tercet.server import flags
@@ -38,7 +39,7 @@ async def _run(options: argparse.Namespace) -> int:
     with trio.CancelScope() as models:
         async with (
             open_engine() as engine,
-            open_repository(engine, verbose=options.log_verbose > 0) as repository,
+            open_repository(engine, options=LoadOptions.from_flags(options)) as repository,
         ):
             await repository.load(options.model_repository, options.load_model or None)
             print_report(repository, stderr=True)
