@@ -65,6 +65,7 @@ class SimInstance(SimulatedInstance):
         self.silent = False
         self._world, self._seconds, self._blocking = world, seconds, blocking
         self._voices = []
+        self._doomed = {}
 
     def fall_silent(self):
         """As across a partition: it keeps its seat, and reports nothing more."""
@@ -132,12 +133,16 @@ class SimInstance(SimulatedInstance):
         if self.spec.sequencing:
             text = self._remember(work.request.parameters, text, memory)
             state = [] if memory is None else [text_tensor("next", text)]
-        if option("calls"):
+        if option("calls") and work not in self._doomed:
             try:
                 text = await self._call(work, batch, text, option)
             except InferenceError as error:
-                self.respond(work, Response.failure(error.message, error.code))
-                return False
+                # As if the call had been for them all: it is cancelled only when none is left.
+                failed = batch if error.code is Code.CANCELLED else [work]
+                self._doomed |= dict.fromkeys(failed, Response.failure(error.message, error.code))
+        if work in self._doomed:
+            self.respond(work, self._doomed.pop(work))
+            return False
         text += f">{name}"
         for number in range(option("count", 3) if self.spec.decoupled else 1):
             with trio.move_on_after(option("seconds", self._seconds)):
@@ -217,6 +222,7 @@ class World:
         self.instances = {}  # By model and index, the newest of each.
         self.serving = []  # All that have a seat.
         self.models = []  # All that there have been.
+        self.closed_with_work = []
         self.specs = {}
         self.child_parameters = {}  # What every model adds to the calls that it makes.
         self._recipes = {}
@@ -282,7 +288,7 @@ class World:
             for index in range(model.spec.instances):
                 nursery.start_soon(keep, index)
             await model.closed.wait()
-            self.note("closed", model.spec.name, "")
+            self.closed_with_work += [model.spec.name] * bool(model.live)
             for instance in self.serving:
                 if instance.model is model:
                     instance.terminate()
@@ -325,6 +331,7 @@ class World:
         await trio.sleep(10_000)
         for model in self.engine.statistics().models:
             assert (model.name, model.live, model.tokens_held) == (model.name, 0, 0)
+        assert self.closed_with_work == []
         for model in self.models:
             assert model.budget.held == 0
             assert model.closed.is_set() == (model.retired_at is not None)

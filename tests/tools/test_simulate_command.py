@@ -77,8 +77,8 @@ def test_the_manuals_files_and_the_commands_that_use_them(simulate):
     files = re.findall(r"```\w+\n(# (\S+)\n.*?)```", PAGE, re.DOTALL)
     for text, name in files:
         Path(name).write_text(re.sub(r"duration_s = \d+", "duration_s = 2", text))
-    commands = re.findall(r"^tercet simulate (chat.*)", PAGE.replace("\\\n", ""), re.MULTILINE)
-    assert len(files) == len(commands) == 2
+    commands = re.findall(r"^tercet simulate (\w+\.toml.*)", PAGE.replace("\\\n", ""), re.MULTILINE)
+    assert len(files) == len(commands) == 3
     for line in commands:
         status, out, err = simulate(*shlex.split(line))
         assert (status, err) == (0, "")
@@ -161,6 +161,9 @@ CALLERS = 'model = "m"\nrate = 90\npatience_ms = 100'
         ("patience_ms = 100", FAULT + 'kind = "crush"', ":14: faults.kind: unknown value"),
         ("patience_ms = 100", FAULT + 'kind = "crash"\nat_s = 9', "comes after `duration_s`"),
         ("patience_ms = 100", FAULT + 'kind = "crash"\nat_s = 0\ninstance = 1', "0 to 0"),
+        ("= 20", '= 20\ncalls = ["m"]', "models form a cycle: m -> m"),
+        ("= 20", '= 20\ncalls = ["x"]', "there is no model 'x'"),
+        ("= 20", "= 20\nmax_sequences = 1\nmax_queue_size = 1", "so no `max_queue_size`"),
         (CALLERS, ENSEMBLE + '["m", "e"]', ":13: ensembles form a cycle: e -> e"),
         (CALLERS, ENSEMBLE + '[\n  "m",\n  ["m", "x"],\n]', ":13: there is no model 'x'"),
         ("duration_s", 'repository = "gone"\nduration_s', ":2: cannot read the repository"),

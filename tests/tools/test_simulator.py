@@ -25,7 +25,7 @@ from tercet.server.tools.trace.invariants import Checker
 from tests.support import repos
 from tests.support.server import TERCET
 
-# Everything at once: batches, a fork, a join, a stream, both kinds of caller, and every fault.
+# Everything at once: batches, a fork, a join, a stream, calls, sequences, and every fault.
 EVERYTHING = """
 format = 1
 duration_s = 2
@@ -35,17 +35,24 @@ models = [
   { name = "b", service_ms = 20, instances = 2, check_every_ms = 5, restart_ms = 100 },
   { name = "c", service_ms = { kind = "samples", values = [0, 10, 30] }, heeds = "interrupt" },
   { name = "s", service_ms = 2, responses = 20, concurrency = 3 },
+  { name = "p", service_ms = 5, calls = ["b"], max_batch_size = 3, max_queue_delay_ms = 60 },
+  { name = "q", service_ms = 10, max_sequences = 2, sequence_idle_ms = 100, restart_ms = 50 },
 ]
 ensembles = [
   { name = "diamond", steps = ["a", ["b", "c"], "a"] },
   { name = "flow", steps = ["s", "a"], max_inflight_requests = 4 },
+  { name = "talk", steps = ["a", "q"] },
 ]
 callers = [
   { model = "diamond", rate = 30, patience_ms = { kind = "uniform", low = 20, high = 300 } },
   { model = "diamond", rate = 20, patience_ms = 100, sends_deadline = true, arrivals = "even" },
   { model = "flow", rate = 3, patience_ms = { kind = "exponential", mean = 400 }, read_ms = 10 },
+  { model = "p", rate = 15, patience_ms = { kind = "uniform", low = 20, high = 200 } },
+  { model = "talk", rate = 6, patience_ms = 200, sequence_length = 3, read_ms = 20 },
 ]
 faults = [
+  { kind = "reload", model = "q", at_s = 0.7 },
+  { kind = "crash", model = "q", at_s = 1.2 },
   { kind = "crash", model = "b", at_s = 0.5, instance = 1 },
   { kind = "error", model = "c", share = 0.1 },
   { kind = "hang", model = "b", share = 0.1, for_ms = 900, heeds = "nothing" },
@@ -175,6 +182,47 @@ def test_a_fault_acts_only_in_its_span(run, fault, released, goodput):
     assert (times(events, "released"), result.goodput) == (released, goodput)
 
 
+@pytest.mark.parametrize(("policy", "released"), [("none", 1000), ("structured", 100)])
+def test_when_a_models_call_stops(run, policy, released):
+    text = """
+        format = 1
+        duration_s = 1
+        models = [{ name = "a", service_ms = 0, calls = ["b"] }, { name = "b", service_ms = 1000 }]
+        callers = [{ model = "a", rate = 1, arrivals = "even", patience_ms = 100 }]"""
+    assert times(run(text, policy)[1], "released") == [released] * 2
+
+
+@pytest.mark.parametrize(("patience", "goodput"), [(9000, 2), (850, 1)])
+def test_a_sequence_holds_its_slot_between_requests(run, patience, goodput):
+    callers = f"rate = 2, sequence_length = 3, read_ms = 200, patience_ms = {patience}"
+    result, events = run(one_model("service_ms = 100, max_sequences = 1", callers))
+    assert (times(events, "started"), result.goodput) == ([0, 300, 600, 700, 1000, 1300], goodput)
+
+
+def test_a_sequence_whose_caller_leaves_between_requests_times_out(run):
+    model = "service_ms = 100, max_sequences = 1, sequence_idle_ms = 600"
+    _, events = run(
+        one_model(model, "rate = 2, sequence_length = 2, read_ms = 900, patience_ms = 400")
+    )
+    assert times(events, "started") == [0, 700]
+
+
+def test_a_reload_fails_no_request(run):
+    reload = 'faults = [{ kind = "reload", model = "m", at_s = 0.1 }]'
+    result, events = run(one_model("service_ms = 400, restart_ms = 300", "rate = 4", reload))
+    submitted = [(round(1000 * e.time), e.instance) for e in events if e.event == "submitted"]
+    assert (submitted, result.goodput) == ([(0, 0), (400, 0), (500, 1), (900, 1)], 4)
+
+
+def test_a_repositorys_sequences(run, tmp_path):
+    config = repos.X_TO_Y + "sequence_batching { max_sequence_idle_microseconds: 50000 }"
+    repos.write_model(tmp_path / "models", "m", config, "")
+    for pause, goodput in [(40, 1), (60, 0)]:
+        callers = f"rate = 1, sequence_length = 2, read_ms = {pause}"
+        result, _ = run(one_model("service_ms = 10", callers, 'repository = "models"'))
+        assert result.goodput == goodput
+
+
 def test_work_that_outlasts_the_run_is_cut_short(run):
     result, events = run(one_model("service_ms = 3_000_000", "rate = 2"))
     assert not result.drained
@@ -213,6 +261,7 @@ def test_every_history_keeps_the_contract(run, policy, order):
     assert [v for event in events for v in checker.feed(event)] + checker.finish() == []
     assert result.drained
     assert {"done", "client_left"} <= result.measures.outcomes.keys()
+    assert result.events["adopted"] or policy in ("none", "checked")
     assert (result.events["killed"] > 0) == (policy == "enforced")
 
 

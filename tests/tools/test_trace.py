@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 from trio.testing import MockClock
 
 from tercet.scheduler.events import Event, Kind
-from tercet.scheduler.spec import Batching
+from tercet.scheduler.spec import Batching, Sequencing
 from tercet.server.eventlog import end_line, event_line, header_line
 from tercet.server.tools.determinism import deterministic
 from tercet.server.tools.trace.command import main
 from tercet.server.tools.trace.invariants import Invariant
 from tercet.server.tools.trace.measures import Latencies
 from tests.support.server import TERCET
-from tests.support.sim import open_world
+from tests.support.sim import in_sequence, open_world
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -43,12 +43,41 @@ async def history(record):
         await world.assert_clean()
 
 
-@pytest.fixture(scope="module")
-def written():
+async def family_history(record):
+    """2 adopts 3 from 1. 4 runs twice. The cancel of 5 ends its sequence, and so 6."""
+    async with open_world(record=record) as world:
+        world.add_model("a", 0, max_batch_size=2, batching=Batching())
+        world.add_model("b", 4, retry=True)
+        world.add_model("s", 2, sequencing=Sequencing())
+        with world.call("a", "p", {"a.calls": "b"}):
+            mate = world.call("a", "q")
+            await trio.sleep(1)
+        await mate.result()
+        retried = world.call("b", "r")
+        await trio.sleep(1)
+        world.instances["b", 0].terminate()
+        await retried.result()
+        with world.call("s", "t", in_sequence("\x1b[2J", "S")):
+            world.call("s", "u", in_sequence("\x1b[2J"))
+            await trio.sleep(1)
+        await world.assert_clean()
+
+
+def log_of(history):
     events = []
     with deterministic(0):
         trio.run(history, events.append, clock=MockClock(autojump_threshold=0))
     return b"".join([header_line(), *map(event_line, events), end_line(len(events))]).decode()
+
+
+@pytest.fixture(scope="module")
+def written():
+    return log_of(history)
+
+
+@pytest.fixture(scope="module")
+def family():
+    return log_of(family_history)
 
 
 @pytest.fixture
@@ -81,6 +110,48 @@ def test_a_sound_log_is_measured(trace, lines):
     assert "1.500 s (30.0%), 0.500 s of it after the cancel" in output
     assert "max 500.00 ms" in output
     assert output.endswith("ok: no violation\n")
+
+
+def test_calls_retries_and_sequences_are_measured_and_drawn(trace, family, tmp_path):
+    status, output = trace(family, f"--perfetto={tmp_path / 'out'}")
+    assert (status, "2 client_left, 2 done, 1 sequence_ended" in output) == (0, True), output
+    # A batch of 4 s, its call of 4 s, 1 s and 4 s of the retried request, and 1 s of the sequence.
+    assert "work            14.000 s" in output
+    assert "wasted work     3.000 s" in output  # Half the batch, but none of the adopted call.
+    records = json.loads((tmp_path / "out").read_text())["traceEvents"]
+    assert [r["ph"] for r in records if r.get("name") == "adopted"] == ["i", "s", "f"]
+    states = [r["name"] for r in records if r["ph"] == "B" and r["pid"] == 2]
+    assert states[-6:] == ["submitted", "running", "requeued", "submitted", "running", "stopping"]
+    assert "\x1b[2J" in [r["args"].get("sequence") for r in records if r["ph"] == "B"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "request_number", "change", "verdict"),
+    [
+        ("adopted", 3, None, "ownership: request 3 changed its model or its parent"),
+        (
+            "adopted",
+            3,
+            {"parent": 9},
+            "ownership: request 3 was adopted by request 9, which is not",
+        ),
+        (
+            "adopted",
+            3,
+            {"parent": 3},
+            "ownership: request 3 was adopted by request 3, which is not",
+        ),
+        ("requeued", 4, None, "lifecycle: request 4 went from 'started' to 'submitted'"),
+        ("admitted", 6, {"sequence": None}, "isolation: request 6 was cancelled for 'sequence_e"),
+        ("released", 6, None, "progress: request 6 was never released"),
+    ],
+)
+def test_a_violation_in_a_family_is_named(trace, family, kind, request_number, change, verdict):
+    lines = family.splitlines(keepends=True)
+    index = find(lines, kind, request_number)
+    lines[index] = json.dumps(json.loads(lines[index]) | change) + "\n" if change else ""
+    status, output = trace(lines)
+    assert (status, verdict in output, "\x1b" in output) == (1, True, False), output
 
 
 def test_a_saved_copy_reads_the_same(trace, lines):
@@ -141,7 +212,9 @@ def test_a_log_cut_anywhere_is_cut_and_no_worse(trace, written):
         assert (status, "the log stops at line" in output) == (0, True), output
 
 
-def test_lost_events_cause_no_false_violation(trace, lines):
+@pytest.mark.parametrize("log", ["written", "family"])
+def test_lost_events_cause_no_false_violation(trace, request, log):
+    lines = request.getfixturevalue(log).splitlines(keepends=True)
     events = lines[1:-1]
     for start in range(len(events)):
         kept = [*events[:start], '{"lost":4}\n', *events[start + 4 :]]
@@ -151,8 +224,8 @@ def test_lost_events_cause_no_false_violation(trace, lines):
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)
 @given(st.data())
-def test_any_edit_gets_a_verdict(trace, written, tmp_path, data):
-    header, *records = map(json.loads, written.splitlines())
+def test_any_edit_gets_a_verdict(trace, written, family, tmp_path, data):
+    header, *records = map(json.loads, data.draw(st.sampled_from([written, family])).splitlines())
     places = st.integers(0, len(records) - 1)
     fields = st.sampled_from(Event.__struct_fields__)
     values = st.sampled_from([None, -1, 1, 5, 10**30, 1e308, -1e308, "a", "error", *Kind])

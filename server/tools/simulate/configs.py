@@ -26,6 +26,6 @@ def read_config(path: Path) -> ModelSpec:
             tensor.ClearField("reshape")
     try:
         concurrency = whole_parameter(to_json(config), "max_concurrency", 1, least=1)
-        return build_spec(config, folder.versions[-1], concurrency)
+        return build_spec(config, folder.versions[-1], concurrency, folder=path)
     except LoadError as error:
         raise LoadError(folder.source.locate(error.problem)) from None

@@ -14,10 +14,11 @@ from tercet.scheduler.engine import Engine, open_engine
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.events import Event, Kind
 from tercet.scheduler.messages import Parameters, Request
+from tercet.scheduler.spec import ModelSpec
 from tercet.server.tools.determinism import deterministic
 from tercet.server.tools.simulate.policies import ORDERS, POLICIES, Guard, Order, Policy
-from tercet.server.tools.simulate.scenario import Crash
-from tercet.server.tools.simulate.setup import Setup
+from tercet.server.tools.simulate.scenario import Crash, Reload
+from tercet.server.tools.simulate.setup import Setup, sequencings
 from tercet.server.tools.simulate.timed import TimedInstance
 from tercet.server.tools.simulate.workload import Arrival, Workload, blobs
 from tercet.server.tools.trace.measures import Latencies, Measures
@@ -70,6 +71,7 @@ class _Run:
         self._workload = Workload(setup, seed, variant.load)
         self._guard = Guard(variant.policy, variant.order, self._fail)
         self._instances: dict[tuple[str, int], TimedInstance] = {}
+        self._sequencings = {name: sequencings(setup.specs, name) for name in setup.specs}
         self._scope = trio.CancelScope()
         self._released = trio.Event()
 
@@ -89,13 +91,16 @@ class _Run:
                 async with trio.open_nursery() as callers:
                     for arrival in self._workload.arrivals():
                         await trio.sleep_until(arrival.time)
-                        if call := self._send(engine, arrival):
-                            callers.start_soon(self._wait, call, arrival)
+                        self.result.offered += 1
+                        if call := self._send(engine, arrival, self.result.offered, 0):
+                            callers.start_soon(
+                                self._wait, engine, call, arrival, self.result.offered
+                            )
                 # Work that outlives its caller is the point, so it is followed to its end.
                 while self.result.events[Kind.ADMITTED] > self.result.events[Kind.RELEASED]:
                     self._released = trio.Event()
                     await self._released.wait()
-                self.result.drained = True
+                self.result.drained = not self._scope.cancel_called
             engine.shut_down()
             machines.cancel_scope.cancel()
 
@@ -115,30 +120,51 @@ class _Run:
                 grace = None
             elif grace is None:
                 grace = scenario.cancel_grace_ms / 1000
-            model = engine.add_model(replace(spec, cancel_grace=grace))
-            for index in range(spec.instances):
-                nursery.start_soon(self._keep_instance, model, index)
+            self._load(engine, replace(spec, cancel_grace=grace), nursery)
         for fault in scenario.faults:
             if isinstance(fault, Crash):
                 nursery.start_soon(self._crash, fault)
+            elif isinstance(fault, Reload):
+                nursery.start_soon(self._reload, engine, fault, nursery)
 
-    async def _keep_instance(self, dispatcher: Dispatcher, index: int) -> None:
+    def _load(self, engine: Engine, spec: ModelSpec, nursery: trio.Nursery) -> None:
+        model = engine.add_model(spec)
+        for index in range(spec.instances):
+            nursery.start_soon(self._keep_instance, engine, model, index)
+
+    async def _reload(self, engine: Engine, fault: Reload, nursery: trio.Nursery) -> None:
+        """The old instances serve while the new ones start, and then finish what they have."""
+        await trio.sleep_until(fault.at_s + self._setup.models[fault.model].restart_ms / 1000)
+        self._load(engine, engine.model(fault.model).spec, nursery)
+        replaced = {fault.model}
+        for name, spec in self._setup.specs.items():
+            if any(step.model in replaced for step in spec.steps):
+                engine.add_ensemble(spec)
+                replaced.add(name)
+
+    async def _keep_instance(self, engine: Engine, dispatcher: Dispatcher, index: int) -> None:
         model = self._setup.models[dispatcher.spec.name]
-        while True:
-            instance = TimedInstance(dispatcher.spec, model, self._workload)
-            self._instances[model.name, index] = instance
+        while not dispatcher.closed.is_set():
+            instance = TimedInstance(dispatcher.spec, model, self._workload, engine)
+            if dispatcher.retired_at is None:
+                self._instances[model.name, index] = instance
             await instance.run(dispatcher)
             await trio.sleep(model.restart_ms / 1000)
 
     async def _crash(self, fault: Crash) -> None:
         await trio.sleep_until(max(fault.at_s, 1e-9))  # Not before the instances have started.
-        self._instances[fault.model, fault.instance].terminate()
+        if instance := self._instances.get((fault.model, fault.instance)):
+            instance.terminate()
 
-    def _send(self, engine: Engine, arrival: Arrival) -> Call | None:
-        self.result.offered += 1
+    def _send(self, engine: Engine, arrival: Arrival, number: int, turn: int) -> Call | None:
+        """`number` is the caller's, and `turn` counts its requests."""
         callers = arrival.callers
         model = engine.model(callers.model)
         parameters: Parameters = {"priority": callers.priority} if callers.priority else {}
+        if rules := self._sequencings[callers.model]:
+            parameters["sequence_id"] = str(number) if rules[0].id_type == "BYTES" else number
+            parameters["sequence_start"] = turn == 0
+            parameters["sequence_end"] = turn == callers.sequence_length - 1
         request = Request(blobs(model.spec.inputs, callers.input_bytes), (), arrival.id, parameters)
         told = callers.sends_deadline and self._variant.policy.sees_deadlines
         try:
@@ -148,17 +174,32 @@ class _Run:
         except InferenceError:  # Refused at the front door.
             return None
 
-    async def _wait(self, call: Call, arrival: Arrival) -> None:
+    async def _wait(self, engine: Engine, call: Call, arrival: Arrival, number: int) -> None:
+        limit = arrival.time + arrival.patience
+        for turn in range(1, arrival.callers.sequence_length):
+            if not await self._read(call, arrival):
+                return
+            await trio.sleep_until(min(limit, trio.current_time() + arrival.callers.read_ms / 1000))
+            if trio.current_time() >= limit:
+                return
+            if (following := self._send(engine, arrival, number, turn)) is None:
+                return
+            call = following
+        if await self._read(call, arrival):
+            self.result.latency.add(trio.current_time() - arrival.time)
+
+    async def _read(self, call: Call, arrival: Arrival) -> bool:
+        """Whether the whole answer came in time."""
         limit = arrival.time + arrival.patience
         # One who sent a deadline is answered by then, and leaving too would race with that.
         with call, trio.move_on_at(limit if call.deadline == math.inf else math.inf):
             async for response in call:
                 if response.error is not None:
-                    return
+                    return False
                 if not response.final and arrival.callers.read_ms:
                     await trio.sleep(arrival.callers.read_ms / 1000)
-            if trio.current_time() <= limit:
-                self.result.latency.add(trio.current_time() - arrival.time)
+            return trio.current_time() <= limit
+        return False
 
     def _record(self, event: Event) -> None:
         self.result.events[event.event] += 1

@@ -43,6 +43,7 @@ class Model(_Table, frozen=True):
     heeds: Literal["cancel", "interrupt", "nothing"] = "cancel"
     check_every_ms: Milliseconds = 0
     restart_ms: Milliseconds = 1000
+    calls: Annotated[tuple[Name, ...], Meta(max_length=MAX_WIDTH)] = ()
     # Each of these, if given, replaces what a repository's config says.
     instances: Count | None = None
     concurrency: Count | None = None
@@ -51,6 +52,8 @@ class Model(_Table, frozen=True):
     max_queue_size: Annotated[int, Meta(ge=0, le=1 << 20)] | None = None
     queue_timeout_ms: Milliseconds | None = None
     cancel_grace_ms: Milliseconds | None = None
+    max_sequences: Count | None = None
+    sequence_idle_ms: Milliseconds | None = None
 
 
 class Ensemble(_Table, frozen=True):
@@ -69,6 +72,7 @@ class Callers(_Span, frozen=True):
     arrivals: Literal["poisson", "even"] = "poisson"
     patience_ms: Duration | None = None
     sends_deadline: bool = False
+    sequence_length: Count = 1
     read_ms: Milliseconds = 0
     input_bytes: Size = 1024
     priority: Annotated[int, Meta(ge=0, le=1 << 31)] = 0
@@ -83,6 +87,11 @@ class Crash(_Table, frozen=True, tag_field="kind", tag="crash"):
     model: Name
     at_s: Seconds
     instance: Annotated[int, Meta(ge=0)] = 0
+
+
+class Reload(_Table, frozen=True, tag_field="kind", tag="reload"):
+    model: Name
+    at_s: Seconds
 
 
 class Error(_Span, frozen=True, tag_field="kind", tag="error"):
@@ -108,6 +117,6 @@ class Scenario(_Table, frozen=True):
     callers: Annotated[tuple[Callers, ...], Meta(min_length=1)]
     models: Annotated[tuple[Model, ...], Meta(min_length=1, max_length=64)]
     ensembles: Annotated[tuple[Ensemble, ...], Meta(max_length=64)] = ()
-    faults: tuple[Crash | Error | Hang | Slowdown, ...] = ()
+    faults: tuple[Crash | Reload | Error | Hang | Slowdown, ...] = ()
     repository: str | None = None
     cancel_grace_ms: Milliseconds = 50

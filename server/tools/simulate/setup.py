@@ -9,9 +9,9 @@ from pathlib import Path
 
 from tercet.model_repo.config.folder import looks_like_model
 from tercet.scheduler.graph import Graph, GraphError
-from tercet.scheduler.spec import Batching, ModelSpec, StepSpec, TensorSpec
+from tercet.scheduler.spec import Batching, ModelSpec, Sequencing, StepSpec, TensorSpec
 from tercet.server.tools.simulate.configs import read_config
-from tercet.server.tools.simulate.scenario import Crash, Ensemble, Model, Scenario
+from tercet.server.tools.simulate.scenario import Crash, Ensemble, Model, Reload, Scenario
 from tercet.server.tools.simulate.source import Source, suggestion
 
 MAX_SLOTS = 16_384
@@ -21,7 +21,7 @@ MAX_SLOTS = 16_384
 class Setup:
     source: Source
     scenario: Scenario
-    specs: Mapping[str, ModelSpec]  # Those that callers reach, each after its steps.
+    specs: Mapping[str, ModelSpec]  # Those that callers reach, each after its steps and callees.
     models: Mapping[str, Model]
 
 
@@ -69,10 +69,11 @@ class _Builder:
             raise self._source.error(message, "repository", hint=hint) from None
 
     def _add(self, name: str, path: tuple[str, ...], *field: str | int) -> None:
-        """`path` is the ensembles that lead here, and `field` is where the name stands."""
+        """`path` is the models that lead here, and `field` is where the name stands."""
         error = self._source.error
         if name in path:
-            raise error(f"ensembles form a cycle: {' -> '.join([*path, name])}", *field)
+            kind = "models" if self._models.keys() & path else "ensembles"
+            raise error(f"{kind} form a cycle: {' -> '.join([*path, name])}", *field)
         if name in self._specs:
             return
         if name in self._ensembles:
@@ -98,6 +99,11 @@ class _Builder:
                 self._add(step.model, (*path, name), *field)
             self._specs[name] = self._connected(spec, *field)
         elif name in self._models:
+            for callee in self._models[name].calls:
+                self._add(callee, (*path, name), *self._places[name], "calls")
+                if sequencings(self._specs, callee):
+                    message = f"'{callee}' takes sequences, which only callers can send"
+                    raise error(message, *self._places[name], "calls")
             self._specs[name] = self._adjusted(spec, self._models[name])
         else:
             hint = f'add a [[models]] table with name = "{name}" and `service_ms`'
@@ -137,7 +143,10 @@ class _Builder:
             concurrency=model.concurrency or spec.concurrency,
             max_batch_size=model.max_batch_size or spec.max_batch_size,
             batching=_batching(spec.batching, model),
+            calls_models=bool(model.calls),
         )
+        if spec.sequencing or model.max_sequences or model.sequence_idle_ms is not None:
+            spec = replace(spec, batching=None, sequencing=self._sequencing(spec.sequencing, model))
         if spec.instances * spec.concurrency > MAX_SLOTS:
             message = f"`instances` times `concurrency` may be at most {MAX_SLOTS}"
             raise self._source.error(message, *place)
@@ -147,6 +156,19 @@ class _Builder:
         if model.cancel_grace_ms is not None:
             return replace(spec, cancel_grace=model.cancel_grace_ms / 1000)
         return spec
+
+    def _sequencing(self, rules: Sequencing | None, model: Model) -> Sequencing:
+        for key in ("max_queue_size", "queue_timeout_ms"):
+            if getattr(model, key) is not None:
+                message = f"a model with sequences has no queue policy, so no `{key}`"
+                raise self._source.error(message, *self._places[model.name], key)
+        rules = rules or Sequencing()
+        rules = replace(rules, batching=_batching(rules.batching, model))
+        if model.max_sequences is not None:
+            rules = replace(rules, slots=model.max_sequences, batching=rules.batching or Batching())
+        if model.sequence_idle_ms is not None:
+            rules = replace(rules, idle=model.sequence_idle_ms / 1000)
+        return rules
 
     def _check_faults(self) -> None:
         error = self._source.error
@@ -161,9 +183,17 @@ class _Builder:
             if isinstance(fault, Crash) and fault.instance >= count:
                 message = f"the instances of '{fault.model}' are numbered 0 to {count - 1}"
                 raise error(message, "faults", index, "instance")
-            key = "at_s" if isinstance(fault, Crash) else "from_s"
+            key = "at_s" if isinstance(fault, Crash | Reload) else "from_s"
             if getattr(fault, key) >= self._scenario.duration_s:
                 raise error("this fault comes after `duration_s`", "faults", index, key)
+
+
+def sequencings(specs: Mapping[str, ModelSpec], name: str) -> list[Sequencing]:
+    """The rules of the model itself, or of its steps at any depth."""
+    names = [name]
+    for each in names:
+        names += [step.model for step in specs[each].steps if step.model not in names]
+    return [rules for each in names if (rules := specs[each].sequencing)]
 
 
 def _row(name: str) -> TensorSpec:

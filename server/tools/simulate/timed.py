@@ -4,16 +4,20 @@ import math
 
 import trio
 
-from tercet.scheduler.messages import Response
+from tercet.scheduler.engine import Engine
+from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.spec import ModelSpec
+from tercet.scheduler.statistics import Cause
 from tercet.server.tools.simulate.instance import SimulatedInstance, Work
 from tercet.server.tools.simulate.scenario import Model
 from tercet.server.tools.simulate.workload import Demand, Workload, blobs
 
 
 class TimedInstance(SimulatedInstance):
-    def __init__(self, spec: ModelSpec, model: Model, workload: Workload) -> None:
+    def __init__(self, spec: ModelSpec, model: Model, workload: Workload, engine: Engine) -> None:
         super().__init__(spec)
+        self._engine = engine
         self._model = model
         self._workload = workload
 
@@ -22,12 +26,31 @@ class TimedInstance(SimulatedInstance):
             if not work.started:
                 self.release(work)
         works = [work for work in batch if work.started]
+        try:
+            for callee in self._model.calls if works else ():
+                await self._consult(callee, works)
+        except InferenceError as error:
+            for work in works:
+                self.respond(work, Response.failure(error.message, error.code))
+            return
         if self.spec.decoupled:
             async with trio.open_nursery() as nursery:
                 for work in works:
                     nursery.start_soon(self._stream, work)
         elif works:
             await self._call(works)
+
+    async def _consult(self, callee: str, works: list[Work]) -> None:
+        """Make one call for the whole batch, and read all of its answer."""
+        inputs = blobs(self._engine.model(callee).spec.inputs, works[0].request.size)
+        request = Request(inputs, (), works[0].request.id)
+        child = self.invoke(self._engine, works, callee, request, blocks=False)
+        try:
+            async for response in child:
+                response.raise_error()
+        finally:
+            if child.cause is None:  # The instance has died.
+                child.cancel(Cause.CLIENT_LEFT)
 
     async def _call(self, works: list[Work]) -> None:
         now = trio.current_time()

@@ -102,20 +102,23 @@ _zeros = lru_cache(256)(bytes)
 def check_size(setup: Setup, load: float) -> None:
     """Refuse a run that would take hours. Raises `LoadError`."""
     lengths: dict[str, int] = {}  # For one call of each model: its own responses,
-    totals: dict[str, int] = {}  # and those with its steps'.
+    totals: dict[str, int] = {}  # and those with its steps' and callees'.
     for name, spec in setup.specs.items():
         totals[name] = 1 if spec.steps else setup.models[name].responses or 1
+        length = totals[name]
+        if not spec.steps:
+            totals[name] += sum(totals[callee] for callee in setup.models[name].calls)
         written: dict[str, int] = {}
         for step in spec.steps:
             calls = min(written.get(tensor, 1) for tensor in step.inputs.values())
             written |= dict.fromkeys(step.outputs.values(), calls * lengths[step.model])
             totals[name] += calls * totals[step.model]
-        lengths[name] = max(written.values(), default=totals[name])
+        lengths[name] = max(written.values(), default=length)
 
     requests = responses = 0
     for index, callers in enumerate(setup.scenario.callers):
         seconds = min(callers.until_s, setup.scenario.duration_s) - callers.from_s
-        expected = math.ceil(load * callers.rate * seconds)
+        expected = math.ceil(load * callers.rate * seconds) * callers.sequence_length
         requests += expected
         responses += expected * totals[callers.model]
         if requests > MAX_REQUESTS:

@@ -2,7 +2,7 @@
 
 Only requests that are live, and the last few released, are remembered. No check needs a tolerance
 in time: a cancel is carried out within one turn of the scheduler, so "at once" means before the
-next admission, start or release of any request.
+next admission, start or release of any request, or its next response that was not held.
 """
 
 from collections import OrderedDict
@@ -107,7 +107,7 @@ class Checker:
 
     def feed(self, event: Event) -> list[Violation]:
         kind = event.event
-        if self._just_cancelled and kind in _NEW_TURN:
+        if self._just_cancelled and (kind in _NEW_TURN or self._is_fresh_response(event)):
             self._check_cancels()
         if kind is Kind.ADMITTED and self._known_from == float("inf"):
             self._known_from = event.request
@@ -129,6 +129,10 @@ class Checker:
         for life in self._live.values():
             self._report(Invariant.PROGRESS, life, "was never released")
         return self._take_found()
+
+    def _is_fresh_response(self, event: Event) -> bool:
+        life = self._live.get(event.request)
+        return event.event is Kind.RESPONSE and life is not None and life.place is Kind.STARTED
 
     def _follow(self, event: Event) -> None:
         kind = event.event
@@ -169,6 +173,11 @@ class Checker:
 
     def _adopt(self, life: _Life, event: Event) -> None:
         old, heir = life.parent, self._live.get(event.parent or 0)
+        above = heir
+        while above is not None and above is not life:
+            above = above.parent
+        if above is life:  # A damaged log must not make a request its own ancestor.
+            heir = None
         if old is not None:
             old.steps.pop(life, None)
         life.parent, life.parent_number = heir, event.parent
@@ -181,7 +190,7 @@ class Checker:
                 )
                 self._report(Invariant.OWNERSHIP, life, problem, heir.first)
         elif heir is None and (event.parent or 0) >= self._known_from:
-            problem = f"was adopted by request {event.parent}, which is not live"
+            problem = f"was adopted by request {event.parent}, which is not live outside it"
             self._report(Invariant.OWNERSHIP, life, problem)
 
     def _meet(self, event: Event) -> None:

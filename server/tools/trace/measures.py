@@ -1,12 +1,13 @@
 """What a history cost: outcomes, wasted work, cancel latency and bytes held.
 
 A request's work is the time from its start on an instance to its release, shared equally among
-the members of its batch. It is added to the totals when the client's request is released.
+the members of its batch, for each time that it runs. It is added to the totals when the client's
+request is released.
 """
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tercet.scheduler.events import Event, Kind
 from tercet.scheduler.statistics import Cause
@@ -61,6 +62,8 @@ class _Call:
     batch: _Batch | None = None
     started_at: float | None = None
     stopped_at: float | None = None
+    parent: "_Call | None" = None
+    children: dict[int, "_Call"] = field(default_factory=dict)
 
 
 class Measures:
@@ -99,6 +102,10 @@ class Measures:
             self._release(call, event)
         elif kind is Kind.HELD:
             call.stopped_at = event.time
+        elif kind is Kind.REQUEUED:
+            self._count_work(call, event.time)
+        elif kind is Kind.ADOPTED:
+            self._adopt(call, event)
         elif event.parent is None:
             root = call.root
             if kind in (Kind.CANCELLED, Kind.DESERTED) and root.left_at is None:
@@ -108,6 +115,8 @@ class Measures:
                 root.cause = event.cause
                 if root.left_at is None:
                     self.outcomes[event.cause] += 1
+        if call and call.children and kind is Kind.ANSWERED and event.cause is Cause.DONE:
+            self._count_work(call, event.time)  # From now on it only waits for its children.
 
     def skip_gap(self) -> None:
         """Events are missing here, so leave out the requests that were live."""
@@ -115,6 +124,7 @@ class Measures:
         self._bytes = 0
 
     def _admit(self, event: Event) -> None:
+        parent = None
         if event.parent is None:
             self.requests += 1
             root = _Root()
@@ -122,21 +132,42 @@ class Measures:
             root = parent.root
         else:
             return
-        call = self._calls[event.request] = _Call(root, event.bytes or 0)
+        call = self._calls[event.request] = _Call(root, event.bytes or 0, parent=parent)
+        if parent is not None:
+            parent.children[event.request] = call
         self._bytes += call.size
         self.peak_bytes = max(self.peak_bytes, self._bytes)
         self.peak_live = max(self.peak_live, len(self._calls))
 
-    def _release(self, call: _Call, event: Event) -> None:
-        del self._calls[event.request]
-        self._bytes -= call.size
+    def _adopt(self, call: _Call, event: Event) -> None:
+        """What it has not finished is for its new parent's client."""
+        heir = self._calls.get(event.parent or 0)
+        if call.parent is None or heir is None or heir.root is call.root:
+            return
+        del call.parent.children[event.request]
+        call.parent, heir.children[event.request] = heir, call
+        moved = [call]
+        for each in moved:
+            each.root = heir.root
+            moved += each.children.values()
+
+    def _count_work(self, call: _Call, now: float) -> None:
         root = call.root
         if call.batch is not None and call.started_at is not None:
-            end = event.time if call.stopped_at is None else call.stopped_at
+            end = now if call.stopped_at is None else call.stopped_at
             root.work += max(0, end - call.started_at) / call.batch.started
             if root.left_at is not None:
                 late = end - max(call.started_at, root.left_at)
                 root.late_work += max(0, late) / call.batch.started
+        call.started_at = None
+
+    def _release(self, call: _Call, event: Event) -> None:
+        del self._calls[event.request]
+        self._bytes -= call.size
+        self._count_work(call, event.time)
+        root = call.root
+        if call.parent is not None:
+            del call.parent.children[event.request]
         if event.parent is None:
             self.work += root.work
             self.late_work += root.late_work

@@ -14,6 +14,7 @@ from tercet.scheduler.events import Event, Kind
 
 _STATES = {
     Kind.QUEUED: "queued",
+    Kind.REQUEUED: "requeued",
     Kind.SUBMITTED: "submitted",
     Kind.STARTED: "running",
     Kind.HELD: "held",
@@ -60,6 +61,8 @@ class Timeline:
             self._write(lane, "B", name=lane.state, args=details(event))
         else:
             self._write(lane, "i", name=kind, s="t", args=details(event))
+            if kind is Kind.ADOPTED:
+                self._point(event, lane, "adopted")
 
     def skip_gap(self) -> None:
         while self._lanes:
@@ -81,10 +84,14 @@ class Timeline:
             self._write(lane, "M", name="thread_name", args={"name": "requests"})
         name = f"{event.model} #{event.request}"
         self._write(lane, "B", name=name, args={"request": event.request} | details(event))
-        if event.parent is not None and (parent := self._lanes.get(event.parent)):
-            self._write(parent, "s", name="step", id=event.request)
-            self._write(lane, "f", name="step", id=event.request, bp="e")
+        self._point(event, lane, "step")
         self._lanes[event.request] = lane
+
+    def _point(self, event: Event, lane: _Lane, name: str) -> None:
+        """Draw an arrow from the request's parent."""
+        if event.parent is not None and (parent := self._lanes.get(event.parent)):
+            self._write(parent, "s", name=name, id=event.request)
+            self._write(lane, "f", name=name, id=event.request, bp="e")
 
     def _vacate(self, lane: _Lane) -> None:
         if lane.state is not None:
