@@ -30,8 +30,9 @@ class Offer(Message):
     any_shape: list[tuple[str, str]] = field(default_factory=list)
     endpoint: str | None = None  # Only a Python program has one.
     calls_models: bool = False
-    # A sequence's first, which may come from the model's files.
+    # These come from the model's files: a sequence's first states, and each output's labels.
     states: dict[str, Tensor] = field(default_factory=dict)
+    labels: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 class Accepted(Message):
@@ -75,7 +76,8 @@ class Gone(Message):
     died: bool  # Or else it was returned.
 
 
-ToInstance = link.Submit | link.EndSequence | link.Signal | link.Reply | Terminate
+Signal = link.Cancel | link.Credit | link.Interrupt | Terminate
+ToInstance = link.Submit | link.EndSequence | link.Reply | Signal
 FromInstance = link.Progress | link.Errand | Occupied
 ToWorker = Accepted | Refused | Returned | ToInstance
 FromWorker = Hello | Leaving | Offer | Outage | Joined | Recall | Gone | FromInstance

@@ -30,6 +30,7 @@ def offer_of(spec: ModelSpec) -> Offer:
     offer = Offer(config.SerializeToString(), spec.version, spec.concurrency, any_shape)
     offer.calls_models = spec.calls_models
     offer.states = dict(spec.sequencing.states) if spec.sequencing else {}
+    offer.labels = {name: output.labels for name, output in spec.outputs.items() if output.labels}
     return offer
 
 
@@ -63,6 +64,7 @@ def spec_of(offer: Offer) -> ModelSpec:
     return replace(
         spec,
         config=read_config(offer.config),  # It is published as it came.
+        outputs={n: replace(o, labels=offer.labels.get(n, ())) for n, o in spec.outputs.items()},
         sequencing=sequencing,
         instances=1,
         cancel_grace=None if is_program else spec.cancel_grace,  # The process is the program's.
@@ -82,6 +84,8 @@ def _essence(spec: ModelSpec) -> dict[str, Any]:
     config = {key: v for key, v in to_json(spec.config).items() if key not in _LOCAL_FIELDS}
     for kind, name in offer_of(spec).any_shape:
         next(tensor for tensor in config[kind] if tensor["name"] == name)["dims"] = "any"
+    labels = {name: "\n".join(output.labels).encode() for name, output in spec.outputs.items()}
+    config["labels_crc32"] = {name: zlib.crc32(text) for name, text in labels.items() if text}
     if spec.sequencing is not None:
         firsts = spec.sequencing.states.items()
         config["initial_state_crc32"] = {name: zlib.crc32(first.data) for name, first in firsts}

@@ -10,10 +10,9 @@ from pathlib import Path
 
 import trio
 
-from tercet.model_repo.logs import configure_logging
 from tercet.model_repo.options import LoadOptions
 from tercet.server import flags
-from tercet.server.cli import run_reporting
+from tercet.server.cli import run_reporting, start_logging
 from tercet.server.report import print_states
 from tercet.server.workers.catalog import Catalog
 from tercet.server.workers.dialer import Dialer
@@ -30,7 +29,7 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     if not options.connect and options.discovery is None:
         parser.error("a worker needs a front end: give --connect or --discovery")
-    configure_logging(verbose=options.log_verbose > 0)
+    start_logging({name: value for name, value in vars(options).items() if value is not None})
     try:
         dialer = Dialer(
             options.connect, options.discovery, None, options.tls_ca, options.exit_timeout_secs
@@ -62,6 +61,10 @@ def add_repository_flags(parser: argparse.ArgumentParser) -> None:
     seconds = flags.number(float, 0)
     flags.flag(parser, "exit-timeout-secs", seconds, "N", "how long a stop waits for requests")
     flags.flag(parser, "log-verbose", flags.number(int, 0), "N", "above 0, log more")
+    parser.add_argument("--log-format", choices=("default", "ISO8601", "json"), help="of each line")
+    flags.flag(
+        parser, "log-file", Path, "FILE", "append the log to this, and not to standard error"
+    )
     flags.add_load_flags(parser)
     parser.set_defaults(exit_on_error=True, exit_timeout_secs=30, log_verbose=0)
 

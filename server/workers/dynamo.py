@@ -13,12 +13,11 @@ from importlib.util import find_spec
 
 import trio
 
-from tercet.model_repo.logs import configure_logging
 from tercet.model_repo.options import LoadOptions
 from tercet.model_repo.repository import open_repository
 from tercet.scheduler.engine import Engine, open_engine
 from tercet.server import flags
-from tercet.server.cli import run_reporting
+from tercet.server.cli import run_reporting, start_logging
 from tercet.server.report import print_report
 from tercet.server.workers.command import MIN_FINALIZE, add_repository_flags
 
@@ -30,7 +29,7 @@ def main(arguments: list[str]) -> int:
     if find_spec("dynamo") is None or find_spec("dynamo.runtime") is None:
         print("error: this needs Dynamo's runtime: pip install 'tercet[dynamo]'", file=sys.stderr)
         return 1
-    configure_logging(verbose=options.log_verbose > 0)
+    start_logging({name: value for name, value in vars(options).items() if value is not None})
     return run_reporting(lambda: trio.run(_run, options))
 
 

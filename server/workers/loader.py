@@ -65,7 +65,7 @@ class Loader:
 
     def _load_ensemble(self, folder: ModelFolder, version: int) -> str:
         try:
-            self._publish(build_spec(folder.config, version))
+            self._publish(build_spec(folder.config, version, folder=folder.path))
         except LoadError as error:
             raise LoadError(folder.source.locate(error.problem)) from None
         return "the front end runs it"

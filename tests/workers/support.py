@@ -138,7 +138,7 @@ class Probe:
         try:
             if parameters.get("chatter"):
                 yield {}
-            while parameters.get("hold") and name not in self.open:  # noqa: ASYNC110
+            while parameters.get("hold") and name not in self.open:
                 await (trio.sleep if trio.lowlevel.in_trio_task() else asyncio.sleep)(0.002)
         except (trio.Cancelled, asyncio.CancelledError):
             self.cancelled.append(name)

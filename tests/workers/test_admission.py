@@ -49,13 +49,15 @@ def test_a_wrong_token_is_a_clear_error_at_both_ends(front, name):
 
 
 def test_a_front_end_must_prove_itself_too(name):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        with probing(name, f"127.0.0.1:{listener.getsockname()[1]}") as probe:
-            with listener.accept()[0] as sock, sock.makefile("rb") as heard:
-                sock.sendall(heard.read(42))
-                sock.sendall(heard.read(32))  # The worker's own proof, sent back.
-                assert heard.read() == b""
-            assert "different tokens" in refusal(probe)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        probing(name, f"127.0.0.1:{listener.getsockname()[1]}") as probe,
+    ):
+        with listener.accept()[0] as sock, sock.makefile("rb") as heard:
+            sock.sendall(heard.read(42))
+            sock.sendall(heard.read(32))  # The worker's own proof, sent back.
+            assert heard.read() == b""
+        assert "different tokens" in refusal(probe)
 
 
 def test_another_version_is_a_clear_error_at_both_ends(front, name, monkeypatch):

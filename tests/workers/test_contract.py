@@ -12,6 +12,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from tercet.model_repo import link
 from tercet.model_repo.config.folder import read_folder
 from tercet.model_repo.loading import load_host, plan_instances
+from tercet.model_repo.options import DEFAULT_OPTIONS
 from tercet.model_repo.process import open_host
 from tercet.model_repo.remote import messages, sockets
 from tercet.model_repo.remote.handshake import Terms, greet_worker
@@ -137,7 +138,7 @@ class Witness:
 async def local_host(root, witness, slots):
     folder = read_folder(root / "model")
     async with open_host("model") as host, trio.open_nursery() as nursery:
-        await load_host(host, folder, plan_instances(folder, 1, verbose=False)[0])
+        await load_host(host, folder, plan_instances(folder, 1)[0])
         witness.instance, host.on_errand = host, witness.errand
         nursery.start_soon(host.report_to, witness)
         yield
@@ -172,7 +173,7 @@ async def remote_host(root, witness, slots):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         async with trio.open_nursery() as nursery:
             catalog = Catalog(nursery)
-            await Loader(catalog, nursery, verbose=False).load([root], ())
+            await Loader(catalog, nursery, DEFAULT_OPTIONS).load([root], ())
             dialer = Dialer([Address(*listener.getsockname())], None, TOKEN, None, 0)
             nursery.start_soon(dialer.run, catalog)
             async with far_end(listener, witness):
