@@ -42,6 +42,6 @@ def server(tmp_path_factory):
     tensors = tensor("input", "text", "STRING", "1") + tensor("output", "embedding", "FP16", "-1")
     write_model(root, "lengths", tensors + "max_batch_size: 2", LENGTHS)
     explicit = ("--model-control-mode=explicit", "--load-model=*")
-    with serve(root, "--with-embeddings", *explicit) as server:
+    with serve(root, "--with-embeddings", "--allow-client-shm", *explicit) as server:
         server.url = f"http://127.0.0.1:{server.ports['http']}"
         yield server

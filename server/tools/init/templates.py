@@ -31,6 +31,9 @@ async def infer(x: NDArray[np.float32]) -> NDArray[np.float32]:
 TRITON = '''\
 """Scales each row so that it sums to one. Put your own model here."""
 
+# In Triton, `pb_utils` gets its classes only after this file has been imported.
+from __future__ import annotations
+
 import json
 
 import triton_python_backend_utils as pb_utils
