@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tercet.model_repo import link
-from tercet.model_repo.backends.base import Backend
+from tercet.model_repo.backends.base import Backend, is_models_own, model_file
 from tercet.model_repo.backends.python import open_python_model
 from tercet.model_repo.host import triton_python_backend_utils as pb_utils
 from tercet.model_repo.host.errands import Errands
@@ -161,7 +161,7 @@ class Bench:
     def _take_over(self) -> None:
         """A host has one model, which finds these in globals."""
         Errands.current = self._errands
-        pb_utils._model_dir = str(Path(self._load.folder, str(self._load.version)))
+        pb_utils._model_dir = str(model_file(self._load).parent)
 
     def _run(self) -> None:
         session = self._session
@@ -214,7 +214,7 @@ def _close(bench: Bench) -> None:
 def _forget_modules(load: link.Load) -> None:
     for name, module in list(sys.modules.items()):
         file: Any = getattr(module, "__dict__", {}).get("__file__")
-        is_its = isinstance(file, str) and Path(file).is_relative_to(load.folder)
+        is_its = isinstance(file, str) and is_models_own(load, Path(file))
         if name == str(load.version) or (is_its and not _is_a_test(Path(file))):
             del sys.modules[name]
 

@@ -1,7 +1,6 @@
 """A `model.py` for unit tests: no server and no other process, so mocks and debuggers reach it."""
 
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
@@ -15,6 +14,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tercet.model_repo import link
 from tercet.model_repo.backends.base import model_file
+from tercet.model_repo.backends.python import import_model_file
 from tercet.model_repo.config.folder import ModelFolder, read_folder
 from tercet.model_repo.config.source import to_json
 from tercet.model_repo.config.spec import build_spec
@@ -107,7 +107,7 @@ def load_model(
         except LoadError as error:
             problem = source.source.locate(error.problem)
             raise RuntimeError(f"cannot load the model: {problem}") from None
-        yield Model(bench, spec, sys.modules[f"{version}.{model_file(load).stem}"])
+        yield Model(bench, spec, import_model_file(load, model_file(load)))
 
 
 def _read(path: Path) -> ModelFolder:

@@ -1,0 +1,148 @@
+"""OpenAI's `/v1/embeddings`, for any model that turns `text` into `embedding`."""
+
+import base64
+import codecs
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import msgspec
+from numpy.typing import NDArray
+from quart import Response
+from quart_trio import QuartTrio
+
+from tercet.scheduler.engine import Engine
+from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.messages import Request
+from tercet.scheduler.spec import ModelSpec
+from tercet.scheduler.tensors import Tensor, pack_strings
+from tercet.server.extensions.headers import HeaderRules
+from tercet.server.http.bodies import Bodies
+from tercet.server.http.guard import Exchange
+from tercet.server.http.openai_errors import ApiError, error_reply
+from tercet.server.http.replies import Reply
+from tercet.server.http.views import current_exchange, plain_response
+from tercet.server.offload import offload
+
+_MOST_TEXTS = 2048  # As OpenAI has it.
+_MOST_BYTES = 8 << 20  # Parsing holds the GIL.
+_AT_ONCE = 128  # For a model with no max_batch_size. It is what the bundled pipeline takes.
+_LONG_JSON = 64 << 10
+_LONG_REPLY = 8192  # Numbers.
+_FLOATS = ("FP16", "BF16", "FP32", "FP64")
+
+
+class _Ask(msgspec.Struct):
+    model: str
+    input: str | list[Any]
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = None
+    user: Any = None
+
+
+def add_embedding_route(app: QuartTrio, engine: Engine, bodies: Bodies, rules: HeaderRules) -> None:
+    @app.post("/v1/embeddings")
+    async def embeddings() -> Response:
+        try:
+            return plain_response(await embed(current_exchange()))
+        except InferenceError as error:
+            return plain_response(error_reply(error))
+
+    async def embed(sent: Exchange) -> Reply:
+        encoding = sent.headers.get(b"content-encoding", b"")
+        is_long = bool(encoding) or len(sent.body) > _LONG_JSON
+        ask, texts = await offload(is_long, _parse, sent.body, encoding, bodies)
+        model = engine.model(_find(engine, ask.model))
+        _check_dimensions(ask, model.spec.outputs["embedding"].published_shape[-1])
+        vectors: list[NDArray[Any]] = []
+        counts: list[int] = []
+        for request in _requests(model.spec, texts):  # In turn, so that others get theirs.
+            rules.annotate(request, sent.headers.sent)
+            bodies.check_unsent()
+            with engine.infer(model, request) as call:
+                outputs = {t.name: t.to_numpy() for t in (await call.result()).outputs or ()}
+            rows, found = request.inputs[0].shape[0], outputs.get("embedding")
+            if found is None or found.ndim != 2 or len(found) != rows:
+                raise ApiError(f"model '{ask.model}' did not give a vector for each text", 500)
+            _check_dimensions(ask, found.shape[1])
+            vectors.extend(found.astype("<f4"))
+            counts += [int(outputs["token_count"].sum())] if "token_count" in outputs else []
+        is_long = len(vectors) * vectors[0].size > _LONG_REPLY
+        return await offload(is_long, _reply, ask, vectors, counts)
+
+
+def _parse(body: bytes, encoding: bytes, bodies: Bodies) -> tuple[_Ask, list[bytes]]:
+    body = bodies.decoded(body, encoding).removeprefix(codecs.BOM_UTF8)
+    if len(body) > (limit := min(bodies.max_json_size, _MOST_BYTES)):
+        raise ApiError(f"the body exceeds {limit} bytes: send fewer texts at once", 413)
+    try:
+        fields = msgspec.json.decode(body, type=dict[str, Any])
+        ask = msgspec.convert(fields, _Ask)
+    except (ValueError, RecursionError) as error:
+        raise ApiError(f"invalid request: {error}") from None
+    for name, value in fields.items():
+        if name not in _Ask.__struct_fields__ and value is not None:
+            message = f"parameter '{name[:100]}' is not supported"
+            raise ApiError(message, param=name[:100], code="unsupported_parameter")
+    texts = [ask.input] if isinstance(ask.input, str) else ask.input
+    if not all(isinstance(text, str) for text in texts):
+        raise ApiError(
+            "'input' must be text, or a list of texts: token ids mean nothing to another model's "
+            "tokenizer. In LangChain, set check_embedding_ctx_length=False",
+            param="input",
+        )
+    if not 1 <= len(texts) <= _MOST_TEXTS:
+        raise ApiError(
+            f"'input' must hold 1 to {_MOST_TEXTS} texts; got {len(texts)}", param="input"
+        )
+    return ask, [text.encode() for text in texts]
+
+
+def _find(engine: Engine, name: str) -> str:
+    if engine.versions(name) and _embeds(engine.model(name).spec):
+        return name
+    raise ApiError(
+        f"There is no embedding model '{name[:100]}'. One takes BYTES 'text' and gives floats in "
+        "'embedding', as 'embed' does in `tercet serve --with-embeddings`",
+        404,
+        param="model",
+        code="model_not_found",
+    )
+
+
+def _embeds(spec: ModelSpec) -> bool:
+    text, embedding = spec.inputs.get("text"), spec.outputs.get("embedding")
+    if text is None or embedding is None or spec.decoupled:
+        return False
+    return text.datatype == "BYTES" and embedding.datatype in _FLOATS
+
+
+def _check_dimensions(ask: _Ask, size: int) -> None:
+    if size != -1 and ask.dimensions not in (None, size):
+        message = f"model '{ask.model}' gives {size} dimensions, and cannot give {ask.dimensions}"
+        raise ApiError(message, param="dimensions")
+
+
+def _requests(spec: ModelSpec, texts: list[bytes]) -> Iterator[Request]:
+    first, *others = spec.inputs["text"].published_shape
+    step = spec.max_batch_size or (_AT_ONCE if first == -1 else first)
+    counted = spec.outputs.get("token_count")
+    outputs = ("embedding", *([counted.name] if counted and "INT" in counted.datatype else []))
+    for start in range(0, len(texts), step):
+        some = texts[start : start + step]
+        shape = (len(some), *[1] * len(others))
+        yield Request([Tensor("text", "BYTES", shape, pack_strings(some))], outputs)
+
+
+def _reply(ask: _Ask, vectors: list[NDArray[Any]], counts: list[int]) -> Reply:
+    def encoded(vector: NDArray[Any]) -> object:
+        if ask.encoding_format == "base64":
+            return base64.b64encode(vector.tobytes()).decode()
+        return vector.tolist()
+
+    data = [
+        {"object": "embedding", "index": index, "embedding": encoded(vector)}
+        for index, vector in enumerate(vectors)
+    ]
+    usage = {"prompt_tokens": sum(counts), "total_tokens": sum(counts)}
+    answer = {"object": "list", "model": ask.model, "data": data}
+    return Reply(200, msgspec.json.encode(answer | {"usage": usage} if counts else answer))
