@@ -148,11 +148,14 @@ def _parse(repositories: Sequence[StrPath], settings: Mapping[str, Flag]) -> Set
     """As the command line is, so that the two cannot differ."""
     parser = _Parser(argument_default=argparse.SUPPRESS, allow_abbrev=False, add_help=False)
     flags.add_serve_flags(parser)
+    switches = {flag for a in parser._actions if a.nargs == 0 for flag in a.option_strings}
     words = [f"--model-repository={Path(root)}" for root in repositories]
     for name, value in settings.items():
         flag = f"--{name.replace('_', '-')}"
-        if name == "with_embeddings":
-            words += [flag] * bool(value)
+        if name.startswith("log_"):
+            raise ValueError(f"{name}: logging is the program's own; configure the logger 'tercet'")
+        if isinstance(value, bool) and flag in switches:
+            words += [flag] * value
         elif value is not None:
             words += [
                 f"{flag}={v}" for v in (value if isinstance(value, list | tuple) else [value])

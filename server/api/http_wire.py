@@ -82,7 +82,8 @@ class Exchange:
         self._http.start_next_cycle()
 
     async def close(self) -> None:
-        await trio.aclose_forcefully(self._stream)
+        with trio.CancelScope(shield=True):  # It does not wait, and others may be closed next.
+            await trio.aclose_forcefully(self._stream)
 
     async def _next(self) -> object:
         data = None

@@ -159,8 +159,8 @@ def test_leaving_a_stream_cancels_it(tmp_path, code):
 
 def test_the_bundled_examples():
     with load_model(EXAMPLES / "producer") as model:
-        with model.stream({"count": np.int32([3])}) as responses:
-            assert [outputs["chunk"][0] for outputs in responses] == [0, 1, 2]
+        with model.stream({"count": np.int32([30])}) as responses:
+            assert [outputs["chunk"][0] for outputs in responses] == list(range(30))
         with pytest.raises(InferenceError, match="read it with `stream`"):
             model.infer({"count": np.int32([3])})
     with load_model(EXAMPLES / "slow") as model:  # It has no config.

@@ -187,6 +187,18 @@ async def test_both_clients_keep_the_contract(root, tmp_path):
             await client.infer("nap", ONE)
 
 
+async def test_a_cancel_closes_every_connection(server):
+    before = sockets("ESTABLISHED")
+    with trio.CancelScope() as scope:
+        async with tercet.connect(server.url) as client:
+            async with trio.open_nursery() as nursery:
+                for _ in range(3):
+                    nursery.start_soon(client.metadata, "hello")
+            assert len(sockets("ESTABLISHED") - before) > 1
+            scope.cancel()
+    assert sockets("ESTABLISHED") <= before
+
+
 def process_state():
     loggers = [logging.getLogger(name) for name in (None, "tercet")]
     return (
@@ -263,6 +275,7 @@ async def test_what_cannot_start_says_why(tmp_path):
     await fails(ValueError, "unrecognized.*htp-port", tercet.open_server(htp_port=1))
     await fails(ValueError, "http-port: expected a number", tercet.open_server(http_port=-1))
     await fails(ValueError, "needs --model-control", tercet.open_engine(load_model=["a", "b"]))
+    await fails(ValueError, "configure the logger", tercet.open_engine(log_format="json"))
     await fails(RuntimeError, "no models in", tercet.open_engine(tmp_path))
     await fails(RuntimeError, "cannot read", tercet.open_engine(tmp_path / "absent"))
     write_model(tmp_path, "bad", "\nmax_batch: 1", NAP)

@@ -2,12 +2,11 @@
 
 import argparse
 import json
-import os
-import sys
 from collections.abc import Sequence
 
 from tercet.server.api.urls import parse_url
 from tercet.server.flags import number, parsed
+from tercet.server.tools.ending import run_quietly
 
 _EPILOG = """\
 inputs:
@@ -25,19 +24,15 @@ example: tercet infer embed text='A cat sits.' text='A kitten rests.' --json
 
 def main(arguments: Sequence[str]) -> int:
     options = _parser().parse_intermixed_args(arguments)
-    try:
-        import trio
+    return run_quietly(lambda: _run(options))
 
-        from tercet.server.tools.infer.run import run
 
-        status = trio.run(run, options)
-    except* KeyboardInterrupt:
-        status = 130
-    except* BrokenPipeError:
-        # Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 141
-    return status
+def _run(options: argparse.Namespace) -> int:
+    import trio
+
+    from tercet.server.tools.infer.run import run
+
+    return trio.run(run, options)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -4,20 +4,13 @@ import os
 import sys
 from collections.abc import Sequence
 
+from tercet.server.tools.ending import run_quietly
 from tercet.server.tools.stress.options import Options, parse
 
 
 def main(arguments: Sequence[str]) -> int:
     options = parse(arguments)
-    try:
-        status = _run(options)
-    except* KeyboardInterrupt:
-        status = 130
-    except* BrokenPipeError:
-        # Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 141
-    return status
+    return run_quietly(lambda: _run(options))
 
 
 def _run(options: Options) -> int:

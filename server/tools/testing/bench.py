@@ -88,7 +88,7 @@ class Bench:
             while live:
                 report = self._receive()
                 if isinstance(report, link.Released):
-                    live.remove(report.ticket)
+                    live.discard(report.ticket)
                 elif isinstance(report, link.Responded) and report.ticket in live:
                     if report.response.final and report.ticket in self._raised:
                         raise self._raised.pop(report.ticket)
@@ -121,7 +121,6 @@ class Bench:
     def _signal(self, signal: link.Cancel | link.Credit) -> None:
         self._signals.sendall(link.encode([signal]))
         self._session.catch_up()
-        self._session.flush()
 
     def _receive(self) -> link.Report:
         """Runs the model's errands meanwhile. Raises what has ended its thread, or `EOFError`."""
