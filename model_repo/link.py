@@ -1,16 +1,12 @@
-"""The link between the server and a host: its messages, and how they are framed.
+"""The link between the server and a host: its messages. `lanes` frames them.
 
 It has three lanes. The work lane carries loading, jobs and everything that the host reports. The
 signal lane carries cancels and credit, so that they neither queue behind a large tensor nor wait
 for a busy model. A signal can therefore overtake its own job; rising tickets tell the two apart.
 The reply lane answers a model's errands, which it runs while nothing reads the work lane.
-
-A frame is an eight-byte length and a MessagePack list of messages. Tensors are raw buffers in it.
 """
 
-import socket
-import struct
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 
@@ -174,16 +170,7 @@ Errand = Invoke | Read | Abandon | Manage
 Progress = Started | Responded | Jammed | Released | Finished | Measured | Recorded
 Report = Described | Ready | LoadFailed | Progress | Errand
 
-_LENGTH = struct.Struct("<Q")
 _encoder = msgspec.msgpack.Encoder()
-M = TypeVar("M")
-
-
-def encode(messages: list[Message]) -> bytearray:
-    frame = bytearray(_LENGTH.size)
-    _encoder.encode_into(messages, frame, _LENGTH.size)
-    _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
-    return frame
 
 
 def check(message: Message) -> None:
@@ -194,36 +181,3 @@ def check(message: Message) -> None:
         msgspec.msgpack.decode(_encoder.encode(names), type=list[str])
         message = msgspec.structs.replace(message, request=request)
     msgspec.msgpack.decode(_encoder.encode(message), type=type(message))
-
-
-class Reader(Generic[M]):
-    """Turns what arrives on a socket into messages of the given union."""
-
-    def __init__(self, messages: object, chunk_size: int = 1 << 18) -> None:
-        self._decoder = msgspec.msgpack.Decoder(list[messages])  # type: ignore[valid-type]
-        self._chunk = memoryview(bytearray(chunk_size))
-        self._buffer = bytearray()
-
-    def read(self, sock: socket.socket, flags: int = 0) -> list[M]:
-        """Receive once. Raises `EOFError` when the other end has gone."""
-        try:
-            size = sock.recv_into(self._chunk, 0, flags)
-        except BlockingIOError:
-            return []
-        except ConnectionError:
-            size = 0
-        if not size:
-            raise EOFError
-        return self.feed(self._chunk[:size])
-
-    def feed(self, data: bytes | memoryview) -> list[M]:
-        buffer = self._buffer
-        buffer += data
-        messages: list[M] = []
-        while len(buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
-            if len(buffer) < end:
-                break
-            messages += self._decoder.decode(memoryview(buffer)[_LENGTH.size : end])
-            del buffer[:end]
-        return messages

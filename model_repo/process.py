@@ -12,12 +12,15 @@ from contextlib import ExitStack, asynccontextmanager
 import msgspec
 import trio
 
-from tercet.model_repo import link, logs
+from tercet.model_repo import lanes, link, logs
 from tercet.model_repo.environments import SERVERS_OWN, Interpreter
 from tercet.scheduler.errors import Code
 from tercet.scheduler.instance import Reports
 from tercet.scheduler.messages import Job, Response, SequenceId
 from tercet.scheduler.series import Key, Series, keep
+from tercet.scheduler.tensors import Data
+
+_STEP = 2 << 20  # The most that one call moves, while other tasks wait.
 
 
 class HostGone(Exception):
@@ -30,7 +33,7 @@ class _Outbox:
     def __init__(self, lane: socket.socket) -> None:
         self._lane = lane
         self._messages: list[link.Message] = []
-        self._unsent: bytes | memoryview = b""
+        self._unsent: deque[Data] = deque()
         self._writer = trio.lowlevel.ParkingLot()
 
     def post(self, message: link.Message, *, now: bool = False) -> None:
@@ -50,16 +53,22 @@ class _Outbox:
                 await self._writer.park()
 
     def _send_some(self) -> None:
-        if self._messages and not self._unsent:
-            self._unsent = memoryview(link.encode(self._messages))
+        unsent = self._unsent
+        if self._messages and not unsent:
+            unsent += lanes.encode(self._messages)
             self._messages = []
-        if self._unsent:
-            try:
-                self._unsent = self._unsent[self._lane.send(self._unsent) :] or b""
-            except BlockingIOError:
-                pass
-            except ConnectionError:  # The reader reports it.
-                self._unsent = b""
+        try:
+            while unsent:
+                sent = self._lane.send(
+                    unsent[0] if len(unsent[0]) < _STEP else memoryview(unsent[0])[:_STEP]
+                )
+                if sent < len(piece := unsent.popleft()):
+                    unsent.appendleft(memoryview(piece)[sent:])
+                    return
+        except BlockingIOError:
+            pass
+        except ConnectionError:  # The reader reports it.
+            unsent.clear()
 
 
 class HostProcess:
@@ -81,7 +90,7 @@ class HostProcess:
         self._unfinished = 0
         self._process = process
         self._lane = work
-        self._reader = link.Reader[link.Report](link.Report)
+        self._reader = lanes.Reader[link.Report](link.Report)
         self._reports: deque[link.Report] = deque()
 
     def submit(self, batch: list[Job]) -> None:
@@ -198,9 +207,9 @@ def relay(report: object, seat: Reports) -> bool:
 async def open_host(title: str, python: Interpreter = SERVERS_OWN) -> AsyncIterator[HostProcess]:
     """Start a host. Leaving the block kills it, and all that it started. `title` is for `ps`."""
     with ExitStack() as resources:
-        work, far_work = map(resources.enter_context, socket.socketpair())
-        signals, far_signals = map(resources.enter_context, socket.socketpair())
-        replies, far_replies = map(resources.enter_context, socket.socketpair())
+        work, far_work = map(resources.enter_context, lanes.open_lane())
+        signals, far_signals = map(resources.enter_context, lanes.open_lane())
+        replies, far_replies = map(resources.enter_context, lanes.open_lane())
         for lane in (work, signals, replies):
             lane.setblocking(False)
         lifeline, our_end = os.pipe()

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextvars import ContextVar
 from itertools import count
 
-from tercet.model_repo import link
+from tercet.model_repo import lanes, link
 from tercet.model_repo.host.session import Session, Work
 from tercet.scheduler.messages import Request, Response
 
@@ -60,7 +60,7 @@ class Errands:
         return future
 
     def _listen(self) -> None:
-        reader = link.Reader[link.Reply](link.Reply)
+        reader = lanes.Reader[link.Reply](link.Reply, writable=True)
         try:
             while True:
                 for reply in reader.read(self._lane):

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType
 
-from tercet.model_repo import link, logs
+from tercet.model_repo import lanes, link, logs
 from tercet.model_repo.host.controls import Controls
 from tercet.model_repo.host.interrupts import Interrupted, in_model_code
 from tercet.scheduler.errors import Code
@@ -71,8 +71,8 @@ class Session:
         self.on_sequence_end: Callable[[SequenceId, str], None] = lambda sequence, why: None
         self.changed_series: dict[Key, Series] = {}  # Any thread may add one.
         self._signal_lane = signal_lane
-        self._order_reader = link.Reader[link.Order](link.Order)
-        self._signal_reader = link.Reader[link.Signal](link.Signal, 1 << 14)
+        self._order_reader = lanes.Reader[link.Order](link.Order, writable=True)
+        self._signal_reader = lanes.Reader[link.Signal](link.Signal, 1 << 14)
         self._orders: deque[link.Order] = deque()
         self._outbox: deque[link.Message] = deque()
         self._write_lock = threading.Lock()
@@ -124,8 +124,7 @@ class Session:
                     self._outbox.appendleft(link.Recorded(self.changed_series.pop(key)))
                     count += 1
             if count:
-                frame = link.encode([self._outbox.popleft() for _ in range(count)])
-                self.work_lane.sendall(frame)
+                lanes.send(self.work_lane, [self._outbox.popleft() for _ in range(count)])
 
     def begin(self, submit: link.Submit) -> Batch | None:
         """Start the jobs that are still wanted. If there are any, the caller must `end` them."""

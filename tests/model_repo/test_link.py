@@ -7,20 +7,26 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tercet.model_repo import link
+from tercet.model_repo import lanes, link
 from tercet.model_repo.host.session import Session
 from tercet.scheduler.messages import Job, Request, Response
-from tercet.scheduler.tensors import Tensor
+from tercet.scheduler.tensors import LARGE, Tensor
 
-REPORTS = st.builds(link.Released, st.integers(1, 2**62)) | st.binary().map(
-    lambda data: link.Responded(1, Response([Tensor("y", "UINT8", (len(data),), data)]))
+TENSORS = (st.binary() | st.binary(min_size=1, max_size=2).map(lambda data: data * LARGE)).map(
+    lambda data: Tensor("y", "UINT8", (len(data),), data)
+)
+REPORTS = st.builds(link.Released, st.integers(1, 2**62)) | st.lists(TENSORS, max_size=3).map(
+    lambda outputs: link.Responded(1, Response(outputs))
 )
 
 
-@given(st.lists(st.lists(REPORTS, min_size=1)), st.sets(st.integers(0, 400)))
+@given(
+    st.lists(st.lists(REPORTS, min_size=1, max_size=4), max_size=4),
+    st.sets(st.integers(0, 400) | st.integers(0, 4 * LARGE)),
+)
 def test_frames_survive_any_cutting(frames, cuts):
-    data = b"".join(map(link.encode, frames))
-    reader = link.Reader(link.Report)
+    data = b"".join(piece for frame in frames for piece in lanes.encode(frame))
+    reader = lanes.Reader(link.Report)
     edges = itertools.pairwise([0, *sorted(cuts), None])
     found = [message for start, end in edges for message in reader.feed(data[start:end])]
     assert found == list(itertools.chain(*frames))
@@ -38,11 +44,11 @@ def host(monkeypatch):
 
 def test_a_host_looks_for_cancels_before_each_start(host):
     session, work, signals = host
-    signals.sendall(link.encode([link.Cancel(1), link.Cancel(3)]))
+    lanes.send(signals, [link.Cancel(1), link.Cancel(3)])
     assert session.begin(link.Submit([Job(1, Request([]))])) is None
     batch = session.begin(link.Submit([Job(2, Request([])), Job(3, Request([]))]))
     assert [started.ticket for started in batch.works] == [2]
-    assert link.Reader(link.Report).read(work) == [
+    assert lanes.Reader(link.Report).read(work) == [
         link.Released(1),
         link.Released(3),
         link.Finished(1, None),

@@ -30,7 +30,7 @@ encodings = st.sampled_from([None, "gzip", "deflate"])
 
 @given(st.lists(st.tuples(st.binary(max_size=200), encodings)), st.integers(1, 300))
 def test_messages_survive_any_split(messages, step):
-    data = b"".join(framing.frame(*message) for message in messages)
+    data = b"".join(part for text, how in messages for part in framing.frame([text], how))
     deframer, frames = framing.Deframer(1000), []
     for start in range(0, len(data), step):
         deframer.feed(data[start : start + step])
@@ -55,7 +55,7 @@ def test_any_bytes_are_messages_or_an_error_and_little_is_held(pieces):
 @given(st.sampled_from(["gzip", "deflate"]), st.integers(101, 10**6))
 def test_decompression_is_bounded(encoding, size):
     with pytest.raises(RpcError) as caught:
-        framing.inflate(framing.frame(bytes(size), encoding)[5:], encoding, 100)
+        framing.inflate(b"".join(framing.frame([bytes(size)], encoding))[5:], encoding, 100)
     assert caught.value.status is Status.RESOURCE_EXHAUSTED
 
 
@@ -136,6 +136,15 @@ plain_frames = st.one_of(
         st.just(0) | STREAMS,
         st.sampled_from([0, 1, 2**30, 2**31 - 65536, 2**31]).map(h2.number),
     ),
+    st.builds(h2.frame, st.just(h2.PING), st.integers(0, 1), st.integers(0, 1), st.just(bytes(8))),
+    # Blocks that only name entries of the table, and one that adds an entry.
+    st.builds(
+        h2.frame,
+        st.just(h2.HEADERS),
+        st.just(h2.END_HEADERS),
+        st.sampled_from([5, 7, 9, 11]),
+        st.sampled_from([b"\x83", b"\x83\xbe", b"\x40\x01a\x01b", b"\x40\x01c\x01d"]),
+    ),
     st.builds(h2.frame, st.just(h2.RST_STREAM), st.just(0), STREAMS, st.just(h2.number(8))),
 )
 
@@ -176,7 +185,10 @@ def test_messages_agree_with_protobufs_own(tensors, request_id, parameters):
 
     response = Response(tensors, parameters=parameters)
     expected = ModelInferResponse(**shared, outputs=described, raw_output_contents=data)
-    assert ModelInferResponse.FromString(responses.encode(spec, request_id, response)) == expected
+    assert (
+        ModelInferResponse.FromString(b"".join(responses.encode(spec, request_id, response)))
+        == expected
+    )
     expected.parameters["triton_final_response"].bool_param = True
-    streamed = responses.encode_for_stream(spec, request_id, response)
+    streamed = b"".join(responses.encode_for_stream(spec, request_id, response))
     assert ModelStreamInferResponse.FromString(streamed).infer_response == expected

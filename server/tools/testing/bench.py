@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from tercet.model_repo import link
+from tercet.model_repo import lanes, link
 from tercet.model_repo.backends.base import Backend, is_models_own, model_file
 from tercet.model_repo.backends.python import open_python_model
 from tercet.model_repo.host import triton_python_backend_utils as pb_utils
@@ -55,7 +55,7 @@ class Bench:
         self._signals, far_signals = map(resources.enter_context, socket.socketpair())
         self._session = _Session(self._far_work, far_signals)
         self._errands = _Errands(self._session, far_signals)
-        self._reader = link.Reader[link.Report](link.Report)
+        self._reader = lanes.Reader[link.Report](link.Report)
         self._reports: list[link.Report] = []
         self._children: dict[int, Iterator[Response]] = {}
         self._crash: BaseException | None = None
@@ -71,7 +71,7 @@ class Bench:
         return described
 
     def initialize(self, config: link.Config) -> None:
-        self._work.sendall(link.encode([link.Initialize(config)]))
+        lanes.send(self._work, [link.Initialize(config)])
         self._receive()
 
     def run(self, requests: list[Request]) -> Generator[tuple[int, Response], None, None]:
@@ -82,7 +82,7 @@ class Bench:
         jobs = [Job(next(_tickets), request, 1, sys.maxsize) for request in requests]
         indices = {job.ticket: index for index, job in enumerate(jobs)}
         live = set(indices)
-        self._work.sendall(link.encode([link.Submit(jobs)]))
+        lanes.send(self._work, [link.Submit(jobs)])
         self._running = True
         try:
             while live:
@@ -103,7 +103,7 @@ class Bench:
     def stop(self) -> None:
         self._take_over()
         with suppress(OSError):
-            self._work.sendall(link.encode([link.Stop()]))
+            lanes.send(self._work, [link.Stop()])
             self._work.settimeout(_FINALIZE)
             with suppress(EOFError):
                 while True:
@@ -119,7 +119,7 @@ class Bench:
         self._raised.clear()
 
     def _signal(self, signal: link.Cancel | link.Credit) -> None:
-        self._signals.sendall(link.encode([signal]))
+        lanes.send(self._signals, [signal])
         self._session.catch_up()
 
     def _receive(self) -> link.Report:
