@@ -169,7 +169,7 @@ class HostProcess:
 
     def _refuse(self, errand: link.Errand) -> None:
         if isinstance(errand, link.Invoke | link.Manage):
-            message = f"model '{errand.model}' cannot be reached while a worker's model is loading"
+            message = f"model '{errand.model}' cannot be reached: no server is connected"
             self.reply(link.Reply(errand.number, Response.failure(message, Code.UNAVAILABLE)))
 
     async def _obituary(self) -> str:

@@ -2,7 +2,12 @@
 
 import logging
 from collections.abc import Callable, Sized
-from contextlib import AbstractContextManager, AsyncExitStack
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    nullcontext,
+)
 from typing import Protocol
 
 import trio
@@ -57,8 +62,13 @@ class Supervisor:
         load_limiter: trio.CapacityLimiter,
         publish: Callable[[ModelSpec], Employer],
         control: Control | None = None,
+        escort: Callable[[HostProcess], AbstractAsyncContextManager[object]] = nullcontext,
     ) -> None:
-        """`publish` is called once all the instances have loaded. `control` runs their errands."""
+        """`publish` is called once all the instances have loaded. `control` runs their errands.
+
+        A worker has none, and enters `escort` for the life of each process instead.
+        """
+        self._escort = escort
         self._publish = publish
         self._control = control
         self._folder = folder
@@ -128,6 +138,7 @@ class Supervisor:
                 await self._nursery.start(self._hold_turn, turn)
             stack.callback(turn.cancel)
             host = await stack.enter_async_context(open_host(load.instance_name, self._python))
+            await stack.enter_async_context(self._escort(host))
             errands = None
             if self._control is not None:
                 opening = open_errands(self._control, load.config["name"], host.reply)
