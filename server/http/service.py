@@ -12,6 +12,7 @@ from tercet.server.extensions.headers import HeaderRules
 from tercet.server.http.apps import inference_app, metrics_app
 from tercet.server.http.bodies import Bodies
 from tercet.server.http.converters import Converters
+from tercet.server.http.embeddings import add_embedding_route
 from tercet.server.http.fast_lane import FastLane, head_of
 from tercet.server.http.guard import Guard
 from tercet.server.http.hypercorn_lane import HypercornLane
@@ -66,7 +67,9 @@ def inference_service(
         FastLane(inference, metadata, bodies, rules.access) if fast_lane and tls is None else None
     )
     app = inference_app(engine, inference, metadata, bodies, rules.access)
-    if add_routes is not None:
+    if add_routes is None:  # Otherwise `/v1` is a language model's.
+        add_embedding_route(app, engine, bodies, rules)
+    else:
         add_routes(app, engine, metadata)
     return HttpService(app, bodies, lane, tls)
 

@@ -10,6 +10,7 @@ from werkzeug.exceptions import HTTPException
 
 from tercet.scheduler.errors import InferenceError
 from tercet.server.extensions.access import Access, Api
+from tercet.server.http import openapi
 from tercet.server.http.guard import SCOPE_KEY, Exchange
 from tercet.server.http.replies import EventStream, HttpError, Reply, error_body, error_reply
 
@@ -33,6 +34,11 @@ def new_app(access: Access | None = None) -> QuartTrio:
 
     if access is not None and access.secrets:
         app.before_request(check_access)
+
+    @app.get("/openapi.json")
+    @part_of(Api.METADATA)
+    async def describe() -> Response:
+        return json_response(openapi.document(app.url_map))
 
     @app.errorhandler(InferenceError)
     async def refused(error: InferenceError) -> Response:
