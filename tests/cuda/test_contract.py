@@ -210,5 +210,9 @@ def test_a_config_s_arguments_reach_the_kernel_in_its_own_types(server):
     )
 
 
+def test_models_with_one_source_compile_it_once(server):
+    assert server.output.count(": compiling ") <= 1  # An earlier test may have done it.
+
+
 def test_the_memory_that_a_model_holds_is_a_metric(server):
     assert server.metric("tercet_cuda_memory_bytes", model="probe") == 3 * MIB + 8

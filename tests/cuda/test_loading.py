@@ -110,8 +110,15 @@ def test_the_cache_knows_source_headers_flags_and_architecture(nvcc, tmp_path, m
         entry.write_bytes(entry.read_bytes()[:100])
     assert compiles()
 
+    monkeypatch.setenv("XDG_CACHE_HOME", str(header))  # Not a folder.
+    assert compiles()
+    assert "cannot keep the compiled kernels" in caplog.text
+
     header.write_text("\n#include <absent.h>\n")
     with pytest.raises(LoadError, match=r"\$model/value\.cuh:2: nvcc: fatal error: absent\.h"):
+        compiles()
+    source.write_text(text, "utf-16")
+    with pytest.raises(LoadError, match="cannot read UTF-16"):
         compiles()
 
 

@@ -6,7 +6,7 @@ from tercet.model_repo import link
 from tercet.model_repo.backends.base import Backend, model_file
 from tercet.model_repo.backends.cuda import api
 from tercet.model_repo.backends.cuda.backend import CudaBackend, InferBackend, Model
-from tercet.model_repo.backends.cuda.declared import Declaration
+from tercet.model_repo.backends.cuda.declared import LAUNCH_PARAMETERS, Declaration
 from tercet.model_repo.backends.cuda.driver import Device
 from tercet.model_repo.backends.cuda.settings import Missing, Settings
 from tercet.model_repo.backends.python import import_model_file
@@ -19,9 +19,10 @@ def open_cuda_model(load: link.Load) -> Backend:
     # The config is checked even where no kernel will run.
     settings = Settings.read(load.config)
     declaration = None if launcher.exists() else Declaration(load.config)
-    if declaration is None and "kernel" in load.config["parameters"]:
-        message = "the model has both a launch.py and the parameter 'kernel'"
-        raise config_error(message, "parameters", "kernel", hint="remove one of them")
+    for name in LAUNCH_PARAMETERS if declaration is None else ():
+        if name in load.config["parameters"]:
+            message = f"the model has both a launch.py and the parameter '{name}'"
+            raise config_error(message, "parameters", name, hint="remove one of them")
     notes = declaration.notes if declaration else []
 
     try:

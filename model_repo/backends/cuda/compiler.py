@@ -1,6 +1,9 @@
 """Compile a `.cu` file with nvcc, and keep the result for the next load."""
 
+import codecs
+import fcntl
 import hashlib
+import io
 import os
 import re
 import shutil
@@ -8,7 +11,9 @@ import subprocess
 import sysconfig
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
@@ -37,35 +42,45 @@ def find_nvcc() -> str:
 def compile_source(source: Path, architecture: str, flags: Sequence[str]) -> Compiled:
     """Raises `LoadError`, with nvcc's own words."""
     command = [find_nvcc(), f"-arch={architecture}", f"-I{INCLUDE}", "-I..", *flags]
+    if source.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise LoadError(Problem("nvcc cannot read UTF-16", "save it as UTF-8", str(source)))
     # Preprocessed text covers every header. It names the model's files by their relative paths,
     # so a model that has only moved is not compiled again.
-    key = [
-        command,
-        _run(source, command[0], "--version"),
-        _run(source, *command, "-E", source.name),
-    ]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tercet", "cuda")
-    entry = cache / hashlib.sha256(msgspec.msgpack.encode(key)).hexdigest()
-    try:
-        return msgspec.msgpack.decode(entry.read_bytes(), type=Compiled)
-    except (OSError, msgspec.DecodeError):
+    text, version = _run(source, *command, "-E", source.name), _run(source, command[0], "--version")
+    with _entry(
+        hashlib.sha256(msgspec.msgpack.encode([command, version, text])).hexdigest()
+    ) as file:
+        with suppress(msgspec.DecodeError):  # It is new, or its writer was killed.
+            return msgspec.msgpack.decode(file.read(), type=Compiled)
         log.info("compiling %s for %s", source, architecture)
+        compiled = _compile(source, command)
+        with suppress(OSError):  # A full disk costs only the next load's time.
+            file.truncate(0)
+            file.write(msgspec.msgpack.encode(compiled))
+        return compiled
 
-    with tempfile.TemporaryDirectory(prefix="tercet-") as folder:
-        cubin = Path(folder, "kernels.cubin")
-        _run(
-            source, *command, "-cubin", "--keep", f"--keep-dir={folder}", f"-o={cubin}", source.name
-        )
-        ptx = Path(folder, f"{source.stem}.ptx").read_text(errors="replace")
-        compiled = Compiled(cubin.read_bytes(), ptx, _prototypes(source, Path(folder)))
+
+def _entry(key: str) -> BinaryIO:
+    """The cache's file, locked until it is closed, so that of several instances one compiles."""
     try:
-        cache.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=cache, delete=False) as draft:
-            draft.write(msgspec.msgpack.encode(compiled))
-        Path(draft.name).replace(entry)  # Other instances may be doing the same.
-    except OSError as error:
+        path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tercet/cuda", key)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a+b", buffering=0)
+        fcntl.flock(file, fcntl.LOCK_EX)
+    except (OSError, RuntimeError) as error:  # The second is for a user with no home.
         log.warning("cannot keep the compiled kernels for the next load: %s", error)
-    return compiled
+        return io.BytesIO()
+    file.seek(0)
+    return file
+
+
+def _compile(source: Path, command: Sequence[str]) -> Compiled:
+    with tempfile.TemporaryDirectory(prefix="tercet-") as name:
+        folder = Path(name)
+        cubin, ptx = folder / "kernels.cubin", folder / f"{source.stem}.ptx"
+        _run(source, *command, "-cubin", "--keep", f"--keep-dir={name}", f"-o={cubin}", source.name)
+        prototypes = _prototypes(source, folder)
+        return Compiled(cubin.read_bytes(), ptx.read_text(errors="replace"), prototypes)
 
 
 def _prototypes(source: Path, folder: Path) -> list[str]:
@@ -84,5 +99,6 @@ def _run(source: Path, *command: str) -> bytes:
         return result.stdout
     if found := _ERROR.search(said):
         file, line = os.path.normpath(source.parent / found[1]), int(found[2] or found[3])
-        raise LoadError(Problem(f"nvcc: {said[found.end() :]}", file=file, line=line))
+        hint = "#include <tercet.cuh>" if 'identifier "tercet" is undefined' in said else ""
+        raise LoadError(Problem(f"nvcc: {said[found.end() :]}", hint, file, line))
     raise LoadError(Problem(f"nvcc exited with {result.returncode}: {said}", file=str(source)))

@@ -34,7 +34,8 @@ from tercet.model_repo.problems import LoadError, Problem, config_error
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.tensors import dtype_of, format_shape, from_config_type
 
-_KNOWN = (*PARAMETERS, "kernel", "grid", "block", "shared_bytes", "requires", "cancel_grace_ms")
+LAUNCH_PARAMETERS = ("kernel", "grid", "block", "shared_bytes", "requires")
+_KNOWN = (*PARAMETERS, *LAUNCH_PARAMETERS, "cancel_grace_ms", "safe_to_retry")
 _EXAMPLE = "such as `scale(x[n], y[n], n, 0.5)`"
 
 
@@ -78,7 +79,7 @@ class Declaration:
         self.notes = [
             Problem(f"parameter '{name}' has no effect", field=("parameters", name))
             for name in config["parameters"]
-            if name not in (*_KNOWN, "safe_to_retry")
+            if name not in _KNOWN
         ]
 
     def checking(self, reference: Callable[..., Any], file: Path) -> Callable[..., Any]:

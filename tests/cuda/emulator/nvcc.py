@@ -17,7 +17,7 @@ if (status := subprocess.call([nvcc, *arguments])) or "-cubin" not in arguments:
 source = Path(arguments[-1])
 ptx = cubin.with_name(f"{source.stem}.ptx").read_text()
 lines = [f'#include "{Path(__file__).with_name("device.h")}"', f'#include "{source}"']
-lines += [f"EXPORT({name})" for name in re.findall(r"\.entry (\w+)", ptx)]
+lines += [f"EXPORT({name})" for name in re.findall(r"\.entry (?!_Z)(\w+)", ptx)]
 for name in re.findall(r"\.extern \.shared .* (\w+)\[\]", ptx):
     lines.append(f'alignas(16) thread_local char {name}_memory[64 << 10] asm("{name}");')
 library = Path(tempfile.mkdtemp(dir=libraries), "kernels.so")
