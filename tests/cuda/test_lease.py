@@ -131,7 +131,9 @@ CALLS = st.tuples(
     st.booleans(),
 )
 MOVES = st.tuples(
-    st.sampled_from(["advance", "advance", "leave", "tell"]), st.integers(0, 4), st.integers(1, 6)
+    st.sampled_from(["advance", "advance", "leave", "tell", "give up"]),
+    st.integers(0, 4),
+    st.integers(1, 6),
 )
 
 
@@ -155,8 +157,10 @@ async def test_whatever_the_order_of_completions_and_cancels(count, pinned, plan
                     streams[which % count].advance(amount)
                 elif move == "leave":
                     calls[which % len(calls)].leave(amount)
-                else:
+                elif move == "tell":
                     calls[which % len(calls)].tell_trio()
+                else:  # As a timeout in the model would, with every caller still there.
+                    calls[which % len(calls)].scope.cancel()
                 for call in holders.values():
                     if call.lease._present:  # Else it is ending, with every flag up.
                         call.check_flags()
@@ -167,7 +171,7 @@ async def test_whatever_the_order_of_completions_and_cancels(count, pinned, plan
                         stream.advance(MAX_QUEUED)
                     await trio.testing.wait_all_tasks_blocked()
     for call in calls:
-        if len(call.left) < len(call.rows):
+        if len(call.left) < len(call.rows) and not call.scope.cancel_called:
             assert call.outcome == (
                 "too large" if any(a.size > 4096 for a in call.arrays) else "done"
             )
