@@ -107,6 +107,8 @@ async def _prepare(path: Path, scratch: Path) -> Interpreter:
         await _run(
             f"cannot unpack {path}", hint, ["tar", "--no-same-owner", "-xf", path, "-C", root]
         )
+        if len(inner := list(root.glob("*/bin/activate"))) == 1 and not (root / "bin").exists():
+            root = inner[0].parents[1]  # Someone packed the folder, and not its contents.
     python = root / "bin/python"
     if not python.exists():
         hint = "name a virtualenv whose Python is on this machine, or what conda-pack has made"

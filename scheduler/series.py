@@ -46,6 +46,8 @@ class Series(msgspec.Struct, gc=False):
                 raise ValueError("a histogram's buckets must be finite, and rise")
             if "le" in names or len(self.counts) != len(self.bounds) + 1:
                 raise ValueError("a histogram has a count for each bucket, and no label 'le'")
+        elif self.bounds or self.counts:
+            raise ValueError("only a histogram has buckets")
 
     @property
     def key(self) -> Key:

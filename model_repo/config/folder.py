@@ -169,7 +169,7 @@ def _check_ensemble(config: Any) -> None:
         raise config_error(message, "ensemble_scheduling", hint=hint)
     if not config.ensemble_scheduling.step:
         raise config_error(f"must specify 'step' for ensemble '{config.name}'", "platform")
-    for field in ("instance_group", "model_warmup"):
+    for field in ("instance_group", "model_warmup", "runtime"):
         if getattr(config, field):
             message = f"{field} can not be specified for ensemble '{config.name}'"
             raise config_error(message, field, hint="set it on the models of its steps")

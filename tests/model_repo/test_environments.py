@@ -125,8 +125,9 @@ def test_an_environment_that_cannot_work_says_why(tmp_path):
         "empty": (tmp_path, "no working bin/python"),
     }
     if sys.version_info[1] != OTHER_MINOR:
-        other = make_environment(tmp_path / "other", 1, OTHER_PYTHON)
-        cases["other"] = (other, "pip install msgspec numpy there")
+        make_environment(tmp_path / "other", 1, OTHER_PYTHON)
+        nested = shutil.make_archive(tmp_path / "nested", "tar", tmp_path, "other")
+        cases["other"] = (nested, "pip install msgspec numpy there")
     for name, (path, _) in cases.items():
         write_model(root, name, using(path), TRITON)
     status, output = check(root)

@@ -2,9 +2,12 @@
 
 import json
 import os
+import queue
 import signal
 import subprocess
 import textwrap
+import threading
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -14,6 +17,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from prometheus_client.parser import text_string_to_metric_families
 
+from tercet.model_repo.host import readiness
 from tercet.model_repo.host import triton_python_backend_utils as pb_utils
 from tercet.scheduler.series import MAX_SERIES, Series, merge
 from tercet.server.metrics import _custom_lines
@@ -225,6 +229,16 @@ def test_is_ready_decides_the_models_health_and_the_servers(server, name, answer
     wait_for(lambda: statuses() == [400, 400])
     (server.root / name / "switch").write_text("True")
     wait_for(lambda: statuses() == [200, 200])
+
+
+def test_an_is_ready_that_hangs_counts_as_false_until_it_returns(monkeypatch):
+    monkeypatch.setattr(readiness, "_PATIENCE", 0.01)
+    reports, go = queue.SimpleQueue(), threading.Event()
+    watcher = readiness.Readiness(SimpleNamespace(post=reports.put, flush=lambda: None), go.wait)
+    assert reports.get().value == 1
+    go.set()
+    assert reports.get().value == 0
+    watcher.stopped.set()
 
 
 def test_a_worker_relays_metrics_and_takes_the_load_flags(server, tmp_path):
