@@ -1,0 +1,142 @@
+"""A front end and two workers, and the harm that is done to them.
+
+The first worker and its hosts are never harmed, so whatever they leak has the whole run to show.
+"""
+
+import signal
+import sys
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from tests.soak import catalog
+from tests.soak.ledger import Wrong
+from tests.support.server import PATIENCE, serve, wait_for
+from tests.workers.support import ENV, door, is_ready, running, wait_instances
+
+_WATCHED = (sys.executable, "-P", "-W", "error", str(Path(__file__).with_name("watched.py")))
+_FLAGS = (
+    "--worker-port=0",
+    "--worker-timeout-secs=60",  # A busy machine is not one of the faults.
+    "--model-control-mode=explicit",
+    "--load-model=*",
+    "--cache-config=local,size=262144",
+    "--slow-reader-timeout-secs=3",
+)
+_SHARED = [name for name in catalog.REMOTE if name != catalog.LONELY]
+
+
+@dataclass
+class Editions:
+    """Of the model `cached`."""
+
+    written: int = 0
+    served: int = 0
+
+
+class Deployment:
+    def __init__(self, folder, server, ledger, stack):
+        self.server = server
+        self.editions = Editions()
+        self._folder = folder
+        self._ledger = ledger
+        self.steady = stack.enter_context(self._worker(*(f"--load-model={n}" for n in _SHARED)))
+        self._victims = stack.enter_context(ExitStack())
+        self._start_victim()
+        wait_for(lambda: is_ready(server, "chain"), "the ensemble with a remote step")
+
+    def kill_host(self, random):
+        # `deaf` is left out, since its host may be killed for ignoring a cancel.
+        local = [name for name in catalog.LOCAL if name != "deaf"]
+        name = random.choice([*local, *catalog.REMOTE])
+        owner = self.server if name in local else self.victim
+        before = _hosts(owner, name)
+        with self._ledger.fault("killed host", [name]):
+            (host := random.choice(before)).kill()
+            wait_for(lambda: not host.is_running(), f"the host of {name} to be reaped")
+            wait_for(lambda: len(_hosts(owner, name)) == len(before), f"a new host of {name}")
+            self._wait_for_workers()
+
+    def kill_worker(self, random):
+        with self._ledger.fault("killed worker", catalog.REMOTE):
+            self._replace_victim(signal.SIGKILL, -signal.SIGKILL)
+
+    def stop_worker(self, random):
+        with self._ledger.fault("stopped worker", [catalog.LONELY]):
+            self._replace_victim(signal.SIGTERM, 0)
+
+    def reload(self, random):
+        name = random.choice([*catalog.LOCAL, "cached"])
+        with self._ledger.fault("reload", [name]):
+            self._load(name)
+
+    def unload(self, random):
+        with self._ledger.fault("unload", ["cached"]):
+            self._manage("cached", "unload")
+            self._load("cached")
+
+    def _load(self, name):
+        old = _hosts(self.server, name)
+        self.editions.written += 1
+        catalog.write_edition(self._folder / "local", name, self.editions.written)
+        self._manage(name, "load")
+        if name == "cached":
+            self.editions.served = self.editions.written
+        wait_for(lambda: not any(host.is_running() for host in old), f"the old {name} to exit")
+
+    def _manage(self, name, verb):
+        answer = self.server.http.send("POST", f"/v2/repository/models/{name}/{verb}", {}).answer()
+        if answer.status != 200:
+            raise Wrong(f"cannot {verb} {name}: {answer.error}")
+
+    def _replace_victim(self, number, status):
+        hosts = psutil.Process(self.victim.process.pid).children()
+        self.victim.process.send_signal(number)
+        if self.victim.process.wait(PATIENCE) != status:
+            raise Wrong(f"the worker exited with {self.victim.process.returncode}")
+        wait_for(lambda: all(map(_is_dead, hosts)), "a worker's hosts to die with it")
+        wait_instances(self.server, catalog.LONELY, 0)
+        self._victims.close()
+        self._start_victim()
+
+    def _start_victim(self):
+        self.victim = self._victims.enter_context(self._worker())
+        self._wait_for_workers()
+
+    def _wait_for_workers(self):
+        for name in catalog.REMOTE:
+            wait_instances(self.server, name, 1 if name == catalog.LONELY else 2)
+
+    def _worker(self, *flags):
+        root = f"--model-repository={self._folder / 'remote'}"
+        return running(*_WATCHED, "worker", root, f"--connect={door(self.server)}", *flags)
+
+
+# In the order of a run's first faults. Later ones are shuffled.
+FAULTS = ["kill_host", "kill_worker", "reload", "unload", "stop_worker", "kill_host", "reload"]
+
+
+def _hosts(owner, model):
+    found = []
+    for child in psutil.Process(owner.process.pid).children():
+        with suppress(psutil.Error, IndexError):  # It has just gone.
+            if child.cmdline()[-1].rstrip("_0123456789") == model:
+                found.append(child)
+    return found
+
+
+def _is_dead(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@contextmanager
+def deploy(folder, ledger):
+    catalog.write_repositories(folder / "local", folder / "remote")
+    flags = (*_FLAGS, f"--event-log={folder / 'events.jsonl'}")
+    with serve(folder / "local", *flags, command=_WATCHED, env=ENV) as server, ExitStack() as stack:
+        yield Deployment(folder, server, ledger, stack)

@@ -1,0 +1,75 @@
+"""What the processes hold when they are at rest, and whether it grows."""
+
+import json
+import signal
+import time
+from contextlib import suppress
+from statistics import median
+
+import psutil
+
+from tests.support.server import wait_for
+
+# How much a gauge may rise: a share of its level, and an amount. Trio keeps idle threads for 10 s.
+SLACK = {
+    "all MiB": (0.05, 0),
+    "server MiB": (0.05, 0),
+    "server blocks": (0.05, 0),
+    "server tasks": (0, 0),
+    "server threads": (0, 2),
+    "server files": (0, 0),
+    "worker MiB": (0.05, 0),
+    "worker blocks": (0.05, 0),
+    "worker tasks": (0, 0),
+    "processes": (0, 0),
+    "all files": (0, 0),
+}
+FEWEST_SAMPLES = 10
+
+
+def sample(deployment):
+    """Wait until nothing is live, and then until the counts stand still."""
+    server = deployment.server
+    server.wait_live(0)
+    wait_for(lambda: server.metric("tercet_sequences_open") == 0, "sequences to end")
+    last = {}
+    while True:
+        with suppress(psutil.Error):  # A process came or went.
+            now = _read(deployment)
+            if all(now[name] == last.get(name) for name in SLACK if SLACK[name] == (0, 0)):
+                return now
+            last = now
+        time.sleep(0.1)
+
+
+def _read(deployment):
+    owners = (deployment.server, deployment.steady, deployment.victim)
+    server, worker, _ = roots = [psutil.Process(owner.process.pid) for owner in owners]
+    everyone = [*roots, *(child for root in roots for child in root.children(recursive=True))]
+    return {
+        "all MiB": sum(process.memory_full_info().uss for process in everyone) / 2**20,
+        "server MiB": server.memory_info().rss / 2**20,
+        "server threads": server.num_threads(),
+        "server files": server.num_fds(),
+        "worker MiB": worker.memory_info().rss / 2**20,
+        "processes": len(everyone),
+        "all files": sum(process.num_fds() for process in everyone),
+        **_ask("server", deployment.server),
+        **_ask("worker", deployment.steady),
+    }
+
+
+def _ask(title, owner):
+    (file := owner.folder / "counts").unlink(missing_ok=True)
+    owner.process.send_signal(signal.SIGUSR1)
+    wait_for(file.exists, f"the {title}'s counts")
+    return {f"{title} {name}": count for name, count in json.loads(file.read_text()).items()}
+
+
+def trends(samples):
+    """For each gauge: its medians in the second and in the last fifth, and whether it is flat."""
+    fifth = len(samples) // 5
+    for name, (share, amount) in SLACK.items():
+        early = median(each[name] for each in samples[fifth : 2 * fifth])
+        late = median(each[name] for each in samples[-fifth:])
+        yield name, early, late, late <= early * (1 + share) + amount
