@@ -1,7 +1,7 @@
 """What a worker and a front end say, beside the messages of `link` that a worker relays.
 
-Each message has a channel. A worker numbers its models and its instances from one count, and a
-channel is one of those numbers, or zero for the worker itself. No number is used twice.
+Each message has a channel. A worker numbers its models, instances and visits from one count, and
+a channel is one of those numbers, or zero for the worker itself.
 """
 
 from msgspec import field
@@ -72,12 +72,18 @@ class Returned(Message):
     pass
 
 
+class Visiting(Message):
+    """A process that is still loading makes its calls on this channel, until `Gone`."""
+
+    model: str
+
+
 class Gone(Message):
-    died: bool  # Or else it was returned.
+    died: bool
 
 
 Signal = link.Cancel | link.Credit | link.Interrupt | Terminate
 ToInstance = link.Submit | link.EndSequence | link.Reply | Signal
 FromInstance = link.Progress | link.Errand | Occupied
 ToWorker = Accepted | Refused | Returned | ToInstance
-FromWorker = Hello | Leaving | Offer | Outage | Joined | Recall | Gone | FromInstance
+FromWorker = Hello | Leaving | Offer | Outage | Joined | Recall | Visiting | Gone | FromInstance

@@ -7,7 +7,9 @@ from itertools import count
 
 import trio
 
+from tercet.model_repo import link
 from tercet.model_repo.remote import messages
+from tercet.model_repo.remote.courier import Courier
 from tercet.model_repo.remote.relay import Relay, Runner
 from tercet.model_repo.remote.shares import Share
 from tercet.model_repo.remote.wire import Wire
@@ -28,12 +30,24 @@ class Catalog:
         self.channels = count(1)
         self.models: dict[int, Offered] = {}
         self.uplinks: dict[Uplink, None] = {}
+        self.is_open = False
+        self.is_complete = False
+        self.news = trio.lowlevel.ParkingLot()  # Of loads, links and verdicts.
 
     def add(self, spec: ModelSpec, offer: messages.Offer) -> "Offered":
-        """Only before the worker dials."""
         model = Offered(self, spec, offer)
         self.models[model.channel] = model
+        for uplink in self.uplinks if self.is_open else ():
+            uplink.wire.post(model.channel, offer)
         return model
+
+    def open(self, *, complete: bool = False) -> None:
+        """Offer the models, from now on. `complete` says that there will be no more."""
+        self.is_complete |= complete
+        if not self.is_open:
+            self.is_open = True
+            for uplink in self.uplinks:
+                uplink.offer_all()
 
 
 class Offered:
@@ -131,13 +145,20 @@ class Uplink:
         self._catalog = catalog
         self._on_verdict = on_verdict
         self.shares: dict[int, tuple[Relay, Share]] = {}
+        self._visits: dict[int, tuple[Courier, Share]] = {}
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the front end has answered every offer."""
+        return len(self.accepted) + len(self.refused) == len(self._catalog.models)
 
     async def run(self, name: str) -> str:
         """Return why the link ended. Its work has then been cancelled."""
         self.wire.post(0, messages.Hello(name))
-        for channel, model in self._catalog.models.items():
-            self.wire.post(channel, model.offer)
+        if self._catalog.is_open:
+            self.offer_all()
         self._catalog.uplinks[self] = None
+        self._catalog.news.unpark_all()
         try:
             async with trio.open_nursery() as self._nursery:
                 ending = await self.wire.run(self._handle, fenced=True)
@@ -146,9 +167,26 @@ class Uplink:
             del self._catalog.uplinks[self]
             for relay, share in self.shares.values():
                 relay.close(share)
+            for courier, share in self._visits.values():
+                share.is_open = False
+                courier.close(share)
             for model in self._catalog.models.values():
                 model.allot()
         return ending
+
+    def offer_all(self) -> None:
+        for channel, model in self._catalog.models.items():
+            self.wire.post(channel, model.offer)
+
+    def visit(self, model: str, courier: Courier) -> Share:
+        share = Share(self.wire, next(self._catalog.channels))
+        self._visits[share.channel] = courier, share
+        share.post(messages.Visiting(model))
+        return share
+
+    def end_visit(self, share: Share) -> None:
+        del self._visits[share.channel]
+        share.post(messages.Gone(died=False))
 
     def share(self, model: Offered, channel: int) -> None:
         relay, share = self.shares[channel] = model.relays[channel], Share(self.wire, channel)
@@ -163,6 +201,8 @@ class Uplink:
         if isinstance(message, messages.ToInstance):
             if shared := self.shares.get(channel):  # Otherwise its `Gone` is on the way.
                 shared[0].handle(shared[1], message)
+            elif isinstance(message, link.Reply) and (visit := self._visits.get(channel)):
+                visit[0].deliver(visit[1], message)
         elif isinstance(message, messages.Returned):
             if shared := self.shares.get(channel):
                 self.unshare(channel, died=False)
@@ -175,6 +215,7 @@ class Uplink:
             else:
                 self._take_refusal(model, printable(message.reason, keep=""))
             self._on_verdict(self)
+            self._catalog.news.unpark_all()
 
     def _take_acceptance(self, model: Offered) -> None:
         self.accepted.add(model.channel)

@@ -11,6 +11,8 @@ from pathlib import Path
 import trio
 
 from tercet.model_repo.options import LoadOptions
+from tercet.model_repo.problems import Problem
+from tercet.model_repo.repository import LoadState
 from tercet.server import flags
 from tercet.server.cli import run_reporting, start_logging
 from tercet.server.report import print_states
@@ -75,11 +77,13 @@ class _Life:
     def __init__(self, options: argparse.Namespace, dialer: Dialer) -> None:
         self._options = options
         self._dialer = dialer
+        self._status = 0
+        self._loading = trio.CancelScope()
         self._models = trio.CancelScope()  # To cancel this kills them.
         self._on_signal: Callable[[], None] = self._models.cancel
 
     async def run(self) -> int:
-        options, status = self._options, 0
+        options = self._options
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             async with trio.open_nursery() as background:
                 background.start_soon(self._listen, signals)
@@ -87,36 +91,57 @@ class _Life:
                 with self._models:
                     async with trio.open_nursery() as instances:
                         loader = Loader(catalog, instances, LoadOptions.from_flags(options))
-                        await loader.load(options.model_repository, options.load_model)
-                        status = await self._serve(catalog, loader)
+                        await self._serve(catalog, loader)
                         self._on_signal = self._models.cancel
                         patience = max(options.exit_timeout_secs, MIN_FINALIZE)
                         self._models.relative_deadline = patience
                         loader.stop()
                 background.cancel_scope.cancel()
-        return status
+        return self._status
 
     async def _listen(self, signals: AsyncIterator[int]) -> None:
         async for _ in signals:
             self._on_signal()
 
-    async def _serve(self, catalog: Catalog, loader: Loader) -> int:
-        print_states(loader.states, loader.notes, stderr=True)
-        if not catalog.models:
-            log.error("there is no model to offer")
-            return 1
-        if self._options.exit_on_error and any(state.problem for state in loader.states):
-            log.error("failed to load all models; --exit-on-error=false offers the others")
-            return 1
-        gc.freeze()
-        gc.set_threshold(20_000)
-        self._on_signal = self._dialer.stop
+    async def _serve(self, catalog: Catalog, loader: Loader) -> None:
+        """It dials while it loads, so that a wrong token shows at once, and models can call out."""
+        async with trio.open_nursery() as links:
+            links.start_soon(self._dial, catalog)
+            with self._loading:
+                await loader.load(self._options.model_repository, self._options.load_model)
+                self._on_signal = self._dialer.stop
+                if report_loads(loader.states, loader.notes, self._options):
+                    catalog.open(complete=True)
+                    gc.freeze()
+                    gc.set_threshold(20_000)
+                    return
+                self._status = 1
+                if catalog.is_open:
+                    self._dialer.stop()
+                else:
+                    links.cancel_scope.cancel()
+
+    async def _dial(self, catalog: Catalog) -> None:
         try:
             await self._dialer.run(catalog)
         except WorkerError as error:
             print(f"error: {error}", file=sys.stderr)
-            return 1
-        return 0
+            self._status = 1
+            self._loading.cancel()
+
+
+def report_loads(
+    states: list[LoadState], notes: list[Problem], options: argparse.Namespace
+) -> bool:
+    """Return whether to serve."""
+    print_states(states, notes, stderr=True)
+    if all(state.problem for state in states):
+        log.error("there is no model to offer")
+    elif options.exit_on_error and any(state.problem for state in states):
+        log.error("failed to load all models; --exit-on-error=false offers the others")
+    else:
+        return True
+    return False
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -141,7 +141,7 @@ class Dialer:
     def _note_verdict(self, uplink: Uplink) -> None:
         assert self._catalog is not None
         self._was_accepted |= bool(uplink.accepted)
-        if len(uplink.refused) == len(self._catalog.models):
+        if self._catalog.is_complete and len(uplink.refused) == len(self._catalog.models):
             reasons = "; ".join(uplink.refused.values())
             self._note_refusal(uplink.address, f"refused by {uplink.address}: {reasons}")
 

@@ -1,10 +1,12 @@
 """A front end's end of its link to one worker: it seats the worker's instances, and sees it off."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import trio
 
+from tercet.model_repo import link
 from tercet.model_repo.errands import Errands
 from tercet.model_repo.problems import LoadError
 from tercet.model_repo.remote import messages
@@ -55,7 +57,6 @@ class _Place:
         self._stack = ExitStack()
         self._stack.callback(errands.abandon_all)
         self.seat = instance.seat = errands.seat = self._stack.enter_context(model.attach(instance))
-        instance.on_errand = errands.handle
         self.seat.measured(*_INSTANCES, 1)
 
     async def drain(self) -> None:
@@ -77,6 +78,7 @@ class Downlink:
         self._name = peer
         self._holdings: dict[int, _Holding] = {}
         self._places: dict[int, _Place] = {}
+        self._visits: dict[int, Errands] = {}
         self._refusals: dict[int, str] = {}
         self._is_leaving = False
 
@@ -100,12 +102,18 @@ class Downlink:
             holding.is_leaving = True
         for channel in list(self._places):
             self._unseat(channel)
+        for errands in self._visits.values():
+            errands.abandon_all()
         for holding in self._holdings.values():
             self._registry.let_go(holding.entry, holding)
 
     def _handle(self, channel: int, message: messages.FromWorker) -> None:
-        if isinstance(message, messages.FromInstance):
+        if channel in self._visits:
+            self._take_errand(channel, message)
+        elif isinstance(message, messages.FromInstance):
             self._place(channel).instance.report(message)
+        elif isinstance(message, messages.Visiting):
+            _, self._visits[channel] = self._connect(channel, message.model, 0, lambda: None)
         elif isinstance(message, messages.Hello):
             self._name = f"{_shown(message.name)} ({self._name})"
         elif isinstance(message, messages.Offer):
@@ -158,15 +166,29 @@ class Downlink:
             endpoint,
         )
 
+    def _connect(
+        self, channel: int, model: str, slots: int, on_room: Callable[[], None]
+    ) -> tuple[RemoteInstance, Errands]:
+        instance = RemoteInstance(self._wire, channel, slots, on_room)
+        errands = Errands(self._registry.repository.control, model, instance.reply, self._nursery)
+        instance.on_errand = errands.handle
+        return instance, errands
+
+    def _take_errand(self, channel: int, message: messages.FromWorker) -> None:
+        if isinstance(message, link.Errand):
+            self._visits[channel].handle(message)
+        else:
+            self._visits.pop(channel).abandon_all()
+
     def _seat(self, channel: int, joined: messages.Joined) -> None:
         holding = self._holding(joined.model)
         if (model := holding.entry.model) is None or joined.concurrency < 1:
             raise LinkError("it offered an instance that cannot exist")
         if channel in self._places:
             raise LinkError("it offered an instance twice")
-        instance = RemoteInstance(self._wire, channel, joined.concurrency, model.dispatch)
-        control = self._registry.repository.control
-        errands = Errands(control, model.spec.name, instance.reply, self._nursery)
+        instance, errands = self._connect(
+            channel, model.spec.name, joined.concurrency, model.dispatch
+        )
         self._places[channel] = holding.places[channel] = _Place(holding, model, instance, errands)
         holding.problem = None
         if holding.is_draining:

@@ -18,8 +18,7 @@ from tercet.model_repo.repository import open_repository
 from tercet.scheduler.engine import Engine, open_engine
 from tercet.server import flags
 from tercet.server.cli import run_reporting, start_logging
-from tercet.server.report import print_report
-from tercet.server.workers.command import MIN_FINALIZE, add_repository_flags
+from tercet.server.workers.command import MIN_FINALIZE, add_repository_flags, report_loads
 
 log = logging.getLogger("tercet")
 
@@ -41,12 +40,7 @@ async def _run(options: argparse.Namespace) -> int:
             open_repository(engine, options=LoadOptions.from_flags(options)) as repository,
         ):
             await repository.load(options.model_repository, options.load_model or None)
-            print_report(repository, stderr=True)
-            if not engine.names:
-                log.error("there is no model to offer")
-            elif options.exit_on_error and any(state.problem for state in repository.states):
-                log.error("failed to load all models; --exit-on-error=false offers the others")
-            else:
+            if report_loads(repository.states, repository.notes, options):
                 status = await _serve(engine, options)
             models.relative_deadline = max(options.exit_timeout_secs, MIN_FINALIZE)
     return status

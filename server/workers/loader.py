@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -18,6 +19,7 @@ from tercet.model_repo.repository import LoadState
 from tercet.model_repo.supervisor import Supervisor
 from tercet.scheduler.spec import ModelSpec
 from tercet.server.workers.catalog import Catalog, Offered
+from tercet.server.workers.lobby import Lobby
 
 
 class Loader:
@@ -26,6 +28,7 @@ class Loader:
         self.states: list[LoadState] = []
         self.notes: list[Problem] = [*options.notes]
         self._catalog = catalog
+        self._lobby = Lobby(catalog)
         self._nursery = nursery
         self._options = options
         self._supervisors: list[Supervisor] = []
@@ -43,6 +46,10 @@ class Loader:
                     self.states.append(LoadState(name, None, error.problem))
                     continue
                 self.notes += folder.notes
+                self._lobby.loading[name] = len(folder.versions)
+                self._lobby.needs[name] = [
+                    step.model_name for step in folder.config.ensemble_scheduling.step
+                ]
                 for version in folder.versions:
                     loads.start_soon(self._load, name, folder, version)
         self.states.sort(key=lambda state: (state.name, state.version or 0))
@@ -62,6 +69,8 @@ class Loader:
             self.states.append(LoadState(name, version, error.problem))
         else:
             self.states.append(LoadState(name, version, remark=remark))
+        self._lobby.loading[name] -= 1
+        self._catalog.news.unpark_all()
 
     def _load_ensemble(self, folder: ModelFolder, version: int) -> str:
         try:
@@ -73,7 +82,8 @@ class Loader:
     async def _load_instances(self, folder: ModelFolder, version: int) -> str:
         folder.check_files(version)
         loads = plan_instances(folder, version)
-        supervisor = Supervisor(folder, loads, self._limiter, self._publish)
+        escort = partial(self._lobby.escort, folder.config.name)
+        supervisor = Supervisor(folder, loads, self._limiter, self._publish, escort=escort)
         loaded = await self._nursery.start(supervisor.run)
         self._supervisors.append(supervisor)
         self.notes += loaded.notes

@@ -117,6 +117,7 @@ class Worker:
             for handler, hook, spec, offer in self._models.values():
                 instance = HandlerInstance(handler, hook, spec, str(offer.endpoint), loop)
                 nursery.start_soon(_run, instance, catalog.add(spec, offer))
+            catalog.open(complete=True)
             try:
                 await self._dialer.run(catalog)
             except WorkerError as refusal:

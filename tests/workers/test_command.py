@@ -24,7 +24,11 @@ def shared(front, hasty, tmp_path_factory):
     root = tmp_path_factory.mktemp("shared")
     repos.write_probe(root, "probe", extra=repos.parameter("cancel_grace_ms", 20))
     repos.write_chain(root, "twice", "probe", "probe")
-    write_script_model(root, "caller")
+    with (write_script_model(root, "caller") / "model.py").open("a") as file:
+        file.write("note('loading', got=seen(call('twice', x=[5]).exec()))")
+    labelled = repos.tensor("input", "x") + repos.tensor("output", "y", extra='label_filename: "l"')
+    folder = repos.write_model(root, "labelled", labelled, "async def infer(x): return x")
+    (folder.parent / "l").write_text("cat\r\ndog\r\n")
     repos.write_model(root, "sums", ONE + TWO + sequencing(CONTROLS % "UINT64"), SUMS)
     with Network(hasty.ports["workers"]) as network:
         network.cut()
@@ -62,6 +66,16 @@ def test_instances_of_a_sequence_model_are_dealt_out_when_their_sequences_end(fr
 def test_a_workers_ensemble_runs_on_each_front_end(front, hasty, both):
     for server in (front, hasty):
         assert server.http.infer("twice", probe_body(x=[3])).data() == [3]
+
+
+def test_a_model_that_is_loading_can_call_one_of_the_same_worker(front, shared):
+    assert front.events("loading")[0]["got"] == [5]
+
+
+def test_labels_come_with_the_model(front, shared):
+    outputs = [{"name": "y", "parameters": {"classification": 1}}]
+    [best] = front.http.infer("labelled", probe_body(x=[1, 2]) | {"outputs": outputs}).data()
+    assert best.endswith(":1:dog")
 
 
 def test_a_call_goes_through_the_front_end_whose_request_it_is_for(front, hasty, both):
@@ -109,7 +123,7 @@ def test_a_new_version_takes_over_and_the_old_comes_back_when_it_leaves(front, b
         assert newer.wait_exit() == 0
 
 
-def test_a_model_that_fails_to_load_stops_the_worker_before_it_dials(front, tmp_path):
+def test_a_model_that_fails_to_load_stops_the_worker_before_it_offers_any(front, tmp_path):
     repos.write_model(tmp_path, "broken", "max_batch_size: many")
     repos.write_chain(tmp_path, "unoffered", "broken")
     with worker(tmp_path, front) as started:

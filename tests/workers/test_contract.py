@@ -174,6 +174,7 @@ async def remote_host(root, witness, slots):
         async with trio.open_nursery() as nursery:
             catalog = Catalog(nursery)
             await Loader(catalog, nursery, DEFAULT_OPTIONS).load([root], ())
+            catalog.open(complete=True)
             dialer = Dialer([Address(*listener.getsockname())], None, TOKEN, None, 0)
             nursery.start_soon(dialer.run, catalog)
             async with far_end(listener, witness):

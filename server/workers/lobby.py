@@ -1,0 +1,78 @@
+"""The calls that a worker's model makes while it loads or warms up, when no request is behind them.
+
+Each waits for a front end, and for any model of this worker's that it needs to be offered there.
+"""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+
+import trio
+
+from tercet.model_repo import link
+from tercet.model_repo.process import HostProcess
+from tercet.model_repo.remote.courier import Courier
+from tercet.model_repo.remote.shares import Share
+from tercet.server.workers.catalog import Catalog, Uplink
+
+log = logging.getLogger("tercet")
+
+
+class Lobby:
+    def __init__(self, catalog: Catalog) -> None:
+        self.loading: Counter[str] = Counter()  # Versions of each model.
+        # What each model waits for: an ensemble's steps, and the callees of one that is loading.
+        self.needs: dict[str, list[str]] = {}
+        self._catalog = catalog
+
+    @asynccontextmanager
+    async def escort(self, name: str, host: HostProcess) -> AsyncIterator[None]:
+        # A host waits for its replies, which bounds this.
+        send, receive = trio.open_memory_channel[link.Errand](math.inf)
+        host.on_errand = send.send_nowait
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._carry, name, receive, Courier(host.reply))
+            yield
+            nursery.cancel_scope.cancel()
+
+    async def _carry(
+        self, name: str, errands: trio.MemoryReceiveChannel[link.Errand], courier: Courier
+    ) -> None:
+        visits: dict[Uplink, Share] = {}
+        try:
+            async for errand in errands:
+                if isinstance(errand, link.Read | link.Abandon):
+                    courier.follow(errand)
+                    continue
+                if (uplink := await self._wait_turn(name, errand.model)) not in visits:
+                    visits[uplink] = uplink.visit(name, courier)
+                courier.begin(errand, [], [visits[uplink]])
+        finally:
+            for uplink, share in visits.items():
+                uplink.end_visit(share)
+
+    async def _wait_turn(self, caller: str, callee: str) -> Uplink:
+        catalog, needs = self._catalog, self.needs.setdefault(caller, [])
+        catalog.open()
+        if not catalog.uplinks:
+            log.info("model '%s' is loading, and needs a front end to reach %r", caller, callee)
+        needs.append(callee)
+        try:
+            while True:
+                awaited = self._closure([callee])
+                # In a cycle it goes at once, and is told that the other is not there.
+                if caller in awaited or not any(self.loading[name] for name in awaited):
+                    for uplink in catalog.uplinks:
+                        if uplink.is_settled:
+                            return uplink
+                await catalog.news.park()
+        finally:
+            needs.remove(callee)
+
+    def _closure(self, names: Iterable[str]) -> list[str]:
+        found = list(names)
+        for name in found:
+            found += [needed for needed in self.needs.get(name, ()) if needed not in found]
+        return found
