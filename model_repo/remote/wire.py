@@ -49,13 +49,13 @@ class Wire(Generic[M]):
         """Write a frame now, as far as the socket takes it."""
         if not self._unsent and self._packer:
             self._unsent = memoryview(self._packer.take())
-        if self._unsent:
-            try:
+        try:
+            while self._unsent:  # TLS may take one record at a time.
                 self._unsent = self._unsent[self._socket.send(self._unsent) :] or b""
-            except NOT_NOW:
-                pass
-            except OSError:  # The reader reports it, after the peer's last words.
-                self._unsent = b""
+        except NOT_NOW:
+            pass
+        except OSError:  # The reader reports it, after the peer's last words.
+            self._unsent = b""
 
     def close(self, reason: str) -> None:
         self._ending = self._ending or reason

@@ -71,6 +71,11 @@ def add_repository_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(exit_on_error=True, exit_timeout_secs=30, log_verbose=0)
 
 
+def chosen_models(options: argparse.Namespace) -> list[str]:
+    """Empty for all."""
+    return [] if "*" in options.load_model else list(options.load_model)
+
+
 class _Life:
     """Load, serve, drain, finalize. A signal moves it on."""
 
@@ -108,7 +113,7 @@ class _Life:
         async with trio.open_nursery() as links:
             links.start_soon(self._dial, catalog)
             with self._loading:
-                await loader.load(self._options.model_repository, self._options.load_model)
+                await loader.load(self._options.model_repository, chosen_models(self._options))
                 self._on_signal = self._dialer.stop
                 if report_loads(loader.states, loader.notes, self._options):
                     catalog.open(complete=True)

@@ -18,7 +18,12 @@ from tercet.model_repo.repository import open_repository
 from tercet.scheduler.engine import Engine, open_engine
 from tercet.server import flags
 from tercet.server.cli import run_reporting, start_logging
-from tercet.server.workers.command import MIN_FINALIZE, add_repository_flags, report_loads
+from tercet.server.workers.command import (
+    MIN_FINALIZE,
+    add_repository_flags,
+    chosen_models,
+    report_loads,
+)
 
 log = logging.getLogger("tercet")
 
@@ -39,7 +44,7 @@ async def _run(options: argparse.Namespace) -> int:
             open_engine() as engine,
             open_repository(engine, options=LoadOptions.from_flags(options)) as repository,
         ):
-            await repository.load(options.model_repository, options.load_model or None)
+            await repository.load(options.model_repository, chosen_models(options) or None)
             if report_loads(repository.states, repository.notes, options):
                 status = await _serve(engine, options)
             models.relative_deadline = max(options.exit_timeout_secs, MIN_FINALIZE)

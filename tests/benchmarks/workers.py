@@ -6,9 +6,6 @@ HTTP load comes from `wrk`.
 """
 
 import argparse
-import json
-import re
-import sys
 import tempfile
 from contextlib import ExitStack, redirect_stdout
 from io import StringIO
@@ -16,38 +13,20 @@ from pathlib import Path
 from statistics import median
 
 from tests.benchmarks.cancel import delay
-from tests.benchmarks.compare import BODY, output_of, write_repository
+from tests.benchmarks.loads import binary_script, http_rate, json_script, write_repository
 from tests.support import repos
 from tests.support.http import probe_body
 from tests.support.server import serve
 from tests.workers.support import front_end, serve_remotely, wait_instances, worker
 
-LARGE = 600_000
 SLEEPER = "import time\nasync def infer(x):\n    time.sleep(0.02)\n    return x\n"
 
 
-def json_script(body):
-    return f"wrk.method = 'POST'\nwrk.body = '{json.dumps(body)}'"
-
-
-def binary_script():
-    given = {"name": "x", "datatype": "FP32", "shape": [LARGE // 4]}
-    given["parameters"] = {"binary_data_size": LARGE}
-    header = json.dumps({"inputs": [given], "parameters": {"binary_data_output": True}})
-    return (
-        f"wrk.method = 'POST'\nwrk.body = '{header}' .. string.rep('a', {LARGE})\n"
-        f"wrk.headers['Inference-Header-Content-Length'] = '{len(header)}'"
-    )
-
-
 def rate(server, model, script, connections, seconds):
-    (path := server.folder / "request.lua").write_text(script)
-    url = f"http://127.0.0.1:{server.ports['http']}/v2/models/{model}/infer"
-    report = output_of(["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "-s", path, url])
-    if "Non-2xx" in report or "Socket errors" in report:
-        sys.exit(f"some requests failed:\n{report}")
+    path = f"/v2/models/{model}/infer"
+    measured = http_rate(server.ports["http"], path, script, connections, seconds)
     server.wait_live(0)
-    return float(re.search(r"Requests/sec:\s+([\d.]+)", report)[1])
+    return measured
 
 
 def compared(title, pairs):
@@ -63,12 +42,11 @@ def heading(ours, theirs):
 
 def cost(root, options):
     write_repository(root)
-    repos.write_model(root, "copy", repos.X_TO_Y, "async def infer(x):\n    return x\n")
     repos.write_model(root, "brief", repos.X_TO_Y, SLEEPER.replace("0.02", "0.001"))
     cases = {
-        "add_sub, 32 connections": ("add_sub", json_script(BODY), 32),
-        "add_sub, 1 connection": ("add_sub", json_script(BODY), 1),
-        "600 KB copy, 8 connections": ("copy", binary_script(), 8),
+        "add_sub, 32 connections": ("add_sub", json_script(), 32),
+        "add_sub, 1 connection": ("add_sub", json_script(), 1),
+        "600 KB identity, 8 connections": ("identity", binary_script(), 8),
         "1 ms model, 8 connections": ("brief", json_script(probe_body()), 8),
     }
     yield heading("Remote", "Local")

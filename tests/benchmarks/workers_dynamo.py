@@ -8,6 +8,7 @@ Load comes from `h2load` (nghttp2-client). See tests/workers/check_dynamo.py for
 import argparse
 import re
 import struct
+import subprocess
 import sys
 from contextlib import redirect_stdout
 from io import StringIO
@@ -15,8 +16,8 @@ from io import StringIO
 import numpy as np
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
-from tests.benchmarks.compare import output_of
-from tests.benchmarks.workers import LARGE, compared, heading
+from tests.benchmarks.loads import LARGE
+from tests.benchmarks.workers import compared, heading
 from tests.support.grpc import address, connect, given
 from tests.workers.dynamo_support import dynamo_front_end, wait_model
 from tests.workers.support import ECHO, door, front_end, running, wait_instances
@@ -62,7 +63,8 @@ def rate(server, size, streams, seconds):
     (body := server.folder / "request").write_bytes(struct.pack(">BI", 0, len(message)) + message)
     url = f"http://{address(server)}/inference.GRPCInferenceService/ModelInfer"
     headers = ("-H", "content-type: application/grpc", "-H", "te: trailers")
-    report = output_of(["h2load", f"-D{seconds}", f"-m{streams}", "-d", body, *headers, url])
+    command = ["h2load", f"-D{seconds}", f"-m{streams}", "-d", body, *headers, url]
+    report = subprocess.check_output(command, text=True, timeout=seconds + 60)
     done, data = (int(re.search(p, report)[1]) for p in (r"(\d+) succeeded", r"\((\d+)\) data"))
     if data < done * size:  # A gRPC error has no body, and h2load counts it as a success.
         sys.exit(f"some requests failed:\n{report}")

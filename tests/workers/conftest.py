@@ -18,7 +18,8 @@ def front(tmp_path_factory):
     root = tmp_path_factory.mktemp("front")
     write_chain(root, "own", "first", "second")
     flags = (f"--event-log={root / 'events'}", f"--worker-max-message-size={16 << 20}")
-    with front_end(root, "--strict-readiness=false", *flags) as server:
+    with front_end(root, "--model-control-mode=explicit", "--load-model=*", *flags) as server:
+        server.root = root
         yield server
         server.wait_live(0)
         server.stop_and_trace(root / "events")

@@ -1,6 +1,7 @@
 """The link's framing: what is packed comes out, and whatever else arrives is a clear error."""
 
 import struct
+import zlib
 from itertools import pairwise
 
 import msgspec
@@ -9,12 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tercet.model_repo import link
-from tercet.model_repo.remote import messages
+from tercet.model_repo.remote import handshake, messages
 from tercet.model_repo.remote.frames import FRAME_SIZE, LinkError, Packer, TooLongError, Unpacker
 from tercet.scheduler.messages import Response
 from tercet.scheduler.tensors import Tensor
 
 LIMIT = 4 * FRAME_SIZE
+INNER = ("types", "item_type", "item_types", "key_type", "value_type")
 UNIONS = st.sampled_from([messages.FromWorker, messages.ToWorker])
 
 
@@ -122,3 +124,18 @@ def test_a_message_that_would_be_refused_is_not_sent():
 def test_a_front_end_cannot_tell_a_worker_what_to_load():
     with pytest.raises(LinkError, match="Invalid value 'Initialize'"):
         Unpacker(messages.ToWorker, LIMIT).feed(whole([(1, link.Initialize({}))]))
+
+
+def test_the_links_version_changes_with_its_messages():
+    """Note the new sum here, and raise the version if a released peer would misread a message."""
+
+    def shape(kind):
+        if isinstance(kind, msgspec.inspect.StructType):
+            return [kind.cls.__name__, *([field.name, shape(field.type)] for field in kind.fields)]
+        if isinstance(kind, tuple):
+            return [shape(each) for each in kind]
+        inner = [getattr(kind, name) for name in INNER if hasattr(kind, name)]
+        return [type(kind).__name__, *map(shape, inner)]
+
+    schema = shape(msgspec.inspect.multi_type_info([messages.FromWorker, messages.ToWorker]))
+    assert (handshake.VERSION, zlib.crc32(repr(schema).encode())) == (1, 2065268195)

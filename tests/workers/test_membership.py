@@ -5,6 +5,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 import tercet
 from tests.support.http import probe_body
+from tests.support.repos import write_identity
 from tests.support.server import PATIENCE, wait_for
 from tests.workers.support import Network, door, is_ready, probing, wait_instances
 
@@ -68,7 +69,17 @@ def test_a_name_in_the_front_ends_own_repository_is_refused(front):
         assert "the front end's own repository" in str(probe.ending.exception(PATIENCE))
 
 
+def test_the_front_end_does_not_load_a_model_over_a_workers(front, name):
+    with probing(name, front):
+        wait_instances(front, name, 1)
+        write_identity(front.root, name)
+        answer = front.http.send("POST", f"/v2/repository/models/{name}/load").answer()
+        assert "workers serve a model of this name" in answer.error
+        assert front.http.infer(name, probe_body()).data() == [1]
+
+
 def test_an_ensemble_is_ready_with_its_steps_and_their_last_workers_finish_it(front):
+    assert "WAITING for first, second" in front.output
     with probing("first", front, config=x_to_y()) as first:
         wait_instances(front, "first", 1)
         assert not is_ready(front, "own")
