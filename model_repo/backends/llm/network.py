@@ -1,0 +1,152 @@
+"""The network on ONNX Runtime, and the memory of its KV blocks."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import trio
+from numpy.typing import NDArray
+
+from tercet.model_repo.backends.llm.batcher import Chunk, Sequence
+from tercet.model_repo.backends.llm.blocks import BLOCK_TOKENS, blocks_for
+from tercet.model_repo.backends.llm.checkpoint import Architecture, Checkpoint
+from tercet.model_repo.backends.llm.graph import Graph
+from tercet.model_repo.backends.llm.sampling import sample
+from tercet.model_repo.backends.llm.weights import Weights
+
+Floats = NDArray[np.float32]
+
+# Rough costs, where one row's attention to one position costs 1.
+_GATHER_COST = 12  # To fetch a position from the pool.
+_PASS_COST = 50_000  # To read the weights once more.
+
+
+class Network:
+    def __init__(self, checkpoint: Checkpoint, blocks: int, threads: int) -> None:
+        """Raises `LoadError`."""
+        self._shape = shape = checkpoint.architecture
+        with Weights(checkpoint) as weights:
+            graph = Graph(shape, weights)
+            model = graph.build()
+            self._embeddings = weights.read(
+                "model.embed_tokens.weight", shape.vocab_size, shape.hidden_size
+            )
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_mem_pattern = False
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        values = [onnxruntime.OrtValue.ortvalue_from_numpy(a) for a in graph.arrays.values()]
+        options.add_external_initializers(list(graph.arrays), values)
+        onnxruntime.disable_telemetry_events()
+        self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        self._frequencies = _frequencies(shape)
+        self._slabs = shape.num_hidden_layers * 2 * shape.kv_heads
+        self._pool = np.zeros((blocks, self._slabs, BLOCK_TOKENS, shape.head_size), np.float32)
+        self._wanted: set[Sequence] = set()
+        self._pass: tuple[list[Chunk], Any] | None = None
+
+    async def step(self, chunks: list[Chunk]) -> list[tuple[Chunk, int | None]]:
+        """Compute the chunks, less any that are dropped, each with its next token if it is last."""
+        self._wanted = {chunk.sequence for chunk in chunks}
+        try:
+            return await trio.to_thread.run_sync(list, self._compute(chunks))
+        finally:
+            self._wanted, self._pass = set(), None
+
+    def drop(self, sequence: Sequence) -> None:
+        """A pass that is running for nobody stops at its next operator."""
+        self._wanted.discard(sequence)
+        if (current := self._pass) and self._wanted.isdisjoint(c.sequence for c in current[0]):
+            current[1].terminate = True
+
+    def read(self, block: int, tokens: int) -> bytes:
+        return self._pool[block, :, :tokens].tobytes()
+
+    def write(self, block: int, data: memoryview) -> None:
+        rows = np.frombuffer(data, np.float32).reshape(self._slabs, -1, self._shape.head_size)
+        self._pool[block, :, : rows.shape[1]] = rows
+        self._pool[block, :, rows.shape[1] :] = 0
+
+    def _compute(self, chunks: list[Chunk]) -> Iterator[tuple[Chunk, int | None]]:
+        for group in _groups(chunks):
+            options = onnxruntime.RunOptions()
+            options.log_severity_level = 4  # A terminated run is no error; real ones are raised.
+            self._pass = group, options
+            if not (group := [chunk for chunk in group if chunk.sequence in self._wanted]):
+                continue
+            for chunk in group:  # A mask does not hide a NaN that a block's last owner left.
+                for block in chunk.blocks[blocks_for(chunk.start) :]:
+                    self._pool[block] = 0
+            try:
+                [logits], kv = self._session.run(None, self._feed(group), options)
+            except Exception:
+                if options.terminate:
+                    continue
+                raise
+            for chunk, row in zip(group, logits, strict=True):
+                numbers, places = np.divmod(np.arange(chunk.start, chunk.end), BLOCK_TOKENS)
+                self._pool[np.array(chunk.blocks)[numbers], :, places] = kv[: len(places)]
+                kv = kv[len(places) :]
+                yield (
+                    chunk,
+                    sample(row, chunk.sequence.options, chunk.end) if chunk.is_last else None,
+                )
+
+    def _feed(self, chunks: list[Chunk]) -> dict[str, NDArray[Any]]:
+        lengths = np.array([len(chunk.tokens) for chunk in chunks])
+        ends = lengths.cumsum()
+        owners = np.repeat(np.arange(len(chunks)), lengths)
+        positions = np.concatenate([np.arange(chunk.start, chunk.end) for chunk in chunks])
+        widest = max(len(chunk.blocks) for chunk in chunks)
+        blocks = np.array([c.blocks + c.blocks[:1] * (widest - len(c.blocks)) for c in chunks])
+        heads = np.arange(self._shape.kv_heads)
+        padded = np.minimum((ends - lengths)[:, None] + np.arange(lengths.max()), ends[:, None] - 1)
+        behind = positions[padded][:, None, :, None] - np.arange(widest * BLOCK_TOKENS)
+        visible = (behind >= 0) & (behind < (self._shape.window or math.inf))
+        angles = positions.astype(np.float32)[None, :, None] * self._frequencies
+        return {
+            "hidden": self._embeddings[[t for chunk in chunks for t in chunk.tokens]][None],
+            "cos": np.cos(angles),
+            "sin": np.sin(angles),
+            "pool": self._pool.reshape(-1, BLOCK_TOKENS, self._shape.head_size),
+            "slabs": blocks[:, None] * self._slabs + heads[:, None],
+            "places": np.stack(np.broadcast_arrays(owners[:, None], heads, positions[:, None]), -1),
+            "padded": padded,
+            "unpadded": (owners * lengths.max() + np.arange(ends[-1]) - (ends - lengths)[owners])[
+                None
+            ],
+            "mask": np.where(visible, np.float32(0), np.float32(-np.inf)),
+            "last": ends - 1,
+        }
+
+
+def _groups(chunks: list[Chunk]) -> Iterator[list[Chunk]]:
+    """Chunks share a pass for as long as padding them to one size costs less than another pass."""
+    group: list[Chunk] = []
+    rows = positions = useful = 0
+    for chunk in sorted(chunks, key=lambda chunk: (len(chunk.tokens), chunk.end)):
+        own = (len(chunk.tokens) + _GATHER_COST) * chunk.end
+        rows, positions = len(chunk.tokens), max(positions, chunk.end)
+        if (len(group) + 1) * (rows + _GATHER_COST) * positions > useful + own + _PASS_COST:
+            yield group
+            group, positions, useful = [], chunk.end, 0
+        group.append(chunk)
+        useful += own
+    yield group
+
+
+def _frequencies(shape: Architecture) -> Floats:
+    rope, size = shape.rope, shape.head_size
+    exponents = np.arange(0, size, 2, dtype=np.float32) / size
+    plain = (1 / np.float32(rope.rope_theta or shape.rope_theta) ** exponents).astype(np.float32)
+    if rope.kind == "default":
+        return plain
+    kept: Floats | float = 0
+    if rope.kind == "llama3":  # Slow rotations are stretched, fast ones kept, and the rest blended.
+        turns = plain * (rope.original_max_position_embeddings / (2 * math.pi))
+        span = rope.high_freq_factor - rope.low_freq_factor
+        kept = np.clip((turns - rope.low_freq_factor) / span, 0, 1)
+    return plain * (kept + (1 - kept) / rope.factor)

@@ -1,0 +1,75 @@
+"""What one request asks of the engine, and how large the engine is."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from tercet.scheduler.errors import InferenceError
+
+# Inputs that no config lists, so that only the server's own code can send them.
+ORDER_INPUT = "tercet order"  # An `Order`, in MessagePack.
+KV_TENSOR = "tercet kv"  # Keys and values, as `Network.read` gives them.
+NOT_FINISHED = "not_finished"
+# If a model's folder has this file, the pool keeps its index there, for `tercet llm` to read.
+INDEX_FILE = ".tercet-kv-index"
+
+MaxTokens = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Temperature = Annotated[float, Meta(ge=0, le=2)]
+TopP = Annotated[float, Meta(ge=0, le=1)]
+TopK = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Stop = Annotated[str, Meta(min_length=1, max_length=256)]
+Stops = Annotated[list[Stop], Meta(max_length=16)]
+
+
+class Options(msgspec.Struct, kw_only=True):
+    max_tokens: MaxTokens | None = None  # None is as many as fit.
+    temperature: Temperature = 0
+    top_p: TopP = 1
+    top_k: TopK = 0
+    seed: Seed | None = None
+    stop: Stops = []
+    ignore_eos: bool = False
+    stream: bool = False
+
+
+class Order(msgspec.Struct):
+    prompt: list[int]
+    options: Options
+    # For the context phase: answer with the first token, and if there is more to come, hold the
+    # blocks until the stream is given room, then send them.
+    context_only: bool = False
+    first_token: int | None = None  # For the generation phase: what the context phase chose.
+
+
+@dataclass(frozen=True, slots=True)
+class Sizes:
+    """Each field is a parameter of the model's config, and a flag of `tercet llm`."""
+
+    max_batch_size: int = 32
+    max_num_tokens: int = 256
+    kv_cache_tokens: int = 0  # Zero is as many as fit in `DEFAULT_POOL_BYTES`.
+    threads: int = 0  # Zero is one for each core.
+
+
+DEFAULT_POOL_BYTES = 1 << 30
+
+
+def tokens_to_make(prompt: list[int], max_tokens: int | None, vocabulary: int, longest: int) -> int:
+    """Check a prompt, and return how many tokens may follow it. Raises `InferenceError`."""
+    if not prompt:
+        raise InferenceError("the prompt is empty")
+    if len(prompt) + (max_tokens or 1) > longest:
+        asked = f"max_tokens is {max_tokens}" if max_tokens else "the answer needs at least 1"
+        raise TooLong(longest, f"the prompt has {len(prompt)} and {asked}")
+    for token in (min(prompt), max(prompt)):
+        if not 0 <= token < vocabulary:
+            raise InferenceError(f"the prompt has token {token}; ids are 0 to {vocabulary - 1}")
+    return max_tokens or longest - len(prompt)
+
+
+class TooLong(InferenceError):
+    def __init__(self, longest: int, detail: str) -> None:
+        super().__init__(f"This model's maximum context length is {longest} tokens, but {detail}")

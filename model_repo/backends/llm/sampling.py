@@ -1,0 +1,23 @@
+"""From logits to the next token."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tercet.model_repo.backends.llm.order import Options
+
+_COLDEST = 1e-5
+
+
+def sample(logits: NDArray[np.float32], options: Options, position: int) -> int:
+    """The noise depends only on the seed and the position, so any server draws the same."""
+    if options.temperature < _COLDEST:
+        return int(logits.argmax())
+    weights = np.exp((logits - logits.max()) / np.float32(options.temperature))
+    if options.top_k or options.top_p < 1:
+        kept = np.sort(weights)[::-1][: options.top_k or None]
+        totals = kept.cumsum(dtype=np.float64)
+        weights[weights < kept[totals.searchsorted(options.top_p * totals[-1])]] = 0
+    seed = None if options.seed is None else (options.seed % 2**64, position)
+    # A race of exponential clocks. Unlike a walk along the running total, it is seldom upset by the
+    # last bits of the logits, which vary with the batch.
+    return int((weights / np.random.default_rng(seed).standard_exponential(len(weights))).argmax())

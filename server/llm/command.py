@@ -1,0 +1,111 @@
+"""`tercet llm`: `tercet serve` on a repository of one language model, with OpenAI's routes."""
+
+import argparse
+import dataclasses
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tercet.model_repo.backends.llm.order import INDEX_FILE, Sizes
+from tercet.server import flags
+from tercet.server.cli import run_reporting, start_logging
+from tercet.server.llm.addresses import normal_url
+from tercet.server.settings import Settings
+
+_LEASE_TIMEOUT = 10
+_SIDE_PORTS = ("grpc", "metrics")  # Their usual numbers are those that a YAML gives its servers.
+
+
+def main(arguments: list[str]) -> int:
+    parser = _parser()
+    options = vars(parser.parse_args(arguments))
+    flags.check_flags(parser, options)
+    for name in _SIDE_PORTS:
+        is_named = f"{name}_port" in options or f"{name}_address" in options
+        options.setdefault(f"allow_{name}", is_named)
+    with tempfile.TemporaryDirectory(prefix="tercet-") as root:
+        return run_reporting(lambda: _run(options, Path(root)))
+
+
+def _run(options: dict[str, Any], root: Path) -> int:
+    from tercet.model_repo.backends.llm import require
+
+    require()
+    import trio
+
+    from tercet.model_repo.backends.llm.checkpoint import Checkpoint
+    from tercet.model_repo.backends.llm.prompts import Prompts
+    from tercet.server.llm.local import Served, serve_model
+
+    start_logging(options)
+    model = options.pop("model")
+    shown = options.pop("served_model_name", model)
+    sizes = Sizes(**{key: options.pop(key) for key in Sizes.__match_args__ if key in options})
+    checkpoint = Checkpoint(model)
+    longest = checkpoint.architecture.longest(sizes)
+    folder = root / (re.sub(r"[^\w.-]", "_", Path(shown).name, flags=re.A).strip(".")[:99] or "llm")
+    _write_model(folder, checkpoint.folder, sizes)
+    served = Served(shown, folder, checkpoint, Prompts(checkpoint.folder, longest), longest)
+    timeout = options.pop("kv_lease_timeout_secs", _LEASE_TIMEOUT)
+    advertised = options.pop("advertise_url", None)
+    return trio.run(serve_model, served, Settings(**options), timeout, advertised)
+
+
+def _write_model(folder: Path, files: Path, sizes: Sizes) -> None:
+    folder.mkdir()
+    (folder / "1").symlink_to(files)
+    (folder / INDEX_FILE).touch()
+    parameters = [
+        f'parameters {{ key: "{name}" value {{ string_value: "{value}" }} }}\n'
+        for name, value in dataclasses.asdict(sizes).items()
+    ]
+    (folder / "config.pbtxt").write_text("".join(['backend: "llm"\n', *parameters]))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tercet llm",
+        description="Serve a language model on OpenAI's routes. It can do either phase, or both.",
+        epilog="example: tercet llm HuggingFaceTB/SmolLM2-135M-Instruct --http-port=9000",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("model", metavar="MODEL", help="a folder, or a name on Hugging Face")
+    add = parser.add_argument_group("the model").add_argument
+    add("--served-model-name", metavar="NAME", help="what clients call it (default: MODEL)")
+    sizes = Sizes()
+    for name, least, text in (
+        ("max-batch-size", 1, f"requests in one step (default: {sizes.max_batch_size})"),
+        ("max-num-tokens", 1, f"input tokens in one step (default: {sizes.max_num_tokens})"),
+        ("kv-cache-tokens", 1, "tokens in the pool of KV blocks (default: as many as fit 1 GiB)"),
+        ("threads", 0, "threads that compute (default: one for each core)"),
+    ):
+        add(f"--{name}", type=flags.number(int, least, 999_999_999), metavar="N", help=text)
+    add = parser.add_argument_group("as a context server").add_argument
+    add(
+        "--kv-lease-timeout-secs",
+        type=flags.number(float, 0.01),
+        metavar="N",
+        help=f"how long a prompt's KV waits to be fetched (default: {_LEASE_TIMEOUT})",
+    )
+    add(
+        "--advertise-url",
+        type=_url,
+        metavar="URL",
+        help="where generation servers reach it (default: the address that the proxy reached)",
+    )
+    flags.add_life_flags(parser)
+    flags.add_port_flags(parser)
+    flags.add_limit_flags(parser)
+    for action in parser._actions:
+        if (name := action.dest.removeprefix("allow_")) in _SIDE_PORTS:
+            action.help = str(action.help).replace("true", f"only with --{name}-port")
+    return parser
+
+
+def _url(text: str) -> str:
+    try:
+        return normal_url(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

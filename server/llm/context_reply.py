@@ -1,0 +1,85 @@
+"""What the proxy requires of a context server's reply."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from tercet.model_repo.backends.llm.order import NOT_FINISHED
+from tercet.server.http.openai_errors import ApiError
+from tercet.server.http.replies import Reply
+from tercet.server.llm.replies import json_reply
+from tercet.server.llm.requests import Ask
+from tercet.server.llm.writer import Piece, Writer
+
+
+class _Message(msgspec.Struct):
+    content: str | None = None
+
+
+class _Choice(msgspec.Struct):
+    text: str = ""
+    message: _Message = msgspec.field(default_factory=_Message)
+    token_ids: list[int] | None = None
+    finish_reason: str | None = None
+    disaggregated_params: dict[str, Any] | None = None
+
+
+class _Reply(msgspec.Struct):
+    model: str = ""
+    choices: list[_Choice] = []
+    usage: Any = None
+    prompt_token_ids: list[int] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ContextReply:
+    ask: Ask
+    model: str
+    piece: Piece
+    params: dict[str, Any]
+    prompt: list[int] | None
+
+    @property
+    def is_complete(self) -> bool:
+        # TensorRT-LLM says "length" for the one token of this phase, whatever was asked for.
+        is_short = self.piece.reason == "length" and self.ask.options.max_tokens != 1
+        return not (is_short or self.piece.reason == NOT_FINISHED)
+
+    def for_generation(self) -> dict[str, Any]:
+        params = self.params | {"request_type": "generation_only"}
+        fields = self.ask.fields | {"disaggregated_params": params}
+        if self.prompt is not None:
+            fields["prompt_token_ids" if self.ask.is_chat else "prompt"] = self.prompt
+        return fields
+
+    def for_client(self) -> Reply:
+        """The whole answer, with nothing of the hand-over in it."""
+        ask = self.ask
+        writer = Writer(self.model, ask)
+        if not ask.options.stream:
+            return json_reply(writer.whole(self.piece))
+        events = writer.events(self.piece)
+        return Reply(200, events, (("Content-Type", "text/event-stream; charset=utf-8"),))
+
+
+def check_reply(url: str, data: bytes, ask: Ask) -> ContextReply:
+    """Raises `ApiError`."""
+
+    def bad(problem: str) -> ApiError:
+        return ApiError(f"context server {url} gave a bad reply: {problem}", 502)
+
+    try:
+        reply = msgspec.json.decode(data, type=_Reply)
+    except (ValueError, RecursionError) as error:
+        raise bad(f"it is not a completion with one choice: {error}") from None
+    if len(reply.choices) != 1:
+        raise bad(f"it must have exactly one choice, and has {len(reply.choices)}")
+    [choice] = reply.choices
+    if (params := choice.disaggregated_params) is None:
+        raise bad("it has no 'disaggregated_params'")
+    if params.get("ctx_request_id") is None:
+        raise bad("its 'ctx_request_id' is null")
+    text, reason = choice.message.content or choice.text, choice.finish_reason or NOT_FINISHED
+    piece = Piece(text, choice.token_ids or [], reason, reply.usage)
+    return ContextReply(ask, reply.model, piece, params, reply.prompt_token_ids)

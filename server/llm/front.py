@@ -1,0 +1,69 @@
+"""The proxy's life: bind, start its servers, serve, drain, stop."""
+
+import logging
+import signal
+
+import trio
+
+from tercet.server.endpoints import Endpoint, announce
+from tercet.server.http.bodies import Bodies
+from tercet.server.http.service import HttpService
+from tercet.server.http.views import new_app
+from tercet.server.llm.client import new_client
+from tercet.server.llm.config import Config
+from tercet.server.llm.launch import run_servers
+from tercet.server.llm.proxy import Proxy
+from tercet.server.llm.routes import add_openai_routes
+from tercet.server.net.port import Port
+from tercet.server.net.tls import load_context
+from tercet.server.serve import Stopper, allow_many_files
+from tercet.server.settings import Settings
+from tercet.server.terminal import printable
+
+log = logging.getLogger("tercet")
+
+
+async def serve_proxy(config: Config, settings: Settings, servers: dict[str, list[str]]) -> int:
+    """`servers` are the commands of those that it is to run."""
+    allow_many_files()
+    if config.unused:
+        log.warning("these keys have no effect here: %s", printable(", ".join(config.unused)))
+    cert, key = settings.tls_cert, settings.tls_key
+    tls = load_context(cert, key, "http/1.1") if cert and key else None
+    with (
+        trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals,
+        Port(
+            "http",
+            settings.http_address,
+            settings.http_port,
+            max_connections=settings.max_connections,
+            send_timeout=settings.slow_reader_timeout_secs,
+        ) as port,
+    ):
+        async with new_client() as client, trio.open_nursery() as nursery:
+            stopper = Stopper(signals)
+            nursery.start_soon(stopper.listen)
+            with stopper.aim(trio.CancelScope()) as starting:
+                await nursery.start(run_servers, servers)
+            if not starting.cancelled_caught:
+                proxy, app = Proxy(config, settings, client, nursery), new_app()
+                add_openai_routes(app, proxy, settings)
+                # The routes refuse a long body themselves, in OpenAI's shape.
+                service = HttpService(app, Bodies(settings.http_max_input_size, 0), tls=tls)
+                endpoint = Endpoint("HTTP", "http", "https://" if tls else "http://", port, service)
+                proxy.watch()
+                await _listen(endpoint, stopper, settings.exit_timeout_secs)
+            nursery.cancel_scope.cancel()
+    return 0
+
+
+async def _listen(endpoint: Endpoint, stopper: Stopper, patience: float) -> None:
+    endpoint.port.listen()
+    announce([endpoint])
+    async with trio.open_nursery() as serving:
+        serving.start_soon(endpoint.port.serve, endpoint.service)
+        with stopper.aim(trio.CancelScope()):
+            await trio.sleep_forever()
+        log.info("stopping: finishing accepted requests; a second signal cancels them")
+        endpoint.port.drain()
+        stopper.aim(serving.cancel_scope).relative_deadline = patience

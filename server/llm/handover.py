@@ -1,0 +1,94 @@
+"""The two ends of the hand-over: offering a prompt's KV blocks, and fetching them."""
+
+import hashlib
+import hmac
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+
+import httpx2
+import msgspec
+
+from tercet.model_repo.backends.llm.checkpoint import Checkpoint
+from tercet.scheduler.call import Call
+from tercet.scheduler.model import Model
+from tercet.server.http.openai_errors import ApiError
+from tercet.server.llm import signing
+from tercet.server.llm.client import CONNECT_TIMEOUT, LEASES, describe
+from tercet.server.llm.leases import Lease, Leases
+from tercet.server.llm.requests import DisaggregatedParams
+
+_STALL_TIMEOUT = 30
+
+
+class Handover:
+    """Its methods raise `ApiError`."""
+
+    def __init__(self, checkpoint: Checkpoint, leases: Leases, client: httpx2.AsyncClient) -> None:
+        self.leases = leases
+        self._fingerprint = checkpoint.fingerprint()
+        self._bytes_per_token = checkpoint.architecture.kv_bytes_per_token
+        self._client = client
+
+    def offer(
+        self, number: int, lease: Lease, origin: str, tokens: list[int], cached: int
+    ) -> DisaggregatedParams:
+        """`tokens` are the prompt and the first one generated. `origin` is this server's URL."""
+        url = f"{origin}{LEASES}/{number}" if lease.call.cause is None else None
+        state = signing.State(self._fingerprint, _digest(tokens), cached, url, lease.nonce)
+        sealed = signing.seal(state)
+        lease.offer()
+        return DisaggregatedParams("context_only", tokens[-1:], number, sealed, number)
+
+    def send(self, number: int, authorization: bytes, lifetime: ExitStack) -> AsyncIterator[bytes]:
+        """The lease ends when `lifetime` closes."""
+        lease = self.leases.get(number)
+        if lease is None or not lease.is_on_offer:
+            raise ApiError("there is no such lease: it has been used, cancelled or timed out", 404)
+        if not hmac.compare_digest(authorization, signing.proof(lease.nonce).encode()):
+            raise ApiError("only a peer of this server may fetch KV blocks", 403)
+        return _pieces(lifetime.enter_context(lease.transfer()))
+
+    def verify(self, params: DisaggregatedParams, prompt: list[int]) -> signing.State:
+        state = signing.unseal(params.encoded_opaque_state or "")
+        first = params.first_gen_tokens or []
+        if state.model != self._fingerprint:
+            problem = "comes from a context server that runs another model"
+        elif len(first) != 1 or state.tokens != _digest(prompt + first):
+            problem = "was signed for another prompt, or for other 'first_gen_tokens'"
+        else:
+            return state
+        raise ApiError(f"'encoded_opaque_state' {problem}", param="disaggregated_params")
+
+    async def fetch(self, url: str, nonce: str, tokens: int, model: Model) -> bytes:
+        """What is on its way counts against the model's budget, as it will once it is an input."""
+        size = tokens * self._bytes_per_token
+        if not model.budget.try_take(size):
+            limit = f"{model.budget.limit} bytes (--max-request-bytes)"
+            raise ApiError(f"the KV of the requests here would exceed {limit}: try again", 503)
+        try:
+            return await self._download(url, nonce, size)
+        except (httpx2.HTTPError, EOFError) as error:
+            raise ApiError(f"cannot fetch KV blocks from {url}: {describe(error)}", 502) from None
+        finally:
+            model.budget.give_back(size)
+
+    async def _download(self, url: str, nonce: str, size: int) -> bytes:
+        headers = {"Authorization": signing.proof(nonce)}
+        timeout = httpx2.Timeout(_STALL_TIMEOUT, connect=CONNECT_TIMEOUT)
+        response = await self._client.get(url, headers=headers, timeout=timeout)
+        if response.status_code != 200:
+            raise EOFError(f"status {response.status_code}: {response.text[:300]}")
+        if len(response.content) != size:
+            raise EOFError(f"{len(response.content)} bytes came, of {size}")
+        return response.content
+
+
+async def _pieces(call: Call) -> AsyncIterator[bytes]:
+    """If the call fails, the body just ends. Its reader knows the size that it should have."""
+    async for response in call:
+        for tensor in response.outputs or ():
+            yield bytes(tensor.data)
+
+
+def _digest(tokens: list[int]) -> str:
+    return hashlib.sha256(msgspec.json.encode(tokens)).hexdigest()

@@ -1,0 +1,195 @@
+"""Completions from this server's own model: whole, or either phase of one."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import trio
+from quart_trio import QuartTrio
+
+from tercet.model_repo.backends.llm.blocks import indexed_tokens
+from tercet.model_repo.backends.llm.checkpoint import Checkpoint
+from tercet.model_repo.backends.llm.order import (
+    INDEX_FILE,
+    KV_TENSOR,
+    ORDER_INPUT,
+    Order,
+    tokens_to_make,
+)
+from tercet.model_repo.backends.llm.prompts import Prompts
+from tercet.scheduler.call import WINDOW, Call
+from tercet.scheduler.engine import Engine
+from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.messages import Request, Response
+from tercet.scheduler.tensors import Tensor
+from tercet.scheduler.validation import Prepared
+from tercet.server import metrics
+from tercet.server.http.openai_errors import ApiError
+from tercet.server.http.replies import EventStream, Reply
+from tercet.server.llm.client import new_client
+from tercet.server.llm.handover import Handover
+from tercet.server.llm.leases import Leases
+from tercet.server.llm.replies import error_event, json_reply
+from tercet.server.llm.requests import Ask, Chat, DisaggregatedParams
+from tercet.server.llm.routes import add_openai_routes, add_peer_routes
+from tercet.server.llm.writer import Piece, Writer, usage
+from tercet.server.metadata import Metadata
+from tercet.server.offload import offload
+from tercet.server.serve import serve
+from tercet.server.settings import Settings
+
+_LONG_TEXT = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    id: str  # What OpenAI's routes call it.
+    folder: Path  # In a repository of its own.
+    checkpoint: Checkpoint
+    prompts: Prompts
+    longest: int
+
+    @property
+    def name(self) -> str:
+        """What Triton's routes call it."""
+        return self.folder.name
+
+
+async def serve_model(
+    served: Served, settings: Settings, lease_timeout: float, advertised: str | None
+) -> int:
+    async with new_client() as client, trio.open_nursery() as nursery:
+        handover = Handover(served.checkpoint, Leases(nursery, lease_timeout), client)
+
+        def add_routes(app: QuartTrio, engine: Engine, metadata: Metadata) -> None:
+            local = Local(served, engine, metadata, handover)
+            add_openai_routes(app, local, settings, advertised)
+            add_peer_routes(app, handover, local.probe, settings)
+
+        status = await serve(settings, [served.folder.parent], add_routes=add_routes)
+        nursery.cancel_scope.cancel()
+    return status
+
+
+class Local:
+    def __init__(
+        self, served: Served, engine: Engine, metadata: Metadata, handover: Handover
+    ) -> None:
+        self.handover = handover
+        self._served = served
+        self._engine = engine
+        self._metadata = metadata
+        self._created = int(time.time())
+
+    async def outage(self) -> str | None:
+        if self._metadata.draining:
+            return "the server is stopping"
+        return None if self._engine.all_ready else "the model is not ready"
+
+    async def models(self) -> list[dict[str, Any]]:
+        served = self._served
+        entry = {"id": served.id, "object": "model", "created": self._created, "owned_by": "tercet"}
+        return [entry | {"max_model_len": served.longest}]
+
+    def metrics(self) -> str:
+        return metrics.render(self._engine.statistics())
+
+    async def probe(self, ask: Ask) -> Reply:
+        """How long the prompt is, and how much of it the pool has."""
+        prompt = await self._prompt(ask)
+        index = np.fromfile(self._served.folder / INDEX_FILE, np.uint64).tolist()
+        cached = indexed_tokens(index, prompt)
+        return json_reply({"prompt_tokens": len(prompt), "cached_tokens": cached})
+
+    async def complete(self, ask: Ask, origin: str, lifetime: ExitStack) -> Reply | EventStream:
+        order = Order(await self._prompt(ask), ask.options)
+        writer = Writer(self._served.id, ask)
+        params = ask.body.disaggregated_params
+        kv = cached = None
+        if params and params.request_type == "context_only":
+            return await self._context(order, params, origin, writer)
+        if params and params.request_type == "generation_only":
+            state = self.handover.verify(params, order.prompt)
+            [order.first_token], cached = params.first_gen_tokens or [], state.cached_tokens
+            if state.url is not None:
+                model = self._engine.model(self._served.name)
+                kv = await self.handover.fetch(state.url, state.nonce, len(order.prompt), model)
+        call = lifetime.enter_context(self._start(order, writer, kv))
+        first = _read(await anext(call), cached)  # It decides the status.
+        if ask.options.stream:
+            return EventStream(200, _events(call, first, writer, cached))
+        return json_reply(writer.whole(first))
+
+    async def _context(
+        self, order: Order, params: DisaggregatedParams, origin: str, writer: Writer
+    ) -> Reply:
+        leases, number = self.handover.leases, params.disagg_request_id
+        if order.options.stream:
+            raise ApiError("a context_only request cannot 'stream'", param="stream")
+        if number is None:
+            number = secrets.randbits(63)
+        elif leases.get(number):
+            raise ApiError("'disagg_request_id' is in use", 409, param="disaggregated_params")
+        order.context_only = True
+        with leases.prefill(number, self._start(order, writer)) as lease:
+            piece = _read(await anext(lease.call), None)
+            cached = piece.usage["prompt_tokens_details"]["cached_tokens"]
+            params = self.handover.offer(number, lease, origin, order.prompt + piece.tokens, cached)
+        whole = writer.whole(piece)
+        whole["choices"][0]["disaggregated_params"] = params
+        return json_reply(whole | {"prompt_token_ids": order.prompt})
+
+    def _start(self, order: Order, writer: Writer, kv: bytes | None = None) -> Call:
+        given = {ORDER_INPUT: msgspec.msgpack.encode(order), KV_TENSOR: kv}
+        inputs = [Tensor(name, "UINT8", (len(data),), data) for name, data in given.items() if data]
+        model = self._engine.model(self._served.name)
+        request = Request(inputs, tuple(model.spec.outputs), writer.id)
+        window = 0 if order.context_only else WINDOW
+        return self._engine.infer(model, Prepared(request, 1), window=window)
+
+    async def _prompt(self, ask: Ask) -> list[int]:
+        served, body, prompt = self._served, ask.body, ask.prompt
+        if body.model not in (None, served.id, served.name):
+            message = f"The model '{body.model}' does not exist; this server has '{served.id}'"
+            raise ApiError(message, 404, param="model", code="model_not_found")
+        if isinstance(prompt, str):
+            prompt = await offload(len(prompt) > _LONG_TEXT, served.prompts.of_text, prompt)
+        elif prompt is None:
+            assert isinstance(body, Chat)
+            messages = [message.for_template() for message in body.messages]
+            prompt = await offload(True, served.prompts.of_chat, messages)
+        vocabulary = served.checkpoint.architecture.vocab_size
+        tokens_to_make(prompt, ask.options.max_tokens, vocabulary, served.longest)
+        return prompt
+
+
+def _read(response: Response, cached: int | None) -> Piece:
+    """`cached` is the context server's count, where there was one. Raises `InferenceError`."""
+    response.raise_error()
+    text, tokens, reason = (tensor.to_numpy().tolist() for tensor in response.outputs or ())
+    counts = {}
+    if numbers := {name: int(value) for name, value in response.parameters.items()}:
+        cached = numbers["cached_tokens"] if cached is None else cached
+        counts = usage(numbers["prompt_tokens"], numbers["completion_tokens"], cached)
+    return Piece(text[0].decode(), tokens, reason[0].decode(), counts)
+
+
+async def _events(
+    call: Call, piece: Piece, writer: Writer, cached: int | None
+) -> AsyncIterator[bytes]:
+    while True:
+        if data := writer.events(piece):
+            yield data
+        if piece.reason:
+            return
+        try:
+            piece = _read(await anext(call), cached)
+        except InferenceError as error:
+            yield error_event(error)
+            return

@@ -1,0 +1,156 @@
+"""One request's way through the proxy: a context server, then a generation server.
+
+Whatever ends it early closes its connections, which cancels the work on those servers. Between the
+phases there is no connection to close, so the lease is cancelled by its number, which the proxy
+chose and therefore knows even if it never saw the reply.
+"""
+
+import logging
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import httpx2
+import trio
+
+from tercet.scheduler.errors import InferenceError
+from tercet.server.http.openai_errors import ApiError
+from tercet.server.http.replies import EventStream, Reply
+from tercet.server.llm.context_reply import check_reply
+from tercet.server.llm.replies import DONE, error_event, event
+from tercet.server.llm.requests import Ask
+from tercet.server.llm.routers import Probe, Router
+from tercet.server.llm.upstream import Refused, Unavailable, Upstream
+
+log = logging.getLogger("tercet")
+
+Answering = trio.TaskStatus[Reply | EventStream]
+
+
+@dataclass(frozen=True, slots=True)
+class Fleet:
+    upstream: Upstream
+    context: Router
+    generation: Router
+    max_retries: int
+    max_local_prefill_length: int | None
+
+
+class Passage:
+    def __init__(self, fleet: Fleet, ask: Ask, answering: Answering) -> None:
+        self._fleet = fleet
+        self._upstream = fleet.upstream
+        self._ask = ask
+        self._answering = answering
+        self._failures: dict[str, Unavailable] = {}
+        self._events: trio.MemorySendChannel[bytes] | None = None  # Once the first has gone out.
+
+    async def run(self) -> None:
+        """Raises `InferenceError`, unless it has begun to answer."""
+        with ExitStack() as self._resources:
+            try:
+                await self._retry()
+            except Refused as refusal:
+                self._answering.started(refusal.reply)
+            except InferenceError as error:
+                if self._events is None:
+                    raise
+                await self._events.send(error_event(error))
+
+    async def _retry(self) -> None:
+        retries = self._fleet.max_retries
+        while True:
+            try:
+                return await self._attempt()
+            except Unavailable as failure:
+                log.warning("%s", failure.message.encode("unicode_escape").decode())
+                retries -= failure.reached  # To find a server gone costs no retry.
+                if self._events is not None or retries < 0:
+                    raise
+                self._failures[failure.url] = failure
+
+    async def _attempt(self) -> None:
+        fleet, ask = self._fleet, self._ask
+        most = fleet.max_local_prefill_length
+        self._candidates(fleet.generation)  # Prefill nothing that no server could go on with.
+        probes = await self._probe(fleet.generation, always=most is not None)
+        if most is not None:
+            url = fleet.generation.choose(self._candidates(fleet.generation), probes)
+            if (probe := probes.get(url)) and probe.prompt_tokens - probe.cached_tokens <= most:
+                return await self._generate(url, ask.fields, probes)
+
+        context_probes = await self._probe(fleet.context)
+        url = fleet.context.choose(self._candidates(fleet.context), context_probes)
+        number = secrets.randbits(63)
+        fields = {name: value for name, value in ask.fields.items() if name != "stream_options"}
+        fields["stream"] = False
+        fields["disaggregated_params"] = {
+            "request_type": "context_only",
+            "disagg_request_id": number,
+        }
+        try:
+            with fleet.context.busy(url, context_probes):
+                async with self._upstream.call(url, ask.path, fields) as response:
+                    reply = check_reply(url, await response.aread(), ask)
+            if reply.is_complete:
+                return self._answering.started(reply.for_client())
+            chosen = fleet.generation.choose(self._candidates(fleet.generation), probes)
+            await self._generate(chosen, reply.for_generation(), probes)
+        except BaseException:
+            if self._events is None:  # With a token from the generation server, it has ended.
+                await self._upstream.cancel_lease(url, number)
+            raise
+
+    async def _generate(self, url: str, fields: dict[str, Any], probes: dict[str, Probe]) -> None:
+        with self._fleet.generation.busy(url, probes):
+            async with self._upstream.call(url, self._ask.path, fields) as response:
+                if self._ask.options.stream:
+                    await self._relay(url, response)
+                    return
+                body = await response.aread()
+        self._answering.started(Reply(200, body))
+
+    async def _relay(self, url: str, response: httpx2.Response) -> None:
+        """Pass on whole events, so that an error can follow wherever the server breaks off."""
+        last = b""
+        source = aiter(httpx2.EventSource(response))
+        try:
+            async for item in source:
+                last = event(item.data.replace("\n", "\ndata: ").encode())
+                if self._events is None:
+                    self._events, receiver = trio.open_memory_channel[bytes](0)
+                    self._resources.enter_context(self._events)
+                    self._answering.started(EventStream(200, _read(receiver)))
+                await self._events.send(last)
+        finally:
+            # `aclose` would leave httpx2's inner generators open. A cancelled read unwinds all.
+            with trio.move_on_after(0):
+                async for _ in source:
+                    pass
+        if last != DONE and not last.startswith(b'data: {"error"'):
+            raise Unavailable(url, "ended its stream early")
+
+    async def _probe(self, router: Router, *, always: bool = False) -> dict[str, Probe]:
+        if always or router.needs_probes:
+            return await self._upstream.probe(router.urls, self._ask)
+        return {}
+
+    def _candidates(self, router: Router) -> list[str]:
+        """The best of those left: first what is alive, then what has not failed this request."""
+        failures = self._failures
+        ranks = {
+            url: (not self._upstream.alive[url], url in failures)
+            for url in router.urls
+            if url not in failures or failures[url].reached
+        }
+        if not ranks:
+            reasons = "; ".join(failures[url].message for url in router.urls)
+            raise ApiError(f"no {router.name} server is alive: {reasons}", 503)
+        return [url for url, rank in ranks.items() if rank == min(ranks.values())]
+
+
+async def _read(receiver: trio.MemoryReceiveChannel[bytes]) -> AsyncIterator[bytes]:
+    async for data in receiver:
+        yield data

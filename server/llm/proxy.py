@@ -1,0 +1,112 @@
+"""OpenAI's routes, in front of context and generation servers."""
+
+import logging
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import httpx2
+import msgspec
+import trio
+
+from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.tokens import ByteBudget
+from tercet.server.http.openai_errors import ApiError
+from tercet.server.http.replies import EventStream, Reply
+from tercet.server.llm.config import Config
+from tercet.server.llm.passage import Answering, Fleet, Passage
+from tercet.server.llm.requests import Ask
+from tercet.server.llm.routers import Router
+from tercet.server.llm.upstream import Refused, Upstream
+from tercet.server.settings import Settings
+
+log = logging.getLogger("tercet")
+
+
+class _Models(msgspec.Struct):
+    data: list[dict[str, Any]]
+
+
+class Proxy:
+    def __init__(
+        self, config: Config, settings: Settings, client: httpx2.AsyncClient, nursery: trio.Nursery
+    ) -> None:
+        phases = config.context, config.generation
+        self._upstream = Upstream([url for phase in phases for url in phase.urls], client)
+        self._routers = Router("context", phases[0]), Router("generation", phases[1])
+        self._fleet = Fleet(
+            self._upstream, *self._routers, config.max_retries, config.max_local_prefill_length
+        )
+        self._nursery = nursery
+        self._max_requests = settings.max_requests
+        self._budget = ByteBudget(settings.max_request_bytes)
+        self._live: set[trio.CancelScope] = set()
+        # No more go on than the servers can run at once. The rest wait here, and hold no KV.
+        self._places = trio.CapacityLimiter(sum(p.batch_size * len(p.urls) for p in phases))
+
+    def watch(self) -> None:
+        for url in self._upstream.alive:
+            self._nursery.start_soon(self._upstream.watch, url, name=f"watch {url}")
+
+    async def outage(self) -> str | None:
+        for router in self._routers:
+            if not await self._upstream.any_alive(router.urls):
+                return f"no {router.name} server is alive"
+        return None
+
+    async def models(self) -> list[dict[str, Any]]:
+        alive = self._upstream.alive
+        for url in sorted(alive, key=lambda url: not alive[url]):
+            with suppress(ApiError, Refused, msgspec.DecodeError):
+                async with self._upstream.call(url, "/v1/models") as response:
+                    return msgspec.json.decode(await response.aread(), type=_Models).data
+        raise ApiError("no server is alive to say which model it has", 503)
+
+    def metrics(self) -> str:
+        def by_server(value: Any) -> dict[str, int]:
+            return {
+                f'{{phase="{router.name}",url="{url}"}}': int(value(router, url))
+                for router in self._routers
+                for url in router.urls
+            }
+
+        gauges = [
+            ("requests_live", "Requests in the proxy", {"": len(self._live)}),
+            ("server_up", "Whether it is alive", by_server(lambda _, u: self._upstream.alive[u])),
+            ("server_requests", "Requests open on it", by_server(lambda r, u: r.requests[u])),
+        ]
+        lines = []
+        for suffix, description, samples in gauges:
+            name = f"tercet_proxy_{suffix}"
+            lines += [f"# HELP {name} {description}\n", f"# TYPE {name} gauge\n"]
+            lines += [f"{name}{labels} {value}\n" for labels, value in samples.items()]
+        return "".join(lines)
+
+    async def complete(self, ask: Ask, origin: str, lifetime: ExitStack) -> Reply | EventStream:
+        for name in ("disaggregated_params", "prompt_token_ids"):
+            if name in ask.fields:
+                message = f"parameter '{name}' is for the proxy to set, and not its clients"
+                raise ApiError(message, param=name, code="unsupported_parameter")
+        if len(self._live) >= self._max_requests:
+            message = f"the proxy holds at most {self._max_requests} requests (--max-requests)"
+            raise ApiError(message, 503)
+        if not self._budget.try_take(ask.size):
+            message = f"the proxy holds at most {self._budget.limit} bytes (--max-request-bytes)"
+            raise ApiError(message, 503)
+        lifetime.callback(self._budget.give_back, ask.size)
+        self._live.add(scope := trio.CancelScope())
+        lifetime.callback(scope.cancel)
+        # A stream outlives this call, so the request has a task of its own.
+        answer: Reply | EventStream = await self._nursery.start(self._own, ask, scope)
+        return answer
+
+    async def _own(self, ask: Ask, scope: trio.CancelScope, task_status: Answering) -> None:
+        try:
+            with scope:
+                async with self._places:
+                    await Passage(self._fleet, ask, task_status).run()
+        except InferenceError:
+            raise
+        except Exception:  # It must not take the other requests with it.
+            log.exception("error on a request")
+        finally:
+            self._live.remove(scope)

@@ -1,0 +1,27 @@
+"""OpenAI's shapes for errors and events."""
+
+import msgspec
+
+from tercet.model_repo.backends.llm.order import TooLong
+from tercet.scheduler.errors import InferenceError
+from tercet.server.http import openai_errors
+from tercet.server.http.replies import Reply
+
+DONE = b"data: [DONE]\n\n"
+
+
+def error_reply(error: InferenceError) -> Reply:
+    code = "context_length_exceeded" if isinstance(error, TooLong) else None
+    return openai_errors.error_reply(error, code)
+
+
+def json_reply(value: object) -> Reply:
+    return Reply(200, msgspec.json.encode(value))
+
+
+def event(data: bytes) -> bytes:
+    return b"data: %b\n\n" % data
+
+
+def error_event(error: InferenceError) -> bytes:
+    return event(error_reply(error).body)

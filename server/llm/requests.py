@@ -1,0 +1,166 @@
+"""OpenAI's completion requests. Whatever cannot be honoured is refused by name."""
+
+import codecs
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from tercet.model_repo.backends.llm import order
+from tercet.server.http.openai_errors import ApiError
+
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+
+_FIELD = re.compile(r"(?:at `\$\.|^Object missing required field `(?!.* - at ))(\w+)")
+_DEFAULT_COMPLETION_TOKENS = 16
+# These are taken only at the values that ask for nothing, which many clients always send.
+_NEUTRAL: dict[str, list[object]] = {
+    "n": [1],
+    "best_of": [1],
+    "echo": [False],
+    "logprobs": [False],
+    "top_logprobs": [0],
+    "logit_bias": [{}],
+    "suffix": [""],
+    "frequency_penalty": [0, 0.0],
+    "presence_penalty": [0, 0.0],
+    "repetition_penalty": [1, 1.0],
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "parallel_tool_calls": [False, True],
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "service_tier": ["auto", "default"],
+    "store": [False],
+}
+_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # They change no answer.
+
+
+class DisaggregatedParams(msgspec.Struct, omit_defaults=True):
+    """TensorRT-LLM's fields, by its names."""
+
+    request_type: Literal["context_only", "generation_only", "context_and_generation"]
+    first_gen_tokens: list[int] | None = None
+    ctx_request_id: int | None = None
+    encoded_opaque_state: str | None = None
+    disagg_request_id: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
+
+
+class _StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
+    include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
+
+
+class _Shared(msgspec.Struct, kw_only=True):
+    model: str | None = None
+    max_tokens: order.MaxTokens | None = None
+    temperature: order.Temperature = 1
+    top_p: order.TopP = 1
+    top_k: order.TopK = 0
+    seed: order.Seed | None = None
+    stop: order.Stop | order.Stops = []
+    ignore_eos: bool = False
+    return_token_ids: bool = False
+    stream: bool = False
+    stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
+    disaggregated_params: DisaggregatedParams | None = None
+
+
+class Completion(_Shared):
+    prompt: str | list[int | str | list[int]]
+
+
+class _Part(msgspec.Struct):
+    type: Literal["text"]
+    text: str
+
+
+class Message(msgspec.Struct, omit_defaults=True):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[_Part]
+    name: str | None = None
+    tool_calls: Annotated[list[Any], msgspec.Meta(max_length=0)] | None = None
+
+    def for_template(self) -> dict[str, str]:
+        role = "system" if self.role == "developer" else self.role
+        parts = [self.content] if isinstance(self.content, str) else [p.text for p in self.content]
+        named = {} if self.name is None else {"name": self.name}
+        return {"role": role, "content": "\n".join(parts), **named}
+
+
+class Chat(_Shared):
+    messages: Annotated[list[Message], msgspec.Meta(min_length=1)]
+    max_completion_tokens: order.MaxTokens | None = None
+    prompt_token_ids: list[int] | None = None  # For the generation phase, in place of `messages`.
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    path: str
+    fields: dict[str, Any]  # As they were sent, for a proxy to pass on.
+    body: Completion | Chat
+    prompt: str | list[int] | None  # None where `messages` make it.
+    options: order.Options
+    size: int  # Of the body, in bytes.
+
+    @property
+    def is_chat(self) -> bool:
+        return self.path == CHAT
+
+    @property
+    def wants_usage(self) -> bool:
+        return bool(self.body.stream_options.include_usage)
+
+
+def parse(path: str, data: bytes) -> Ask:
+    """Raises `ApiError`."""
+    try:
+        given = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise ApiError(f"the body must be a JSON object: {error}") from None
+    fields = {name: value for name, value in given.items() if value is not None}
+    kind: type[Completion | Chat] = Chat if path == CHAT else Completion
+    for name, value in fields.items():
+        if name not in kind.__struct_fields__ and name not in _LABELS:
+            _check_neutral(name, value)
+    try:
+        body = msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        found = _FIELD.search(str(error))
+        name = found[1] if found else "request"
+        raise ApiError(f"invalid '{name}': {error}", param=name) from None
+    prompt: str | list[int] | None
+    if isinstance(body, Chat):
+        prompt, most = body.prompt_token_ids, body.max_completion_tokens or body.max_tokens
+    else:
+        prompt, most = _only_prompt(body.prompt), body.max_tokens or _DEFAULT_COMPLETION_TOKENS
+    options = order.Options(
+        max_tokens=most,
+        temperature=body.temperature,
+        top_p=body.top_p,
+        top_k=body.top_k,
+        seed=body.seed,
+        stop=[body.stop] if isinstance(body.stop, str) else body.stop,
+        ignore_eos=body.ignore_eos,
+        stream=body.stream,
+    )
+    return Ask(path, fields, body, prompt, options, len(data))
+
+
+def _check_neutral(name: str, value: object) -> None:
+    allowed = _NEUTRAL.get(name, [])
+    if not any(type(value) is type(neutral) and value == neutral for neutral in allowed):
+        but = f", except as {msgspec.json.encode(allowed[0]).decode()}" if allowed else ""
+        message = f"parameter '{name[:100]}' is not supported{but}"
+        raise ApiError(message, param=name[:100], code="unsupported_parameter")
+
+
+def _only_prompt(prompt: str | list[Any]) -> str | list[int]:
+    if isinstance(prompt, str) or all(isinstance(item, int) for item in prompt):
+        return prompt
+    if len(prompt) > 1:
+        message = "'prompt' must be one text or one list of token ids: send each in its own request"
+        raise ApiError(message, param="prompt", code="unsupported_parameter")
+    return _only_prompt(prompt[0])

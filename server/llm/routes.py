@@ -1,0 +1,109 @@
+"""The routes that a language model server and the proxy both have, and those between servers."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+from quart import Response, current_app, request
+from quart_trio import QuartTrio
+
+from tercet.server import metrics
+from tercet.server.http.openai_errors import ApiError
+from tercet.server.http.replies import EventStream, Reply
+from tercet.server.http.views import current_exchange
+from tercet.server.llm.client import LEASES, PROBE
+from tercet.server.llm.handover import Handover
+from tercet.server.llm.replies import error_reply, json_reply
+from tercet.server.llm.requests import CHAT, COMPLETIONS, Ask, parse
+from tercet.server.llm.views import route
+from tercet.server.offload import offload
+from tercet.server.settings import Settings
+
+_LONG_JSON = 64 << 10
+
+
+class Completer(Protocol):
+    """Its methods raise `InferenceError`."""
+
+    async def outage(self) -> str | None:
+        """Why it cannot serve now, if it cannot."""
+
+    async def models(self) -> list[dict[str, Any]]: ...
+
+    def metrics(self) -> str: ...
+
+    async def complete(self, ask: Ask, origin: str, lifetime: ExitStack) -> Reply | EventStream:
+        """`origin` is the URL of this server. The work is cancelled when `lifetime` closes."""
+
+
+def add_openai_routes(
+    app: QuartTrio, completer: Completer, settings: Settings, advertised: str | None = None
+) -> None:
+    @route(app, "GET", "/health")
+    async def health() -> Reply:
+        if outage := await completer.outage():
+            raise ApiError(outage, 503)
+        return Reply(200, b"", (("Content-Type", "text/plain"),))
+
+    @route(app, "GET", "/metrics")
+    async def scrape() -> Reply:
+        return Reply(200, completer.metrics().encode(), (("Content-Type", metrics.CONTENT_TYPE),))
+
+    @route(app, "GET", "/v1/models")
+    async def models() -> Reply:
+        return json_reply({"object": "list", "data": await completer.models()})
+
+    @route(app, "GET", "/v1/models/<path:name>")
+    async def model(name: str) -> Reply:
+        for entry in await completer.models():
+            if entry.get("id") == name:
+                return json_reply(entry)
+        raise ApiError(f"The model '{name}' does not exist", 404, code="model_not_found")
+
+    @route(app, "POST", COMPLETIONS, CHAT)
+    async def complete() -> Reply | EventStream:
+        ask = await _ask(request.path, settings)
+        origin = advertised or _own_url(settings)
+        return await completer.complete(ask, origin, current_exchange().lifetime)
+
+    @route(app, "GET POST PUT DELETE", "/v1/<path:rest>")
+    async def unknown(rest: str) -> Reply:
+        if request.path in (COMPLETIONS, CHAT):
+            body = error_reply(ApiError(f"{request.path} takes POST")).body
+            return Reply(405, body, (("Content-Type", "application/json"), ("Allow", "POST")))
+        raise ApiError(f"{request.method} {request.path} is not supported", 404)
+
+
+def add_peer_routes(
+    app: QuartTrio, handover: Handover, probe: Callable[[Ask], Awaitable[Reply]], settings: Settings
+) -> None:
+    @route(app, "POST", PROBE + COMPLETIONS, PROBE + CHAT)
+    async def probe_cache() -> Reply:
+        return await probe(await _ask(request.path.removeprefix(PROBE), settings))
+
+    @route(app, "GET", f"{LEASES}/<int:number>")
+    async def send_blocks(number: int) -> Response:
+        sent = current_exchange()
+        pieces = handover.send(number, sent.headers.get(b"authorization", b""), sent.lifetime)
+        return current_app.response_class(pieces, content_type="application/octet-stream")
+
+    @route(app, "DELETE", f"{LEASES}/<int:number>")
+    async def cancel_lease(number: int) -> Reply:
+        if lease := handover.leases.get(number):
+            lease.cancel()
+        return json_reply({})
+
+
+async def _ask(path: str, settings: Settings) -> Ask:
+    body = current_exchange().body
+    if len(body) > (limit := settings.http_max_json_size):
+        raise ApiError(f"the body exceeds {limit} bytes (--http-max-json-size)", 413)
+    return await offload(len(body) > _LONG_JSON, parse, path, body)
+
+
+def _own_url(settings: Settings) -> str:
+    """By the socket's address. The Host header is the caller's to write, and so is never signed."""
+    assert request.server is not None
+    host, port = request.server
+    scheme = "https" if settings.tls_cert else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

@@ -1,0 +1,157 @@
+"""The servers behind the proxy: calling them, and knowing which are alive."""
+
+import logging
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+
+import httpx2
+import msgspec
+import trio
+
+from tercet.server.http.openai_errors import ApiError
+from tercet.server.http.replies import Reply
+from tercet.server.llm.client import LEASES, PROBE, describe
+from tercet.server.llm.requests import Ask
+from tercet.server.llm.routers import Probe
+
+log = logging.getLogger("tercet")
+
+FROZEN_AFTER = 10  # A server that leaves a health check open this long is dead, sockets or not.
+_CHECK_PERIOD = 1
+_PATIENCE = 2  # For calls that are only advice.
+_RETRIED = (502, 503)
+_JSON = {"Content-Type": "application/json"}
+
+
+class Unavailable(ApiError):
+    """Another server, or another try, might do better."""
+
+    def __init__(self, url: str, problem: str, status: int = 502, *, reached: bool = True) -> None:
+        super().__init__(f"server {url} {problem}", status)
+        self.url = url
+        self.reached = reached
+
+
+class Refused(Exception):
+    """A server's own 4xx, for the client to see as it is."""
+
+    def __init__(self, reply: Reply) -> None:
+        self.reply = reply
+
+
+class Upstream:
+    def __init__(self, urls: Iterable[str], client: httpx2.AsyncClient) -> None:
+        self.alive = dict.fromkeys(urls, True)
+        self._client = client
+        self._calls: dict[str, set[trio.CancelScope]] = {url: set() for url in self.alive}
+
+    @asynccontextmanager
+    async def call(
+        self, url: str, path: str, body: object = None
+    ) -> AsyncIterator[httpx2.Response]:
+        """A reply of 200, still to be read. Leaving hangs up. Raises `ApiError` or `Refused`."""
+        method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+        self._calls[url].add(scope := trio.CancelScope())
+        try:
+            with scope:
+                async with self._client.stream(
+                    method, url + path, content=content, headers=_JSON
+                ) as response:
+                    if response.status_code != 200:
+                        await response.aread()
+                        raise _failure(url, response)
+                    yield response
+        except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
+            self._note(url, describe(error))
+            problem = f"cannot be reached: {describe(error)}"
+            raise Unavailable(url, problem, reached=False) from None
+        except httpx2.HTTPError as error:
+            raise Unavailable(url, f"broke off: {describe(error)}") from None
+        finally:
+            self._calls[url].remove(scope)
+        if scope.cancelled_caught:
+            raise Unavailable(url, f"has answered nothing for {FROZEN_AFTER} seconds")
+
+    async def probe(self, urls: Iterable[str], ask: Ask) -> dict[str, Probe]:
+        """What each of those that answer in time has of a prompt."""
+        probes = {}
+
+        async def probe_one(url: str) -> None:
+            with suppress(ApiError, Refused, msgspec.DecodeError):
+                async with self.call(url, PROBE + ask.path, ask.fields) as response:
+                    probes[url] = msgspec.json.decode(await response.aread(), type=Probe)
+
+        with trio.move_on_after(_PATIENCE):
+            async with trio.open_nursery() as nursery:
+                for url in urls:
+                    if self.alive[url]:
+                        nursery.start_soon(probe_one, url)
+        return probes
+
+    async def cancel_lease(self, url: str, number: int) -> None:
+        """It runs even in a cancelled task. If it fails, the lease's timeout does the same."""
+        with trio.move_on_after(_PATIENCE, shield=True), suppress(httpx2.HTTPError):
+            await self._client.delete(f"{url}{LEASES}/{number}")
+
+    async def any_alive(self, urls: Iterable[str]) -> bool:
+        """Ask now, and return at the first yes."""
+        found = trio.Event()
+
+        async def check(url: str) -> None:
+            if await self._check(url):
+                found.set()
+                nursery.cancel_scope.cancel()
+
+        with trio.move_on_after(FROZEN_AFTER / 2):
+            async with trio.open_nursery() as nursery:
+                for url in urls:
+                    nursery.start_soon(check, url)
+        return found.is_set()
+
+    async def watch(self, url: str) -> None:
+        while True:
+            with trio.move_on_after(FROZEN_AFTER) as patience:
+                await self._check(url)
+            # One that merely refuses may be draining, and will finish what it has.
+            if patience.cancelled_caught:
+                self._note(url, f"no answer for {FROZEN_AFTER} seconds")
+                for scope in self._calls[url]:
+                    scope.cancel()
+            await trio.sleep(_CHECK_PERIOD)
+
+    async def _check(self, url: str) -> bool:
+        try:
+            status = (await self._client.get(f"{url}/health", timeout=None)).status_code
+            self._note(url, None if status == 200 else f"/health gives {status}")
+        except httpx2.HTTPError as error:
+            self._note(url, describe(error))
+        return self.alive[url]
+
+    def _note(self, url: str, problem: str | None) -> None:
+        if problem and self.alive[url]:
+            log.warning("server %s is down: %s", url, problem)
+        elif not problem and not self.alive[url]:
+            log.info("server %s is up", url)
+        self.alive[url] = not problem
+
+
+class _Detail(msgspec.Struct):
+    message: str
+
+
+class _Error(msgspec.Struct):
+    error: _Detail
+
+
+def _failure(url: str, response: httpx2.Response) -> Exception:
+    status = response.status_code
+    if 400 <= status < 500:
+        kind = response.headers.get("content-type", "application/json")
+        return Refused(Reply(status, response.content, (("Content-Type", kind),)))
+    try:
+        detail = msgspec.json.decode(response.content, type=_Error).error.message
+    except ValueError:
+        detail = response.text[:500]
+    if status in _RETRIED:
+        return Unavailable(url, f"answered {status}: {detail}", status)
+    return ApiError(f"server {url} answered {status}: {detail}", 502)

@@ -1,0 +1,99 @@
+"""The proxy's YAML, and the commands' errors."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tercet.model_repo.problems import LoadError
+from tercet.server.llm.config import read_config
+from tercet.server.llm.launch import commands
+from tests.llm.servers import free_ports, started
+from tests.llm.tiny import write_tiny
+from tests.support.server import TERCET
+
+ROOT = Path(__file__).parents[2]
+EXAMPLE = (ROOT / "docs/examples/disaggregated.yaml").read_text()
+GPU_KEYS = """\
+backend: pytorch
+free_gpu_memory_fraction: 0.25
+kv_cache_config: {enable_block_reuse: true}
+router: {type: load_balancing, use_tokens: true, tokens_per_block: 32}
+max_retrys: 3
+"""
+
+
+def read(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "config.yaml").write_text(text, encoding)
+    return read_config(tmp_path / "config.yaml")
+
+
+def test_the_example(tmp_path):
+    config = read(tmp_path, EXAMPLE)
+    assert (config.port, config.unused, config.max_local_prefill_length) == (8000, [], None)
+    context, generation = (" ".join(command) for command in commands(config).values())
+    assert (
+        "--max-batch-size=64 --max-num-tokens=512 --http-address=localhost --http-port=8001"
+        in context
+    )
+    assert "--max-batch-size=32 --max-num-tokens=256" in generation
+    assert read(tmp_path, EXAMPLE.replace("\n", "\r\n"), "utf-8-sig") == config
+
+
+def test_keys_are_inherited_and_those_without_effect_are_told_once(tmp_path):
+    config = read(tmp_path, GPU_KEYS + EXAMPLE)
+    assert config.context.router == config.generation.router
+    assert config.context.router.use_tokens
+    assert config.unused == [
+        *("backend", "free_gpu_memory_fraction", "kv_cache_config"),
+        *("max_retrys (did you mean max_retries?)", "router.tokens_per_block"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("num_instances: 1", "num_instances: 2", "context_servers.num_instances is 2"),
+        ("max_retries: 1", "max_batch_size: 64", "'max_batch_size' is 64 at the top level, but 32"),
+        ("max_retries: 1", "router: {type: fastest}", "context_servers.router.type: .*'fastest'"),
+        ("max_retries: 1", "max_retries: many", "max_retries: Expected `int`"),
+        ("max_retries: 1", "disagg_cluster: {cluster_uri: x}", "'disagg_cluster' is not supported"),
+        ("localhost:8002", "localhost", "generation_servers.urls, 'localhost' is not an address"),
+        ('"localhost:8002"', '"a:1", "a:1"', "lists a server twice"),
+        ('urls: ["localhost:8001"]', "", "context_servers: .*`urls`"),
+        ("generation_servers", "generation", "`generation_servers`"),
+        ("port: 8000", "\tport: 8000", "config.yaml:3: "),
+        (EXAMPLE, "", "expected keys such as"),
+        ("model:", "# model:", "must name their 'model'"),
+        ("8002", "8001", "localhost:8001 is in both phases"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_mistake_is_named(tmp_path, old, new, words):
+    with pytest.raises(LoadError, match=words):
+        commands(read(tmp_path, EXAMPLE.replace(old, new)))
+
+
+def test_a_server_that_cannot_start_stops_the_others(model, tmp_path):
+    (write_tiny(tmp_path) / "tokenizer.json").unlink()
+    config = {
+        name: {"model": str(folder), "urls": [f"127.0.0.1:{port}"]}
+        for name, folder, port in zip(
+            ["context_servers", "generation_servers"], [model, tmp_path], free_ports(2), strict=True
+        )
+    }
+    arguments = "disaggregated", "-c", "config.yaml", "--start-servers"
+    with started(*arguments, config=config | {"port": 0, "backend": "pytorch"}) as front:
+        assert front.process.wait() == 1
+        assert "tokenizer.json: cannot read" in front.output
+        assert "did not start" in front.output
+        assert front.output.count("backend") == 1
+
+
+@pytest.mark.parametrize("command", ["llm", "disaggregated"])
+def test_every_flag_is_documented(command):
+    usage = subprocess.check_output([*TERCET, command, "--help"], text=True)
+    docs = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    flags = re.findall(r"^  (?:-\w \w+, |-\w, )?(--[\w-]+)", usage, re.MULTILINE)
+    assert [flag for flag in flags if flag not in f"{docs} --help"] == []

@@ -1,0 +1,244 @@
+"""One request across three real processes: hang-ups in every phase, deaths, and signed state."""
+
+import base64
+import signal
+from contextlib import ExitStack, closing
+
+import openai
+import psutil
+import pytest
+
+from tests.llm.servers import Relay, events_of, llm, proxy, tokens_of
+from tests.llm.tiny import prompt_of, write_tiny
+from tests.support.server import PATIENCE, wait_for
+
+ENDLESS = 150_000  # Tokens, to prefill or to generate.
+LARGE = 1500  # Their KV is 6 MB, which is more than windows and sockets hold.
+FETCH, COMPLETE = b"GET /tercet/leases", b"POST /v1/completions"
+
+
+def prefill(server, prompt, **fields):
+    """Do the context phase by hand, and return the fields of the generation phase."""
+    answer = server.post(
+        prompt=prompt, disaggregated_params={"request_type": "context_only"}, **fields
+    )
+    params = answer.json["choices"][0]["disaggregated_params"] | {"request_type": "generation_only"}
+    return {"prompt": answer.json["prompt_token_ids"], "disaggregated_params": params, **fields}
+
+
+def cancel(server, fields):
+    path = f"/tercet/leases/{fields['disaggregated_params']['ctx_request_id']}"
+    assert server.http.send("DELETE", path).answer().status == 200
+
+
+def assert_hang_up_stops(server, *pendings):
+    before = server.outcomes("client_left")
+    for pending in pendings:
+        pending.hang_up()
+    wait_for(lambda: server.outcomes("client_left") == before + len(pendings))
+
+
+@pytest.mark.parametrize("length", [1, 31, 32, 33, 400])
+def test_each_server_does_only_its_phase(fleet, length):
+    def counts():
+        kinds = "llm_tokens_prefilled", "llm_tokens_generated"
+        return [
+            server.gauge(kind) for server in (fleet.context, fleet.generation) for kind in kinds
+        ]
+
+    ask = {"prompt": prompt_of(length, 1000 + length), "max_tokens": 40, "return_token_ids": True}
+    before = counts()
+    split = tokens_of(fleet.proxy.post(**ask))
+    assert [new - old for new, old in zip(counts(), before, strict=True)] == [length, 1, 0, 39]
+    assert split == tokens_of(fleet.context.post(**ask)) == tokens_of(fleet.proxy.post(**ask))
+
+
+def test_a_hang_up_in_prefill_or_in_the_context_servers_queue(fleet):
+    running = [fleet.proxy.start(prompt=prompt_of(ENDLESS, seed)) for seed in range(4)]
+    fleet.context.wait_gauge("requests_live", 4)
+    queued = fleet.proxy.start(prompt="Hi")
+    fleet.context.wait_gauge("requests_live", 5)
+    wait_for(lambda: fleet.context.metric("nv_inference_pending_request_count") == 1)
+    assert_hang_up_stops(fleet.context, queued)
+    assert fleet.context.gauge("kv_blocks_held") > 0
+    assert_hang_up_stops(fleet.context, *running)
+
+
+def test_a_hang_up_while_the_context_reply_is_on_its_way(fleet):
+    with fleet.to_context.holding(COMPLETE, reply_bytes=0):
+        pending = fleet.proxy.start(prompt=prompt_of(40))
+        assert fleet.to_context.held.wait(PATIENCE)
+        assert fleet.context.gauge("kv_blocks_held") == 2
+        assert_hang_up_stops(fleet.context, pending)
+        fleet.context.wait_idle()
+
+
+def test_a_hang_up_between_the_phases(fleet):
+    with fleet.to_generation.holding(COMPLETE):
+        pending = fleet.proxy.start(prompt=prompt_of(40), stream=True)
+        assert fleet.to_generation.held.wait(PATIENCE)
+        assert fleet.context.gauge("kv_blocks_held") == 2
+        assert_hang_up_stops(fleet.context, pending)
+        fleet.context.wait_idle()
+
+
+def test_a_hang_up_in_mid_transfer(fleet):
+    with fleet.for_kv.holding(FETCH, reply_bytes=100_000):
+        pending = fleet.proxy.start(prompt=prompt_of(LARGE))
+        assert fleet.for_kv.held.wait(PATIENCE)
+        assert fleet.context.gauge("kv_blocks_held") == 47
+        assert_hang_up_stops(fleet.context, pending)
+        fleet.context.wait_idle()
+
+
+def test_a_hang_up_in_decode_or_in_the_generation_servers_queue(fleet):
+    running = [
+        fleet.proxy.start(prompt="Hi", max_tokens=ENDLESS, stream=stream)
+        for stream in [True, False] * 2
+    ]
+    fleet.generation.wait_gauge("requests_live", 4)
+    queued = fleet.proxy.start(prompt="Hi")
+    fleet.generation.wait_gauge("requests_live", 5)
+    wait_for(lambda: fleet.generation.metric("nv_inference_pending_request_count") == 1)
+    fleet.context.wait_idle()
+    assert_hang_up_stops(fleet.generation, queued)
+    assert fleet.generation.gauge("kv_blocks_held") >= 4
+    assert_hang_up_stops(fleet.generation, *running)
+
+
+def test_a_cancel_frees_nothing_in_mid_transfer(fleet):
+    ask = {"prompt": prompt_of(LARGE, 1), "return_token_ids": True}
+    fields = prefill(fleet.context, **ask)
+    with fleet.for_kv.holding(FETCH, reply_bytes=100_000):
+        pending = fleet.generation.start(**fields)
+        assert fleet.for_kv.held.wait(PATIENCE)
+        cancel(fleet.context, fields)
+        assert fleet.context.post(prompt="A later request").status == 200
+        assert fleet.context.gauge("kv_blocks_held") == 47
+    assert tokens_of(pending.answer()) == tokens_of(fleet.context.post(**ask))
+
+
+def test_leases_take_no_place_in_the_batch(fleet):
+    leases = [prefill(fleet.context, f"Prompt {number}") for number in range(6)]
+    assert fleet.context.gauge("kv_blocks_held") == 6
+    assert [fleet.generation.post(**fields).status for fields in leases] == [200] * 6
+
+
+def test_either_server_does_either_phase_or_both(fleet):
+    ask = {"prompt": "Hello", "return_token_ids": True}
+    expected = tokens_of(fleet.context.post(**ask))
+    for second in (fleet.context, fleet.generation):
+        assert tokens_of(second.post(**prefill(fleet.generation, **ask))) == expected
+    short = prefill(fleet.context, max_tokens=1, **ask)
+    assert tokens_of(fleet.generation.post(**short)) == expected[:1]
+
+
+def test_a_client_cannot_steer_the_transfer(fleet):
+    fields = prefill(fleet.context, "Hello")
+    params = fields["disaggregated_params"]
+    refused = fleet.proxy.post(**fields)
+    assert (refused.status, refused.json["error"]["param"]) == (400, "disaggregated_params")
+
+    state = base64.b64decode(params["encoded_opaque_state"])
+    elsewhere = state.replace(fleet.for_kv.url.encode(), fleet.to_context.url.encode())
+    assert elsewhere != state
+    for changes, status in [
+        ({"encoded_opaque_state": base64.b64encode(elsewhere).decode()}, 403),
+        ({"encoded_opaque_state": "not base64 é"}, 403),
+        ({"encoded_opaque_state": None}, 403),
+        ({"first_gen_tokens": [params["first_gen_tokens"][0] + 1]}, 400),
+    ]:
+        answer = fleet.generation.post(**fields | {"disaggregated_params": params | changes})
+        assert answer.status == status
+        assert "encoded_opaque_state" in answer.json["error"]["message"]
+    assert fleet.generation.post(**fields | {"prompt": "Jello"}).status == 400
+    assert fleet.context.http.get(f"/tercet/leases/{params['ctx_request_id']}").status == 403
+
+    assert fleet.generation.post(**fields).status == 200
+    again = fleet.generation.post(**fields)
+    assert again.status == 502
+    assert "no such lease" in again.json["error"]["message"]
+
+
+def test_the_host_header_is_not_what_gets_signed(fleet):
+    body = {"prompt": "Hi", "disaggregated_params": {"request_type": "context_only"}}
+    host = {"Host": fleet.for_kv.url.removeprefix("http://")}
+    answer = fleet.generation.http.send("POST", "/v1/completions", body, host).answer()
+    [choice] = answer.json["choices"]
+    state = base64.b64decode(choice["disaggregated_params"]["encoded_opaque_state"])
+    assert f"{fleet.generation.url}/".encode() in state
+    cancel(fleet.generation, choice)
+
+
+def test_peers_share_a_token_and_a_model(fleet, model, tmp_path):
+    env = {"TERCET_WORKER_TOKEN": "shared"}
+    with ExitStack() as stack:
+        first, second, other = (
+            stack.enter_context(llm(folder, env=env | {"XDG_STATE_HOME": str(tmp_path / name)}))
+            for name, folder in zip(
+                "abc", [model, model, write_tiny(tmp_path / "m", 1)], strict=True
+            )
+        )
+        fields = prefill(first.ready(), "Hello")
+        stranger = fleet.generation.post(**fields)
+        assert stranger.status == 403
+        assert "TERCET_WORKER_TOKEN" in stranger.json["error"]["message"]
+        assert "another model" in other.ready().post(**fields).json["error"]["message"]
+        assert second.ready().post(**fields).status == 200
+
+
+def test_the_leases_of_a_killed_proxy_run_out_and_waiting_prefill_goes_on(fleet, model):
+    with (
+        llm(model, "--kv-lease-timeout-secs=1", "--kv-cache-tokens=64") as context,
+        proxy([context.ready()], [fleet.to_generation]) as doomed,
+        fleet.to_generation.holding(COMPLETE),
+        closing(doomed.ready().start(prompt=prompt_of(40)).connection),
+    ):
+        assert fleet.to_generation.held.wait(PATIENCE)
+        doomed.process.kill()
+        assert context.post(prompt=prompt_of(40, 1)).status == 200  # It needs the whole pool.
+        assert context.outcomes("deadline") == 1
+
+        prefill(context, prompt_of(40))
+        context.wait_idle()  # With no new traffic.
+        assert context.outcomes("deadline") == 2
+
+
+def test_a_dead_server_is_retried_on_another_until_the_first_token(fleet, model):
+    ask = {"prompt": prompt_of(50, 5), "return_token_ids": True}
+    expected = tokens_of(fleet.context.post(**ask))
+    with ExitStack() as stack:
+        first, second, third = (stack.enter_context(llm(model)) for _ in range(3))
+        relay = stack.enter_context(closing(Relay()))
+        relay.port = second.ready().ports["http"]
+        contexts, generators = [first.ready(), fleet.context], [relay, third.ready()]
+        front = stack.enter_context(proxy(contexts, generators, max_retries=2)).ready()
+
+        # The context server dies between the phases, and then the generation server does.
+        with relay.holding(COMPLETE):
+            pending = front.start(stream=True, **ask)
+            assert relay.held.wait(PATIENCE)
+            for server in (first, second):
+                server.process.kill()
+                server.process.wait()
+        *chunks, _ = events_of(pending.answer().body)
+        assert [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]] == expected
+        assert front.http.get("/health").status == 200
+
+        with front.client() as client:
+            options = {"max_tokens": ENDLESS, "extra_body": {"ignore_eos": True}}
+            for victim, words in [
+                (psutil.Process(third.process.pid).children()[0], "died"),  # Its model's host.
+                (third.process, f"{third.url} broke off"),
+            ]:
+                wait_for(lambda: front.http.get("/health").status == 200)
+                stream = client.completions.create(
+                    model="tiny", prompt="Hi", stream=True, **options
+                )
+                next(stream)
+                victim.send_signal(signal.SIGKILL)
+                with pytest.raises(openai.APIError, match=words):
+                    list(stream)
+        third.process.wait()
+        assert front.http.get("/health").status == 503
+        assert front.post(**ask).status in (502, 503)
