@@ -1,5 +1,6 @@
 """Run the machine against one planted fault."""
 
+import re
 from dataclasses import dataclass
 from textwrap import indent
 
@@ -22,7 +23,8 @@ class Catch:
 
     def describe(self):
         models, ensembles = self.setting.repository
-        used = {step[1] for step in self.script if step[0] == "submit"}
+        used = {step[1] for step in self.script if step[0] in ("submit", "converse")}
+        used |= set(re.findall(r"calls': '(\w)'", str(self.script)))
         for name in reversed(ensembles):
             used |= {step[0] for step in ensembles[name][0] if name in used}
         shown = {name: spec for name, spec in (models | ensembles).items() if name in used}
@@ -55,6 +57,8 @@ def hunt(fault, number, *, shrink=True):
         return ""
 
     class Hunter(Scheduler):
+        themes = (fault.theme,)
+
         @invariant()
         def the_contract_holds(self):
             if (key := repr((self.setting, self.script))) not in verdicts:

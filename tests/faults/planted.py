@@ -7,11 +7,13 @@ from unittest.mock import patch
 from tercet.scheduler import stalls
 from tercet.scheduler.call import Call
 from tercet.scheduler.dispatcher import Dispatcher
+from tercet.scheduler.engine import Engine
 from tercet.scheduler.ensemble import Ensemble
 from tercet.scheduler.events import Kind
 from tercet.scheduler.messages import Response
 from tercet.scheduler.model import Model
 from tercet.scheduler.seat import Seat
+from tercet.scheduler.sequences import Sequencer
 from tercet.scheduler.statistics import Cause
 from tercet.scheduler.tokens import ByteBudget
 from tercet.server.tools.trace.invariants import Invariant
@@ -24,6 +26,7 @@ class Fault(NamedTuple):
     attribute: str
     replacement: object  # It gets the original, and then the original's arguments.
     breaks: Invariant
+    theme: str  # Of the scripts in which it is hunted.
 
     @contextmanager
     def planted(self):
@@ -36,10 +39,10 @@ class Fault(NamedTuple):
             yield
 
 
-def fault(owner, attribute, breaks):
+def fault(owner, attribute, breaks, theme="streams"):
     def register(replacement):
         FAULTS[replacement.__name__.replace("_", "-")] = Fault(
-            owner, attribute, replacement, breaks
+            owner, attribute, replacement, breaks, theme
         )
 
     return register
@@ -141,3 +144,58 @@ def crash_looks_like_success(release, dispatcher, call, **how):
     if dispatcher.spec.decoupled:
         call.respond(Response())
     release(dispatcher, call, **how)
+
+
+@fault(Call, "leave_children", Invariant.REACH, "calls")
+def cancel_stops_at_a_model(leave_children, call, cause):
+    """A cancel reaches an ensemble's steps, but not the calls that a model has made."""
+    if call.brood is None or cause is Cause.SHUTDOWN:
+        leave_children(call, cause)
+
+
+@fault(Call, "leave_children", Invariant.ISOLATION, "calls")
+def no_adoption(leave_children, call, cause):
+    """A call that was made for a whole batch is cancelled with one of its requests."""
+    for child in call.children:
+        child.sponsors = ()
+    leave_children(call, cause)
+
+
+@fault(Dispatcher, "slot_holders", Invariant.PROGRESS, "calls")
+def unseen_cycle(slot_holders, dispatcher):
+    """A call waits for the instance that its own caller holds."""
+    return []
+
+
+@fault(Sequencer, "_join", Invariant.ISOLATION, "sequences")
+def forgotten_state(join, sequencer, call):
+    """A sequence that has ended early goes on, with empty state."""
+    parameters = call.request.parameters
+    if parameters["sequence_id"] in sequencer._ended:
+        call.request.parameters = parameters | {"sequence_start": True}
+    try:
+        return join(sequencer, call)
+    finally:
+        call.request.parameters = parameters
+
+
+@fault(Engine, "_callers_of", Invariant.OWNERSHIP, "everything")
+def closed_too_soon(callers_of, engine, model):
+    """A replaced model is closed while requests still need it."""
+    model.closed.set()
+    return callers_of(engine, model)
+
+
+@fault(Seat, "check_drained", Invariant.ISOLATION, "everything")
+def hasty_drain(check_drained, seat):
+    """A worker that is leaving is let go before it has finished."""
+    if seat.draining:
+        seat._drained.set()
+
+
+@fault(Dispatcher, "_vacate", Invariant.ISOLATION, "everything")
+def lost_in_partition(vacate, dispatcher, seat):
+    """A worker that is dropped loses work that it never started."""
+    for call in seat.tickets:
+        call.started_at = call.started_at or 0
+    vacate(dispatcher, seat)

@@ -1,14 +1,17 @@
 """Generated model repositories, and the results that their models owe."""
 
+from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from hypothesis import strategies as st
 
 from tercet.scheduler.graph import GraphError
-from tercet.scheduler.spec import Batching, QueuePolicy
+from tercet.scheduler.spec import Batching, QueuePolicy, Sequencing
+from tests.support.sim import STATES
 
 # All times are multiples of this, so that cancels often meet starts and ends in the same instant.
 TICK = 1 / 16
+IDLE = 12 * TICK
 _MOST_RESPONSES = 50
 
 
@@ -26,15 +29,18 @@ class Repository(NamedTuple):
                 if not any(why in str(error) for why in ("different decoupled", "depends on 'e'")):
                     raise
 
-    def owed(self, name, inputs, count):
-        """The responses to these inputs, where each stream has `count` of them."""
+    def owed(self, name, inputs, count, trouble):
+        """The responses to these inputs, where each stream has `count`, or 1 for a model."""
         if name in self.models:
-            text = "&".join(inputs) + f">{name}"
+            text = "&".join(inputs)
+            if (callee := trouble.get(f"{name}.calls")) and not trouble.get(f"{name}.forgets"):
+                text = self.owed(callee, [text], 1, trouble | {f"{name}.calls": None})[-1]
+            text += f">{name}"
             return [f"{text}{n}" for n in range(count)] if self._depth(name) else [text]
         streams = {"x": inputs[:1]}
         for model, sources, target in self.ensembles[name][0]:
             joined = zip(*(streams[source] for source in sources), strict=False)
-            streams[target] = [text for pair in joined for text in self.owed(model, pair, count)]
+            streams[target] = [t for pair in joined for t in self.owed(model, pair, count, trouble)]
         return streams["y"]
 
     def affordable(self, name, count):
@@ -42,6 +48,17 @@ class Repository(NamedTuple):
         while count ** self._depth(name) > _MOST_RESPONSES:
             count -= 1
         return count
+
+    def has_cycle(self, calls):
+        """Whether these pairs of caller and callee could make a model wait for itself."""
+        graph = TopologicalSorter({n: [s[0] for s in e[0]] for n, e in self.ensembles.items()})
+        for caller, callee in calls:
+            graph.add(caller, callee)
+        try:
+            graph.prepare()
+        except CycleError:
+            return True
+        return False
 
     @property
     def may_refuse(self):
@@ -69,6 +86,8 @@ _UNARY = _some(
     seconds=st.sampled_from([TICK, 0, 2 * TICK]),
     instances=st.sampled_from([None, 2]),
     cancel_grace=st.sampled_from([None, TICK, TICK]),
+    retry=st.booleans(),
+    blocking=st.booleans(),
     batching=st.none()
     | st.builds(
         Batching,
@@ -86,6 +105,19 @@ _STREAMING = _some(
 ).filter(lambda fields: not ("concurrency" in fields and "blocking" in fields))
 _BLOCKING = _some(
     seconds=st.sampled_from([0, TICK]), decoupled=st.just(True), blocking=st.just(True)
+)
+_STATEFUL = _some(
+    seconds=st.sampled_from([TICK, 0]),
+    instances=st.sampled_from([None, 2]),
+    concurrency=st.sampled_from([None, 2]),
+    max_batch_size=st.just(2),
+    sequencing=st.builds(
+        Sequencing,
+        slots=st.sampled_from([1, 2]),
+        idle=st.just(IDLE),
+        batching=st.sampled_from([None, Batching(), Batching(delay=TICK)]),
+        states=st.sampled_from([{}, STATES]),
+    ),
 )
 
 
@@ -114,8 +146,14 @@ def _chains(models):
 def _repositories(others, graphs):
     return st.builds(
         Repository,
-        st.fixed_dictionaries({"a": _UNARY, "b": others, "c": others}),
-        st.fixed_dictionaries({"e": graphs("bca"), "f": graphs("eebca")}),
+        st.fixed_dictionaries({"a": _UNARY, "b": others, "c": others, "s": _STATEFUL}),
+        st.fixed_dictionaries(
+            {
+                "e": graphs("bca"),
+                "f": graphs("eebca"),
+                "g": st.sampled_from(["as", "sa"]).map(chain),
+            }
+        ),
     )
 
 

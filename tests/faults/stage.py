@@ -11,12 +11,13 @@ import trio
 from trio.testing import MockClock
 
 from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.messages import Request
 from tercet.scheduler.policies import AdaptiveOrder
 from tercet.scheduler.statistics import Cause
 from tercet.server.tools.determinism import deterministic
-from tests.faults.judge import Judge
+from tests.faults.judge import Judge, at_door
 from tests.faults.repositories import TICK, Repository
-from tests.support.sim import open_world
+from tests.support.sim import in_sequence, open_world
 
 _SLOW_READER = 16 * TICK
 _SILENCE = 64 * TICK  # Longer than any model, or any limit, goes without an event.
@@ -32,7 +33,8 @@ class Setting(NamedTuple):
 class Caller:
     def __init__(self, call, owed):
         self.call = call
-        self.owed = owed
+        self.parameters = call.request.parameters
+        self.owed = owed  # None in a sequence, where it depends on what became of the others.
         self.responses = []
         self.fair_causes = {Cause.DONE}  # Each step that could end it otherwise adds its own.
         self.left = False
@@ -82,6 +84,7 @@ class Stage(trio.abc.Instrument):
             trio.open_nursery() as self._nursery,
         ):
             self.judge.world = self._world
+            self._world.child_parameters = {f"{model}.count": 1 for model in "abc"}
             self._repository.add_to(self._world)
             await trio.testing.wait_all_tasks_blocked()
             for name, *arguments in script:
@@ -91,35 +94,43 @@ class Stage(trio.abc.Instrument):
             await self._run_out()
             self.judge.check_end()
             # A step that a faulty cancel has missed would keep the engine from closing.
-            for event in list(self.judge.live.values()):
-                for call in list(self._world.engine.model(event.model).live):
-                    call.fail("the script is over", Code.INTERNAL)
+            for call in [call for model in self._world.models for call in model.live]:
+                call.fail("the script is over", Code.INTERNAL)
             self._nursery.cancel_scope.cancel()
 
     # The steps.
 
     def submit(self, model, count=1, trouble=(), deadline=None):
         """`deadline` is in ticks from now."""
-        if not self._world.engine.versions(model):
+        trouble = dict(trouble)
+        callees = [value for key, value in trouble.items() if key.endswith(".calls")]
+        if not all(map(self._world.engine.versions, [model, *callees])):
             return
         name, count = f"r{len(self.callers)}", self._repository.affordable(model, count)
-        parameters = dict(trouble) | {f"{model}.count": count for model in "abc"}
+        parameters = trouble | {f"{model}.count": count for model in "abc"}
         if deadline is not None:
             parameters["deadline_ms"] = deadline * TICK * 1000
-        due = not self._stopping and self.judge.live_roots(model) < self._setting.max_requests
+        home = self._world.engine.model(model).home_of(Request([], parameters=parameters))
+        due = not self._stopping and len(at_door(home)) < self._setting.max_requests
         try:
             call = self._world.call(model, name, parameters)
         except InferenceError:
             call = None
         self.judge.check_admission(name, admitted=call is not None, due=due)
         if call is not None:
-            caller = Caller(call, self._repository.owed(model, [name], count))
+            owed = self._repository.owed(model, [name], count, trouble)
+            caller = Caller(call, None if "sequence_id" in trouble else owed)
             if deadline is not None:
                 caller.fair_causes.add(Cause.DEADLINE)
             if self._repository.may_refuse or any(key.endswith(".fail") for key in parameters):
                 caller.fair_causes.add(Cause.ERROR)
             self.callers.append(caller)
             self._nursery.start_soon(caller.read)
+
+    def converse(self, model, sequence, flags, trouble=(), deadline=None):
+        """Submit a request for each of the flags. Each model has ids of its own."""
+        for each in flags:
+            self.submit(model, 1, in_sequence(f"{model}{sequence}", each) | dict(trouble), deadline)
 
     def read(self, index, count=math.inf):
         """Read so many more responses, and then stall."""
@@ -135,8 +146,27 @@ class Stage(trio.abc.Instrument):
             self._world.note("left", "", caller.call.request.id)
 
     def crash(self, model):
-        self._world.instances[model, 0].terminate()
-        self._world.note("crash", model, "")
+        for instance in self._oldest(model):
+            instance.terminate()
+            self._world.note("crash", model, "")
+
+    def join(self, model):
+        self._world.join(model)
+
+    def leave(self, model):
+        """The newest instance drains. One of the model's own is then restarted."""
+        for instance in self._instances(model)[-1:]:
+            self._world.leave(instance)
+
+    def partition(self, model, ticks=3):
+        """The oldest instance is silent for so long, and is then dropped."""
+        for instance in self._oldest(model):
+            self._world.partition(instance, ticks * TICK)
+            self._world.note("crash", model, "")
+
+    def reload(self, model):
+        if self._world.engine.versions(model):
+            self._world.reload(model)
 
     def shut_down(self):
         self._stopping = True
@@ -147,6 +177,9 @@ class Stage(trio.abc.Instrument):
 
     async def wait(self, ticks):
         await trio.sleep(ticks * TICK)
+
+    async def settle(self):
+        await trio.testing.wait_all_tasks_blocked()
 
     async def reach_deadline(self):
         now = trio.current_time()
@@ -159,7 +192,7 @@ class Stage(trio.abc.Instrument):
 
     def after_task_step(self, task):
         self._checkpoints += 1
-        while self._armed and (due := min(self._armed))[0] <= self._checkpoints:
+        while self._armed and (due := min(self._armed, key=lambda a: a[0]))[0] <= self._checkpoints:
             self._armed.remove(due)
             name, *arguments = due[1]
             try:
@@ -167,6 +200,12 @@ class Stage(trio.abc.Instrument):
                 self.judge.check_state()
             except Exception as error:  # Trio would only log it.
                 self.judge.problems.append(f"crash: {error!r}")
+
+    def _instances(self, model):
+        return [instance for instance in self._world.serving if instance.spec.name == model]
+
+    def _oldest(self, model):
+        return self._instances(model)[:1]
 
     def _pick(self, index):
         return [self.callers[index % len(self.callers)]] if self.callers else []
@@ -179,6 +218,8 @@ class Stage(trio.abc.Instrument):
             await trio.sleep(_SILENCE)
             self.judge.check_state()
         self.missed, self._armed = self._armed, []
+        if any(model.retired_at is not None for model in self._world.models):
+            await trio.sleep(_SILENCE)  # An old version stays until its sequences time out.
         if not self.judge.live:
             for caller in self.callers:
                 caller.allow(math.inf)

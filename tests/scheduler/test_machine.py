@@ -2,11 +2,11 @@
 
 import pytest
 
-from tercet.scheduler.spec import Batching
+from tercet.scheduler.spec import Batching, Sequencing
 from tercet.server.tools.trace.invariants import Invariant
 from tests.faults.hunt import hunt
 from tests.faults.planted import FAULTS
-from tests.faults.repositories import TICK, Repository, chain
+from tests.faults.repositories import IDLE, TICK, Repository, chain
 from tests.faults.stage import Setting, play
 
 BLOCKING = {"seconds": 0, "decoupled": True, "blocking": True}
@@ -27,6 +27,30 @@ RARE = {
         Repository({"a": {"max_batch_size": 2, "batching": Batching(delay=TICK)}}, {}),
         [("submit", "a"), ("submit", "a"), ("cancel", 0)],
     ),
+    "early-release": (
+        Repository({"a": {"cancel_grace": TICK}}, {}),
+        [("submit", "a", 1, {"a.deaf": 2}), ("wait", 1), ("cancel", 0), ("wait", 1)],
+    ),
+    "crash-looks-like-success": (
+        Repository({"b": {"decoupled": True}}, {}),
+        [("submit", "b"), ("wait", 1), ("crash", "b")],
+    ),
+    "cancel-stops-at-a-model": (
+        Repository({"a": {}, "b": {}}, {}),
+        [("submit", "a", 1, {"a.calls": "b"}), ("wait", 1), ("cancel", 0)],
+    ),
+    "no-adoption": (
+        Repository({"a": {"max_batch_size": 2, "batching": Batching(delay=TICK)}, "b": {}}, {}),
+        [*[("submit", "a", 1, {"a.calls": "b"})] * 2, ("wait", 1), ("cancel", 0)],
+    ),
+    "unseen-cycle": (Repository({"a": {}}, {}), [("submit", "a", 1, {"a.calls": "a"})]),
+    "forgotten-state": (
+        Repository({"s": {"seconds": 0, "sequencing": Sequencing(idle=IDLE)}}, {}),
+        [("converse", "s", 1, ["S"]), ("wait", 13), ("converse", "s", 1, [""])],
+    ),
+    "closed-too-soon": (Repository({"a": {}}, {}), [("submit", "a"), ("reload", "a")]),
+    "hasty-drain": (Repository({"a": {}}, {}), [("submit", "a"), ("wait", 1), ("leave", "a")]),
+    "lost-in-partition": (Repository({"a": {}}, {}), [("partition", "a"), ("submit", "a")]),
 }
 
 

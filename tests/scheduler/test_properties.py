@@ -6,10 +6,10 @@ import pytest
 from hypothesis import settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from tercet.scheduler.spec import Batching
+from tercet.scheduler.spec import Batching, Sequencing
 from tercet.scheduler.statistics import Cause
 from tests.faults.machine import STEPS, Scheduler
-from tests.faults.repositories import TICK, Repository, chain
+from tests.faults.repositories import IDLE, TICK, Repository, chain
 from tests.faults.stage import Setting, play
 
 
@@ -58,3 +58,20 @@ def test_at_each_checkpoint_in_turn(step, streaming, causes):
         seen.add(stage.callers[0].call.cause)
     assert seen == causes
     assert checkpoint > 50
+
+
+@pytest.mark.parametrize("step", [("cancel", 0), ("crash", "s"), ("reload", "s")])
+def test_at_each_checkpoint_of_a_sequence_that_calls_a_model(step):
+    """Two sequences go through an ensemble, and share a batch and the call that it makes."""
+    rules = Sequencing(slots=2, idle=IDLE, batching=Batching(delay=TICK))
+    models = {"a": {"seconds": 0}, "s": {"seconds": 0, "max_batch_size": 2, "sequencing": rules}}
+    setting = Setting(Repository(models | {"b": {"seconds": TICK}}, {"g": (chain("as")[0], 0)}))
+    script = [("converse", "g", sequence, ("S", "E"), {"s.calls": "b"}) for sequence in (1, 2)]
+    done = set()
+    for checkpoint in count(1):
+        stage = play(setting, [*script, ("after", checkpoint, *step)])
+        if stage.missed:
+            break
+        done.add(sum(caller.call.cause is Cause.DONE for caller in stage.callers))
+    assert max(done) == 4
+    assert (min(done) < 4) == (step[0] != "reload")
