@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from tercet.model_repo.host.exception import TritonModelException
+from tercet.model_repo.host.binding import TritonModelException, as_text
 from tercet.scheduler.series import MAX_SERIES, RESERVED, Key, Kind, Series
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ class MetricFamily:
     HISTOGRAM: Final = "histogram"
 
     def __init__(self, name: str, description: str, kind: Kind) -> None:
+        name, description = as_text(name, "name"), as_text(description, "description")
         self._fields = {"name": name, "description": description, "kind": kind}
         self._series({}, ())
         if name.startswith(RESERVED):
@@ -66,7 +67,8 @@ class MetricFamily:
         try:
             bounds = list(map(float, buckets))
             counts = [0] * (len(bounds) + 1) if self._fields["kind"] == "histogram" else []
-            rest = {"labels": sorted(labels.items()), "bounds": bounds, "counts": counts}
+            pairs = [(as_text(k, "a label"), as_text(v, "a label")) for k, v in labels.items()]
+            rest = {"labels": sorted(pairs), "bounds": bounds, "counts": counts}
             return msgspec.msgpack.decode(msgspec.msgpack.encode(self._fields | rest), type=Series)
         except (msgspec.MsgspecError, TypeError, ValueError) as error:
             raise TritonModelException(f"metric {self._fields['name']!r}: {error}") from None

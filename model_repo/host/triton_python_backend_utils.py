@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 
 from tercet.model_repo.host import dlpack
 from tercet.model_repo.host.auto_complete import ModelConfig as ModelConfig
+from tercet.model_repo.host.binding import TritonModelException as TritonModelException
+from tercet.model_repo.host.binding import as_text
 from tercet.model_repo.host.custom_metrics import Metric as Metric
 from tercet.model_repo.host.custom_metrics import MetricFamily as MetricFamily
-from tercet.model_repo.host.exception import TritonModelException as TritonModelException
 from tercet.scheduler import tensors
 from tercet.scheduler.errors import Code
 from tercet.scheduler.messages import Parameters, Request, Response
@@ -55,9 +56,7 @@ class TritonError:
     CANCELLED = Code.CANCELLED
 
     def __init__(self, message: str, code: Code = Code.INTERNAL) -> None:
-        if not isinstance(message, str):
-            raise TypeError(f"a TritonError's message must be a str, not {type(message).__name__}")
-        self._message = message
+        self._message = as_text(message, "a TritonError's message")
         self._code = Code(code)
 
     def message(self) -> str:
@@ -75,7 +74,7 @@ class Tensor:
             if not isinstance(array, np.ndarray | np.generic):
                 raise TypeError(f"tensor '{name}' needs a NumPy array, not {type(array).__name__}")
             array = np.asarray(array)
-        self._name = name
+        self._name = name if type(name) is str else as_text(name, "a tensor's name")
         self._array = array
 
     def name(self) -> str:
@@ -139,7 +138,7 @@ class InferenceRequest:
         correlation_id: int | str = 0,
         inputs: Iterable[Tensor] | None = None,
         requested_output_names: Iterable[str] | None = None,
-        model_name: str | None = None,
+        model_name: str | bytes | None = None,
         model_version: int = -1,
         flags: int = 0,
         timeout: int = 0,
@@ -150,17 +149,21 @@ class InferenceRequest:
         if inputs is None or requested_output_names is None or model_name is None:
             raise TypeError("InferenceRequest needs inputs, requested_output_names and model_name")
         self._inputs = _checked_tensors("inputs", inputs)
-        self._model = model_name
+        self._model = as_text(model_name, "model_name")
         self._version = None if model_version == -1 else operator.index(model_version)
         parameters = _checked_parameters(parameters or {})
-        if not isinstance(correlation_id, str):
+        if isinstance(correlation_id, str):
+            correlation_id = as_text(correlation_id, "correlation_id")
+        else:
             correlation_id = operator.index(correlation_id)
         if correlation_id:
             parameters["sequence_id"] = correlation_id
         if timeout:
             parameters["timeout"] = operator.index(timeout)
-        outputs = tuple(dict.fromkeys(requested_output_names))
-        self._request = Request([], outputs, request_id, parameters)
+        outputs = tuple(
+            dict.fromkeys(as_text(n, "an output's name") for n in requested_output_names)
+        )
+        self._request = Request([], outputs, as_text(request_id, "request_id"), parameters)
         self.set_flags(flags)
 
     @classmethod
@@ -287,7 +290,7 @@ class Logger:
 
     @staticmethod
     def log(message: str, level: int = logging.INFO) -> None:
-        _log.log(level, "%s", message)
+        _log.log(level, "%s", as_text(message, "") if isinstance(message, bytes) else message)
 
     @staticmethod
     def log_info(message: str) -> None:
@@ -330,19 +333,20 @@ def using_decoupled_model_transaction_policy(model_config: dict[str, Any]) -> bo
 def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
     from tercet.model_repo.host import scripting
 
-    scripting.load_model(model_name, config, files or {})
+    scripting.load_model(as_text(model_name, "model_name"), as_text(config, "config"), files or {})
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
     from tercet.model_repo.host import scripting
 
-    scripting.unload_model(model_name, dependents=unload_dependents)
+    scripting.unload_model(as_text(model_name, "model_name"), dependents=unload_dependents)
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
     from tercet.model_repo.host import scripting
 
-    return scripting.is_model_ready(model_name, int(model_version) if model_version else None)
+    version = int(model_version) if model_version else None
+    return scripting.is_model_ready(as_text(model_name, "model_name"), version)
 
 
 def get_model_dir() -> str:
@@ -387,12 +391,16 @@ def _checked_tensors(argument: str, given: Iterable[Tensor]) -> list[Tensor]:
 
 
 def _checked_parameters(parameters: Parameters) -> Parameters:
+    checked: Parameters = {}
     for key, value in parameters.items():
-        if type(key) is not str or type(value) not in (bool, int, float, str):
+        kind = next((kind for kind in (bool, int, float, str) if isinstance(value, kind)), None)
+        if not isinstance(key, str) or kind is None:
             raise TritonModelException(
                 f"parameter {key!r} must have a str key, and a str, bool, int or float value"
             )
         if isinstance(value, int) and not -(2**63) <= value < 2**63:
             raise TritonModelException(f"parameter {key!r} does not fit in 64 bits")
         f"{key}{value}".encode()  # Refuse a lone surrogate here, where the model can be blamed.
-    return dict(parameters)
+        # The link takes no subclass, such as NumPy's strings and floats.
+        checked[as_text(key, "a key")] = as_text(value, key) if kind is str else kind(value)
+    return checked

@@ -252,6 +252,18 @@ def test_a_worker_relays_metrics_and_takes_the_load_flags(server, tmp_path):
         assert front.metric("calls", of="afar") == 1
 
 
+def test_bytes_and_numpys_strings_stand_for_text(server):
+    statement = """
+        import numpy as np
+        x = pb_utils.Tensor(np.str_("x"), np.ones(1, np.float32))
+        do = {np.str_("do"): np.str_("result = self.args['model_name']"), "f": np.float64(1)}
+        request = pb_utils.InferenceRequest(b"id", 0, [x], [b"y"], b"based", parameters=do)
+        result = [request.exec().parameters(), pb_utils.is_model_ready(np.bytes_("based"), b"1")]
+    """
+    parameters, ready = do(server, "one", textwrap.dedent(statement))
+    assert (json.loads(parameters), ready) == ({"result": '"based"'}, True)
+
+
 def test_kind_gpu_is_passed_to_initialize(server):
     args = do(server, "two", "result = self.args")
     assert args["model_instance_kind"] == "GPU"
