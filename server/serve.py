@@ -18,6 +18,7 @@ from tercet.scheduler.engine import Engine, open_engine
 from tercet.scheduler.policies import AdaptiveOrder
 from tercet.scheduler.routing import Routing
 from tercet.scheduler.runtime import Limits, Tracer
+from tercet.scheduler.tensors import reuse_buffers
 from tercet.server.endpoints import Endpoint, announce, bind_endpoints
 from tercet.server.eventlog import open_event_log
 from tercet.server.extensions.shared_memory import Regions
@@ -49,6 +50,7 @@ class Owner:
         # What exists now lives for good, and requests leave few cycles: spare them the collector.
         gc.freeze()
         gc.set_threshold(20_000)
+        reuse_buffers()
 
 
 _COMMAND = Owner()

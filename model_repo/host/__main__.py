@@ -17,6 +17,7 @@ from tercet.model_repo.host.controls import Controls
 from tercet.model_repo.host.errands import Errands
 from tercet.model_repo.host.session import Session
 from tercet.model_repo.problems import LoadError, Problem
+from tercet.scheduler.tensors import reuse_buffers
 
 _EXIT_PATIENCE = 2
 _OPENERS = {"cuda": "open_cuda_model", "llm": "open_llm"}
@@ -26,6 +27,7 @@ def main() -> None:
     faulthandler.enable()
     sys.setswitchinterval(0.001)  # A model that computes in Python holds up a cancel this long.
     _leave_signals_to_the_server()
+    reuse_buffers()
     work_lane, signal_lane, reply_lane = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:4])
     for lane in (work_lane, signal_lane, reply_lane):
         lane.set_inheritable(False)

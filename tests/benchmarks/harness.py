@@ -30,22 +30,26 @@ def pss_mib(pid):
     return sum(p.memory_full_info().pss for p in [root, *root.children(recursive=True)]) / 2**20
 
 
-@contextmanager
 def running(command, repository, *flags, patience=5):
     """`command` is any that takes Triton's flags. It gets `patience` seconds to stop."""
-    ports = _free_ports(3)
+    ports = free_ports(3)
     arguments = [*shlex.split(command), f"--model-repository={repository}", *flags]
     for name, port in zip(("http", "grpc", "metrics"), ports, strict=True):
         arguments += [f"--{name}-address=127.0.0.1", f"--{name}-port={port}"]
+    return started(arguments, ports, patience=patience)
+
+
+@contextmanager
+def started(arguments, ports, probe="/v2/health/ready", *, patience=5, cwd=None):
     with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("w+") as output:
         start = time.monotonic()
         env = {"TERCET_TEST_JOURNAL": os.devnull} | os.environ
-        process = subprocess.Popen(arguments, stdout=output, stderr=output, env=env)
+        process = subprocess.Popen(arguments, stdout=output, stderr=output, env=env, cwd=cwd)
         try:
-            while not _is_ready(ports[0]):
+            while not _is_ready(ports[0], probe):
                 if process.poll() is not None or time.monotonic() > start + 120:
                     output.seek(0)
-                    sys.exit(f"{command} did not start:\n{output.read()}")
+                    sys.exit(f"{arguments[0]} did not start:\n{output.read()}")
                 time.sleep(0.02)
             yield Running(process.pid, ports[0], ports[1], time.monotonic() - start)
         finally:
@@ -65,7 +69,7 @@ def _stop(process, patience):
     process.wait()
 
 
-def _free_ports(count):
+def free_ports(count):
     with ExitStack() as stack:
         sockets = [
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
@@ -73,10 +77,10 @@ def _free_ports(count):
         return [sock.getsockname()[1] for sock in sockets]
 
 
-def _is_ready(port):
+def _is_ready(port, path):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
     try:
-        connection.request("GET", "/v2/health/ready")
+        connection.request("GET", path)
         return connection.getresponse().status == 200
     except OSError:
         return False

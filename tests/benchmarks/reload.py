@@ -29,7 +29,7 @@ def main():
     parser.add_argument("--cycles", type=int, default=200)
     cycles = parser.parse_args().cycles
     lines = ["| Cycles | Processes | Descriptors | Lines of metrics | Resident MiB |"]
-    with serve(EXAMPLES, "--model-control-mode=explicit") as server:
+    with serve(EXAMPLES, "--model-control-mode=explicit", quiet=True) as server:
         process = psutil.Process(server.process.pid)
         for done in range(1, cycles + 1):
             cycle(server)

@@ -84,7 +84,7 @@ class Server:
 
 
 @contextmanager
-def serve(*arguments, ready=True, command=TERCET, env=None):
+def serve(*arguments, ready=True, command=TERCET, env=None, quiet=False):
     """An argument is a flag, or the `Path` of a repository."""
     flags = [f"--model-repository={a}" if isinstance(a, Path) else a for a in arguments]
     with tempfile.TemporaryDirectory() as name:
@@ -113,7 +113,8 @@ def serve(*arguments, ready=True, command=TERCET, env=None):
         finally:
             process.kill()
             process.wait()
-            print(server.output)
+            if not quiet:
+                print(server.output)
 
 
 def check(root, env=None):
