@@ -246,6 +246,8 @@ class Repository:
         if stamp == entry.stamp and not retry:
             return
         try:
+            if any(self.engine.model(name, n).spec.remote for n in self.engine.versions(name)):
+                raise LoadError(Problem("workers serve a model of this name", "rename one of them"))
             config = override.config if override else None
             folder = await trio.to_thread.run_sync(
                 catalog_of_model.read, name, config, self._options
