@@ -16,6 +16,7 @@ _HEADER = struct.Struct("<BI")
 _ARRAY = struct.Struct(">BI")  # How MessagePack opens a list.
 _ARRAY_TAG = 0xDD
 _ROOM = FRAME_SIZE - _ARRAY.size
+_KEPT = 2 << 20
 _WHOLE, _PART, _LAST_PART = range(3)
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -84,31 +85,58 @@ class Unpacker(Generic[M]):
         self.limit = limit
         self._one = msgspec.msgpack.Decoder(tuple[int, messages])  # type: ignore[valid-type]
         self._many = msgspec.msgpack.Decoder(list[tuple[int, messages]])  # type: ignore[valid-type]
-        self._buffer = bytearray()
-        self._parts = bytearray()
+        self._buffer = bytearray()  # The start of a frame.
+        self._needed = 0
+        self._long = bytearray()  # It is used again, since fresh memory costs more than the copy.
+        self._filled = 0
+        self._owed = 0  # Bytes of a part that are yet to come.
+        self._is_last = False
 
     def feed(self, data: bytes | memoryview) -> list[tuple[int, M]]:
         """Each message that is now complete, with its channel. Raises `LinkError`."""
-        buffer = self._buffer
-        buffer += data
+        if self._buffer:
+            self._buffer += data
+            if len(self._buffer) < self._needed:
+                return []
+            data, self._buffer = memoryview(self._buffer), bytearray()
         messages: list[tuple[int, M]] = []
-        while len(buffer) >= _HEADER.size:
-            kind, size = _HEADER.unpack_from(buffer)
-            if kind > _LAST_PART or size > FRAME_SIZE:
-                raise LinkError(f"it sent a frame of kind {kind} and {size} bytes")
-            if kind != _WHOLE and len(self._parts) + size > self.limit:
-                raise LinkError(f"it sent a message of over {self.limit} bytes")
-            if len(buffer) < (end := _HEADER.size + size):
-                break
-            try:
-                if kind == _WHOLE:
-                    messages += self._many.decode(memoryview(buffer)[_HEADER.size : end])
-                else:
-                    self._parts += memoryview(buffer)[_HEADER.size : end]
-                if kind == _LAST_PART:
-                    messages.append(self._one.decode(self._parts))
-                    self._parts = bytearray()
-            except (ValueError, RecursionError) as error:
-                raise LinkError(f"it sent a message that cannot be read: {error}") from None
-            del buffer[:end]
+        try:
+            self._buffer += self._parse(memoryview(data), messages)
+        except (ValueError, RecursionError) as error:
+            raise LinkError(f"it sent a message that cannot be read: {error}") from None
         return messages
+
+    def _parse(self, data: memoryview, messages: list[tuple[int, M]]) -> memoryview:
+        """Return what is left, and note how long that must grow."""
+        while True:
+            if self._owed:
+                part, data = data[: self._owed], data[self._owed :]
+                self._long[self._filled : self._filled + len(part)] = part
+                self._filled += len(part)
+                self._owed -= len(part)
+                if self._is_last and not self._owed:
+                    messages.append(self._finish_long())
+            self._needed = _HEADER.size
+            if len(data) < _HEADER.size:
+                return data
+            kind, size = _HEADER.unpack_from(data)
+            if kind > _LAST_PART or not 0 < size <= FRAME_SIZE:
+                raise LinkError(f"it sent a frame of kind {kind} and {size} bytes")
+            if kind == _WHOLE:
+                self._needed += size
+                if len(data) < self._needed:
+                    return data
+                messages += self._many.decode(data[_HEADER.size : self._needed])
+            elif self._filled + size > self.limit:
+                raise LinkError(f"it sent a message of over {self.limit} bytes")
+            else:
+                self._owed, self._is_last = size, kind == _LAST_PART
+            data = data[self._needed :]
+
+    def _finish_long(self) -> tuple[int, M]:
+        with memoryview(self._long) as view:
+            message: tuple[int, M] = self._one.decode(view[: self._filled])
+        self._filled = 0
+        if len(self._long) > _KEPT:
+            self._long = bytearray()
+        return message

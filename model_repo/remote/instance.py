@@ -90,34 +90,42 @@ class RemoteInstance:
     def report(self, report: messages.FromInstance) -> None:
         """Raises `LinkError`."""
         try:
-            if isinstance(report, link.Started):
+            if type(report) is link.Started:
                 self._note_start(report.tickets)
-                return
-            if isinstance(report, link.Responded):
+            elif type(report) is link.Responded:
                 self._check(self._room[report.ticket], report.response)
                 if report.ticket in self._unstarted:  # Such as a worker's own timeout.
                     self._note_start([report.ticket])
-            elif isinstance(report, link.Released):
+                self.seat.responded(report.ticket, report.response)
+            elif type(report) is link.Released:
                 del self._room[report.ticket]
                 self._unstarted.discard(report.ticket)
-            elif isinstance(report, link.Finished):
+                self.seat.released(report.ticket, rescheduled=report.rescheduled)
+            elif type(report) is link.Finished:
                 self._unfinished -= 1
-            elif isinstance(report, link.Measured) and not _GAUGE_NAME.fullmatch(report.name):
-                raise LinkError(f"{report.name!r} cannot be a gauge's name")
-            if relay(report, self.seat):
-                return
+                self.seat.finished(report.first_ticket, report.seconds)
+            else:
+                self._take_rare(report)
         except KeyError:
             raise LinkError("it reported on work that it did not have") from None
+
+    def _take_rare(self, report: messages.FromInstance) -> None:
         if isinstance(report, link.Errand):
             self.on_errand(report)
         elif isinstance(report, messages.Occupied):
             self._occupied = report.occupied
             self._on_room()
+        elif isinstance(report, link.Measured) and not _GAUGE_NAME.fullmatch(report.name):
+            raise LinkError(f"{report.name!r} cannot be a gauge's name")
+        else:
+            relay(report, self.seat)
 
     def _note_start(self, tickets: list[int]) -> None:
-        if fresh := [ticket for ticket in tickets if ticket in self._unstarted]:
-            self._unstarted.difference_update(fresh)
-            self.seat.started(fresh)
+        if not self._unstarted.issuperset(tickets):
+            tickets = [ticket for ticket in tickets if ticket in self._unstarted]
+        if tickets:
+            self._unstarted.difference_update(tickets)
+            self.seat.started(tickets)
 
     def _check(self, room: list[int], response: Response) -> None:
         if not response.final:
@@ -140,9 +148,10 @@ class RemoteInstance:
 
 
 def _is_whole(tensor: Tensor) -> bool:
-    if min(tensor.shape, default=0) < 0:
+    shape, size = tensor.shape, ITEM_SIZES.get(tensor.datatype)
+    if shape and min(shape) < 0:
         return False
-    if tensor.datatype == "BYTES":  # Each string has at least its length.
-        return len(tensor.data) >= 4 * math.prod(tensor.shape)
-    size = ITEM_SIZES.get(tensor.datatype)
-    return size is not None and len(tensor.data) == size * math.prod(tensor.shape)
+    if size is not None:
+        return len(tensor.data) == size * math.prod(shape)
+    # Each string has at least its length.
+    return tensor.datatype == "BYTES" and len(tensor.data) >= 4 * math.prod(shape)

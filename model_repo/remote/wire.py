@@ -27,6 +27,7 @@ class Wire(Generic[M]):
         self._unpacker = Unpacker[M | Heartbeat](messages | Heartbeat, limit)
         self._unsent: bytes | memoryview = b""
         self._writer = trio.lowlevel.ParkingLot()
+        self._is_idle = False
         self._scope = trio.CancelScope()
         self._ending = ""
         self._silent_beats = 0
@@ -36,14 +37,14 @@ class Wire(Generic[M]):
     def post(self, channel: int, message: object) -> None:
         """Raises `TooLongError`."""
         self._packer.add(channel, message)
-        if self._writer:
-            self._writer.unpark()
+        if self._is_idle:
+            self._wake_writer()
 
     def signal(self, channel: int, message: object) -> None:
         """Post a short message ahead of any work, even of a tensor that is half sent."""
         self._packer.add_signal(channel, message)
-        if self._writer:
-            self._writer.unpark()
+        if self._is_idle:
+            self._wake_writer()
 
     def flush(self) -> None:
         """Write a frame now, as far as the socket takes it."""
@@ -106,8 +107,8 @@ class Wire(Generic[M]):
         self, messages: list[tuple[int, M | Heartbeat]], handle: Callable[[int, M], None]
     ) -> None:
         for channel, message in messages:
-            if not isinstance(message, Heartbeat):
-                handle(channel, message)
+            if type(message) is not Heartbeat:
+                handle(channel, message)  # type: ignore[arg-type]
 
     async def _write(self) -> None:
         while True:
@@ -117,7 +118,12 @@ class Wire(Generic[M]):
             elif self._packer:
                 await trio.lowlevel.checkpoint()
             else:
+                self._is_idle = True
                 await self._writer.park()
+
+    def _wake_writer(self) -> None:
+        self._is_idle = False
+        self._writer.unpark()
 
     async def _beat(self) -> None:
         # Silence is counted in our own beats, so that a pause of ours is not blamed on the peer.

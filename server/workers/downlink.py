@@ -108,10 +108,10 @@ class Downlink:
             self._registry.let_go(holding.entry, holding)
 
     def _handle(self, channel: int, message: messages.FromWorker) -> None:
-        if channel in self._visits:
+        if channel in self._places and isinstance(message, messages.FromInstance):
+            self._places[channel].instance.report(message)
+        elif channel in self._visits:
             self._take_errand(channel, message)
-        elif isinstance(message, messages.FromInstance):
-            self._place(channel).instance.report(message)
         elif isinstance(message, messages.Visiting):
             _, self._visits[channel] = self._connect(channel, message.model, 0, lambda: None)
         elif isinstance(message, messages.Hello):
@@ -128,6 +128,8 @@ class Downlink:
             holding = self._holding(channel)
             holding.problem = _shown(message.reason)
             self._registry.review(holding.entry)
+        elif not isinstance(message, messages.Leaving):
+            raise LinkError("it spoke of an instance that had not joined")
         elif not self._is_leaving:
             self._begin_leaving()
 
