@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -45,8 +44,6 @@ def test_every_help_has_an_example_that_uses_its_own_flags(tercet, monkeypatch):
     assert "example: tercet " in overview
     commands = re.search(r"{(.*?)}", overview)[1].split(",")
     assert {"serve", "check", "init", "infer"} < set(commands)
-    if not find_spec("tercet.server.llm"):
-        commands = set(commands) - {"llm", "disaggregated"}
     for command in commands:
         status, text = tercet(command, "--help")
         about, *examples = re.split(r"^examples?:", text, flags=re.MULTILINE)

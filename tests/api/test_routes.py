@@ -14,8 +14,10 @@ from openapi_spec_validator import validate
 
 import tercet
 from tercet.server import cli, flags
-from tercet.server.http import service
+from tercet.server.http import openapi, service
 from tercet.server.http.openapi.operations import OPERATIONS
+from tercet.server.http.views import new_app
+from tercet.server.llm.routes import add_openai_routes
 from tests.support.http import Client, given
 
 DEPLOY = Path(__file__).parents[2] / "docs/deploy"
@@ -124,7 +126,10 @@ async def test_each_ports_document_has_just_the_routes_of_its_app(tmp_path, monk
             lambda: http.send("POST", "/v1/embeddings").answer()
         )
         assert refused.status == 403
-    assert {OPERATIONS[route].tag for route in OPERATIONS.keys() - described} <= {"OpenAI"}
+    add_openai_routes(app := new_app(), None, None)
+    validate(document := openapi.document(app.url_map))
+    described |= {f"{m.upper()} {path}" for path, ms in document["paths"].items() for m in ms}
+    assert OPERATIONS.keys() <= described
 
 
 @pytest.mark.parametrize("port", ["http", "metrics"])
