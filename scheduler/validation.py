@@ -90,11 +90,8 @@ def sequence_flags(
         number = f"an integer from 1 to 2^{_ID_BITS.get(id_type)} - 1"
         expected = {"BYTES": text, None: f"{number}, or {text}"}.get(id_type, number)
         raise InferenceError(f"the sequence_id of an {about} must be {expected}")
-    starts = request.parameters.get("sequence_start", False)
-    ends = request.parameters.get("sequence_end", False)
-    if not (isinstance(starts, bool) and isinstance(ends, bool)):
-        raise InferenceError(f"sequence_start and sequence_end of an {about} must be true or false")
-    return sequence, starts, ends
+    flags = request.parameters
+    return sequence, bool(flags.get("sequence_start")), bool(flags.get("sequence_end"))
 
 
 def reshape_outputs(spec: ModelSpec, outputs: list[Tensor]) -> list[Tensor]:
@@ -121,6 +118,8 @@ def _check_parameters(spec: ModelSpec, parameters: Parameters) -> None:
     for name, value in parameters.items():
         if name in _UNSIGNED and not (type(value) is int and value >= 0):
             expected = "an integer, zero or more"
+        elif name in ("sequence_start", "sequence_end") and type(value) is not bool:
+            expected = "true or false"
         elif name == "deadline_ms" and (isinstance(value, bool | str) or not value >= 0):
             expected = "a number of milliseconds, zero or more"
         elif name.startswith("triton_") and name not in _TRITON_PARAMETERS:

@@ -7,3 +7,7 @@ _calm = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
 settings.register_profile("seeded", derandomize=True, database=None, max_examples=150, **_calm)
 settings.register_profile("thorough", max_examples=5000, **_calm)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--triton", metavar="COMMAND", help="a real Triton, for tests/differential")

@@ -48,12 +48,12 @@ def inference_app(
     @app.get("/v2/health/live")
     @part_of(Api.HEALTH)
     async def live() -> Response:
-        return plain_response(health_reply(healthy=True))
+        return plain_response(health_reply("live"))
 
     @app.get("/v2/health/ready")
     @part_of(Api.HEALTH)
     async def ready() -> Response:
-        return plain_response(health_reply(healthy=metadata.is_ready()))
+        return plain_response(health_reply("ready", healthy=metadata.is_ready()))
 
     @app.get("/v2/models/stats")
     @part_of(Api.STATISTICS)
@@ -75,7 +75,7 @@ def inference_app(
     async def model_ready(name: str, version: int | None) -> Response:
         if not metadata.is_model_ready(name, version):
             raise InferenceError("Model version not ready")
-        return plain_response(health_reply(healthy=True))
+        return plain_response(health_reply("ready"))
 
     @model_route("GET", "/stats")
     @part_of(Api.STATISTICS)

@@ -128,7 +128,8 @@ class FastLane:
             return True
         if model is None:
             connection.unread = data[end:]
-            reply = health_reply(healthy=is_live_probe or self._metadata.is_ready())
+            healthy = is_live_probe or self._metadata.is_ready()
+            reply = health_reply("live" if is_live_probe else "ready", healthy=healthy)
         else:
             try:
                 body = await self._read_body(connection, end, length)

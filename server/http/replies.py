@@ -62,5 +62,6 @@ def error_reply(error: InferenceError) -> Reply:
     return Reply(status, error_body(error.message))
 
 
-def health_reply(*, healthy: bool) -> Reply:
-    return Reply(200 if healthy else 400, b"", (("Content-Type", "text/plain"),))
+def health_reply(key: str, *, healthy: bool = True) -> Reply:
+    """Triton sends no body, but KServe's client reads one."""
+    return Reply(200 if healthy else 400, f'{{"{key}":{str(healthy).lower()}}}'.encode())

@@ -75,7 +75,9 @@ def test_every_flag_is_documented():
 
 
 def test_ci_runs_the_readmes_test_command():
-    [command] = [block for block in BLOCKS if block.endswith("pytest\n")]
+    [command] = [
+        block for block in BLOCKS if ".venv/bin/pytest" in block and "constraints" in block
+    ]
     assert command in (ROOT / ".ci/run").read_text()
 
 

@@ -1,5 +1,6 @@
 """Triton's protocol extensions, with its own clients over both protocols."""
 
+import asyncio
 import json
 import os
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc as triton_grpc
 import tritonclient.http as triton_http
+import tritonclient.http.aio as triton_aio
 from tritonclient.utils import InferenceServerException, shared_memory
 
 from tests.support import grpc
@@ -227,3 +229,13 @@ def test_an_ensemble_is_cached_as_a_whole(server):
     before = server.metric("nv_inference_exec_count", model="labelled")
     assert [server.http.infer("cached_chain", probe_body()).data() for _ in "ab"] == [[1], [1]]
     assert server.metric("nv_inference_exec_count", model="labelled") == before + 1
+
+
+def test_the_asyncio_http_client(server):
+    async def ask():
+        async with triton_aio.InferenceServerClient(f"127.0.0.1:{server.ports['http']}") as client:
+            x = triton_aio.InferInput("x", [2], "FP32").set_data_from_numpy(np.ones(2, np.float32))
+            result = await client.infer("chain", [x], response_compression_algorithm="gzip")
+            return await client.is_model_ready("chain"), result.as_numpy("y").tolist()
+
+    assert asyncio.run(ask()) == (True, [1, 1])

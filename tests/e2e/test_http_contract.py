@@ -303,7 +303,7 @@ def test_what_is_not_http_11_ends_only_its_connection(server, data, status):
     head, body = raw_exchange(server, data).split(b"\r\n\r\n")
     assert head.startswith(b"HTTP/1.1 %d" % status)
     assert json.loads(body)["error"]
-    assert server.http.get("/v2/health/live").status == 200
+    assert server.http.get("/v2/health/live").json == {"live": True}
 
 
 @pytest.mark.parametrize("protocol", ["h2c", "websocket"])
