@@ -10,15 +10,18 @@ import psutil
 
 from tests.support.server import wait_for
 
-# How much a gauge may rise: a share of its level, and an amount. Trio keeps idle threads for 10 s.
+# How much a gauge may rise: a share of its level, and an amount. Trio keeps idle threads for 10 s,
+# and malloc keeps some of what the last large bodies took.
 SLACK = {
-    "all MiB": (0.05, 0),
-    "server MiB": (0.05, 0),
+    "all MiB": (0.1, 0),
+    "server MiB": (0.1, 0),
+    "server heap MiB": (0.05, 0),
     "server blocks": (0.05, 0),
     "server tasks": (0, 0),
     "server threads": (0, 2),
     "server files": (0, 0),
-    "worker MiB": (0.05, 0),
+    "worker MiB": (0.1, 0),
+    "worker heap MiB": (0.05, 0),
     "worker blocks": (0.05, 0),
     "worker tasks": (0, 0),
     "processes": (0, 0),

@@ -9,11 +9,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 _DIED = r"(UNAVAILABLE|IN_STREAM): .*(died while running|its instance died)"
+_DESERTED = r"UNAVAILABLE: .*'far_caller' is not ready: (it has no worker|its last worker is)"
 # The errors that each fault accounts for. A reload accounts for none.
 EXCUSES = {
     "killed host": _DIED,
-    "killed worker": _DIED + r"|(UNAVAILABLE|IN_STREAM): .*'far_caller'.*it has no worker",
-    "stopped worker": r"(UNAVAILABLE|IN_STREAM): .*'far_caller'.*it has no worker",
+    "killed worker": f"{_DIED}|{_DESERTED}",
+    "stopped worker": _DESERTED,
     "unload": r"(NOT_FOUND|UNAVAILABLE): .*model",
     "reload": None,
 }

@@ -46,7 +46,7 @@ def test_a_fault_excuses_only_its_own_errors_in_its_own_models_and_time():
 def test_a_leak_is_seen_and_a_warm_up_or_a_spike_is_not(leaking):
     levels = [50, 80, *[100] * 55, 300, 100, 100]
     samples = [
-        dict.fromkeys(gauges.SLACK, level) | {leaking: 100 + number // 4}
+        dict.fromkeys(gauges.SLACK, level) | {leaking: 100 + number // 2}
         for number, level in enumerate(levels)
     ]
     assert [name for name, *_, is_flat in gauges.trends(samples) if not is_flat] == [leaking]

@@ -1,5 +1,6 @@
 """`tercet`, which on SIGUSR1 also writes down what only its own process can count."""
 
+import ctypes
 import json
 import os
 import signal
@@ -11,6 +12,18 @@ import trio
 from tercet.server.cli import main
 
 
+class Mallinfo(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+
+def heap_in_use():
+    """Unlike resident memory, this leaves out what malloc keeps for later."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Mallinfo
+    counts = mallinfo().counts
+    return counts[4] + counts[7]  # hblkhd and uordblks.
+
+
 def tasks_under(task):
     nurseries = task.child_nurseries
     return 1 + sum(tasks_under(child) for nursery in nurseries for child in nursery.child_tasks)
@@ -19,7 +32,8 @@ def tasks_under(task):
 def report(number, frame):
     tasks = tasks_under(trio.lowlevel.current_root_task())
     draft = Path(f"counts-{os.getpid()}")
-    draft.write_text(json.dumps({"tasks": tasks, "blocks": sys.getallocatedblocks()}))
+    counts = {"tasks": tasks, "blocks": sys.getallocatedblocks(), "heap MiB": heap_in_use() / 2**20}
+    draft.write_text(json.dumps(counts))
     draft.rename("counts")
 
 
