@@ -55,10 +55,9 @@ current = LogSettings()
 followers: set[Callable[[LogSettings], None]] = set()  # Each is told of every change.
 
 
-def configure_logging(settings: LogSettings | None = None, *, verbose: bool = False) -> None:
+def configure_logging(settings: LogSettings) -> None:
     """Take over Tercet's log, once for each process. Raises `OSError` for the file."""
     global _handler
-    settings = settings or LogSettings(log_verbose_level=int(verbose))
     if settings.log_file:
         _handler = logging.FileHandler(settings.log_file, errors="backslashreplace")
     else:

@@ -28,13 +28,13 @@ _RUN = 16384  # Elements that are written without letting go of the GIL.
 _TOO_DEEP = f"JSON nesting depth exceeds maximum allowed limit ({MAX_DEPTH})"
 
 
-class _Spelled(float):
+class Spelled(float):
     """NaN or an infinity that was written as one. A plain infinite float is one that overflowed."""
 
 
 _SIGNED = (frozenset([int]), "signed-integer")
 _UNSIGNED = (frozenset([int]), "unsigned-integer")
-_NUMBER = (frozenset([int, float, _Spelled]), "number")
+_NUMBER = (frozenset([int, float, Spelled]), "number")
 # The code for `struct`, the types allowed, and Triton's name for them.
 _FORMS = {
     "BOOL": ("?", frozenset([bool]), "boolean"),
@@ -62,7 +62,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-_decoder = json.JSONDecoder(parse_constant=_Spelled, object_pairs_hook=_unique)
+_decoder = json.JSONDecoder(parse_constant=Spelled, object_pairs_hook=_unique)
 
 
 def check_size(size: int, limit: int) -> None:
@@ -156,7 +156,7 @@ def parameters(given: dict[str, Any]) -> Parameters:
                 f"parameter '{name}' has invalid type. It should be either 'int', 'bool', or "
                 "'string'. A 'double' is allowed too"
             )
-        if type(value) is _Spelled:
+        if type(value) is Spelled:
             given[name] = float(value)
         elif not isinstance(value, str) and not (
             -(2**63) <= value < 2**64 if isinstance(value, int) else math.isfinite(value)
@@ -186,7 +186,7 @@ def _pack_numbers(values: list[Any], code: str, datatype: str) -> bytes:
         with np.errstate(all="ignore"):
             array = array.astype(dtype_of(datatype))
         data = array.tobytes()
-    if any(type(values[index]) is not _Spelled for index in np.isinf(array).nonzero()[0]):
+    if any(type(values[index]) is not Spelled for index in np.isinf(array).nonzero()[0]):
         raise OverflowError
     return data
 

@@ -69,7 +69,7 @@ def _read(datatype: str, separator: str, value: str) -> NDArray[Any]:
 def _from_json(data: bytes, datatype: str) -> NDArray[Any]:
     try:
         # The server's own reading, which tells a written Infinity from a number that overflows.
-        array = np.array(json.loads(data, parse_constant=json_values._Spelled), object)
+        array = np.array(json.loads(data, parse_constant=json_values.Spelled), object)
     except (RecursionError, ValueError) as error:
         raise ValueError(f"not JSON: {error}") from None
     if list in map(type, values := array.reshape(-1).tolist()):

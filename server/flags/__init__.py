@@ -5,24 +5,21 @@ Flags that Triton also has are spelt as it spells them.
 
 import argparse
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tercet.server import triton_flags
 from tercet.server.extensions.access import Rule
-from tercet.server.settings import Settings
+from tercet.server.flags import triton
+from tercet.server.flags.checks import check_flags
+from tercet.server.flags.values import (
+    boolean,
+    flag,
+    number,
+    parsed,
+)
 from tercet.server.workers.settings import Address, Cluster
 
-_BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
-
-
-def flag(group: Any, name: str, kind: Callable[[str], object], metavar: str, text: str) -> None:
-    default = getattr(Settings(), name.replace("-", "_"))
-    if default is not None:
-        text += f" (default: {str(default).lower()})"
-    bare = {"nargs": "?", "const": True} if kind is boolean else {}
-    group.add_argument(f"--{name}", type=kind, metavar=metavar, help=text, **bare)
+__all__ = ["boolean", "check_flags", "flag", "number", "parsed"]  # And the groups below.
 
 
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +30,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     add_extension_flags(parser)
     add_worker_flags(parser)
     add_limit_flags(parser)
-    triton_flags.add_triton_flags(parser)
+    triton.add_triton_flags(parser)
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -180,80 +177,3 @@ def add_limit_flags(parser: argparse.ArgumentParser) -> None:
     flag(limits, "max-requests", count, "N", "requests waiting or running, for each model")
     flag(limits, "max-request-bytes", count, "BYTES", "the inputs of those requests")
     flag(limits, "slow-reader-timeout-secs", number(float, 0.01), "N", "a response left unread")
-
-
-def check_flags(parser: argparse.ArgumentParser, options: dict[str, Any]) -> None:
-    """Exit with a usage error if flags contradict each other. What is left is `Settings`."""
-    triton_flags.translate(parser, options)
-    _check_extensions(parser, options)
-    if (options.get("tls_cert") is None) != (options.get("tls_key") is None):
-        parser.error("--tls-cert and --tls-key go together")
-    if (options.get("worker_tls_cert") is None) != (options.get("worker_tls_key") is None):
-        parser.error("--worker-tls-cert and --worker-tls-key go together")
-    for name in options if "worker_port" not in options else ():
-        if name == "discovery" or name.startswith("worker_"):
-            parser.error(f"--{name.replace('_', '-')} needs --worker-port")
-    if "worker_advertise" in options and "discovery" not in options:
-        parser.error("--worker-advertise needs --discovery")
-    for name in ("load_model", "allow_model_upload"):
-        if options.get(name) and options.get("model_control_mode") != "explicit":
-            parser.error(f"--{name.replace('_', '-')} needs --model-control-mode=explicit")
-    if "*" in (names := options.get("load_model", ())) and len(names) > 1:
-        parser.error("--load-model=* must be the only --load-model")
-
-
-def _check_extensions(parser: argparse.ArgumentParser, options: dict[str, Any]) -> None:
-    for name in ("http_restricted_api", "grpc_restricted_protocol"):
-        apis = [api for rule in options.get(name, ()) for api in set(rule.apis)]
-        if twice := [api for api in apis if apis.count(api) > 1]:
-            parser.error(f"--{name.replace('_', '-')}: '{twice[0]}' is in more than one group")
-    pair = ("grpc_server_cert", "grpc_server_key")
-    for switch, files in {
-        "grpc_use_ssl": pair,
-        "grpc_use_ssl_mutual": (*pair, "grpc_root_cert"),
-    }.items():
-        if options.get(switch) and (absent := [name for name in files if name not in options]):
-            parser.error(f"--{switch} needs --{absent[0]}".replace("_", "-"))
-    if "trace_config" in options:
-        from tercet.server.extensions.trace_settings import TraceConfig
-
-        try:
-            if TraceConfig.parse(options["trace_config"]).opentelemetry:
-                import_module("tercet.server.extensions.spans")
-        except ValueError as error:
-            parser.error(f"--trace-config: {error}")
-        except ModuleNotFoundError:
-            parser.error(
-                "OpenTelemetry is not installed; in Tercet's checkout: pip install '.[otel]'"
-            )
-
-
-def parsed(parse: Callable[[str], object]) -> Callable[[str], object]:
-    """Show the message of a `ValueError`, which argparse would hide."""
-
-    def parsed(text: str) -> object:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return parsed
-
-
-def boolean(text: str) -> bool:
-    if text.lower() not in _BOOLEANS:
-        raise argparse.ArgumentTypeError(f"expected true or false, got {text!r}")
-    return _BOOLEANS[text.lower()]
-
-
-def number(
-    kind: type[int] | type[float], least: float, most: float = 2**40
-) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not least <= (value := kind(text)) <= most:
-            raise argparse.ArgumentTypeError(
-                f"expected a number from {least} to {most}, got {text}"
-            )
-        return value
-
-    return number

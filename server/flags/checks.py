@@ -1,0 +1,53 @@
+"""Flags that contradict each other, or need another."""
+
+import argparse
+from importlib import import_module
+from typing import Any
+
+from tercet.server.flags import triton
+
+
+def check_flags(parser: argparse.ArgumentParser, options: dict[str, Any]) -> None:
+    """Exit with a usage error if flags contradict each other. What is left is `Settings`."""
+    triton.translate(parser, options)
+    _check_extensions(parser, options)
+    if (options.get("tls_cert") is None) != (options.get("tls_key") is None):
+        parser.error("--tls-cert and --tls-key go together")
+    if (options.get("worker_tls_cert") is None) != (options.get("worker_tls_key") is None):
+        parser.error("--worker-tls-cert and --worker-tls-key go together")
+    for name in options if "worker_port" not in options else ():
+        if name == "discovery" or name.startswith("worker_"):
+            parser.error(f"--{name.replace('_', '-')} needs --worker-port")
+    if "worker_advertise" in options and "discovery" not in options:
+        parser.error("--worker-advertise needs --discovery")
+    for name in ("load_model", "allow_model_upload"):
+        if options.get(name) and options.get("model_control_mode") != "explicit":
+            parser.error(f"--{name.replace('_', '-')} needs --model-control-mode=explicit")
+    if "*" in (names := options.get("load_model", ())) and len(names) > 1:
+        parser.error("--load-model=* must be the only --load-model")
+
+
+def _check_extensions(parser: argparse.ArgumentParser, options: dict[str, Any]) -> None:
+    for name in ("http_restricted_api", "grpc_restricted_protocol"):
+        apis = [api for rule in options.get(name, ()) for api in set(rule.apis)]
+        if twice := [api for api in apis if apis.count(api) > 1]:
+            parser.error(f"--{name.replace('_', '-')}: '{twice[0]}' is in more than one group")
+    pair = ("grpc_server_cert", "grpc_server_key")
+    for switch, files in {
+        "grpc_use_ssl": pair,
+        "grpc_use_ssl_mutual": (*pair, "grpc_root_cert"),
+    }.items():
+        if options.get(switch) and (absent := [name for name in files if name not in options]):
+            parser.error(f"--{switch} needs --{absent[0]}".replace("_", "-"))
+    if "trace_config" in options:
+        from tercet.server.extensions.trace_settings import TraceConfig
+
+        try:
+            if TraceConfig.parse(options["trace_config"]).opentelemetry:
+                import_module("tercet.server.extensions.spans")
+        except ValueError as error:
+            parser.error(f"--trace-config: {error}")
+        except ModuleNotFoundError:
+            parser.error(
+                "OpenTelemetry is not installed; in Tercet's checkout: pip install '.[otel]'"
+            )

@@ -1,0 +1,48 @@
+"""One flag, and the kinds of value that it can take."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+from tercet.server.settings import Settings
+
+_BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+
+
+def flag(group: Any, name: str, kind: Callable[[str], object], metavar: str, text: str) -> None:
+    default = getattr(Settings(), name.replace("-", "_"))
+    if default is not None:
+        text += f" (default: {str(default).lower()})"
+    bare = {"nargs": "?", "const": True} if kind is boolean else {}
+    group.add_argument(f"--{name}", type=kind, metavar=metavar, help=text, **bare)
+
+
+def parsed(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """Show the message of a `ValueError`, which argparse would hide."""
+
+    def parsed(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parsed
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in _BOOLEANS:
+        raise argparse.ArgumentTypeError(f"expected true or false, got {text!r}")
+    return _BOOLEANS[text.lower()]
+
+
+def number(
+    kind: type[int] | type[float], least: float, most: float = 2**40
+) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= (value := kind(text)) <= most:
+            raise argparse.ArgumentTypeError(
+                f"expected a number from {least} to {most}, got {text}"
+            )
+        return value
+
+    return number
