@@ -1,0 +1,224 @@
+"""gRPC from the bottom up: HTTP/2's frames, a whole connection, messages, and requests."""
+
+import logging
+import math
+from contextlib import suppress
+from unittest.mock import patch
+
+import trio
+import trio.testing
+from google.protobuf.message import DecodeError
+from jh2.events import PingReceived
+from jh2.exceptions import ProtocolError
+from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
+
+from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.messages import Response
+from tercet.scheduler.validation import prepare
+from tercet.server.grpc import framing, requests, responses
+from tercet.server.grpc.http2 import Http2
+from tercet.server.grpc.limits import Limits
+from tercet.server.grpc.session import Session
+from tercet.server.grpc.shortcut import QuickHttp2
+from tercet.server.grpc.status import RpcError
+from tests.fuzz.http import examples
+from tests.fuzz.support import SPECS, Target, pieces, same
+from tests.support import grpc_wire as h2
+
+_MAX_MESSAGE = 300
+_BETWEEN_READS = b"|||"
+
+
+def _reads(data):
+    return [h2.GREETING, h2.headers(1, "ModelInfer"), *data.split(_BETWEEN_READS)]
+
+
+def _frames_outcome(http2, reads):
+    seen = []
+    try:
+        for read in reads:
+            for events in http2.receive_frames(read):
+                # The shortcut answers a ping without an event, which the session has no use for.
+                for event in (e for e in events if not isinstance(e, PingReceived)):
+                    fields = [getattr(event, name, None) for name in ("data", "headers")]
+                    ends = getattr(event, "stream_ended", None) is not None
+                    seen.append((repr(event), fields, ends))
+    except ProtocolError as error:
+        return seen, error.error_code
+    windows = [(http2.outbound_flow_control_window, http2.inbound_flow_control_window)]
+    for stream in http2.streams.values():
+        sizes = stream.outbound_flow_control_window, stream.inbound_flow_control_window
+        windows.append((*sizes, vars(stream.state_machine)))
+    return seen, windows, http2.data_to_send()
+
+
+def check_frames(data):
+    """The shortcut does what jh2 would."""
+    outcome = _frames_outcome(Http2(), _reads(data))
+    assert _frames_outcome(QuickHttp2(), _reads(data)) == outcome
+    return len(outcome) == 3 and len(outcome[0]) > 2  # More than the opening's events.
+
+
+def frame_seeds():
+    zipped = b"".join(framing.frame([b"a" * 50], "gzip"))
+    options = {"grpc-timeout": "5S", "grpc-encoding": "gzip", "grpc-accept-encoding": "gzip"}
+    block = h2.headers(5, "A")[9:]
+    frames = [
+        h2.call(3, "A", h2.message(b"hello") * 2),
+        h2.call(3, "A", zipped, options),
+        h2.call(3, "A", extra={"content-length": "5"}),
+        h2.frame(h2.HEADERS, 0, 5, block[:9]) + h2.frame(h2.CONTINUATION, 4, 5, block[9:]),
+        h2.frame(h2.HEADERS, 4, 7, block + b"\x40\x01a\x01b") + h2.frame(1, 4, 9, b"\x83\xbe"),
+        h2.frame(h2.HEADERS, 0x2D, 7, b"\x01\0\0\0\x01\x09" + block + b"\0"),
+        h2.frame(h2.DATA, 8, 1, b"\x02" + h2.message(b"padded") + b"\0\0"),
+        h2.frame(h2.WINDOW_UPDATE, 0, 0, h2.number(9)) + h2.frame(8, 0, 1, h2.number(9)),
+        h2.frame(h2.SETTINGS, 0, 0, b"\0\4" + h2.number(3)) + h2.frame(h2.SETTINGS, h2.ACK, 0),
+        h2.frame(h2.PING, 0, 0, bytes(8)),
+        h2.frame(h2.RST_STREAM, 0, 1, h2.number(8)),
+        h2.frame(h2.GOAWAY, 0, 0, bytes(8)),
+    ]
+    for frame in frames:
+        for between in (b"", _BETWEEN_READS):
+            yield between.join([frame, h2.frame(h2.DATA, h2.END_STREAM, 1, h2.message(b"end"))])
+
+
+async def _converse(reads, limits):
+    echoed = []
+
+    async def echo(rpc):
+        while (message := await rpc.receive(bytes)) is not None:
+            await rpc.send(message)
+            echoed.append(message)
+
+    ours, theirs = trio.testing.memory_stream_pair()
+    with trio.fail_after(3600):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(Session(theirs, echo, limits).run, trio.Event())
+            for read in reads:
+                with suppress(trio.BrokenResourceError):
+                    await ours.send_all(read)
+                await trio.sleep(1)
+            await ours.aclose()
+    return echoed
+
+
+def check_connection(data):
+    """Whatever a client sends, its connection ends without a logged bug, and holds nothing."""
+    limits, clock = Limits(_MAX_MESSAGE, 2), trio.testing.MockClock(autojump_threshold=0)
+
+    async def inline(is_long, function, *arguments):  # The mock clock would not wait for a thread.
+        return function(*arguments)
+
+    with (
+        patch.object(logging.getLogger("tercet"), "error") as log,
+        patch("tercet.server.grpc.rpc.offload", inline),
+    ):
+        echoed = trio.run(_converse, _reads(data), limits, clock=clock)
+    log.assert_not_called()
+    assert (limits.arriving.held, limits.leaving.held) == (0, 0)
+    return bool(echoed)
+
+
+def check_messages(data):
+    """However the bytes are cut, the messages are those that a plain reading finds."""
+    expected, rest = [], data[1:]
+    while len(rest) >= 5:
+        size = int.from_bytes(rest[1:5])
+        if rest[0] > 1 or size > _MAX_MESSAGE:
+            expected.append(None)
+            break
+        if len(rest) < 5 + size:
+            break
+        expected.append((rest[0] == 1, rest[5 : 5 + size]))
+        rest = rest[5 + size :]
+
+    deframer, frames, refused = framing.Deframer(_MAX_MESSAGE), [], []
+    try:
+        for piece in pieces(data):
+            deframer.feed(piece)
+            while frame := deframer.take():
+                frames.append(frame)
+            assert deframer.held + deframer.missing <= _MAX_MESSAGE + 5
+    except RpcError:
+        refused = [None]
+    # Only now, since a payload may be a view, which later bytes must not have changed.
+    assert [(frame.compressed, bytes(frame.payload)) for frame in frames] + refused == expected
+    for frame in frames:
+        for encoding in ("gzip", "deflate") if frame.compressed else ():
+            with suppress(RpcError):
+                assert len(framing.inflate(frame.payload, encoding, _MAX_MESSAGE)) <= _MAX_MESSAGE
+    return bool(frames)
+
+
+def message_seeds():
+    for encoding in (None, "gzip", "deflate"):
+        parts = [framing.frame([b"ab" * size], encoding) for size in (0, 3, 100, 151)]
+        for step in (b"\0", b"\x20", b"\xff"):
+            yield step + b"".join(part for message in parts for part in message)
+
+
+def _request_outcome(payload):
+    try:
+        decoded = requests.Decoded(payload)
+        request = decoded.request()
+    except DecodeError:
+        return None, None
+    except InferenceError as error:
+        return None, error.message
+    inputs = [(t.name, t.datatype, t.shape, bytes(t.data)) for t in request.inputs]
+    names = decoded.model_name, decoded.model_version, request.id, request.outputs
+    return decoded, (names, inputs, sorted(request.parameters.items()))
+
+
+def check_request(data):
+    """Taking the raw contents out changes nothing that protobuf alone would have found."""
+    decoded, split = _request_outcome(memoryview(data))
+    with patch.object(requests, "LARGE", math.inf):
+        whole = _request_outcome(data)[1]
+    if isinstance(split, str):  # A map has no order, so either of two mistakes may be named.
+        assert isinstance(whole, str)
+    else:
+        same(split, whole)
+    if decoded is None or decoded.options is not None:
+        return False
+    try:
+        requests.parse_version(decoded.model_version)
+        tensors = prepare(SPECS[0], decoded.request()).request.inputs
+    except InferenceError:
+        return False
+    assert [tensor.to_numpy().shape for tensor in tensors] == [tensor.shape for tensor in tensors]
+    parts = responses.encode(SPECS[0], decoded.id, Response(tensors))
+    echoed = ModelInferResponse.FromString(b"".join(parts))
+    assert list(echoed.raw_output_contents) == [bytes(tensor.data) for tensor in tensors]
+    return True
+
+
+def request_seeds():
+    common = {
+        "model_name": "m",
+        "model_version": "1",
+        "id": "a",
+        "parameters": {"b": {"double_param": 1.5}, "priority": {"uint64_param": 1}},
+    }
+    typed = {"INT8": "int", "UINT16": "uint", "FP32": "fp32", "INT64": "int64", "BOOL": "bool"}
+    shared = {
+        "shared_memory_region": {"string_param": "r"},
+        "shared_memory_byte_size": {"int64_param": 8},
+    }
+    for tensor, values in examples():
+        entry = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
+        forms = [{"inputs": [entry], "raw_input_contents": [tensor.data]}]
+        if field := typed.get(tensor.name):
+            output = {"name": tensor.name, "parameters": {"classification": {"int64_param": 1}}}
+            forms.append({"inputs": [entry | {"contents": {f"{field}_contents": values}}]})
+            forms.append({"inputs": [entry | {"parameters": shared}], "outputs": [output]})
+        for form in forms:
+            yield ModelInferRequest(**common, **form).SerializeToString(deterministic=True)
+
+
+TARGETS = {
+    "http2-shortcut": Target(check_frames, frame_seeds),
+    "grpc-connection": Target(check_connection, frame_seeds),
+    "grpc-messages": Target(check_messages, message_seeds),
+    "grpc-request": Target(check_request, request_seeds),
+}
