@@ -82,7 +82,7 @@ def llama_cpp(program, python, folder):
     with tempfile.NamedTemporaryFile(suffix=".gguf") as file:
         subprocess.run([python, *PEER, "convert", folder, file.name], check=True)
         flags = f"--host 127.0.0.1 --port {client.port} -t {CORES} -np 8 -c 2048 --cache-ram 0"
-        flags += " -ctk f32 -ctv f32"
+        flags += " -ctk f32 -ctv f32 -fa off"
         with child(program, "-m", file.name, *flags.split(), stdout=subprocess.DEVNULL):
             wait_for(is_ready, "llama.cpp")
             yield generate
@@ -124,7 +124,7 @@ def fleet(*flags):
         tercet("--max-num-tokens=256", "--max-batch-size=32", *flags) as generation,
         proxy([context.ready()], [generation.ready()], show_output=False) as front,
     ):
-        for server in (front.ready(), context):
+        for server in (front.ready(), context, generation):
             complete(server, [new_prompt(400)], 4)
         yield front, context, generation
 
@@ -140,7 +140,7 @@ def arrivals(server, count):
                 yield time.perf_counter()
 
 
-def gaps_under_prompts(server, prompts=8, period=2):
+def gaps_under_prompts(server, prompts=6, period=2):
     """The gaps in one stream while long prompts arrive, and how long each of those took."""
     stream = arrivals(server, 4000)
     times = [next(stream)]
@@ -176,15 +176,18 @@ def split(options):
         print(f"| {name} | {' | '.join(f'{1000 * figure:.0f}' for figure in figures)} |")
 
     with fleet() as (front, alone, generation):
-        print("| Tokens in, out | One server, ms | Split, ms | Cost, median of pairs |")
+        print("| Tokens in, out | One server, ms | Split, ms | Cost | Cost between the fastest |")
         for length, count in (32, 64), (400, 64), (400, 8):
-            pairs = [
-                [complete(server, [new_prompt(length)], count)[1] for server in (alone, front)]
-                for _ in range(options.rounds)
-            ]
-            one, two = (1000 * median(seconds) for seconds in zip(*pairs, strict=True))
-            cost = median(second / first - 1 for first, second in pairs)
-            print(f"| {length}, {count} | {one:.0f} | {two:.0f} | {cost:+.1%} |")
+            ones, twos = [], []
+            for number in range(options.rounds):
+                # Two processes differ a little, so each in turn is the one server.
+                ones.append(
+                    complete([alone, generation][number % 2], [new_prompt(length)], count)[1]
+                )
+                twos.append(complete(front, [new_prompt(length)], count)[1])
+            one, two = 1000 * median(ones), 1000 * median(twos)
+            costs = f"{two / one - 1:+.1%} | {min(twos) / min(ones) - 1:+.1%}"
+            print(f"| {length}, {count} | {one:.0f} | {two:.0f} | {costs} |")
         for phase, length, delay in ("prefill", 2000, 0.3), ("decode", 32, 0.5):
             taken = [seconds_to_free(front, [alone, generation], length, delay) for _ in range(5)]
             print(f"From a hang-up in {phase} to no block held: at most {1000 * max(taken):.0f} ms")
@@ -202,7 +205,7 @@ if __name__ == "__main__":
     for function in (split, speed):
         command = commands.add_parser(function.__name__)
         command.set_defaults(run=function)
-        command.add_argument("--rounds", type=int, default=5)
+        command.add_argument("--rounds", type=int, default=6)
     command.add_argument("--torch-python", required=True)
     command.add_argument("--llama-server")
     arguments = parser.parse_args()

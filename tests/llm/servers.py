@@ -81,7 +81,7 @@ def llm(model, *flags, env=None):
     return started("llm", model, *defaults, *flags, env=env)
 
 
-def proxy(contexts, generators, router=None, *, show_output=True, **keys):
+def proxy(contexts, generators, router=None, *flags, show_output=True, **keys):
     config = {
         "hostname": "127.0.0.1",
         "port": 0,
@@ -90,7 +90,7 @@ def proxy(contexts, generators, router=None, *, show_output=True, **keys):
         "router": router or {},
     }
     return started(
-        "disaggregated", "-c", "config.yaml", config=config | keys, show_output=show_output
+        "disaggregated", "-c", "config.yaml", *flags, config=config | keys, show_output=show_output
     )
 
 

@@ -4,6 +4,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tercet.model_repo.problems import LoadError
@@ -11,7 +12,7 @@ from tercet.server.llm.config import read_config
 from tercet.server.llm.launch import commands
 from tests.llm.servers import free_ports, started
 from tests.llm.tiny import write_tiny
-from tests.support.server import TERCET
+from tests.support.server import TERCET, wait_for
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = (ROOT / "docs/examples/disaggregated.yaml").read_text()
@@ -97,3 +98,20 @@ def test_every_flag_is_documented(command):
     docs = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     flags = re.findall(r"^  (?:-\w \w+, |-\w, )?(--[\w-]+)", usage, re.MULTILINE)
     assert [flag for flag in flags if flag not in f"{docs} --help"] == []
+
+
+def test_started_servers_die_with_a_killed_proxy(model):
+    phase = {"model": str(model), "urls": [f"127.0.0.1:{free_ports(1)[0]}"]}
+    config = {"port": 0, "context_servers": phase, "generation_servers": phase}
+    with started("disaggregated", "-c", "config.yaml", "--start-servers", config=config) as front:
+        assert front.ready().post(prompt="Hi").status == 200
+        server, host = psutil.Process(front.process.pid).children(recursive=True)
+        front.process.kill()
+        wait_for(lambda: has_ended(server) and has_ended(host))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -204,6 +204,24 @@ def test_the_leases_of_a_killed_proxy_run_out_and_waiting_prefill_goes_on(fleet,
         assert context.outcomes("deadline") == 2
 
 
+def test_a_proxy_bounds_its_requests_and_finishes_them_until_a_second_signal(fleet):
+    with proxy([fleet.context], [fleet.to_generation], None, "--max-requests=2") as front:
+        endless = front.ready().start(prompt="Hi", max_tokens=ENDLESS)
+        fleet.generation.wait_gauge("requests_live", 1)
+        with fleet.to_generation.holding(COMPLETE):
+            short = front.start(prompt="Hi")
+            assert fleet.to_generation.held.wait(PATIENCE)
+            third = front.post(prompt="Hi")
+            assert (third.status, b"--max-requests" in third.body) == (503, True)
+            front.process.terminate()
+            wait_for(lambda: "stopping" in front.output)
+        assert short.answer().status == 200
+        front.process.terminate()
+        assert front.process.wait() == 0
+        with pytest.raises(ConnectionError):
+            endless.answer()
+
+
 def test_a_dead_server_is_retried_on_another_until_the_first_token(fleet, model):
     ask = {"prompt": prompt_of(50, 5), "return_token_ids": True}
     expected = tokens_of(fleet.context.post(**ask))

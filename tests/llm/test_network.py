@@ -87,6 +87,12 @@ async def test_files_as_people_save_them(tmp_path):
     assert bytes(Prompts(folder, 99).of_chat([{"é": "<{{1}}"}])).decode() == '{"é": "<{{1}}"}\n'
 
 
+def test_a_path_that_is_no_folder_is_not_sought_on_the_hub(model):
+    for path in "./absent", str(model / "model.safetensors"):
+        with pytest.raises(LoadError, match=f"{path}: this is not a folder"):
+            Checkpoint(path)
+
+
 def test_a_model_without_a_template_takes_no_chat(tmp_path):
     (tiny.write_tiny(tmp_path) / "tokenizer_config.json").unlink()
     with pytest.raises(InferenceError, match="no chat template"):

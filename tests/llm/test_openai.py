@@ -45,6 +45,16 @@ def test_health_and_models(server, client):
     assert client.models.retrieve("tiny").max_model_len == 200_000
 
 
+def test_other_ports_open_only_when_named(fleet):
+    assert fleet.context.ports["metrics"] == fleet.context.ports["http"]
+    assert fleet.generation.ports["metrics"] != fleet.generation.ports["http"]
+    assert "grpc" not in fleet.generation.ports
+    answer = fleet.context.http.infer(
+        "tiny", {"text_input": "Hi", "max_tokens": 2}, route="generate"
+    )
+    assert answer.json["prompt_tokens"] == 2
+
+
 def test_a_completion_of_text_or_of_token_ids(client):
     answer = complete(client, "Héllo")
     [choice] = answer.choices
@@ -97,11 +107,11 @@ def test_a_stream_never_splits_a_character(client):
 
 
 def test_the_end_token_stops_it_unless_it_is_ignored(client):
-    options = {"max_tokens": 1200, "temperature": 2, "seed": 3}
-    tokens = complete(client, **options).choices[0].token_ids
-    answer = complete(client, extra={}, **options)
-    assert answer.usage.completion_tokens == tokens.index(END) + 1 < len(tokens)
-    assert answer.choices[0].finish_reason == "stop"
+    options = {"temperature": 2, "seed": 3}
+    [ended] = complete(client, extra={"return_token_ids": True}, max_tokens=1200, **options).choices
+    assert (ended.token_ids[-1], ended.finish_reason) == (END, "stop")
+    [longer] = complete(client, max_tokens=len(ended.token_ids) + 2, **options).choices
+    assert (longer.token_ids[:-2], longer.finish_reason) == (ended.token_ids, "length")
 
 
 def test_stop_strings(client):

@@ -1,6 +1,7 @@
 """The real model, started by one command from the example's YAML, against transformers' tokens."""
 
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -64,15 +65,12 @@ def test_in_a_batch(servers):
     assert_as_reference([pending.answer() for pending in pendings])
 
 
-def test_a_streamed_chat_ends_at_its_end_token(servers):
-    case = CASES[2]
-    with servers[0].client() as client:
-        chunks = client.chat.completions.create(
-            model=REFERENCE["model"], messages=case["messages"], temperature=0, stream=True
-        )
-        choices = [chunk.choices[0] for chunk in chunks]
-    assert "".join(choice.delta.content for choice in choices) == case["text_until_eos"]
-    assert choices[-1].finish_reason == "stop"
+def test_the_docs_client_streams_a_chat_to_its_end_token(servers, capsys):
+    page = (HERE.parents[1] / "docs/llm.md").read_text()
+    [code] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(code.replace("http://localhost:8000", servers[0].url), names := {})
+    assert capsys.readouterr().out == CASES[2]["text_until_eos"]
+    assert names["chunk"].choices[0].finish_reason == "stop"
 
 
 def test_a_prompt_longer_than_the_generation_servers_step(servers):

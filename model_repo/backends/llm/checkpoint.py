@@ -105,6 +105,9 @@ class Checkpoint:
         """`model` is a folder, from `base`, or else a name on the Hub. Raises `LoadError`."""
         folder = base / os.path.expanduser(model)  # noqa: PTH111 (`Path`'s can raise)
         if not folder.is_dir():
+            if folder.exists() or model.startswith((".", "/", "~")):
+                hint = "give the folder that holds config.json and the safetensors files"
+                raise LoadError(Problem("this is not a folder", hint, model))
             # The config comes first, so that no weights are fetched for a model that cannot run.
             _read_architecture(_download(model, ["config.json"]))
             folder = _download(model, _FILES)
