@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 
 from tercet.scheduler.spec import ModelSpec, TensorSpec
 from tercet.scheduler.tensors import Shape, format_shape, shapes_agree, to_config_type
@@ -24,6 +25,8 @@ class Route:
 
     steps: tuple[int, ...]
     sources: Mapping[int, tuple[int, ...]]  # For each of those steps and for CALLER.
+    # Where no two steps can run at once, and none streams: the sources that each is last to read.
+    spent: Mapping[int, Sequence[int]] | None = None
 
     def time_after(self, estimates: Sequence[float]) -> dict[int, float]:
         """The longest path that follows each step, and that follows CALLER's inputs."""
@@ -64,7 +67,14 @@ class Graph:
         steps = tuple(index for index in self._order if index in needed)
         if not self._spec.decoupled:  # Its one response must wait for any step that may fail.
             ends += self._dead_ends
-        return Route(steps, {CALLER: ends} | {index: self._sources[index] for index in steps})
+        sources = {CALLER: ends} | {index: self._sources[index] for index in steps}
+        if self._spec.decoupled or any(a not in sources[b] for a, b in pairwise(steps)):
+            return Route(steps, sources)
+        last = {source: reader for reader in (*steps, CALLER) for source in sources[reader]}
+        spent = {
+            step: [source for source in sources[step] if last[source] == step] for step in steps
+        }
+        return Route(steps, sources, spent)
 
     def _writers_of(self, tensors: Iterable[str]) -> tuple[int, ...]:
         return tuple(dict.fromkeys(self.writers[name] for name in tensors))

@@ -3,6 +3,8 @@
 Each channel carries whole responses from one step to one reader, one at a time, so a slow reader
 slows its sources. A reader pairs the nth response of each source with the nth of the others. When
 one of its sources ends it closes them all, and what the others still send to it is dropped.
+
+Steps that can only run one after another need neither: the request's own task calls them in turn.
 """
 
 import math
@@ -53,42 +55,59 @@ class Passage:
             self._time_after = route.time_after([step.model.estimate for step in steps])
         self._inlets: dict[int, list[trio.MemoryReceiveChannel[Bundle]]] = {}
         self._outlets: dict[int, list[trio.MemorySendChannel[Bundle]]] = {}
-        for reader, sources in route.sources.items():
-            for source in sources:
-                outlet, inlet = trio.open_memory_channel[Bundle](1)
-                self._outlets.setdefault(source, []).append(outlet)
-                self._inlets.setdefault(reader, []).append(inlet)
 
     async def run(self) -> None:
         call = self._call
         inputs = Bundle({tensor.name: tensor for tensor in call.request.inputs}, {})
         if len(inputs.tensors) < len(call.model.spec.inputs):
             self._note_absent("the request", call.model.spec.inputs.keys() - inputs.tensors.keys())
+        async with trio.open_nursery() as self._nursery:
+            if self._route.spent is not None:
+                await self._run_in_turn({CALLER: inputs}, self._route.spent)
+            else:
+                await self._run_together(inputs)
+        call.respond(Response())  # The end of a stream. Any other call has been answered.
+
+    async def _run_in_turn(
+        self, made: dict[int, Bundle], spent: Mapping[int, Sequence[int]]
+    ) -> None:
+        sources = self._route.sources
+        for index in self._route.steps:
+            child = await self._start(index, _merged([made[source] for source in sources[index]]))
+            for source in spent[index]:
+                del made[source]
+            if isinstance(child, Call):
+                child = self._bundle(index, await anext(child)) or Bundle({}, {})
+            made[index] = child
+        self._respond(_merged([made[source] for source in sources[CALLER]]))
+
+    async def _run_together(self, inputs: Bundle) -> None:
+        for reader, sources in self._route.sources.items():
+            for source in sources:
+                outlet, inlet = trio.open_memory_channel[Bundle](1)
+                self._outlets.setdefault(source, []).append(outlet)
+                self._inlets.setdefault(reader, []).append(inlet)
         for outlet in self._outlets.get(CALLER, ()):
             with outlet:
                 outlet.send_nowait(inputs)
-        async with trio.open_nursery() as self._nursery:
-            for index in self._route.steps:
-                self._nursery.start_soon(self._run_step, index, name=self._steps[index].spec.model)
-            await self._gather()
-        call.respond(Response())  # The end of a stream. Any other call has been answered.
-
-    async def _gather(self) -> None:
-        call = self._call
-        spec = call.model.spec
+        for index in self._route.steps:
+            self._nursery.start_soon(self._run_step, index, name=self._steps[index].spec.model)
         while (bundle := await self._join(CALLER)) is not None:
-            outputs = []
-            for name in call.request.outputs:
-                if name in bundle.tensors:
-                    declared = spec.outputs[name]
-                    shape = declared.shape if declared.reshape is None else declared.reshape
-                    outputs.append(_fitted(bundle.tensors[name], name, shape))
-            if not spec.decoupled:
-                call.respond(Response(outputs, True, bundle.parameters))
+            self._respond(bundle)
+            if not self._call.model.spec.decoupled:
                 return
-            if outputs:
-                call.respond(Response(outputs, False, bundle.parameters))
-                await call.wait_for_room()
+            await self._call.wait_for_room()
+
+    def _respond(self, bundle: Bundle) -> None:
+        call, outputs = self._call, []
+        spec = call.model.spec
+        for name in call.request.outputs:
+            if name in bundle.tensors:
+                declared = spec.outputs[name]
+                shape = declared.shape if declared.reshape is None else declared.reshape
+                outputs.append(_fitted(bundle.tensors[name], name, shape))
+        if outputs or not spec.decoupled:
+            call.respond(Response(outputs, not spec.decoupled, bundle.parameters))
 
     async def _run_step(self, index: int) -> None:
         if index in self._graph.streamed:
@@ -126,12 +145,7 @@ class Passage:
             for inlet in inlets:
                 inlet.close()
             return None
-        if len(bundles) == 1:
-            return bundles[0]
-        return Bundle(
-            {name: tensor for bundle in bundles for name, tensor in bundle.tensors.items()},
-            {name: value for bundle in bundles for name, value in bundle.parameters.items()},
-        )
+        return _merged(bundles)
 
     async def _start(self, index: int, bundle: Bundle) -> Call | Bundle:
         """Call the step's model. If it is not called, return the bundle to send in its place."""
@@ -178,19 +192,24 @@ class Passage:
         if isinstance(child, Bundle):
             await _send(outlets, child)
             return
-        names = self._steps[index].spec.outputs
         while True:
             response = await anext(child)
-            if response.error is not None:
-                self._fail(response.error, response.code)
-            elif response.outputs is not None:
-                tensors = {names[tensor.name]: tensor for tensor in response.outputs}
-                if len(tensors) < len(names):
-                    by = f"step '{child.model.spec.name}'"
-                    self._note_absent(by, set(names.values()) - tensors.keys())
-                await _send(outlets, Bundle(tensors, response.parameters))
+            if (bundle := self._bundle(index, response)) is not None:
+                await _send(outlets, bundle)
             if response.final:
                 return
+
+    def _bundle(self, index: int, response: Response) -> Bundle | None:
+        """An error fails the request."""
+        if response.error is not None:
+            self._fail(response.error, response.code)
+        if response.error is not None or response.outputs is None:
+            return None
+        step = self._steps[index].spec
+        tensors = {step.outputs[tensor.name]: tensor for tensor in response.outputs}
+        if len(tensors) < len(step.outputs):
+            self._note_absent(f"step '{step.model}'", set(step.outputs.values()) - tensors.keys())
+        return Bundle(tensors, response.parameters)
 
     def _note_absent(self, by: str, tensors: Iterable[str]) -> None:
         """Follow an omission through the steps that it skips, and fail now if that is certain."""
@@ -219,6 +238,15 @@ class Passage:
 
     def _fail(self, message: str, code: Code) -> None:
         self._call.fail(f"in ensemble '{self._call.model.spec.name}', {message}", code)
+
+
+def _merged(bundles: list[Bundle]) -> Bundle:
+    if len(bundles) == 1:
+        return bundles[0]
+    return Bundle(
+        {name: tensor for bundle in bundles for name, tensor in bundle.tensors.items()},
+        {name: value for bundle in bundles for name, value in bundle.parameters.items()},
+    )
 
 
 async def _send(outlets: Iterable[trio.MemorySendChannel[Bundle]], bundle: Bundle) -> None:

@@ -116,6 +116,7 @@ async def test_requests_wait_before_a_fast_step_that_feeds_a_slow_one(
 async def test_a_full_queue_at_a_step_fails_the_request(autojump_clock, world):
     world.add_model("m", batching=Batching(default_policy=QueuePolicy(max_size=1)))
     world.add_ensemble("e", ("m", "x", "y"))
+    await trio.sleep(1)  # For its instance to attach.
     calls = [world.call("e", name) for name in "abc"]
     await trio.sleep(10)
     [error] = [response.error for call in calls if (response := await anext(call)).error]
