@@ -9,7 +9,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from tercet.model_repo.backends.cuda.compiler import INCLUDE
-from tests.cuda.support import BUNDLED, SOURCES, arrays_of, copy_bundled, given, unit_vectors
+from tests.cuda.support import BUNDLED, arrays_of, copy_bundled, given, unit_vectors
 from tests.support import grpc, repos
 from tests.support.server import serve, wait_for
 
@@ -73,12 +73,15 @@ def streamed(client, model, plates, **parameters):
     return reports
 
 
-@pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.parents[1].name)
-def test_it_compiles_with_no_warning_and_no_spill(nvcc, source, tmp_path):
+def test_each_compiles_with_no_warning_and_no_spill(nvcc, tmp_path):
     strict = ["-Werror=all-warnings", "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage"]
     command = [nvcc, "-cubin", "-arch=sm_90", *strict, f"-I{INCLUDE}", "-DWIDTH=384"]
-    subprocess.run([*command, "-o", tmp_path / "cubin", source], check=True)
-    assert (tmp_path / "cubin").read_bytes().startswith(b"\x7fELF")
+    running = {
+        name: subprocess.Popen([*command, "-o", tmp_path / name, folder / "1/model.cu"])
+        for name, folder in BUNDLED.items()
+    }
+    assert {name: each.wait() for name, each in running.items()} == dict.fromkeys(BUNDLED, 0)
+    assert all((tmp_path / name).read_bytes().startswith(b"\x7fELF") for name in BUNDLED)
 
 
 def test_the_table_says_where_each_runs(server):

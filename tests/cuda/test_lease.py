@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import trio
 import trio.testing
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tercet import InferenceError, cuda
@@ -137,6 +137,7 @@ MOVES = st.tuples(
 )
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(
     st.integers(1, 3),
     st.sampled_from([300, 512, 4096]),

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from tercet.model_repo.backends.cuda import compiler
 from tercet.model_repo.backends.cuda.compiler import compile_source
 from tercet.model_repo.backends.cuda.declared import Declaration
 from tercet.model_repo.backends.cuda.kernels import read_kernels
@@ -18,7 +19,8 @@ from tests.support.server import check, serve
 
 SCALE = read_kernels(
     ".entry scale(.param .u64 x, .param .u64 y, .param .u64 n, .param .f32 by)"
-    ".entry wide(.param .u64 x, .param .u64 y) .entry _Z5plainPf(.param .u64 y)",
+    ".entry wide(.param .u64 .ptr .align 1 x, .param .u64 y)"  # As PTX is for sm_100.
+    ".entry _Z5plainPf(.param .u64 y)",
     ["scale(float const*, float*, unsigned long, float)", "wide(double const*, float*)"],
 )
 GOOD = {"kernel": "scale(x[n], y[n], n, 0.5)", "grid": "ceil(n / 256)", "block": "256"}
@@ -100,9 +102,11 @@ def test_the_cache_knows_source_headers_flags_and_architecture(nvcc, tmp_path, m
         assert (kernel.name, [each.type for each in kernel.parameters]) == ("k", ["int*"])
         return "compiling" in caplog.text
 
-    assert compiles()
+    first = compile_source(source, "sm_90", ())
+    # From here on only the cache's key matters, and each real compile takes a second or more.
+    monkeypatch.setattr(compiler, "_compile", lambda source, command: first)
     assert not compiles()
-    assert compiles("sm_100")  # Its PTX marks pointers in another way.
+    assert compiles("sm_80")
     assert compiles("sm_90", "--use_fast_math")
     header.write_text("#define VALUE 2\n")
     assert compiles()
