@@ -11,6 +11,7 @@ from pathlib import Path
 root = Path(__file__).resolve().parents[2]
 path = os.pathsep.join(filter(None, [str(root / "src"), os.environ.get("PYTHONPATH")]))
 env = os.environ | {"TERCET_TEST_GPU": "1", "PYTHONPATH": path}
-commands = [["pytest", "tests/cuda", *sys.argv[1:]], ["tests.benchmarks.cuda"]]
+options = "--override-ini=addopts=-ra --import-mode=importlib"  # The usual ones need pytest-xdist.
+commands = [["pytest", options, "tests/cuda", *sys.argv[1:]], ["tests.benchmarks.cuda"]]
 statuses = [subprocess.call([sys.executable, "-m", *each], cwd=root, env=env) for each in commands]
 sys.exit(any(statuses))
