@@ -9,10 +9,10 @@ from tercet.model_repo.backends.cuda import compiler
 from tercet.model_repo.backends.cuda.compiler import compile_source
 from tercet.model_repo.backends.cuda.declared import Declaration
 from tercet.model_repo.backends.cuda.kernels import read_kernels
-from tercet.model_repo.backends.cuda.settings import Settings
+from tercet.model_repo.backends.cuda.settings import Missing, Settings
 from tercet.model_repo.problems import LoadError
 from tests.cuda.conftest import ON_GPU
-from tests.cuda.support import copy_bundled, write_kernel, write_probe
+from tests.cuda.support import PROBE, copy_bundled, write_kernel, write_probe
 from tests.support import repos
 from tests.support.http import given
 from tests.support.server import check, serve
@@ -126,6 +126,11 @@ def test_the_cache_knows_source_headers_flags_and_architecture(nvcc, tmp_path, m
         compiles()
 
 
+def test_a_gpu_that_nvcc_does_not_know_is_no_fault_of_the_model(nvcc):
+    with pytest.raises(Missing, match="nvcc cannot compile for sm_20"):
+        compile_source(PROBE / "model.cu", "sm_20", ())
+
+
 def test_with_a_gpu(gpu, tmp_path):
     write_kernel(tmp_path, "typo", repos.X_TO_Y, "\n__global__ void k() { oops = 1; }", **GOOD)
     write_kernel(tmp_path, "misnamed", repos.X_TO_Y, **GOOD)
@@ -141,6 +146,18 @@ def test_with_a_gpu(gpu, tmp_path):
     assert "needs a GPU, but there is no GPU 99" in status_of(output, "elsewhere")
     assert re.match(f"READY.*on GPU {last}", status_of(output, "placed"))
     assert "PyCUDA" not in output  # It complains at exit of a context that is left pushed.
+
+
+@pytest.mark.skipif(ON_GPU, reason="only the emulator has broken GPUs")
+def test_a_gpu_that_is_there_but_unusable(gpu, tmp_path):
+    write_probe(tmp_path, "full")
+    (tmp_path / "full/1/reference.py").write_text("async def infer(x):\n    return 2 * x\n")
+    write_probe(tmp_path, "old", "instance_group { kind: KIND_GPU gpus: [1] }\n")
+    _, output = check(tmp_path, gpu | {"CUDA_VISIBLE_DEVICES": "2,3"})
+    assert re.match("READY.*reference, since GPU 0 takes no new process", status_of(output, "full"))
+    assert "out of memory): check its free memory and compute mode" in output
+    assert re.search("cannot load the kernels.*as new as nvcc", status_of(output, "old"))
+    assert "PyCUDA" not in output
 
 
 def test_a_driver_that_finds_no_gpu(gpu, tmp_path):

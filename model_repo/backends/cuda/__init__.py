@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from tercet.model_repo import link
-from tercet.model_repo.backends.base import Backend, model_file
+from tercet.model_repo.backends.base import Backend, log, model_file
 from tercet.model_repo.backends.cuda import api
 from tercet.model_repo.backends.cuda.backend import CudaBackend, InferBackend, Model
 from tercet.model_repo.backends.cuda.declared import LAUNCH_PARAMETERS, Declaration
 from tercet.model_repo.backends.cuda.driver import Device
-from tercet.model_repo.backends.cuda.settings import Missing, Settings
+from tercet.model_repo.backends.cuda.settings import Missing, Settings, Unusable
 from tercet.model_repo.backends.python import import_model_file
 from tercet.model_repo.problems import LoadError, Problem, config_error
 
@@ -35,6 +35,8 @@ def open_cuda_model(load: link.Load) -> Backend:
             hint = f"{missing.hint}; or {way_out}, to run on the CPU"
             problem = Problem(f"the model needs a GPU, but {missing.what}", hint, str(source))
             raise LoadError(problem) from None
+        if isinstance(missing, Unusable):  # The table shows only one instance, and only at first.
+            log.warning("running on the NumPy reference, since %s: %s", missing.what, missing.hint)
         model = _import(load, reference, notes)
         if declaration is not None:
             model = model._replace(infer=declaration.checking(model.infer, reference))

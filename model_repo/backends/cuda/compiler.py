@@ -18,12 +18,13 @@ from typing import BinaryIO
 import msgspec
 
 from tercet.model_repo.backends.base import log
-from tercet.model_repo.backends.cuda.settings import Missing
+from tercet.model_repo.backends.cuda.settings import Missing, Unusable
 from tercet.model_repo.problems import LoadError, Problem
 
 INCLUDE = Path(__file__).resolve().with_name("include")
 # `file(3): error: ...` is from nvcc's front end, and `file:3:9: error: ...` from the preprocessor.
 _ERROR = re.compile(r"^(.+?)(?:\((\d+)\)|:(\d+):\d+): (?=(?:\w+ )?error)", re.MULTILINE)
+_UNSUPPORTED = re.compile(r"nvcc fatal +: (?:Unsupported gpu architecture|Value) '(\w+_\d+)'")
 
 
 class Compiled(msgspec.Struct):
@@ -40,7 +41,7 @@ def find_nvcc() -> str:
 
 
 def compile_source(source: Path, architecture: str, flags: Sequence[str]) -> Compiled:
-    """Raises `LoadError`, with nvcc's own words."""
+    """Raises `LoadError`, with nvcc's own words, or `Missing`."""
     command = [find_nvcc(), f"-arch={architecture}", f"-I{INCLUDE}", "-I..", *flags]
     if source.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise LoadError(Problem("nvcc cannot read UTF-16", "save it as UTF-8", str(source)))
@@ -97,6 +98,8 @@ def _run(source: Path, *command: str) -> bytes:
         if said:
             log.warning("nvcc: %s", said)
         return result.stdout
+    if found := _UNSUPPORTED.search(said):
+        raise Unusable(f"nvcc cannot compile for {found[1]}", "install a CUDA toolkit that can")
     if found := _ERROR.search(said):
         file, line = os.path.normpath(source.parent / found[1]), int(found[2] or found[3])
         hint = "#include <tercet.cuh>" if 'identifier "tercet" is undefined' in said else ""

@@ -17,7 +17,7 @@ import trio
 from tercet.model_repo.backends.cuda.compiler import compile_source
 from tercet.model_repo.backends.cuda.kernels import read_kernels
 from tercet.model_repo.backends.cuda.lease import Bytes, DeviceFault
-from tercet.model_repo.backends.cuda.settings import MIB, Missing, Settings
+from tercet.model_repo.backends.cuda.settings import MIB, Missing, Settings, Unusable
 from tercet.model_repo.problems import config_error
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING, for which PyCUDA has no name.
@@ -40,14 +40,16 @@ class Device:
         compiled = compile_source(source, architecture, settings.flags)
         self.kernels = read_kernels(compiled.ptx, compiled.prototypes)
 
-        self.context = gpu.retain_primary_context()
+        try:
+            self.context = gpu.retain_primary_context()
+        except cuda.Error as error:
+            hint = "check its free memory and compute mode in `nvidia-smi`"
+            raise Unusable(f"GPU {number} takes no new process ({error})", hint) from None
         self.context.push()
         # PyCUDA aborts a process that leaves one pushed. After only a pop, its destructor would
         # call cuCtxDetach, which is not for a primary context.
         atexit.register(self.context.detach)
-        module = cuda.module_from_buffer(compiled.cubin)
-        # Asking for each now also loads it now. The driver would wait until its first launch.
-        self._functions = {name: module.get_function(name) for name in self.kernels}
+        self._functions = self._load(compiled.cubin)
         self._shared_limits = dict.fromkeys(self.kernels, 0)
         self._residents: list[Any] = []
         self.reserved_bytes = settings.streams * settings.device_bytes
@@ -60,6 +62,20 @@ class Device:
                 f"{settings.pinned_bytes // MIB} MiB of pinned memory each: {error}",
                 hint="lower the parameter device_memory_mb, pinned_memory_mb or max_concurrency",
             ) from None
+
+    def _load(self, cubin: bytes) -> dict[str, Any]:
+        """Do now what the driver would put off until a launch, and then wait for every stream."""
+        cuda = self.cuda
+        try:
+            module = cuda.module_from_buffer(cubin)  # Each of its functions keeps it loaded.
+            functions = {name: module.get_function(name) for name in self.kernels}
+            stack = max((function.local_size_bytes for function in functions.values()), default=0)
+            if stack > self.context.get_limit(cuda.limit.STACK_SIZE):
+                self.context.set_limit(cuda.limit.STACK_SIZE, stack)
+        except cuda.Error as error:
+            hint = "check that the GPU has memory free, and that the driver is as new as nvcc"
+            raise Unusable(f"the driver cannot load the kernels ({error})", hint) from None
+        return functions
 
     def keep(self, data: Bytes) -> int:
         """Copy data to memory of its own, for the life of the process. Return the address."""

@@ -33,6 +33,10 @@ class Missing(Exception):
         self.hint = hint
 
 
+class Unusable(Missing):
+    """Every part is there, so whoever runs this machine expects its GPU to be used."""
+
+
 @dataclass(frozen=True, slots=True)
 class Settings:
     streams: int

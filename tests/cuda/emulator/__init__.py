@@ -37,5 +37,5 @@ def install(folder):
         "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}",
         "LD_LIBRARY_PATH": f"{folder}{os.pathsep}{os.environ.get('LD_LIBRARY_PATH', folder)}",
         "XDG_CACHE_HOME": str(folder),
-        "CUDA_VISIBLE_DEVICES": "0,1",
+        "CUDA_VISIBLE_DEVICES": "0,1,2,3",
     }

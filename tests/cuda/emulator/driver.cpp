@@ -1,8 +1,9 @@
 // A libcuda.so.1 with no GPU behind it, declared by NVIDIA's own cuda.h.
 //
 // Each stream is a thread, so work really ends later than it is queued. It is stricter than a real
-// driver where that finds mistakes: new memory holds rubbish, and a copy must be within one
-// allocation and from pinned memory. A module is the path of a library that nvcc.py has built.
+// driver where that finds mistakes: new memory holds rubbish, a copy must be within one allocation
+// and from pinned memory, and a launch fails where a real one would stop to grow the threads' stacks.
+// A module is the path of a library that nvcc.py has built. GPU 2 is full, and GPU 3 loads no module.
 #include <cuda.h>
 #include <dlfcn.h>
 #include <setjmp.h>
@@ -21,13 +22,14 @@ using Lock = std::unique_lock<std::mutex>;
 using Allocations = std::map<CUdeviceptr, size_t>;
 struct CUstream_st { std::deque<std::function<void()>> queue; size_t queued = 0, done = 0; };
 struct CUevent_st { CUstream stream; size_t after; std::chrono::steady_clock::time_point time; };
-struct CUfunc_st { void (*launch)(const unsigned*, const char*); unsigned shared_limit = 48 << 10; };
+struct CUfunc_st { void (*launch)(const unsigned*, const char*); int stack, shared_limit = 48 << 10; };
 
 static constexpr size_t TOTAL = 1 << 30;
 static auto& mutex = *new std::mutex;  // Never destroyed, since the streams outlive `exit`.
 static auto& changed = *new std::condition_variable;
 static Allocations device, pinned;
-static size_t used;
+static size_t used, stack_limit;
+static CUdevice retained;
 static CUresult fault;  // As on a GPU, it is the answer to everything after it.
 static struct sigaction earlier[NSIG];
 static thread_local sigjmp_buf* rescue;
@@ -103,6 +105,7 @@ CUresult cuGetErrorString(CUresult error, const char** text) {
       {CUDA_ERROR_INVALID_VALUE, "invalid argument"},
       {CUDA_ERROR_OUT_OF_MEMORY, "out of memory"},
       {CUDA_ERROR_NO_DEVICE, "no CUDA-capable device is detected"},
+      {CUDA_ERROR_INVALID_IMAGE, "device kernel image is invalid"},
       {CUDA_ERROR_INVALID_CONTEXT, "invalid device context"},
       {CUDA_ERROR_ILLEGAL_ADDRESS, "an illegal memory access was encountered"},
       {CUDA_ERROR_ILLEGAL_INSTRUCTION, "a misaligned address, or a shuffle of part of a warp"}};
@@ -110,14 +113,21 @@ CUresult cuGetErrorString(CUresult error, const char** text) {
   OK;
 }
 
-CUresult cuDeviceGetCount(int* count) { *count = 2; OK; }
-CUresult cuDeviceGet(CUdevice* gpu, int number) { REQUIRE(number < 2); *gpu = number; OK; }
+CUresult cuDeviceGetCount(int* count) { *count = 4; OK; }
+CUresult cuDeviceGet(CUdevice* gpu, int number) { REQUIRE(number < 4); *gpu = number; OK; }
 CUresult cuDeviceGetName(char* name, int size, CUdevice) { strncpy(name, "emulated", size); OK; }
 CUresult cuDeviceComputeCapability(int* major, int* minor, CUdevice) { *major = 9, *minor = 0; OK; }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { *context = (CUcontext)&used; OK; }
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice gpu) {
+  *context = (CUcontext)&used, retained = gpu + atoi(getenv("CUDA_VISIBLE_DEVICES"));
+  return retained == 2 ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+}
+
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { OK; }
 CUresult cuCtxPushCurrent(CUcontext) { ++contexts; OK; }
 CUresult cuCtxPopCurrent(CUcontext*) { REQUIRE(contexts); --contexts; OK; }
+CUresult cuCtxGetLimit(size_t* value, CUlimit) { ENTER; *value = stack_limit; OK; }
+CUresult cuCtxSetLimit(CUlimit limit, size_t value) { ENTER; REQUIRE(limit == CU_LIMIT_STACK_SIZE); stack_limit = value; OK; }
 CUresult cuCtxSynchronize() { ENTER; OK; }  // The backend calls it only while no stream has work.
 
 CUresult cuMemGetInfo(size_t* left, size_t* total) { ENTER; *left = (*total = TOTAL) - used; OK; }
@@ -182,6 +192,7 @@ CUresult cuEventElapsedTime(float* ms, CUevent start, CUevent end) {
 
 CUresult cuModuleLoadDataEx(CUmodule* module, const void* path, unsigned, CUjit_option*, void**) {
   ENTER;
+  if (retained == 3) return CUDA_ERROR_INVALID_IMAGE;
   if (!(*module = (CUmodule)dlopen((const char*)path, RTLD_NOW))) puts(dlerror()), abort();
   OK;
 }
@@ -191,8 +202,14 @@ CUresult cuModuleUnload(CUmodule) { OK; }
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   ENTER;
   void* launch = dlsym(module, (std::string("launch_") + name).c_str());
-  *function = new CUfunc_st{(decltype(CUfunc_st::launch))launch};
+  *function = new CUfunc_st{(decltype(CUfunc_st::launch))launch, *(int*)dlsym(module, "stack_bytes")};
   return launch ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+}
+
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction function) {
+  ENTER; REQUIRE(attribute == CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES);
+  *value = function->stack;
+  OK;
 }
 
 CUresult cuFuncSetBlockShape(CUfunction, int, int, int) { ENTER; OK; }
@@ -206,7 +223,7 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
 CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
                         unsigned by, unsigned bz, unsigned shared, CUstream stream, void**, void** extra) {
   ENTER; REQUIRE(gx && gy && gz && gy < 65536 && gz < 65536 && shared <= function->shared_limit);
-  REQUIRE(bx && by && bz && bz <= 64 && 1.0 * bx * by * bz <= 1024);
+  REQUIRE(bx && by && bz && bz <= 64 && 1.0 * bx * by * bz <= 1024 && function->stack <= stack_limit);
   const std::string packed((const char*)extra[1], *(size_t*)extra[3]);
   const unsigned shape[] = {gx, gy, gz, bx, by, bz};
   return enqueue(stream, [=, launch = function->launch] { launch(shape, packed.data()); });

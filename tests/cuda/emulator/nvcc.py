@@ -18,6 +18,8 @@ source = Path(arguments[-1])
 ptx = cubin.with_name(f"{source.stem}.ptx").read_text()
 lines = [f'#include "{Path(__file__).with_name("device.h")}"', f'#include "{source}"']
 lines += [f"EXPORT({name})" for name in re.findall(r"\.entry (?!_Z)(\w+)", ptx)]
+stack = max(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", ptx)), default=0)
+lines.append(f"int stack_bytes = {stack};")
 for name in re.findall(r"\.extern \.shared .* (\w+)\[\]", ptx):
     lines.append(f'alignas(16) thread_local char {name}_memory[64 << 10] asm("{name}");')
 library = Path(tempfile.mkdtemp(dir=libraries), "kernels.so")

@@ -19,7 +19,7 @@ extern "C" __global__ void obey(const float* x, float* y, int width, int* tally,
   for (int i = row * width; i < (row + 1) * width; ++i) y[i] = 2 * x[i];
 }
 
-// It shows the arguments that it was given. It leaves the last element alone.
+// It shows the arguments that it was given. It leaves the last element alone, and needs a stack.
 extern "C" __global__ void echo(bool b, double* y, short h, float f, const int* absent, int i,
                                 double d, long long q, const char* unused) {
   const double given[] = {1.0 * b, 1.0 * h, f, absent ? *absent : -1.0, 1.0 * i, d, 1.0 * q};
