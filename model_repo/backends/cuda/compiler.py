@@ -24,7 +24,7 @@ from tercet.model_repo.problems import LoadError, Problem
 INCLUDE = Path(__file__).resolve().with_name("include")
 # `file(3): error: ...` is from nvcc's front end, and `file:3:9: error: ...` from the preprocessor.
 _ERROR = re.compile(r"^(.+?)(?:\((\d+)\)|:(\d+):\d+): (?=(?:\w+ )?error)", re.MULTILINE)
-_UNSUPPORTED = re.compile(r"nvcc fatal +: (?:Unsupported gpu architecture|Value) '(\w+_\d+)'")
+_UNSUPPORTED = re.compile(r"nvcc fatal +: (?:Unsupported gpu architecture|Value) '\w+_(\d+a?)'")
 
 
 class Compiled(msgspec.Struct):
@@ -42,7 +42,9 @@ def find_nvcc() -> str:
 
 def compile_source(source: Path, architecture: str, flags: Sequence[str]) -> Compiled:
     """Raises `LoadError`, with nvcc's own words, or `Missing`."""
-    command = [find_nvcc(), f"-arch={architecture}", f"-I{INCLUDE}", "-I..", *flags]
+    # With `-arch=sm_90a`, `-E` would leave out the text that is only for sm_90a.
+    target = f"-gencode=arch={architecture.replace('sm', 'compute')},code={architecture}"
+    command = [find_nvcc(), target, f"-I{INCLUDE}", "-I..", *flags]
     if source.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise LoadError(Problem("nvcc cannot read UTF-16", "save it as UTF-8", str(source)))
     # Preprocessed text covers every header. It names the model's files by their relative paths,
@@ -99,7 +101,7 @@ def _run(source: Path, *command: str) -> bytes:
             log.warning("nvcc: %s", said)
         return result.stdout
     if found := _UNSUPPORTED.search(said):
-        raise Unusable(f"nvcc cannot compile for {found[1]}", "install a CUDA toolkit that can")
+        raise Unusable(f"nvcc cannot compile for sm_{found[1]}", "install a CUDA toolkit that can")
     if found := _ERROR.search(said):
         file, line = os.path.normpath(source.parent / found[1]), int(found[2] or found[3])
         hint = "#include <tercet.cuh>" if 'identifier "tercet" is undefined' in said else ""

@@ -36,7 +36,9 @@ class Device:
             raise Missing(what, "check `gpus` and CUDA_VISIBLE_DEVICES")
         gpu = cuda.Device(number)
         self.title = f"GPU {number}, {gpu.name()}"
-        architecture = "sm_{}{}".format(*gpu.compute_capability())
+        major, minor = gpu.compute_capability()
+        # With the `a`, a kernel can use what only this GPU has, such as an H100's wgmma.
+        architecture = f"sm_{major}{minor}{'a' if major >= 9 else ''}"
         compiled = compile_source(source, architecture, settings.flags)
         self.kernels = read_kernels(compiled.ptx, compiled.prototypes)
 

@@ -1,6 +1,10 @@
 // A kernel that does what each row's number says.
 #include <tercet.cuh>
 
+#if __CUDA_ARCH__ == 900 && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#error "an H100's own instructions are out of reach"
+#endif
+
 enum Order { UNTIL_CANCELLED = -1, FOR_EVER = -2, CRASH = -3 };
 
 // It doubles any other number, unless that row's flag is up. `tally` counts the rows that it has
