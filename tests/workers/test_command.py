@@ -1,5 +1,8 @@
 """`tercet worker` as a process, with hosts of its own, shared by two front ends."""
 
+import os
+import signal
+
 import pytest
 
 from tests.e2e.test_sequences import CONTROLS, ONE, SUMS, add, sequencing, start
@@ -33,7 +36,7 @@ def shared(front, hasty, tmp_path_factory):
     with Network(hasty.ports["workers"]) as network:
         network.cut()
         with worker(root, front, f"--connect={network.address}") as started:
-            started.network = network
+            started.network, started.root = network, root
             wait_for(lambda: all(is_ready(front, model) for model in ("twice", "caller", "sums")))
             yield started
             started.process.terminate()
@@ -111,6 +114,16 @@ def test_a_stubborn_model_is_replaced_and_other_front_ends_lose_nothing(front, h
     assert other.answer().status == 200
     assert front.wait_event("start", f"{name} other")["pid"] != pid
     assert front.metric("tercet_instance_restarts", model="probe") == 1
+
+
+def test_a_model_whose_process_cannot_come_back_refuses_work_until_it_can(front, shared, name):
+    front.http.infer("probe", probe_body(name))
+    code = (file := shared.root / "probe/1/model.py").read_text()
+    file.write_text("raise RuntimeError('not now')")
+    os.kill(front.wait_event("start", name)["pid"], signal.SIGKILL)
+    wait_for(lambda: b"not now" in front.http.infer("probe", probe_body()).body)
+    file.write_text(code)
+    wait_for(lambda: front.http.infer("probe", probe_body()).status == 200)
 
 
 def test_a_new_version_takes_over_and_the_old_comes_back_when_it_leaves(front, both, tmp_path):

@@ -75,9 +75,10 @@ def test_a_fault_run(tmp_path):
         flag = f"--discovery=etcd://127.0.0.1:{free_port()},127.0.0.1:{store.port}/run"
         flags = (flag, "--worker-timeout-secs=2")
         logs = [tmp_path / f"events{number}" for number in range(2)]
+        advertised = [(), ("--worker-advertise=localhost",)]
         servers = [
-            stack.enter_context(front_end(*flags, f"--event-log={log}", ready=False))
-            for log in logs
+            stack.enter_context(front_end(*flags, *more, f"--event-log={log}", ready=False))
+            for log, more in zip(logs, advertised, strict=True)
         ]
 
         def add_worker():
@@ -91,7 +92,8 @@ def test_a_fault_run(tmp_path):
         for server in servers:
             server.wait_until_ready()
         wait_workers(3)
-        listed = sorted(f"/run/front-ends/{door(server)}" for server in servers)
+        places = (door(servers[0]), f"localhost:{servers[1].ports['workers']}")
+        listed = [f"/run/front-ends/{place}" for place in places]
         assert store.keys() == listed
         (load := Load(servers, stack)).go_on()
 

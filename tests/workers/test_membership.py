@@ -187,7 +187,7 @@ def test_a_worker_that_is_cut_off_is_dropped_cancels_its_work_and_comes_back(has
         wait_for(lambda: hasty.metric("nv_inference_exec_count", model=name) == 2)
         network.cut()
         unstarted = hasty.http.start(name, probe_body("unstarted"))
-        hasty.wait_live(3, model=name)
+        wait_for(lambda: hasty.metric("nv_inference_pending_request_count", model=name))
         with probing(name, hasty, name="near"):
             assert (late.answer().status, started.answer().status) == (504, 503)
             assert by(unstarted) == "near"
@@ -215,3 +215,17 @@ def test_two_front_ends_share_a_worker_and_avoid_it_while_the_other_holds_it(fro
         held.hang_up()
         assert by(waiting) == "shared"
     assert shared.cancelled == ["held"]
+
+
+def test_one_instance_of_a_sequence_model_serves_one_front_end_at_a_time(front, hasty, name):
+    body = probe_body(sequence_id=1, sequence_start=True, sequence_end=True)
+    with Network(front.ports["workers"]) as first, Network(hasty.ports["workers"]) as second:
+        second.cut()
+        with probing(name, first.address, second.address, config=ModelConfig(sequence_batching={})):
+            wait_instances(front, name, 1)
+            second.mend()
+            wait_for(lambda: "sequences for other front ends" in hasty.http.infer(name, body).error)
+            assert front.http.infer(name, body).data() == [1]
+            first.break_all()
+            wait_instances(hasty, name, 1)
+            assert hasty.http.infer(name, body).data() == [1]

@@ -1,6 +1,7 @@
 """`tercet.Worker`: what a Python program's handler may do, and what it is told."""
 
 import asyncio
+import re
 import threading
 
 import numpy as np
@@ -12,7 +13,17 @@ import tercet
 from tests.support.grpc import CANCEL_STYLES, address, probe
 from tests.support.http import Client, probe_body
 from tests.support.server import wait_for
-from tests.workers.support import TOKEN, Probe, door, probing, program, wait_instances
+from tests.workers.support import (
+    ECHO,
+    PYTHON,
+    TOKEN,
+    Probe,
+    door,
+    probing,
+    program,
+    running,
+    wait_instances,
+)
 
 LOOPS = pytest.mark.parametrize("loop", ["trio", "asyncio"])
 ONE = np.ones(1, np.float32)
@@ -141,6 +152,14 @@ def test_a_request_that_is_too_large_for_the_link_fails_alone(front, yielding):
 def test_an_input_that_is_given_twice_is_refused(front, yielding):
     body = {"inputs": probe_body()["inputs"] * 2}
     assert "already exists" in front.http.infer("one", body).error
+
+
+def test_the_example_in_the_docs(front):
+    [code] = re.findall(r"```python\n(.*?)```", (ECHO.parents[1] / "workers.md").read_text(), re.S)
+    with running(*PYTHON, "-c", code, door(front)):
+        wait_instances(front, "count", 1)
+        events = front.http.infer("count", probe_body(until=2), route="infer_stream").events
+    assert [event["outputs"][0]["data"] for event in events] == [[1], [2]]
 
 
 def test_to_cancel_serve_cancels_its_handlers(front, name):
