@@ -1,6 +1,7 @@
 """Fuzz Tercet's own parsers with atheris, one at a time, under caps on time and memory."""
 
 import argparse
+import os
 import re
 import subprocess
 import sys
@@ -19,6 +20,7 @@ def fuzz(name, options):
     """Print a line for the target, and return whether it survived."""
     prefix = options.findings / f"{name}-"
     flags = (f"-max_total_time={options.seconds}", f"-seed={options.seed}", *_CAPS)
+    before = sum(os.times()[2:4])
     with tempfile.TemporaryDirectory() as corpus:
         command = [sys.executable, "-m", "tests.fuzz.engine", name, corpus, *flags]
         run = subprocess.run(
@@ -33,7 +35,10 @@ def fuzz(name, options):
         lines = (line for line in run.stdout.splitlines() if not line.startswith(_CHATTER))
         print(f"{name}: FAILED", *lines, sep="\n", flush=True)
         return False
-    print(f"{name:16}{int(done[1]):12,} inputs{done[2]:>6} edges{done[3]:>6} MiB", flush=True)
+    inputs, edges, memory = map(int, done.groups())
+    cpu = sum(os.times()[2:4]) - before
+    line = f"{name:16}{inputs:12,} inputs{edges:7,} edges{memory:6} MiB{cpu:6.0f} s of CPU"
+    print(line, flush=True)
     return True
 
 

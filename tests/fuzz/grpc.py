@@ -27,10 +27,11 @@ from tests.support import grpc_wire as h2
 
 _MAX_MESSAGE = 300
 _BETWEEN_READS = b"|||"
+_OPENING = (h2.GREETING, h2.headers(1, "ModelInfer"))
 
 
 def _reads(data):
-    return [h2.GREETING, h2.headers(1, "ModelInfer"), *data.split(_BETWEEN_READS)]
+    return [*_OPENING, *data.split(_BETWEEN_READS)]
 
 
 def _frames_outcome(http2, reads):

@@ -1,3 +1,3 @@
-from tests.fuzz import files, grpc, http, links
+from tests.fuzz import files, grpc, http, links, talk
 
-TARGETS = http.TARGETS | grpc.TARGETS | links.TARGETS | files.TARGETS
+TARGETS = http.TARGETS | grpc.TARGETS | links.TARGETS | talk.TARGETS | files.TARGETS

@@ -16,10 +16,12 @@ class Mallinfo(ctypes.Structure):
     _fields_ = [("counts", ctypes.c_size_t * 10)]
 
 
+mallinfo = ctypes.CDLL(None).mallinfo2
+mallinfo.restype = Mallinfo
+
+
 def heap_in_use():
     """Unlike resident memory, this leaves out what malloc keeps for later."""
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = Mallinfo
     counts = mallinfo().counts
     return counts[4] + counts[7]  # hblkhd and uordblks.
 

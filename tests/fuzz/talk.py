@@ -1,0 +1,119 @@
+"""A worker whose messages are well formed, and make no sense. Each line is one, as JSON."""
+
+import logging
+from contextlib import suppress
+from unittest.mock import patch
+
+import msgspec
+import trio
+import trio.testing
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from tercet.model_repo import link
+from tercet.model_repo.remote import messages
+from tercet.model_repo.remote.frames import LinkError
+from tercet.model_repo.repository import open_repository
+from tercet.scheduler.engine import open_engine
+from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.messages import Request, Response
+from tercet.scheduler.series import Series
+from tercet.scheduler.tensors import Tensor
+from tercet.server import metrics
+from tercet.server.workers.downlink import Downlink
+from tercet.server.workers.registry import Registry
+from tests.fuzz.support import Target
+from tests.soak import catalog
+
+_MODELS = ("add_one", "count", "tally")  # One batches, one streams, and one has sequences.
+_CONFIGS = [
+    text_format.Parse(catalog.LOCAL[name][1], ModelConfig(name="m")).SerializeToString()
+    for name in _MODELS
+]
+_X, _Y, _STATE = (Tensor(name, "FP32", (1, 1), bytes(4)) for name in ("x", "y", "after"))
+_decode = msgspec.json.Decoder(tuple[int, messages.FromWorker]).decode
+
+
+class _Wire:
+    def __init__(self, said, seated):
+        self._said, self._seated = said, seated
+
+    async def run(self, handle):
+        handle(*self._said[0])
+        handle(2, messages.Joined(1, 1))
+        self._seated.set()
+        for message in self._said[1:]:
+            await trio.sleep(0.01)
+            handle(*message)
+        await trio.sleep(0.01)
+        return "it closed the connection"
+
+    def post(self, *arguments):
+        pass
+
+    signal = flush = close = post
+
+
+async def _converse(said):
+    answers, seated = [], trio.Event()
+
+    async def ask(number):
+        await seated.wait()
+        parameters = {"sequence_id": number, "sequence_start": True} if is_sequence else {}
+        with (
+            suppress(InferenceError),
+            engine.infer(engine.model("m", None), Request([_X], parameters=parameters)) as call,
+        ):
+            answers.extend([response async for response in call])
+
+    is_sequence = said[0][1].config == _CONFIGS[-1]
+    with trio.fail_after(3600):
+        async with (
+            open_engine() as engine,
+            open_repository(engine, remote=True) as repository,
+            trio.open_nursery() as background,
+        ):
+            async with trio.open_nursery() as callers:
+                for number in (1, 2, 3):
+                    callers.start_soon(ask, number)
+                with suppress(LinkError, ExceptionGroup):  # The desk ends only this link.
+                    await Downlink(Registry(repository, background), _Wire(said, seated), "").run()
+                metrics.render(engine.statistics())
+            await trio.sleep(10)
+            assert engine.statistics().live == 0
+            background.cancel_scope.cancel()
+    return answers
+
+
+def check_talk(data):
+    """The front end outlasts it, and answers and releases every request."""
+    said = [(1, messages.Offer(_CONFIGS[len(data) and data[0] % len(_CONFIGS)], 1))]
+    for line in data.splitlines()[1:]:
+        with suppress(ValueError, OverflowError, RecursionError):
+            message = _decode(line)
+            msgspec.msgpack.encode(message)  # JSON has larger numbers than the link does.
+            said.append(message)
+    with patch.object(logging.getLogger("tercet"), "disabled", True):
+        answers = trio.run(_converse, said, clock=trio.testing.MockClock(autojump_threshold=0))
+    return any(answer.error is None for answer in answers)
+
+
+def talk_seeds():
+    start, answer = (2, link.Started([1])), (2, link.Responded(1, Response([_Y, _STATE])))
+    finish = [answer, (2, link.Released(1)), (2, link.Finished(1, 0.5))]
+    middles = [
+        [(2, link.Responded(1, Response([_Y], final=False))), (2, link.Jammed(1))],
+        [(3, messages.Joined(1, 2)), (3, link.Started([1])), (3, messages.Gone(True))],
+        [(2, link.Invoke(1, [1], "m", None, Request([_X]), False, True)), (2, link.Read(1))],
+        [(2, link.Abandon(1, True)), (2, link.Manage(2, [1], "ready", "m"))],
+        [(2, link.Measured("a", "b", 1)), (2, link.Recorded(Series("c", "d", "counter")))],
+        [(2, messages.Occupied(True)), (2, messages.Recall()), (1, messages.Outage("a"))],
+        [(0, messages.Leaving()), (0, messages.Hello("a"))],
+    ]
+    for model in range(len(_MODELS)):
+        for middle in middles:
+            lines = map(msgspec.json.encode, [start, *middle, *finish])
+            yield b"\n".join([bytes([model]), *lines, b""])
+
+
+TARGETS = {"worker-talk": Target(check_talk, talk_seeds)}
