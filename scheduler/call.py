@@ -93,7 +93,7 @@ class Call:
         # Part of a sequence or a stream, so that no queue order may move it.
         self.ordered = ordered or bool(request.parameters.get("sequence_id"))
         self.children: dict[Call, None] = {}
-        self.admitted_at = trio.current_time()
+        self.admitted_at = model.runtime.now()
         self.deadline = deadline
         if parent is not None:
             self.deadline = min(deadline, parent.deadline)
@@ -115,7 +115,7 @@ class Call:
 
     @property
     def overdue(self) -> bool:
-        return self.deadline <= trio.current_time()
+        return self.deadline != math.inf and self.deadline <= trio.current_time()
 
     @property
     def awaited(self) -> bool:
@@ -356,7 +356,7 @@ class Call:
         self._deliver(response)
         tally = self.model.tally
         tally.outcomes[cause] += 1
-        tally.last_answer = now = trio.current_time()
+        tally.last_answer = now = self.model.runtime.now()
         if cause is Cause.DONE:
             started_at = now if self.started_at is None else self.started_at
             tally.inferences += self.batch_size

@@ -38,6 +38,7 @@ class Dispatcher(Model):
         self.service_times = ServiceTimes()
         self.seat_numbers = count()
         self._calls_models = spec.calls_models
+        self._plain = spec.batching is None and runtime.cancel_policy is None
         self._turn_numbers = count(1)
         self._seats: list[Seat] = []
         self._seat_of: dict[Call, Seat] = {}
@@ -141,11 +142,7 @@ class Dispatcher(Model):
                 continue
             for call in batch:
                 line.remove(call)
-                self._seat_of[call] = seat
-                if self._ordered and not call.depth:  # Its caller's turn may be the earlier.
-                    self._turns[call] = None
-            seat.turn = next(self._turn_numbers)
-            seat.submit(batch, now)
+            self._submit(batch, seat, now)
 
     def finish(self, batch: list[Call]) -> None:
         """The batch's slot is free."""
@@ -230,6 +227,14 @@ class Dispatcher(Model):
             return None
         return [stream for streams in blocked for stream in streams or ()]
 
+    def _submit(self, batch: list[Call], seat: Seat, now: float) -> None:
+        for call in batch:
+            self._seat_of[call] = seat
+            if self._ordered and not call.depth:  # Its caller's turn may be the earlier.
+                self._turns[call] = None
+        seat.turn = next(self._turn_numbers)
+        seat.submit(batch, now)
+
     def _vacate(self, seat: Seat) -> None:
         for call in reversed(seat.tickets):
             del self._seat_of[call]
@@ -272,10 +277,15 @@ class Dispatcher(Model):
             call.fail(message, Code.UNAVAILABLE, Reason.REJECTED)
         else:
             self._stopped[call] = trio.Event()
-            self._line.add(call, level)
             if self.runtime.record is not None:
                 call.note(Kind.QUEUED)
-            self.dispatch()
+            # With nothing to wait for and nothing to weigh, it would only pass through the line.
+            is_plain = self._plain and call.deadline == math.inf and not self._line
+            if is_plain and (seat := self._free_seat(call.admitted_at)) is not None:
+                self._submit([call], seat, call.admitted_at)
+            else:
+                self._line.add(call, level)
+                self.dispatch()
 
     async def _run(self, call: Call) -> None:
         try:

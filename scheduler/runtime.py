@@ -59,7 +59,8 @@ class Runtime:
         self.loads = count(1)
         # Models that have been replaced or unloaded, and that something may still need.
         self.retired: dict[Model, None] = {}
-        self.opened_at = trio.current_time()
+        self.now = trio.lowlevel.current_clock().current_time  # `trio.current_time`, but quicker.
+        self.opened_at = self.now()
         self.admitted = 0
         self.stalls = Stalls(limits.slow_reader_timeout)
         self.recent_cancels: deque[RecentCancel] = deque(maxlen=_RECENT_CANCELS)

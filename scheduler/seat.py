@@ -172,7 +172,7 @@ class Seat:
         keep(self.series, series)
 
     def started(self, tickets: list[int]) -> None:
-        self._last_start = now = trio.current_time()
+        self._last_start = now = self._dispatcher.runtime.now()
         self._dispatcher.tally.executions += 1
         for ticket in tickets:
             call = self._calls[ticket]
