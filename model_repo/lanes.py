@@ -93,7 +93,10 @@ class Reader(Generic[M]):
                 start = _HEADER.size + count * _PLACE.size
                 if len(buffer) < (end := start + size):
                     break
-                decoded = self._decoder.decode(memoryview(buffer)[start:end])
+                try:
+                    decoded = self._decoder.decode(memoryview(buffer)[start:end])
+                except RecursionError:
+                    raise msgspec.DecodeError("a message is nested too deeply") from None
                 if count:
                     self._expect(decoded, buffer[_HEADER.size : start])
                 else:

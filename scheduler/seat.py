@@ -153,7 +153,10 @@ class Seat:
 
     def sponsors(self, tickets: list[int]) -> list[Call]:
         """The requests with these tickets that still want their work."""
-        calls = (self._calls[ticket] for ticket in tickets if ticket in self._calls)
+        calls = [self._calls[ticket] for ticket in tickets if ticket in self._calls]
+        for call in calls:
+            if call.cause is None and call.overdue:  # Or the refusal could become its answer.
+                call.miss_deadline()
         present = [call for call in calls if self._dispatcher.can_sponsor(call)]
         return [call for call in present if call.cause is None] or present
 

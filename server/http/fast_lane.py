@@ -187,13 +187,15 @@ def _parse(data: bytes) -> _Head | None:
         return None
     if parser.get_http_version() != "1.1" or not data.endswith(b"\r\n\r\n"):
         return None
+    if sum(name.lower() == b"host" for name, _ in parsed.fields) != 1:
+        return None  # Hypercorn refuses it, as RFC 9112 asks.
     headers = Headers(parsed.fields)
     close = b"close" in headers.get(b"connection", b"").lower()
     if data.startswith(b"POST ") and (match := match_inference(parsed.url, headers)):
         version = None if match[2] is None else int(match[2])
         return _Head(headers, close, match[1].decode(), version, int(headers[b"content-length"]))
     simple = b"content-length" not in headers and _NOT_SIMPLE.isdisjoint(headers)
-    if data.startswith(b"GET ") and simple and b"host" in headers and parsed.url in _PROBES:
+    if data.startswith(b"GET ") and simple and parsed.url in _PROBES:
         return _Head(headers, close, None, is_live_probe=parsed.url == _PROBES[0])
     return None
 

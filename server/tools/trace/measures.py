@@ -93,7 +93,7 @@ class Measures:
             key = (event.model, event.instance, event.batch)
             if self._batch is None or self._batch.key != key or self._batch.started:
                 self._batch = _Batch(key)
-            call.batch = self._batch
+            call.batch, call.started_at = self._batch, None
         elif kind is Kind.STARTED and call.batch is not None:
             call.batch.started += 1
             call.started_at = event.time
