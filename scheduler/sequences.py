@@ -75,6 +75,7 @@ class Sequencer(Dispatcher):
         # Each call's sequence, and its request as it came: the model gets more inputs and outputs.
         self._members: dict[Call, tuple[_Sequence, Request]] = {}
         self._one_ended = trio.Event()
+        self._draining = False  # It is retired, and only its sequences keep it.
 
     @property
     def capacity(self) -> int:
@@ -101,10 +102,13 @@ class Sequencer(Dispatcher):
             self._close(self._open[sequence], "cancelled")
 
     def end_all(self) -> None:
-        for sequence in list(self._open.values()):
-            self._close(sequence, "unloaded")
+        # An older one that still has callers does this for itself, once they have finished.
+        for model in (self, *(old for old in self._forerunners() if old._draining)):
+            for sequence in list(model._open.values()):
+                model._close(sequence, "unloaded")
 
     async def wait_until_idle(self) -> None:
+        self._draining = True
         while self.live or any(self._slots.values()):
             await super().wait_until_idle()
             if any(self._slots.values()):

@@ -249,9 +249,21 @@ async def test_an_unload_ends_sequences_after_the_requests_that_they_have(autoju
     model = add(world)
     send(world, "p", 1, "S")
     last = send(world, "q", 1)
+    world.engine.retire(world.engine.model("e"))
     world.engine.retire(model)
     await model.closed.wait()
     assert (await state(last), world.times("unloaded")) == ("p+q", [2])
+
+
+async def test_an_unload_ends_the_sequences_of_an_older_load_too(autojump_clock, world):
+    old = add(world)
+    await send(world, "p", 1, "S").result()
+    world.reload("s")
+    await trio.sleep(1)
+    world.engine.retire(world.engine.model("e"))
+    world.engine.retire(world.engine.model("s"))
+    await old.closed.wait()
+    assert world.times("unloaded") == [2]
 
 
 def iterate(world, name, count):
