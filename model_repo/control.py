@@ -64,8 +64,12 @@ class Control:
             raise InferenceError(f"failed to load '{name}': {error}", Code.INTERNAL) from None
         if not finished:
             raise InferenceError(f"failed to load '{name}': it was unloaded", Code.CANCELLED)
-        if problem := self.log_outcome(name):
-            raise InferenceError(f"load failed for model '{name}': {problem}")
+        if failures := [
+            f"load failed for model '{model}': {problem}"
+            for model in (*self._failed_steps(name, catalog), name)
+            if (problem := self.log_outcome(model))
+        ]:
+            raise InferenceError("; ".join(failures))
 
     def unload(self, name: str, parameters: Mapping[str, object], by: Sequence[Call] = ()) -> None:
         self._check_mode()
@@ -98,6 +102,15 @@ class Control:
         else:
             log.error("failed to load model %r: %s", name, problem)
         return problem
+
+    def _failed_steps(self, name: str, catalog: Catalog) -> list[str]:
+        """At any depth. Each may have left an older version, and so an ensemble that works."""
+        names, entries = [name], self._repository.entries
+        for outer in names:
+            if (wanted := self._repository.ensembles.wanted.get(outer)) is not None:
+                steps = dict.fromkeys(step.model for step in wanted.newest.specs[0].steps)
+                names += [step for step in steps if step in catalog.paths and step not in names]
+        return [step for step in names[1:] if step in entries and entries[step].problems]
 
     def _check_mode(self) -> None:
         if self.mode is not Mode.EXPLICIT:

@@ -1,6 +1,7 @@
 """Follow the repositories' folders, and load a change once it has come to rest."""
 
 import logging
+from functools import partial
 from typing import NoReturn
 
 import trio
@@ -16,6 +17,7 @@ _QUIET = 1  # Seconds for which a model's files must not change.
 
 async def poll(repository: Repository, period: float) -> NoReturn:
     seen: dict[str, tuple[Stamp, trio.CancelScope]] = {}
+    repository.settle = partial(_settle_step, repository)
     async with trio.open_nursery() as nursery:
         while True:
             await trio.sleep(period)
@@ -31,36 +33,51 @@ async def poll(repository: Repository, period: float) -> NoReturn:
                         continue
                     seen[name][1].cancel()  # That load is of files that have changed since.
                 seen[name] = stamp, trio.CancelScope()
-                nursery.start_soon(_follow, repository, name, catalog, *seen[name])
+                nursery.start_soon(_follow, repository, name, *seen[name])
     raise AssertionError
 
 
-async def _follow(
-    repository: Repository, name: str, catalog: Catalog, stamp: Stamp, scope: trio.CancelScope
-) -> None:
-    entry = repository.entries.get(name)
-    before = (entry and entry.stamp) or {}
-    if stamp == before:
+async def _follow(repository: Repository, name: str, stamp: Stamp, scope: trio.CancelScope) -> None:
+    if stamp == _loaded(repository, name):
         return
-    changed = [path for path in stamp if stamp[path] != before.get(path)]
     with scope:
-        writing = None
-        while True:
-            await trio.sleep(_QUIET)
-            try:
-                catalog = await trio.to_thread.run_sync(find_models, repository.roots)
-            except LoadError:
-                continue
-            if await trio.to_thread.run_sync(catalog.stamp, name) != stamp:
-                continue  # The next poll starts afresh.
-            file = await trio.to_thread.run_sync(catalog.file_being_written, name, changed)
-            if file is None:
-                break
-            if writing != (writing := file):
-                log.info("model %r has changed; waiting until %r is closed", name, str(file))
+        now = None
+        while now != stamp:  # If the files have changed, the next poll starts afresh.
+            catalog, now = await _watch(repository, name, stamp)
         if stamp:
             await repository.refresh(name, catalog)
             repository.control.log_outcome(name)
         else:
             log.info("unloading model %r, whose folder has gone", name)
             repository.unload(name)
+
+
+async def _settle_step(repository: Repository, name: str, catalog: Catalog) -> None:
+    """An ensemble's own files are small, so they come to rest before those of its steps."""
+    earlier, stamp = None, await trio.to_thread.run_sync(catalog.stamp, name)
+    while stamp not in (earlier, _loaded(repository, name)):
+        earlier, (_, stamp) = stamp, await _watch(repository, name, stamp)
+
+
+async def _watch(repository: Repository, name: str, stamp: Stamp) -> tuple[Catalog, Stamp]:
+    """Wait until the files are still and closed, or have changed. Return what is there then."""
+    before, writing = _loaded(repository, name), None
+    changed = [path for path in stamp if stamp[path] != before.get(path)]
+    while True:
+        await trio.sleep(_QUIET)
+        try:
+            catalog = await trio.to_thread.run_sync(find_models, repository.roots)
+        except LoadError:
+            continue
+        if (now := await trio.to_thread.run_sync(catalog.stamp, name)) != stamp:
+            return catalog, now
+        file = await trio.to_thread.run_sync(catalog.file_being_written, name, changed)
+        if file is None:
+            return catalog, stamp
+        if writing != (writing := file):
+            log.info("model %r has changed; waiting until %r is closed", name, str(file))
+
+
+def _loaded(repository: Repository, name: str) -> Stamp:
+    entry = repository.entries.get(name)
+    return (entry and entry.stamp) or {}

@@ -6,7 +6,7 @@ event loop. A load that fails or is cancelled changes nothing that was being ser
 
 import os
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -84,6 +84,8 @@ class Repository:
         self.entries: dict[str, Entry] = {}
         self.ensembles = Ensembles(engine)
         self.control = Control(self, mode, allow_upload=allow_upload)
+        # In poll mode: waits until a model's files have come to rest.
+        self.settle: Callable[[str, Catalog], Awaitable[None]] | None = None
         self._nursery = nursery
         self._options = options
         self._remote = remote
@@ -270,6 +272,8 @@ class Repository:
             raise LoadError(folder.source.locate(error.problem)) from None
 
         async def load_step(step: str) -> None:
+            if self.settle is not None:
+                await self.settle(step, catalog)
             with suppress(LoadError), self.waiting(name, step):  # A cycle is reported below.
                 await self.refresh(step, catalog, retry=retry)
 

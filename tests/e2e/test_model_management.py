@@ -13,7 +13,13 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support import grpc
 from tests.support.http import probe_body
-from tests.support.repos import X_TO_Y, write_chain, write_identity, write_model, write_probe
+from tests.support.repos import (
+    X_TO_Y,
+    write_chain,
+    write_identity,
+    write_model,
+    write_probe,
+)
 from tests.support.scripts import run_script, start_script, value_of, write_script_model
 from tests.support.server import serve, wait_for
 
@@ -191,6 +197,18 @@ def test_an_ensemble_brings_its_steps_and_can_take_them_away(server, root, name)
     wait_for(lambda: state(server, f"{name}_step") == "UNAVAILABLE")
 
 
+def test_an_ensembles_load_reports_a_step_that_failed(server, root, name):
+    write_adder(root, inner := f"{name}_step", 1)
+    write_chain(root, name, inner)
+    load(server, name)
+    (root / inner / "config.pbtxt").write_text("bogus: 1")
+    answer = order(server, "load", name).answer()
+    assert answer.status == 400
+    assert f"load failed for model '{inner}'" in answer.error
+    assert "bogus" in answer.error
+    assert amount_of(server, name) == 1
+
+
 def test_a_slow_load_blocks_nothing_and_stops_when_its_caller_leaves(server, root, name):
     write_adder(root, slow := f"slow_{name}", 1)
     write_identity(root, name)
@@ -281,7 +299,8 @@ def test_polling_follows_the_folder(tmp_path):
             with (tmp_path / "m/1/model.py").open("w") as half_copied:
                 half_copied.write(ADDS % "2")
                 half_copied.flush()
-                wait_for(lambda: "waiting until" in server.output)
+                write_chain(tmp_path, "chain", "m")  # Nor does an ensemble load it as its step.
+                wait_for(lambda: server.output.count("waiting until") == 2)
                 half_copied.write("(")
             wait_for(lambda: "SyntaxError" in rows(server, "m")[0].get("reason", ""))
             assert state(server, "new") in ("LOADING", "READY")
