@@ -1,6 +1,7 @@
 """Keep each ensemble built on the models that are served now, as those come and go."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +35,7 @@ class Ensembles:
     def __init__(self, engine: Engine) -> None:
         self.wanted: dict[str, Wanted] = {}
         self._engine = engine
+        self._held: set[str] = set()
 
     def want(self, name: str, draft: Draft) -> Wanted:
         wanted = self.wanted.setdefault(name, Wanted(draft))
@@ -45,6 +47,15 @@ class Ensembles:
         """Return its versions, for the caller to retire."""
         return self.wanted.pop(name).models if name in self.wanted else []
 
+    @contextmanager
+    def holding(self, name: str) -> Iterator[None]:
+        """If it is served, it keeps the steps that it has, even as they are replaced."""
+        self._held.add(name)
+        try:
+            yield
+        finally:
+            self._held.remove(name)
+
     def relink(self) -> None:
         """No request can see the models between two of its passes."""
         while any([self._link(name, wanted) for name, wanted in self.wanted.items()]):  # noqa: C419
@@ -52,7 +63,8 @@ class Ensembles:
 
     def _link(self, name: str, wanted: Wanted) -> bool:
         """Return whether anything changed."""
-        before = wanted.models
+        if (before := wanted.models) and name in self._held:
+            return False
         wanted.problem = self._build(name, wanted, wanted.newest)
         if wanted.problem and (wanted.in_use is None or self._build(name, wanted, wanted.in_use)):
             wanted.in_use, wanted.models = None, []

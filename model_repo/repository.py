@@ -277,9 +277,14 @@ class Repository:
             with suppress(LoadError), self.waiting(name, step):  # A cycle is reported below.
                 await self.refresh(step, catalog, retry=retry)
 
-        async with trio.open_nursery() as nursery:
-            for step in {step.model for step in specs[0].steps} & catalog.paths.keys():
-                nursery.start_soon(load_step, step)
+        try:
+            with self.ensembles.holding(name):  # A new step may not fit until the others have come.
+                async with trio.open_nursery() as nursery:
+                    for step in {step.model for step in specs[0].steps} & catalog.paths.keys():
+                        nursery.start_soon(load_step, step)
+        except BaseException:
+            self._relink()
+            raise
         wanted = self.ensembles.want(name, Draft(specs, folder.source.locate))
         if wanted.models:  # It may have been another kind of model.
             for version in entry.versions.values():

@@ -142,7 +142,7 @@ class Roster:
             while callers := self._callers_of(model):
                 for call in callers:
                     await call.wait_until_released()
-            for ensemble in [other for other in self._runtime.retired if other.holds(model)]:
+            for ensemble in [other for other in self._all_models() if other.holds(model)]:
                 await ensemble.closed.wait()  # Until then a parent may call it by name.
             if isinstance(model, Sequencer) and model.spec.name not in self._models:
                 model.end_all()

@@ -15,7 +15,9 @@ from tests.support import grpc
 from tests.support.http import probe_body
 from tests.support.repos import (
     X_TO_Y,
+    step,
     write_chain,
+    write_ensemble,
     write_identity,
     write_model,
     write_probe,
@@ -207,6 +209,24 @@ def test_an_ensembles_load_reports_a_step_that_failed(server, root, name):
     assert f"load failed for model '{inner}'" in answer.error
     assert "bogus" in answer.error
     assert amount_of(server, name) == 1
+
+
+def test_an_ensemble_takes_all_of_its_new_steps_at_once(server, root, name):
+    first, slow = f"{name}_first", f"slow_{name}"
+    write_adder(root, first, 1)
+    write_chain(root, name, first)
+    load(server, name)
+    renamed = 'backend: "python"\n' + X_TO_Y.replace('"x"', '"z"')
+    write_model(root, first, renamed, ADDS % 10)
+    write_adder(root, slow, 100)
+    steps = [step(first, "x", "t").replace('key: "x"', 'key: "z"'), step(slow, "t", "y")]
+    write_ensemble(root, name, steps)
+    pending = order(server, "load", name)
+    wait_for(lambda: server.http.get(f"/v2/models/{first}").json["inputs"][0]["name"] == "z")
+    assert amount_of(server, name) == 1
+    server.let_go("load", slow)
+    assert pending.answer().status == 200
+    assert amount_of(server, name) == 110
 
 
 def test_a_slow_load_blocks_nothing_and_stops_when_its_caller_leaves(server, root, name):
