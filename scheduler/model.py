@@ -45,6 +45,7 @@ class Model(ABC):
         self._load = next(runtime.loads)  # Its entries in the cache are no other load's.
         self._acts_on_cancel = bool(spec.steps) or spec.cancel_grace is not None
         self.retired_at: int | None = None  # Requests with lower numbers came before.
+        self.reloaded = False  # It is retired, and its own version has been loaded again.
         self.spared: Sequence[Call] = ()  # Those of them that asked for it.
         self.closed = trio.Event()  # It is retired, and nothing needs it any more.
 

@@ -69,6 +69,8 @@ class Roster:
         if (old := self._models.get(name, {}).get(version)) is not None:
             self.retire(old)
         self._models.setdefault(name, {})[version] = model
+        for old in self._runtime.retired:
+            old.reloaded |= (old.spec.name, old.spec.version) == (name, version)
 
     def retire(self, model: Model, *, asked_by: Sequence[Call] = ()) -> None:
         """Take the model from the front door. It is `closed` once no request can need it.

@@ -203,7 +203,8 @@ class Sequencer(Dispatcher):
     def _forerunners(self) -> list["Sequencer"]:
         """What this model has replaced, and is still finishing its sequences."""
         name, retired = self.spec.name, self.runtime.retired
-        return [m for m in retired if isinstance(m, Sequencer) and m.spec.name == name]
+        loads = [m for m in retired if isinstance(m, Sequencer) and m.spec.name == name]
+        return [m for m in loads if m.spec.version == self.spec.version or not m.reloaded]
 
     def _sequence_of(self, call: Call) -> SequenceId | None:
         sequence = call.request.parameters.get("sequence_id")

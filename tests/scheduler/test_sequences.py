@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
@@ -243,6 +245,15 @@ async def test_a_restart_after_a_reload_ends_the_old_sequence(autojump_clock, wo
     await send(world, "q", 1, "SE").result()
     with pytest.raises(InferenceError, match="START flag"):
         await send(world, "r", 1).result()
+
+
+async def test_another_version_does_not_reach_a_reloaded_ones_sequence(autojump_clock, world):
+    add(world)
+    await send(world, "p", 1, "S").result()
+    world.reload("s")
+    world.engine.add_model(replace(world.specs["s"], version=2))
+    with pytest.raises(InferenceError, match="START flag"):
+        await send(world, "q", 1).result()
 
 
 async def test_an_unload_ends_sequences_after_the_requests_that_they_have(autojump_clock, world):
