@@ -4,6 +4,7 @@ import difflib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
+from urllib.parse import urlsplit
 
 import msgspec
 import yaml
@@ -16,6 +17,7 @@ from tercet.server.llm.addresses import normal_url
 S = TypeVar("S", bound=msgspec.Struct)
 _Count = Annotated[int, Meta(ge=1, le=999_999_999)]
 _Whole = Annotated[int, Meta(ge=0, le=999_999_999)]
+_THIS_MACHINE = {"localhost", "127.0.0.1", "0.0.0.0", "::1", "::"}
 
 
 class RouterConfig(msgspec.Struct, frozen=True):
@@ -73,6 +75,15 @@ class Config:
     context: PhaseConfig
     generation: PhaseConfig
     unused: list[str]  # The keys that have no effect, each once.
+
+    def check_apart(self, host: str, port: int) -> None:
+        """A proxy among its own servers would ask itself without end. Raises `LoadError`."""
+        for url in (*self.context.urls, *self.generation.urls):
+            parts = urlsplit(url)
+            hosts = {parts.hostname, host.lower()}
+            if parts.port == port and (len(hosts) == 1 or hosts <= _THIS_MACHINE):
+                hint = "give the proxy another 'port', or the server another --http-port"
+                raise LoadError(Problem(f"server {url} has the proxy's own address", hint))
 
 
 def read_config(file: Path) -> Config:

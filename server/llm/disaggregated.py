@@ -30,10 +30,11 @@ def _run(options: dict[str, Any]) -> int:
     start_logging(options)
     config = read_config(options.pop("config"))
     servers = commands(config) if options.pop("start_servers", False) else {}
-    for model in {command[-1] for command in servers.values()}:
-        Checkpoint(model)  # It downloads here, where its progress can be seen.
     options.setdefault("http_address", config.hostname)
     options.setdefault("http_port", config.port)
+    config.check_apart(options["http_address"], options["http_port"])
+    for model in {command[-1] for command in servers.values()}:
+        Checkpoint(model)  # It downloads here, where its progress can be seen.
     return trio.run(serve_proxy, config, Settings(**options), servers)
 
 
@@ -55,7 +56,8 @@ def _parser() -> argparse.ArgumentParser:
         ("tls-cert", Path, "FILE", "serve over TLS, with this PEM certificate"),
         ("tls-key", Path, "FILE", "the certificate's PEM key"),
         ("exit-timeout-secs", flags.number(float, 0), "N", "how long a stop waits for requests"),
-        ("http-max-json-size", count, "BYTES", "a request's body"),
+        ("http-max-input-size", count, "BYTES", "a body, beyond which it is not read"),
+        ("http-max-json-size", count, "BYTES", "a body, beyond which it is not decoded"),
         ("max-connections", count, "N", "open connections"),
         ("max-requests", count, "N", "requests waiting or running"),
         ("max-request-bytes", count, "BYTES", "the bodies of those requests"),

@@ -36,7 +36,7 @@ from tercet.server.llm.client import new_client
 from tercet.server.llm.handover import Handover
 from tercet.server.llm.leases import Leases
 from tercet.server.llm.replies import error_event, json_reply
-from tercet.server.llm.requests import Ask, Chat, DisaggregatedParams
+from tercet.server.llm.requests import Ask, Chat, DisaggregatedParams, is_called
 from tercet.server.llm.routes import add_openai_routes, add_peer_routes
 from tercet.server.llm.writer import Piece, Writer, usage
 from tercet.server.metadata import Metadata
@@ -155,7 +155,7 @@ class Local:
 
     async def _prompt(self, ask: Ask) -> list[int]:
         served, body, prompt = self._served, ask.body, ask.prompt
-        if body.model not in (None, served.id, served.name):
+        if body.model not in (None, served.name) and not is_called(served.id, body.model or ""):
             message = f"The model '{body.model}' does not exist; this server has '{served.id}'"
             raise ApiError(message, 404, param="model", code="model_not_found")
         if isinstance(prompt, str):

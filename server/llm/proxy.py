@@ -9,7 +9,6 @@ import msgspec
 import trio
 
 from tercet.scheduler.errors import InferenceError
-from tercet.scheduler.tokens import ByteBudget
 from tercet.server.http.openai_errors import ApiError
 from tercet.server.http.replies import EventStream, Reply
 from tercet.server.llm.config import Config
@@ -38,7 +37,6 @@ class Proxy:
         )
         self._nursery = nursery
         self._max_requests = settings.max_requests
-        self._budget = ByteBudget(settings.max_request_bytes)
         self._live: set[trio.CancelScope] = set()
         # No more go on than the servers can run at once. The rest wait here, and hold no KV.
         self._places = trio.CapacityLimiter(sum(p.batch_size * len(p.urls) for p in phases))
@@ -89,10 +87,6 @@ class Proxy:
         if len(self._live) >= self._max_requests:
             message = f"the proxy holds at most {self._max_requests} requests (--max-requests)"
             raise ApiError(message, 503)
-        if not self._budget.try_take(ask.size):
-            message = f"the proxy holds at most {self._budget.limit} bytes (--max-request-bytes)"
-            raise ApiError(message, 503)
-        lifetime.callback(self._budget.give_back, ask.size)
         self._live.add(scope := trio.CancelScope())
         lifetime.callback(scope.cancel)
         # A stream outlives this call, so the request has a task of its own.

@@ -82,6 +82,8 @@ class Message(msgspec.Struct, omit_defaults=True):
     content: str | list[_Part]
     name: str | None = None
     tool_calls: Annotated[list[Any], msgspec.Meta(max_length=0)] | None = None
+    function_call: None = None
+    audio: None = None
 
     def for_template(self) -> dict[str, str]:
         role = "system" if self.role == "developer" else self.role
@@ -103,7 +105,6 @@ class Ask:
     body: Completion | Chat
     prompt: str | list[int] | None  # None where `messages` make it.
     options: order.Options
-    size: int  # Of the body, in bytes.
 
     @property
     def is_chat(self) -> bool:
@@ -146,7 +147,11 @@ def parse(path: str, data: bytes) -> Ask:
         ignore_eos=body.ignore_eos,
         stream=body.stream,
     )
-    return Ask(path, fields, body, prompt, options, len(data))
+    return Ask(path, fields, body, prompt, options)
+
+
+def is_called(model: str, name: str) -> bool:
+    return name in (model, model.rstrip("/").rpartition("/")[2])
 
 
 def _check_neutral(name: str, value: object) -> None:

@@ -13,13 +13,11 @@ from tercet.server.http.replies import EventStream, Reply
 from tercet.server.http.views import current_exchange
 from tercet.server.llm.client import LEASES, PROBE
 from tercet.server.llm.handover import Handover
+from tercet.server.llm.intake import Intake
 from tercet.server.llm.replies import error_reply, json_reply
-from tercet.server.llm.requests import CHAT, COMPLETIONS, Ask, parse
+from tercet.server.llm.requests import CHAT, COMPLETIONS, Ask, is_called
 from tercet.server.llm.views import route
-from tercet.server.offload import offload
 from tercet.server.settings import Settings
-
-_LONG_JSON = 64 << 10
 
 
 class Completer(Protocol):
@@ -39,6 +37,8 @@ class Completer(Protocol):
 def add_openai_routes(
     app: QuartTrio, completer: Completer, settings: Settings, advertised: str | None = None
 ) -> None:
+    intake = Intake(settings)
+
     @route(app, "GET", "/health")
     async def health() -> Reply:
         if outage := await completer.outage():
@@ -56,13 +56,13 @@ def add_openai_routes(
     @route(app, "GET", "/v1/models/<path:name>")
     async def model(name: str) -> Reply:
         for entry in await completer.models():
-            if entry.get("id") == name:
+            if is_called(str(entry.get("id")), name):
                 return json_reply(entry)
         raise ApiError(f"The model '{name}' does not exist", 404, code="model_not_found")
 
     @route(app, "POST", COMPLETIONS, CHAT)
     async def complete() -> Reply | EventStream:
-        ask = await _ask(request.path, settings)
+        ask = await intake.read(request.path, current_exchange())
         origin = advertised or _own_url(settings)
         return await completer.complete(ask, origin, current_exchange().lifetime)
 
@@ -77,9 +77,11 @@ def add_openai_routes(
 def add_peer_routes(
     app: QuartTrio, handover: Handover, probe: Callable[[Ask], Awaitable[Reply]], settings: Settings
 ) -> None:
+    intake = Intake(settings)
+
     @route(app, "POST", PROBE + COMPLETIONS, PROBE + CHAT)
     async def probe_cache() -> Reply:
-        return await probe(await _ask(request.path.removeprefix(PROBE), settings))
+        return await probe(await intake.read(request.path.removeprefix(PROBE), current_exchange()))
 
     @route(app, "GET", f"{LEASES}/<int:number>")
     async def send_blocks(number: int) -> Response:
@@ -92,13 +94,6 @@ def add_peer_routes(
         if lease := handover.leases.get(number):
             lease.cancel()
         return json_reply({})
-
-
-async def _ask(path: str, settings: Settings) -> Ask:
-    body = current_exchange().body
-    if len(body) > (limit := settings.http_max_json_size):
-        raise ApiError(f"the body exceeds {limit} bytes (--http-max-json-size)", 413)
-    return await offload(len(body) > _LONG_JSON, parse, path, body)
 
 
 def _own_url(settings: Settings) -> str:

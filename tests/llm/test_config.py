@@ -76,6 +76,15 @@ def test_a_mistake_is_named(tmp_path, old, new, words):
         commands(read(tmp_path, EXAMPLE.replace(old, new)))
 
 
+def test_the_proxy_may_not_be_one_of_its_servers(tmp_path):
+    config = read(tmp_path, EXAMPLE)
+    config.check_apart("localhost", 8000)
+    config.check_apart("127.0.0.2", 8002)
+    for host in ("localhost", "127.0.0.1", "0.0.0.0"):
+        with pytest.raises(LoadError, match="localhost:8002 has the proxy's own address"):
+            config.check_apart(host, 8002)
+
+
 def test_a_server_that_cannot_start_stops_the_others(model, tmp_path):
     (write_tiny(tmp_path) / "tokenizer.json").unlink()
     config = {

@@ -204,6 +204,21 @@ def test_the_leases_of_a_killed_proxy_run_out_and_waiting_prefill_goes_on(fleet,
         assert context.outcomes("deadline") == 2
 
 
+def test_a_server_bounds_the_bodies_that_it_holds_and_has_a_short_name(model):
+    with llm(model, "--max-request-bytes=300000", "--served-model-name=maker/tiny:1") as server:
+        label = "x" * 100_000  # It never reaches the model, whose own budget cannot see it.
+        endless = server.ready().start(prompt="Hi", max_tokens=ENDLESS, user=label)
+        server.wait_gauge("requests_live", 1)
+        for heavy in ({"user": label}, {"metadata": [[]] * 1000}):
+            refused = server.post(prompt="Hi", **heavy)
+            assert (refused.status, b"--max-request-bytes" in refused.body) == (503, True)
+        assert_hang_up_stops(server, endless)
+        wait_for(lambda: server.post(prompt="Hi", user=label).status == 200)
+
+        assert server.post(prompt="Hi", model="tiny:1").status == 200
+        assert server.http.get("/v1/models/tiny:1").json["id"] == "maker/tiny:1"
+
+
 def test_a_proxy_bounds_its_requests_and_finishes_them_until_a_second_signal(fleet):
     with proxy([fleet.context], [fleet.to_generation], None, "--max-requests=2") as front:
         endless = front.ready().start(prompt="Hi", max_tokens=ENDLESS)

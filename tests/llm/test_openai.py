@@ -187,6 +187,7 @@ def test_parameters_that_ask_for_nothing_are_taken(client):
         (CHAT, "tools", [{"type": "function"}]),
         (CHAT, "response_format", {"type": "json_object"}),
         (CHAT, "messages", []),
+        (CHAT, "messages", [{"role": "assistant", "content": "", "function_call": {"name": "f"}}]),
         (CHAT, "messages", [{"role": "user"}]),
         (CHAT, "messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
     ],
@@ -203,6 +204,12 @@ def test_what_cannot_be_honoured_is_refused_by_name(fleet, path, name, value):
             name,
         )
         assert name in error["message"]
+
+
+def test_a_body_of_countless_values_is_not_decoded(server):
+    body = b'{"prompt": "Hi", "metadata": [%b[]]}' % (b"[]," * 2_000_000)
+    answer = server.http.send("POST", "/v1/completions", body).answer()
+    assert (answer.status, answer.json["error"]["type"]) == (413, "invalid_request_error")
 
 
 def test_errors_have_openais_shape(server, client):

@@ -1,6 +1,7 @@
 """The proxy in front of stand-in servers that misbehave on request, and its choice of servers."""
 
 import json
+import ssl
 import threading
 from contextlib import ExitStack, closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,8 +10,10 @@ from types import SimpleNamespace
 import httpx2
 import pytest
 import trio
+import trustme
 
 from tercet.server.llm import upstream
+from tercet.server.llm.client import new_client
 from tercet.server.llm.config import PhaseConfig, RouterConfig
 from tercet.server.llm.routers import Probe, Router
 from tests.llm.servers import events_of, free_ports, proxy
@@ -25,9 +28,11 @@ TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
 class StandIn(ThreadingHTTPServer):
     """It gives the replies in `script`, in turn. `None` closes the connection unanswered."""
 
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.health, self.script, self.asked, self.deleted = 200, [], [], []
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -194,6 +199,25 @@ async def test_a_frozen_server_loses_its_requests(autojump_clock):
                     pass
             nursery.cancel_scope.cancel()
     assert (trio.current_time(), servers.alive) == (upstream.FROZEN_AFTER, {url: False})
+
+
+async def test_a_private_authority_is_trusted_once_it_is_named(tmp_path, monkeypatch):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+
+    async def status_of(url):
+        async with (
+            new_client() as client,
+            upstream.Upstream([url], client).call(url, "/health") as response,
+        ):
+            return response.status_code
+
+    with closing(StandIn(tls)) as server:
+        with pytest.raises(upstream.Unavailable, match="CERTIFICATE_VERIFY_FAILED"):
+            await status_of(server.url)
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+        assert await status_of(server.url) == 200
 
 
 def routed(router, prompts, *, overlap, cached=()):

@@ -1,0 +1,33 @@
+"""From a request's body to an `Ask`, within the limits on what a process may hold."""
+
+from tercet.scheduler.tokens import ByteBudget
+from tercet.server.http.guard import Exchange
+from tercet.server.http.openai_errors import ApiError
+from tercet.server.llm.requests import Ask, parse
+from tercet.server.offload import offload
+from tercet.server.settings import Settings
+
+_LONG_JSON = 64 << 10
+# Two or three bytes of JSON can become a Python object, so a body's size does not tell its cost.
+_MOST_VALUES = 4_000_000
+_VALUE_BYTES = 128
+
+
+class Intake:
+    def __init__(self, settings: Settings) -> None:
+        self._max_size = settings.http_max_json_size
+        self._budget = ByteBudget(settings.max_request_bytes)
+
+    async def read(self, path: str, sent: Exchange) -> Ask:
+        """The body counts against the budget until its exchange ends. Raises `ApiError`."""
+        body = sent.body
+        if len(body) > self._max_size:
+            raise ApiError(f"the body exceeds {self._max_size} bytes (--http-max-json-size)", 413)
+        if (values := sum(map(body.count, b",[{"))) > _MOST_VALUES:
+            raise ApiError(f"the body has over {_MOST_VALUES} commas and opening brackets", 413)
+        size = 2 * len(body) + _VALUE_BYTES * values  # As it was sent, and decoded.
+        if not self._budget.try_take(size):
+            limit = f"{self._budget.limit} bytes (--max-request-bytes)"
+            raise ApiError(f"the bodies of the requests here would exceed {limit}: try again", 503)
+        sent.lifetime.callback(self._budget.give_back, size)
+        return await offload(len(body) > _LONG_JSON, parse, path, body)
