@@ -34,6 +34,8 @@ def report(soak):
             problems += [] if is_flat else [f"{name} grew"]
     print(f"CPU time, of the clients and of what has exited: {sum(os.times()[:4]):.0f} s")
     print("\n".join(f"FAILED: {problem}" for problem in problems) or "ok")
+    if soak.history:
+        print(f"\nThe first of those, in the event log:\n{soak.history}")
     return not problems
 
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import itertools
+import json
 import random
 import re
 import subprocess
 import sys
 import time
+from collections import deque
 from contextlib import redirect_stdout
 
 from tests.soak import gauges
@@ -24,7 +26,7 @@ class Soak:
     def __init__(self, *, seconds, seed, rate, fault_secs, round_secs):
         self.ledger = Ledger()
         self.samples = []
-        self.trace = ""
+        self.trace = self.history = ""
         self._seconds, self._round_secs = seconds, round_secs
         self._rate, self._fault_secs = rate, fault_secs
         self._random, self._fault_random = random.Random(seed), random.Random(f"faults {seed}")
@@ -56,6 +58,9 @@ class Soak:
         ).stdout
         if "ok: no violation" not in self.trace:
             self.ledger.condemn("trace", "the event log is not clean")
+        if self.ledger.wrong:
+            with (folder / "events.jsonl").open() as log:
+                self.history = _history(log, self.ledger.wrong[0].split()[1])
 
     async def _rounds(self, deployment):
         start = time.monotonic()
@@ -92,3 +97,15 @@ class Soak:
                 return await asyncio.sleep(end - time.monotonic())
             await asyncio.sleep(pause)
             await asyncio.to_thread(getattr(deployment, next(self._faults)), self._fault_random)
+
+
+def _history(log, errand):
+    """The last events of an errand's requests."""
+    numbers, lines = set(), deque(maxlen=60)
+    for line in log:
+        event = json.loads(line)
+        if f"{event.get('id')}-".startswith(f"{errand}-"):
+            numbers.add(event["request"])
+        if numbers & {event.get("request"), event.get("parent")}:
+            lines.append(line)
+    return "".join(lines)

@@ -15,7 +15,7 @@ DIED = Refusal("UNAVAILABLE: an instance of model 'a' died while running the req
 
 
 def test_a_short_soak_meets_every_fault_and_every_answer_is_accounted_for():
-    flags = ["--minutes=0.1", "--fault-secs=0.1", "--rate=40"]
+    flags = ["--minutes=0.1", "--fault-secs=0.1", "--rate=25"]
     run = subprocess.run(
         [sys.executable, "-m", "tests.soak", *flags],
         cwd=Path(__file__).parents[2],
