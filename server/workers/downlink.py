@@ -75,7 +75,7 @@ class Downlink:
     def __init__(self, registry: Registry, wire: Wire[messages.FromWorker], peer: str) -> None:
         self._registry = registry
         self._wire = wire
-        self._name = peer
+        self._name = self._peer = peer
         self._holdings: dict[int, _Holding] = {}
         self._places: dict[int, _Place] = {}
         self._visits: dict[int, Errands] = {}
@@ -115,7 +115,7 @@ class Downlink:
         elif isinstance(message, messages.Visiting):
             _, self._visits[channel] = self._connect(channel, message.model, 0, lambda: None)
         elif isinstance(message, messages.Hello):
-            self._name = f"{_shown(message.name)} ({self._name})"
+            self._name = f"{_shown(message.name)} ({self._peer})"
         elif isinstance(message, messages.Offer):
             self._take_offer(channel, message)
         elif isinstance(message, messages.Joined):
@@ -224,15 +224,22 @@ class Downlink:
         self._nursery.start_soon(self._see_off)
 
     async def _see_off(self) -> None:
-        async with trio.open_nursery() as nursery:
-            for holding in self._holdings.values():
-                nursery.start_soon(self._drain, holding)
+        # The models that only it has go last. Its others may yet call them, even with no sign of
+        # that so far: a Python program is known to make calls only once it has made one.
+        for step in (self._hand_over, self._drain):
+            async with trio.open_nursery() as nursery:
+                for holding in self._holdings.values():
+                    nursery.start_soon(step, holding)
         self._wire.close("it has finished its work")
 
-    async def _drain(self, holding: _Holding) -> None:
+    async def _hand_over(self, holding: _Holding) -> None:
         if (model := holding.entry.model) is not None and not holding.entry.is_staffed:
             # No other worker can take what has been accepted, so this one serves it all.
             await self._registry.wait_for_callers(model)
+        else:
+            await self._drain(holding)
+
+    async def _drain(self, holding: _Holding) -> None:
         holding.is_draining = True
         for place in holding.places.values():
             place.seat.drain()

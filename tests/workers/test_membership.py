@@ -7,7 +7,7 @@ import tercet
 from tests.support.http import probe_body
 from tests.support.repos import write_identity
 from tests.support.server import PATIENCE, wait_for
-from tests.workers.support import Network, door, is_ready, probing, wait_instances
+from tests.workers.support import Network, Probe, door, is_ready, probing, program, wait_instances
 
 
 def x_to_y(dims=-1, decoupled=False, **parameters):
@@ -142,6 +142,36 @@ def test_a_last_worker_that_stops_serves_all_that_was_accepted(front, name):
         assert "its last worker is stopping" in front.http.infer(name, probe_body()).error
         probe.open.add("held")
         assert [pending.answer().status for pending in accepted] == [200] * 4
+        assert probe.ending.result(PATIENCE) is None
+
+
+def test_a_handler_makes_its_first_call_while_its_worker_stops(front, name):
+    async def caller(request, context):
+        async for item in gate(request, context):
+            yield {"tensors": await context.infer(leaf, {"x": item["tensors"]["y"]})}
+
+    gate, leaf = Probe(), f"{name}_leaf"
+    with program(front) as worker:
+        worker.register(caller, model=name)
+        worker.register(Probe(), model=leaf, config=x_to_y())
+        ending = worker.start()
+        wait_instances(front, leaf, 1)
+        held = hold(front, name, gate, "held")
+        worker.stop()
+        wait_for(lambda: not is_ready(front, leaf))
+        gate.open.add("held")
+        assert held.answer().data() == [1]
+        assert ending.result(PATIENCE) is None
+
+
+def test_a_last_worker_that_stops_finishes_an_open_sequence(front, name):
+    with probing(name, front, config=ModelConfig(sequence_batching={})) as probe:
+        wait_instances(front, name, 1)
+        assert front.http.infer(name, probe_body(sequence_id=1, sequence_start=True)).data() == [1]
+        probe.worker.stop()
+        wait_for(lambda: not is_ready(front, name))
+        assert front.http.infer(name, probe_body(sequence_id=2, sequence_start=True)).status == 503
+        assert front.http.infer(name, probe_body(sequence_id=1, sequence_end=True)).data() == [1]
         assert probe.ending.result(PATIENCE) is None
 
 
