@@ -32,7 +32,7 @@ _MAGIC = b"TERCETWK"
 _GREETING = struct.Struct("<8sH32s")
 _TERMS = struct.Struct("<dQ")
 _NO_PROOF = bytes(32)
-_TLS_HINT = "is it a worker port, and do both ends use TLS or neither?"
+_TLS_HINT = "is it the --worker-port, and do both ends use TLS or neither?"
 
 
 class MismatchError(LinkError):
@@ -79,7 +79,7 @@ def _in_time() -> Iterator[None]:
         with trio.fail_after(PATIENCE):
             yield
     except trio.TooSlowError:
-        raise LinkError(f"it did not prove itself within {PATIENCE} s") from None
+        raise LinkError(f"it did not prove itself within {PATIENCE} s; {_TLS_HINT}") from None
     except ssl.SSLCertVerificationError as error:
         raise MismatchError(f"its certificate is not trusted: {error.verify_message}") from None
     except MismatchError:

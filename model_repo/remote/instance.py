@@ -17,6 +17,8 @@ from tercet.scheduler.messages import Job, Response, SequenceId
 from tercet.scheduler.tensors import ITEM_SIZES, Tensor
 
 _GAUGE_NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
+_MAX_GAUGES = 64
+_MAX_SECONDS = 1e9
 
 
 class RemoteInstance:
@@ -37,13 +39,14 @@ class RemoteInstance:
         self._channel = channel
         self._on_room = on_room
         self._occupied = False
-        self._unfinished = 0
+        self._unfinished: set[int] = set()  # Each batch's first ticket.
+        self._gauges: set[tuple[str, str]] = set()
         self._unstarted: set[int] = set()
         self._room: dict[int, list[int]] = {}  # Each job's responses and bytes.
 
     @property
     def concurrency(self) -> int:
-        return min(self._slots, self._unfinished) if self._occupied else self._slots
+        return min(self._slots, len(self._unfinished)) if self._occupied else self._slots
 
     def submit(self, batch: list[Job]) -> None:
         try:
@@ -57,7 +60,7 @@ class RemoteInstance:
             self._unstarted.add(job.ticket)
         if not self._unfinished:
             self._wire.flush()
-        self._unfinished += 1
+        self._unfinished.add(batch[0].ticket)
 
     def cancel(self, ticket: int) -> None:
         if ticket in self._room:
@@ -102,7 +105,9 @@ class RemoteInstance:
                 self._unstarted.discard(report.ticket)
                 self.seat.released(report.ticket, rescheduled=report.rescheduled)
             elif type(report) is link.Finished:
-                self._unfinished -= 1
+                if report.seconds is not None and not 0 <= report.seconds < _MAX_SECONDS:
+                    raise LinkError(f"it said that a batch took {report.seconds} s")
+                self._unfinished.remove(report.first_ticket)
                 self.seat.finished(report.first_ticket, report.seconds)
             else:
                 self._take_rare(report)
@@ -115,10 +120,17 @@ class RemoteInstance:
         elif isinstance(report, messages.Occupied):
             self._occupied = report.occupied
             self._on_room()
-        elif isinstance(report, link.Measured) and not _GAUGE_NAME.fullmatch(report.name):
-            raise LinkError(f"{report.name!r} cannot be a gauge's name")
         else:
+            if isinstance(report, link.Measured):
+                self._check_gauge(report)
             relay(report, self.seat)
+
+    def _check_gauge(self, gauge: link.Measured) -> None:
+        if not _GAUGE_NAME.fullmatch(gauge.name):
+            raise LinkError(f"{gauge.name[:100]!r} cannot be a gauge's name")
+        self._gauges.add((gauge.name, gauge.description))
+        if len(self._gauges) > _MAX_GAUGES:
+            raise LinkError(f"one of its instances has over {_MAX_GAUGES} gauges")
 
     def _note_start(self, tickets: list[int]) -> None:
         if not self._unstarted.issuperset(tickets):

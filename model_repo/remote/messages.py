@@ -4,11 +4,15 @@ Each message has a channel. A worker numbers its models, instances and visits fr
 a channel is one of those numbers, or zero for the worker itself.
 """
 
-from msgspec import field
+from typing import Annotated
+
+from msgspec import Meta, field
 
 from tercet.model_repo import link
 from tercet.model_repo.link import Message
 from tercet.scheduler.tensors import Tensor
+
+_Slots = Annotated[int, Meta(le=2**63 - 1)]  # Python cannot slice by more.
 
 
 class Heartbeat(Message):
@@ -26,7 +30,7 @@ class Leaving(Message):
 class Offer(Message):
     config: bytes  # A `ModelConfig`.
     version: int
-    concurrency: int = 1
+    concurrency: _Slots = 1
     any_shape: list[tuple[str, str]] = field(default_factory=list)
     endpoint: str | None = None  # Only a Python program has one.
     calls_models: bool = False
@@ -51,7 +55,7 @@ class Outage(Message):
 
 class Joined(Message):
     model: int
-    concurrency: int
+    concurrency: _Slots
 
 
 class Occupied(Message):

@@ -10,6 +10,7 @@ import trio
 from tercet.model_repo import link
 from tercet.model_repo.remote import messages
 from tercet.model_repo.remote.courier import Courier
+from tercet.model_repo.remote.frames import TooLongError
 from tercet.model_repo.remote.relay import Relay, Runner
 from tercet.model_repo.remote.shares import Share
 from tercet.model_repo.remote.wire import Wire
@@ -38,7 +39,7 @@ class Catalog:
         model = Offered(self, spec, offer)
         self.models[model.channel] = model
         for uplink in self.uplinks if self.is_open else ():
-            uplink.wire.post(model.channel, offer)
+            uplink.offer(model)
         return model
 
     def open(self, *, complete: bool = False) -> None:
@@ -175,8 +176,16 @@ class Uplink:
         return ending
 
     def offer_all(self) -> None:
-        for channel, model in self._catalog.models.items():
-            self.wire.post(channel, model.offer)
+        for model in self._catalog.models.values():
+            self.offer(model)
+
+    def offer(self, model: Offered) -> None:
+        try:
+            self.wire.post(model.channel, model.offer)
+        except TooLongError as error:
+            about = f"the config, labels and first states of model '{model.spec.name}'"
+            self._note_refusal(model, f"{about} have {error}")
+            self._announce_verdict()
 
     def visit(self, model: str, courier: Courier) -> Share:
         share = Share(self.wire, next(self._catalog.channels))
@@ -214,8 +223,11 @@ class Uplink:
                 self._take_acceptance(model)
             else:
                 self._take_refusal(model, printable(message.reason, keep=""))
-            self._on_verdict(self)
-            self._catalog.news.unpark_all()
+            self._announce_verdict()
+
+    def _announce_verdict(self) -> None:
+        self._on_verdict(self)
+        self._catalog.news.unpark_all()
 
     def _take_acceptance(self, model: Offered) -> None:
         self.accepted.add(model.channel)
@@ -228,7 +240,10 @@ class Uplink:
             await trio.sleep(_OFFER_AGAIN)
             self.wire.post(model.channel, model.offer)
 
+        self._note_refusal(model, reason)
+        self._nursery.start_soon(offer_again)
+
+    def _note_refusal(self, model: Offered, reason: str) -> None:
         if self.refused.get(model.channel) != reason:
             log.error("refused by %s: %s", self.address, reason)
         self.refused[model.channel] = reason
-        self._nursery.start_soon(offer_again)

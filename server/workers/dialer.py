@@ -12,7 +12,7 @@ from pathlib import Path
 import trio
 
 from tercet.model_repo.remote import messages, sockets
-from tercet.model_repo.remote.frames import LinkError, TooLongError
+from tercet.model_repo.remote.frames import LinkError
 from tercet.model_repo.remote.handshake import PATIENCE, MismatchError, greet_front_end
 from tercet.model_repo.remote.wire import Wire
 from tercet.server.workers.catalog import Catalog, Uplink
@@ -103,7 +103,7 @@ class Dialer:
             try:
                 await self._serve(address)
                 reported = ""
-            except (LinkError, OSError, TooLongError) as error:
+            except (LinkError, OSError) as error:
                 if (problem := f"cannot join {address}: {_reason(error)}") != reported:
                     log.warning("%s", reported := problem)
                 if isinstance(error, MismatchError):

@@ -28,7 +28,7 @@ class Worker:
     """Serves async generators as models of one or more front ends, from Trio or asyncio.
 
     The arguments are the flags of `tercet worker`. `token` stands in for `TERCET_WORKER_TOKEN`.
-    Raises `ValueError` for a bad address, and `WorkerError` for a missing token or certificate.
+    Raises `ValueError` for a bad argument, and `WorkerError` for a missing token or certificate.
     """
 
     def __init__(
@@ -40,6 +40,8 @@ class Worker:
         tls_ca: str | os.PathLike[str] | None = None,
         exit_timeout_secs: float = 30,
     ) -> None:
+        if not (isinstance(exit_timeout_secs, int | float) and exit_timeout_secs >= 0):
+            raise ValueError(f"`exit_timeout_secs` is zero or more; got {exit_timeout_secs!r}")
         self._dialer = Dialer(
             map(Address.parse, [connect] if isinstance(connect, str) else connect),
             None if discovery is None else Cluster.parse(discovery),

@@ -12,12 +12,13 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 import tercet
 from tercet.model_repo import link
 from tercet.model_repo.remote import handshake, messages, sockets
+from tercet.model_repo.remote.instance import RemoteInstance
 from tercet.model_repo.remote.wire import Wire
-from tercet.scheduler.messages import Response
+from tercet.scheduler.messages import Job, Request, Response
 from tercet.scheduler.tensors import Tensor
 from tests.support.http import given, probe_body
 from tests.support.server import PATIENCE, wait_for
-from tests.workers.support import TOKEN, Network, front_end, probing, program, wait_instances
+from tests.workers.support import TOKEN, Network, Probe, front_end, probing, program, wait_instances
 
 
 def refusal(probe):
@@ -80,7 +81,7 @@ def test_a_stranger_is_turned_away_unheard(front):
 async def test_a_silent_stranger_has_three_seconds(autojump_clock):
     ours, theirs = socket.socketpair()
     ours.setblocking(False)
-    with ours, theirs, pytest.raises(handshake.LinkError, match="within 3 s"):
+    with ours, theirs, pytest.raises(handshake.LinkError, match=r"within 3 s.*--worker-port"):
         await handshake.greet_worker(ours, b"token", handshake.Terms(5, 1 << 20))
     assert trio.current_time() == 3
 
@@ -121,6 +122,35 @@ def test_a_worker_needs_a_token_and_a_front_end(monkeypatch):
             pass
 
 
+@pytest.mark.parametrize("seconds", [None, "30", -1, float("nan")])
+def test_a_bad_exit_timeout_is_refused_long_before_the_stop(seconds):
+    with pytest.raises(ValueError, match="exit_timeout_secs"):
+        tercet.Worker("127.0.0.1:1", token=TOKEN, exit_timeout_secs=seconds)
+
+
+def test_a_model_that_is_too_large_to_offer_is_refused_alone(front, name):
+    large = ModelConfig(parameters={"table": {"string_value": "x" * (17 << 20)}})
+    with probing(f"{name}_large", front, config=large) as probe:
+        assert "--worker-max-message-size" in refusal(probe)
+    with program(front) as worker:
+        worker.register(Probe(), model=f"{name}_large", config=large)
+        worker.register(Probe(), model=name)
+        worker.start()
+        wait_instances(front, name, 1)
+
+
+async def test_a_worker_cannot_finish_a_batch_that_was_too_large_to_send_it():
+    """Or the refusal that is on its way would raise in Trio's own task, and end the front end."""
+    with socket.socket() as sock:
+        wire = Wire(sock, messages.FromWorker, handshake.Terms(5, limit := 10))
+        instance = RemoteInstance(wire, 1, 1, lambda: None)
+        instance.submit([Job(1, Request([], id="x" * limit), 1, 1, 1)])
+        instance.is_attached = False
+        with pytest.raises(handshake.LinkError, match="work that it did not have"):
+            instance.report(link.Finished(1, None))
+    await trio.lowlevel.checkpoint()
+
+
 def test_the_port_does_not_open_without_a_token():
     with front_end(ready=False, env={"TERCET_WORKER_TOKEN": " "}) as server:
         assert server.process.wait(PATIENCE) == 1
@@ -137,10 +167,25 @@ SHORT = Response([Tensor("y", "FP32", (2,), bytes(4))])
         ([link.Responded(1, Response([], final=False))] * 5000, "a response without credit"),
         ([link.Released(2)], "work that it did not have"),
         ([link.Measured("a\nb", "", 1)], "cannot be a gauge's name"),
+        ([link.Measured(f"g{n}", "", 1) for n in range(65)], "over 64 gauges"),
+        ([link.Finished(1, float("nan"))], "a batch took nan s"),
         ([messages.Joined(1, 1)], "an instance twice"),
+        ([messages.Joined(1, 2**63)], "Expected `int` <= 9223372036854775807"),
+        ([messages.Hello("a"), messages.Hello("b"), link.Released(2)], "lost worker b (127."),
         (struct.pack("<BI", 0, 1 << 31), "2147483648 bytes"),
     ],
-    ids=["tensor", "credit", "ticket", "gauge", "instance", "frame"],
+    ids=[
+        "tensor",
+        "credit",
+        "ticket",
+        "gauge",
+        "gauges",
+        "time",
+        "instance",
+        "slots",
+        "name",
+        "frame",
+    ],
 )
 async def test_a_worker_that_breaks_the_rules_ends_only_its_link(front, name, reports, words):
     def handle(channel, message):
