@@ -1,8 +1,6 @@
 """The server's life: bind, load, serve, drain, stop."""
 
-import gc
 import logging
-import resource
 import signal
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack, nullcontext
@@ -18,7 +16,6 @@ from tercet.scheduler.engine import Engine, open_engine
 from tercet.scheduler.policies import AdaptiveOrder
 from tercet.scheduler.routing import Routing
 from tercet.scheduler.runtime import Limits, Tracer
-from tercet.scheduler.tensors import reuse_buffers
 from tercet.server.endpoints import Endpoint, announce, bind_endpoints
 from tercet.server.eventlog import open_event_log
 from tercet.server.extensions.shared_memory import Regions
@@ -27,6 +24,7 @@ from tercet.server.http.service import AddRoutes
 from tercet.server.metadata import Metadata
 from tercet.server.report import print_report
 from tercet.server.settings import Settings
+from tercet.server.tuning import allow_many_files, settle
 from tercet.server.workers.desk import Desk
 
 log = logging.getLogger("tercet")
@@ -47,10 +45,7 @@ class Owner:
         print_report(repository, stderr=True)
 
     def listening(self, engine: Engine, metadata: Metadata, endpoints: list[Endpoint]) -> None:
-        # What exists now lives for good, and requests leave few cycles: spare them the collector.
-        gc.freeze()
-        gc.set_threshold(20_000)
-        reuse_buffers()
+        settle()
 
 
 _COMMAND = Owner()
@@ -218,8 +213,3 @@ async def listen(
             with trio.move_on_after(_LAST_WORDS):
                 await wait_until_drained()
         nursery.cancel_scope.cancel()
-
-
-def allow_many_files() -> None:
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,7 +1,6 @@
 """`tercet worker`: offer a repository's models to front ends."""
 
 import argparse
-import gc
 import logging
 import signal
 import sys
@@ -16,6 +15,7 @@ from tercet.model_repo.repository import LoadState
 from tercet.server import flags
 from tercet.server.cli import run_reporting, start_logging
 from tercet.server.report import print_states
+from tercet.server.tuning import settle
 from tercet.server.workers.catalog import Catalog
 from tercet.server.workers.dialer import Dialer
 from tercet.server.workers.loader import Loader
@@ -117,8 +117,7 @@ class _Life:
                 self._on_signal = self._dialer.stop
                 if report_loads(loader.states, loader.notes, self._options):
                     catalog.open(complete=True)
-                    gc.freeze()
-                    gc.set_threshold(20_000)
+                    settle()
                     return
                 self._status = 1
                 if catalog.is_open:
