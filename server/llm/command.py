@@ -24,6 +24,8 @@ def main(arguments: list[str]) -> int:
     for name in _SIDE_PORTS:
         is_named = f"{name}_port" in options or f"{name}_address" in options
         options.setdefault(f"allow_{name}", is_named)
+    if not (options.get("allow_http", True) or options["allow_grpc"]):
+        parser.error("--allow-http=false needs --grpc-port, or no port would take requests")
     with tempfile.TemporaryDirectory(prefix="tercet-") as root:
         return run_reporting(lambda: _run(options, Path(root)))
 

@@ -1,5 +1,6 @@
 """Completions from this server's own model: whole, or either phase of one."""
 
+import logging
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -43,6 +44,8 @@ from tercet.server.metadata import Metadata
 from tercet.server.offload import offload
 from tercet.server.serve import serve
 from tercet.server.settings import Settings
+
+log = logging.getLogger("tercet")
 
 _LONG_TEXT = 4096
 
@@ -150,6 +153,7 @@ class Local:
         inputs = [Tensor(name, "UINT8", (len(data),), data) for name, data in given.items() if data]
         model = self._engine.model(self._served.name)
         request = Request(inputs, tuple(model.spec.outputs), writer.id)
+        log.debug("request %r for model %r", request.id, model.spec.name)
         window = 0 if order.context_only else WINDOW
         return self._engine.infer(model, Prepared(request, 1), window=window)
 

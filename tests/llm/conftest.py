@@ -37,7 +37,7 @@ def _fleet(model):
         to_context, to_generation, for_kv = (stack.enter_context(closing(Relay())) for _ in "123")
         flags = "--max-batch-size=4", "--max-num-tokens=48", "--kv-lease-timeout-secs=600"
         context = stack.enter_context(llm(model, *flags, f"--advertise-url={for_kv.url}"))
-        generation = stack.enter_context(llm(model, *flags, "--metrics-port=0"))
+        generation = stack.enter_context(llm(model, *flags, "--metrics-port=0", "--log-verbose=1"))
         to_context.port = for_kv.port = context.ready().ports["http"]
         to_generation.port = generation.ready().ports["http"]
         yield SimpleNamespace(

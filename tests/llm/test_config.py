@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tercet.model_repo.problems import LoadError
+from tercet.server.llm import command as llm_command
 from tercet.server.llm.config import read_config
 from tercet.server.llm.launch import commands
 from tests.llm.servers import free_ports, started
@@ -83,6 +84,12 @@ def test_the_proxy_may_not_be_one_of_its_servers(tmp_path):
     for host in ("localhost", "127.0.0.1", "0.0.0.0"):
         with pytest.raises(LoadError, match="localhost:8002 has the proxy's own address"):
             config.check_apart(host, 8002)
+
+
+def test_a_server_needs_a_port_for_requests(model, capsys):
+    with pytest.raises(SystemExit):
+        llm_command.main([str(model), "--allow-http=false"])
+    assert "--allow-http=false needs --grpc-port" in capsys.readouterr().err
 
 
 def test_a_server_that_cannot_start_stops_the_others(model, tmp_path):

@@ -55,6 +55,11 @@ def test_other_ports_open_only_when_named(fleet):
     assert answer.json["prompt_tokens"] == 2
 
 
+def test_a_verbose_server_logs_each_request(fleet):
+    name = fleet.proxy.post(prompt="Hi").json["id"]
+    assert f"request '{name}' for model 'tiny'" in fleet.generation.output
+
+
 def test_a_completion_of_text_or_of_token_ids(client):
     answer = complete(client, "Héllo")
     [choice] = answer.choices
