@@ -19,6 +19,7 @@ from tercet.scheduler.tensors import (
 
 _AT = "sequence_batching"
 _DEFAULT_IDLE = 1_000_000  # Triton's, in microseconds.
+_MAX_STATE = 2 << 30
 _ID_TYPES = ("UINT64", "INT64", "UINT32", "INT32", "BYTES")
 
 
@@ -130,12 +131,14 @@ def _first_state(config: Any, state: Any, folder: Path | None, field: FieldPath)
         raise config_error(f"the first state of '{name}' must have a fixed shape", *field)
     count = math.prod(dims)
     size = count * ITEM_SIZES.get(datatype, 4)  # Four zero bytes are an empty string.
+    if size > _MAX_STATE:
+        raise config_error(f"the first state of '{name}' has {size} bytes, over 2 GiB", *field)
     if data is None:
         data = bytes(size)
+    elif not (_count_strings(data) == count if datatype == "BYTES" else len(data) >= size):
+        raise config_error(f"the initial state of '{name}' must hold {count} elements", *field)
     elif datatype != "BYTES":
         data = data[:size]
-    if not (_count_strings(data) == count if datatype == "BYTES" else len(data) == size):
-        raise config_error(f"the initial state of '{name}' must hold {count} elements", *field)
     return Tensor(name, datatype, (1, *dims) if config.max_batch_size else dims, data)
 
 

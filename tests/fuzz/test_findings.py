@@ -5,12 +5,19 @@ import struct
 
 import msgspec
 import pytest
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tercet.model_repo import lanes, link
+from tercet.model_repo.problems import LoadError
+from tercet.model_repo.remote.messages import Offer
+from tercet.model_repo.remote.offers import spec_of
 from tercet.server.eventlog import end_line, header_line
+from tercet.server.tools.stress import saved
+from tercet.server.tools.stress.client import StressError
 from tercet.server.tools.trace.command import main as trace
 from tests.support.http import Pending
-from tests.support.repos import write_identity
+from tests.support.repos import X_TO_Y, write_identity
 from tests.support.server import serve
 
 
@@ -42,3 +49,21 @@ def test_a_log_in_which_a_started_request_is_submitted_again_is_judged(tmp_path,
     (log := tmp_path / "log").write_bytes(b"".join([header_line(), *lines, end_line(len(lines))]))
     assert trace([str(log)]) == 1
     assert "FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("dims", [[1 << 50], [1 << 62, 1 << 62]])
+def test_a_state_too_large_to_hold_is_refused(dims):
+    state = f'input_name: "a" output_name: "b" data_type: TYPE_FP32 dims: {dims}'
+    text = f'name: "m" {X_TO_Y} sequence_batching {{ state {{ {state} }} }}'
+    config = text_format.Parse(text, ModelConfig()).SerializeToString()
+    with pytest.raises(LoadError, match=r"state of 'a' has \d+ bytes, over 2 GiB"):
+        spec_of(Offer(config, 1))
+
+
+@pytest.mark.parametrize(("given", "asked"), [("\ud800", "y"), ("x", "\ud800")])
+def test_a_saved_scenario_whose_names_are_not_text_is_refused(tmp_path, given, asked):
+    tensor = {"name": given, "datatype": "INT8", "shape": [1], "data": [1]}
+    content = {"format": 1, "callers": [{"inputs": [tensor], "outputs": [asked]}]}
+    (path := tmp_path / "saved.json").write_text(json.dumps(content))
+    with pytest.raises(StressError, match="a tensor's name"):
+        saved.load(path)

@@ -80,14 +80,18 @@ def load(path: Path) -> Scenario:
         content = json.loads(text)
         if (version := msgspec.convert(content, _Head).format) != FORMAT:
             raise ValueError(f"its format is {version!r}, and this release reads format {FORMAT}")
-        return tuple(
-            Caller(tuple(map(_tensor, c.inputs)), c.outputs, c.manner, c.ms, c.binary)
-            for c in msgspec.convert(content, _File).callers
-        )
+        return tuple(map(_caller, msgspec.convert(content, _File).callers))
     except OSError as error:
         raise StressError(f"{path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise StressError(f"{path}: {error}") from None
+
+
+def _caller(given: _Caller) -> Caller:
+    for name in (*given.outputs, *(tensor.name for tensor in given.inputs)):
+        json_values.text(name, "a tensor's name")
+    inputs = tuple(map(_tensor, given.inputs))
+    return Caller(inputs, given.outputs, given.manner, given.ms, given.binary)
 
 
 def _tensor(given: _Input) -> Tensor:
