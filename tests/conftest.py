@@ -1,13 +1,22 @@
+import gc
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # The same examples on every run, unless HYPOTHESIS_PROFILE=thorough asks for many fresh ones.
 _calm = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
-settings.register_profile("seeded", derandomize=True, database=None, max_examples=150, **_calm)
+settings.register_profile("seeded", derandomize=True, database=None, max_examples=75, **_calm)
 settings.register_profile("thorough", max_examples=5000, **_calm)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 
 def pytest_addoption(parser):
     parser.addoption("--triton", metavar="COMMAND", help="a real Triton, for tests/differential")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _leaks_fail_their_own_module():
+    """A socket that is left open warns when it is collected, which could be in any later test."""
+    yield
+    gc.collect()

@@ -1,10 +1,11 @@
 """The batches of a config's `model_warmup`."""
 
 import math
-import random
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from tercet.model_repo.config.sequences import datatype_of_field
 from tercet.model_repo.problems import FieldPath, config_error
@@ -59,6 +60,8 @@ def _tensor(name: str, given: Any, spec: ModelSpec, folder: Path, field: FieldPa
         raise config_error(f"warmup input '{name}' cannot have a variable-size dimension", *field)
     shape = (1, *given.dims) if spec.max_batch_size else tuple(given.dims)
     size = math.prod(shape) * ITEM_SIZES.get(datatype, 4)  # Four zero bytes are an empty string.
+    if size > 2 << 30:
+        raise config_error(f"warmup input '{name}' has {size} bytes, over 2 GiB", *field)
     if given.input_data_file:
         try:
             data = (folder / "warmup" / given.input_data_file).read_bytes()
@@ -67,7 +70,7 @@ def _tensor(name: str, given: Any, spec: ModelSpec, folder: Path, field: FieldPa
         if datatype != "BYTES":
             data = data[:size]  # Triton takes what it needs from a longer file.
     elif given.random_data and datatype not in ("BOOL", "BYTES"):
-        data = random.Random(0).randbytes(size)
+        data = np.random.default_rng(0).bytes(size)
     elif given.random_data or given.zero_data:
         data = bytes(size)
     else:

@@ -75,7 +75,7 @@ def inference_app(
     async def model_ready(name: str, version: int | None) -> Response:
         if not metadata.is_model_ready(name, version):
             raise InferenceError("Model version not ready")
-        return plain_response(health_reply("ready"))
+        return plain_response(Reply(200))
 
     @model_route("GET", "/stats")
     @part_of(Api.STATISTICS)

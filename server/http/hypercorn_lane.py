@@ -15,6 +15,7 @@ import h11
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
+from hypercorn.events import RawData
 from hypercorn.protocol.h11 import H11Protocol
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
@@ -35,6 +36,21 @@ class _Refused(Exception):
 
 
 class _Http11(H11Protocol):
+    _head = b""
+
+    async def _send_h11_event(self, event: Any) -> None:
+        """A head goes out with its body, so a client that ignores a short body has it all."""
+        try:
+            data, self._head = self._head + (self.connection.send(event) or b""), b""
+        except h11.LocalProtocolError:
+            if self.connection.their_state is not h11.ERROR:
+                raise
+            return
+        if isinstance(event, h11.Response) and b"content-length" in dict(event.headers):
+            self._head = data
+        else:
+            await self.send(RawData(data=data))
+
     async def _check_protocol(self, event: h11.Request) -> None:
         """This is where Hypercorn would switch to HTTP/2."""
         if event.http_version not in (b"1.0", b"1.1"):

@@ -18,6 +18,7 @@ from tercet.server.http import openapi, service
 from tercet.server.http.openapi.operations import OPERATIONS
 from tercet.server.http.views import new_app
 from tercet.server.llm.routes import add_openai_routes
+from tercet.server.settings import Settings
 from tests.support.http import Client, given
 
 DEPLOY = Path(__file__).parents[2] / "docs/deploy"
@@ -126,7 +127,7 @@ async def test_each_ports_document_has_just_the_routes_of_its_app(tmp_path, monk
             lambda: http.send("POST", "/v1/embeddings").answer()
         )
         assert refused.status == 403
-    add_openai_routes(app := new_app(), None, None)
+    add_openai_routes(app := new_app(), None, Settings())
     validate(document := openapi.document(app.url_map))
     described |= {f"{m.upper()} {path}" for path, ms in document["paths"].items() for m in ms}
     assert OPERATIONS.keys() <= described

@@ -26,6 +26,7 @@ EXPECTED = {
     "quadruple": '"output":[4.0,8.0]',
     "relay": '"y":[2.0,3.0]',
     "tally": '"total":5',
+    "smol": '"text_output"',
     "countdown": '"output":1}\n\n',
 }
 

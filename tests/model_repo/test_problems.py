@@ -29,6 +29,13 @@ CASES = {
         r"pbtxt:3: 'x' is already an input",
     ),
     "gpu": (X_TO_Y + "instance_group { kind: KIND_CPU gpus: 0 }", TRITON, r"pbtxt:3: gpus"),
+    "warmup": (
+        X_TO_Y
+        + 'model_warmup { batch_size: 1 inputs { key: "x" '
+        + "value { data_type: TYPE_FP32 dims: 1000000000000 } } }",
+        TRITON,
+        r"pbtxt:3: warmup input 'x' has \d+ bytes, over 2 GiB",
+    ),
     "dims": (IO % "dims: [0]", TRITON, r"pbtxt:4: dimension must be"),
     "reshape": (IO % "dims: 4 reshape { shape: 5 }", TRITON, r"pbtxt:4: .* different size"),
     "preferred": (X_TO_Y + "dynamic_batching {\npreferred_batch_size: 2 }", TRITON, "pbtxt:4: dyn"),

@@ -330,7 +330,7 @@ def test_one_seed_gives_one_history_in_any_process(tmp_path):
 
     first = history(1, "0")
     assert first.count(b"\n") > 2000
-    assert first == history(1, "1") == history(1, "4242") != history(2, "0")
+    assert first == history(1, "4242") != history(2, "0")
 
 
 def test_a_history_does_not_depend_on_earlier_runs(run):

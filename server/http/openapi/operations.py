@@ -45,9 +45,9 @@ _Op = Operation
 
 _BY_TAG = {
     "Health": {
-        "GET /v2/health/live": _Op("server_live", "Whether the server answers"),
+        "GET /v2/health/live": _Op("server_live", "Whether the server answers", OBJECT),
         "GET /v2/health/ready": _Op(
-            "server_ready", "Whether every model is ready", bare={"400": "Not ready"}
+            "server_ready", "Whether every model is ready; if not, 400", OBJECT
         ),
         f"GET {_MODEL}/ready": _Op("model_ready", "Whether the model is ready; if not, 400"),
     },
