@@ -68,7 +68,7 @@ def test_a_rare_fault_is_caught_where_it_shows(name):
 
 
 def test_a_catch_is_shrunk():
-    catch = hunt(FAULTS["leaked-bytes"], 0)  # It takes two requests, and nothing else.
+    catch = hunt(FAULTS["leaked-bytes"], 3)  # It takes two requests, and nothing else.
     assert [step[0] for step in catch.script] == ["submit", "submit"]
     assert "\nhonest-capacity: " in catch.describe()
 

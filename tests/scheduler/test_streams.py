@@ -38,7 +38,7 @@ async def test_a_stalled_reader_delays_others_only_until_the_limit(autojump_cloc
 
 
 async def test_a_reader_that_is_slow_but_moving_is_kept(autojump_clock, world, producer):
-    with world.call("p", "r", {"p.count": 3}) as call:
+    with world.call("p", "r", {"p.count": 21}) as call:  # More than its window holds.
         async for _ in call:
             await trio.sleep(29)
     assert call.cause is Cause.DONE

@@ -34,7 +34,7 @@ def document(routes: Map) -> dict[str, Any]:
 
 def _described(path: str, operation: Operation) -> dict[str, Any]:
     error = _content(ref("OpenAiError" if operation.tag == "OpenAI" else "Error"))
-    responses = {status: {"description": text} for status, text in operation.bare.items()} | {
+    responses = {
         "200": {"description": "Success"} | _content(operation.reply, *operation.reply_types),
         "default": {"description": "An error"} | error,
     }

@@ -1,7 +1,7 @@
 """What each route is for. One with `/versions/{version}` shares the entry of the one without."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tercet.server.http.openapi.schemas import OBJECT, Schema, array, ref
@@ -17,7 +17,6 @@ class Operation:
     reply_types: Sequence[str] = ()  # Besides JSON.
     body_types: Sequence[str] = ()
     headers: Sequence[dict[str, Any]] = ()
-    bare: Mapping[str, str] = field(default_factory=dict)  # Errors that have no body.
     refused: bool = False
     tag: str = ""
 
