@@ -1,6 +1,7 @@
 """`tercet`, which on SIGUSR1 also writes down what only its own process can count."""
 
 import ctypes
+import gc
 import json
 import os
 import signal
@@ -32,6 +33,7 @@ def tasks_under(task):
 
 
 def report(number, frame):
+    gc.collect()  # The server seldom does, and until then old garbage looks like a leak.
     tasks = tasks_under(trio.lowlevel.current_root_task())
     draft = Path(f"counts-{os.getpid()}")
     counts = {"tasks": tasks, "blocks": sys.getallocatedblocks(), "heap MiB": heap_in_use() / 2**20}
