@@ -23,7 +23,7 @@ def report(soak):
     print(f"\nfaults: {dict(Counter(fault.kind for fault in ledger.faults))}")
     for (kind, outcome), count in sorted(ledger.outcomes.items()):
         print(f"{kind:16}{outcome:16}{count:9,}")
-    print(f"{'cache hits':32}{soak.cache_hits:9,.0f}\n\n{soak.trace}")
+    print(f"{'cache hits since an unload':32}{soak.cache_hits:9,.0f}\n\n{soak.trace}")
     problems = list(ledger.wrong)
     if len(soak.samples) < gauges.FEWEST_SAMPLES:
         print(f"growth is not judged on fewer than {gauges.FEWEST_SAMPLES} rounds")
