@@ -43,12 +43,14 @@ def watched(server, figures):
     prober = context.Process(target=ask_health, args=(server.ports["http"], stop, worst))
     prober.start()
     time.sleep(0.2)
-    process, worst.value = psutil.Process(server.process.pid), 0
+    process = psutil.Process(server.process.pid)
 
     @contextmanager
     def timed():
         start, used = time.monotonic(), sum(process.cpu_times()[:2])
+        before, worst.value = worst.value, 0
         yield
+        figures.update(before=1000 * before, health=1000 * worst.value)
         figures.update(seconds=time.monotonic() - start, cpu=sum(process.cpu_times()[:2]) - used)
         figures.update(memory=pss_mib(process.pid))
 
@@ -57,7 +59,6 @@ def watched(server, figures):
     finally:
         stop.set()
         prober.join()
-        figures.update(health=worst.value)
 
 
 def connections(server, count, stack):
@@ -144,7 +145,9 @@ def main():
     parser.add_argument("cases", nargs="*", help=", ".join(case.__name__ for case in SIZES))
     wanted = parser.parse_args().cases
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
-    rows = ["| Work | Size | Seconds | Front end's CPU | PSS, MiB | Slowest health check, ms |"]
+    rows = [
+        "| Work | Size | Seconds | Front end's CPU | PSS, MiB | Slowest health check, ms | In setting up |"
+    ]
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
         for model in ["m", *(f"m{number}" for number in range(SIZES[models]))]:
@@ -158,10 +161,8 @@ def main():
                 ) as server:
                     with watched(server, got := {}) as timed:
                         case(server, size, timed)
-                    text = "{seconds:.2f} | {cpu:.2f} | {memory:.0f}".format(**got)
-                    rows.append(
-                        f"| {case.__doc__} | {size} | {text} | {1000 * got['health']:.0f} |"
-                    )
+                    text = "{seconds:.2f} | {cpu:.2f} | {memory:.0f} | {health:.0f} | {before:.0f}"
+                    rows.append(f"| {case.__doc__} | {size} | {text.format(**got)} |")
     print(*rows, sep="\n")
 
 

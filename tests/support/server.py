@@ -109,7 +109,7 @@ def serve(*arguments, ready=True, command=TERCET, env=None, quiet=False):
                 "Exception on request",
                 "Warning:",
             ):
-                assert fault not in server.output
+                assert fault not in server.output, server.output[-5000:]
         finally:
             process.kill()
             process.wait()
