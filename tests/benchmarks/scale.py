@@ -146,7 +146,7 @@ def main():
     wanted = parser.parse_args().cases
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     rows = [
-        "| Work | Size | Seconds | Front end's CPU | PSS, MiB | Slowest health check, ms | In setting up |"
+        "| Work | Size | Seconds | Front end's CPU | PSS, MiB | Slowest probe, ms | In set-up |"
     ]
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
