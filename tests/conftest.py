@@ -1,8 +1,12 @@
 import gc
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# A shell's background job ignores Ctrl-C, and so would the commands that the tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The same examples on every run, unless HYPOTHESIS_PROFILE=thorough asks for many fresh ones.
 _calm = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}

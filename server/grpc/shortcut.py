@@ -53,7 +53,9 @@ class QuickHttp2(Http2):
             return self._take_headers(stream_id, body) if is_new and flags == END_HEADERS else None
         if kind == _PING and (flags, stream_id, len(body)) == (0, 0, 8):
             self._data_to_send += FRAME.pack(8 << 8 | _PING, _ACK, 0) + body
-            return []
+            ping = events.PingReceived()
+            ping.ping_data = body
+            return [ping]
         stream = self.streams.get(stream_id)
         state = None if stream is None else stream.state_machine.state
         if kind == DATA and state is _OPEN and flags <= END_STREAM:
