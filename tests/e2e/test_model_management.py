@@ -4,7 +4,6 @@ import json
 import shutil
 import threading
 from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
 import pytest
@@ -285,15 +284,18 @@ def test_cycles_leave_nothing_behind(server, root, name):
         load(server, name)
         order(server, "unload", name).answer()
         wait_for(lambda: state(server, name) == "UNAVAILABLE")
-        links = (str(path.readlink()) for path in Path(f"/proc/{process.pid}/fd").iterdir())
-        pipes = sum(link.startswith(("pipe", "anon_inode")) for link in links)
-        unix = len(process.net_connections("unix"))
-        return len(process.children()), pipes, unix, server.metrics_text().count(name)
 
-    first = cycle()
+    def held():
+        lanes = len(process.net_connections("unix"))
+        return len(process.children()), lanes, process.num_fds(), server.metrics_text().count(name)
+
+    cycle()
+    first = held()
     assert first[-1] == 0
-    for _ in range(3):
-        assert all(now <= then for now, then in zip(cycle(), first, strict=True))
+    for _ in range(5):
+        cycle()
+    # A connection that its client has closed may stay open for a moment.
+    wait_for(lambda: all(now <= then for now, then in zip(held(), first, strict=True)))
 
 
 def test_without_explicit_mode_nothing_is_loaded_on_request(tmp_path):
