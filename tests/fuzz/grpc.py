@@ -8,7 +8,6 @@ from unittest.mock import patch
 import trio
 import trio.testing
 from google.protobuf.message import DecodeError
-from jh2.events import PingReceived
 from jh2.exceptions import ProtocolError
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
@@ -34,13 +33,12 @@ def _reads(data):
     return [*_OPENING, *data.split(_BETWEEN_READS)]
 
 
-def _frames_outcome(http2, reads):
+def frames_outcome(http2, reads):
     seen = []
     try:
         for read in reads:
             for events in http2.receive_frames(read):
-                # The shortcut answers a ping without an event, which the session has no use for.
-                for event in (e for e in events if not isinstance(e, PingReceived)):
+                for event in events:
                     fields = [getattr(event, name, None) for name in ("data", "headers")]
                     ends = getattr(event, "stream_ended", None) is not None
                     seen.append((repr(event), fields, ends))
@@ -55,8 +53,8 @@ def _frames_outcome(http2, reads):
 
 def check_frames(data):
     """The shortcut does what jh2 would."""
-    outcome = _frames_outcome(Http2(), _reads(data))
-    assert _frames_outcome(QuickHttp2(), _reads(data)) == outcome
+    outcome = frames_outcome(Http2(), _reads(data))
+    assert frames_outcome(QuickHttp2(), _reads(data)) == outcome
     return len(outcome) == 3 and len(outcome[0]) > 2  # More than the opening's events.
 
 

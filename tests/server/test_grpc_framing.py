@@ -23,6 +23,7 @@ from tercet.server.grpc.limits import MAX_STATUS_MESSAGE
 from tercet.server.grpc.requests import Decoded
 from tercet.server.grpc.shortcut import QuickHttp2
 from tercet.server.grpc.status import RpcError, Status, encode_message
+from tests.fuzz.grpc import frames_outcome
 from tests.support import grpc_wire as h2
 
 encodings = st.sampled_from([None, "gzip", "deflate"])
@@ -151,22 +152,9 @@ plain_frames = st.one_of(
 
 @given(st.lists(st.lists(plain_frames | plain_frames | frames, max_size=3), max_size=5))
 def test_the_shortcut_does_what_jh2_would(reads):
-    def outcome(http2):
-        seen = []
-        opening = [[h2.GREETING, h2.headers(1, "ModelInfer")], [h2.headers(3, "ModelInfer")]]
-        try:
-            for read in opening + reads:
-                for events in http2.receive_frames(b"".join(read)):
-                    seen += [(repr(e), getattr(e, "stream_ended", None) is None) for e in events]
-        except ProtocolError as error:
-            return seen, error.error_code
-        windows = [(http2.outbound_flow_control_window, http2.inbound_flow_control_window)]
-        for stream in http2.streams.values():
-            sizes = stream.outbound_flow_control_window, stream.inbound_flow_control_window
-            windows.append((*sizes, vars(stream.state_machine)))
-        return seen, windows, http2.data_to_send()
-
-    assert outcome(QuickHttp2()) == outcome(Http2())
+    opening = [[h2.GREETING, h2.headers(1, "ModelInfer")], [h2.headers(3, "ModelInfer")]]
+    sent = [b"".join(read) for read in opening + reads]
+    assert frames_outcome(QuickHttp2(), sent) == frames_outcome(Http2(), sent)
 
 
 @given(st.lists(tensors, max_size=3), st.text(), st.dictionaries(st.text(max_size=9), values))
