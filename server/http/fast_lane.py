@@ -14,7 +14,7 @@ import httptools
 import trio
 
 from tercet.scheduler.errors import InferenceError
-from tercet.scheduler.tensors import LARGE, Data, new_buffer
+from tercet.scheduler.tensors import Data, new_buffer
 from tercet.server.extensions.access import Access, Api
 from tercet.server.http.bodies import IDLE_TIMEOUT, MAX_HEAD_SIZE, READ_TIMEOUT, Bodies
 from tercet.server.http.inference import Inference
@@ -25,6 +25,7 @@ from tercet.server.net.connection import Connection
 _INFER = re.compile(rb"/v2/models/([\w.+@=:,~-]+)(?:/versions/(\d{1,18}))?/infer")
 _PROBES = (b"/v2/health/live", b"/v2/health/ready")
 _NOT_SIMPLE = frozenset([b"expect", b"transfer-encoding", b"upgrade"])
+_LARGE_REPLY = 64 << 10
 _USUAL_HEAD = 1024
 _HEAD_END = re.compile(rb"\n\r?\n")
 
@@ -141,7 +142,7 @@ class FastLane:
                 except InferenceError as error:
                     reply = error_reply(error)
         close = close or self._metadata.draining
-        if len(reply.body) < LARGE and not reply.rest:
+        if len(reply.body) < _LARGE_REPLY and not reply.rest:
             await connection.send_now(head_of(reply, close=close) + reply.body)
         else:
             body = b""  # The request's may be as large, and this send may take long.
