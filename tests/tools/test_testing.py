@@ -163,7 +163,7 @@ def test_the_manuals_example_runs_in_a_users_own_folder(tmp_path):
     for name, code in re.findall(r"```\w+\n# File: (\S+)\n(.*?)```", DOCS.read_text(), re.DOTALL):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(code)
-    command = [sys.executable, "-m", "pytest", "-q", "-W", "error", "--hypothesis-seed=0"]
+    command = [sys.executable, "-m", "pytest", "-q", "-W", "error", "--hypothesis-profile=ci"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "3 passed" in result.stdout, result.stdout + result.stderr
     assert result.returncode == 0
