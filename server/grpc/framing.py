@@ -88,7 +88,7 @@ class Deframer:
     def held(self) -> int:
         return len(self._buffer)
 
-    def feed(self, data: bytes) -> None:
+    def feed(self, data: bytes | bytearray) -> None:
         self._buffer += data
 
     def clear(self) -> None:

@@ -1,135 +1,289 @@
-"""jh2's state machine, made fit for a server. Only this and `shortcut` use its internals.
+"""The server's side of an HTTP/2 connection, without I/O, and only as much as gRPC needs.
 
-jh2 checks all that arrives. Responses go around it, since they are always HEADERS, DATA, HEADERS
-and their header blocks can be encoded once for all calls.
+It never pushes, and it ignores priorities. Any breach of the protocol ends the connection, as RFC
+9113, 5.4.1 allows. A stream is open while it is in `streams`; frames for one that has left are
+dropped, since the client may have sent them before it knew.
 """
 
-import struct
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Protocol
 
-from jh2._hazmat import Encoder
-from jh2.config import H2Configuration
-from jh2.connection import H2Connection
-from jh2.errors import ErrorCodes
-from jh2.events import Event
-from jh2.exceptions import DenialOfServiceError, FrameTooLargeError, ProtocolError
-from jh2.hyperframe.exceptions import HyperframeError
-from jh2.hyperframe.frame import GoAwayFrame
-from jh2.settings import SettingCodes, Settings
-from jh2.stream import StreamClosedBy
-
-from tercet.server.grpc import limits
-
-_FRAME_HEADER = 9
-FRAME = struct.Struct(">IBI")  # Three bytes of length and one of type, the flags, the stream.
-DATA, HEADERS = 0, 1
-END_STREAM, END_HEADERS = 1, 4
-_NO_TABLE = b"\x20"  # RFC 7541, 6.3: a table size of zero, which suits any client's setting.
-_KNOWN_SETTINGS = frozenset(SettingCodes)
-# What HTTP/2 starts with. For both ends, jh2 assumes a browser's values instead.
-_INITIAL = {SettingCodes.HEADER_TABLE_SIZE: 4096, SettingCodes.INITIAL_WINDOW_SIZE: 65535}
-_OURS = _INITIAL | {
-    SettingCodes.INITIAL_WINDOW_SIZE: limits.STREAM_WINDOW,
-    SettingCodes.MAX_CONCURRENT_STREAMS: limits.MAX_STREAMS,
-    SettingCodes.MAX_FRAME_SIZE: limits.MAX_FRAME,
-    SettingCodes.MAX_HEADER_LIST_SIZE: limits.MAX_HEADER_BLOCK,
-}
-# `parse_head` checks each header that we use.
-_CONFIG = H2Configuration(
-    client_side=False,
-    validate_inbound_headers=False,
-    normalize_inbound_headers=False,
+from tercet.server.grpc import frames, limits
+from tercet.server.grpc.frames import (
+    ACK,
+    END_HEADERS,
+    END_STREAM,
+    HEAD,
+    LARGEST,
+    PADDED,
+    Fault,
+    Http2Error,
 )
+from tercet.server.grpc.status import Headers
+
+_FRAMES_PER_TURN = 128
+_OURS = {
+    frames.MAX_CONCURRENT_STREAMS: limits.MAX_STREAMS,
+    frames.MAX_FRAME_SIZE: limits.MAX_FRAME,
+    frames.MAX_HEADER_LIST_SIZE: limits.MAX_HEADER_BLOCK,
+}
 
 
-def header_block(headers: list[tuple[bytes, bytes]]) -> bytes:
-    """It uses no compression table, so it is good on any connection. It must fit in 16 KiB."""
-    fields: bytes = Encoder().encode([(name, value, True) for name, value in headers], False)
-    return _NO_TABLE + fields
+class Flow(Protocol):
+    """An open stream. The connection keeps these three up to date."""
+
+    ended: bool  # The client will send no more.
+    send_window: int
+    receive_window: int
+
+    def on_data(self, data: bytearray) -> None: ...
+
+    def on_window(self) -> None: ...
 
 
-class Http2(H2Connection):  # type: ignore[misc]  # jh2 ships no types.
-    # jh2 remembers how 65,536 streams ended, only to excuse late trailers, which gRPC never sends.
-    MAX_CLOSED_STREAMS = 256
+class Listener(Protocol):
+    def on_open(self, stream_id: int, headers: Headers, *, ended: bool) -> None:
+        """Add the stream to `streams`, or else end it."""
 
-    def __init__(self) -> None:
-        super().__init__(_CONFIG)
-        self.remote_settings = Settings(client=True, initial_values=_INITIAL)
-        self.local_settings = Settings(client=False, initial_values=_OURS)
-        self.decoder.max_allowed_table_size = self.local_settings.header_table_size
-        self.decoder.max_header_list_size = limits.MAX_HEADER_BLOCK
-        self.incoming_buffer.max_frame_size = limits.MAX_FRAME
-        self.initiate_connection()
-        self.renew_window()
+    def on_reset(self, stream_id: int) -> None:
+        """Take the stream out of `streams`."""
 
-    @property
-    def unsent(self) -> int:
-        return len(self._data_to_send)
+    def on_settings(self) -> None: ...
 
-    @property
-    def open_inbound_streams(self) -> int:
-        # jh2 would walk all streams for each new one, and end the connection at one too many.
-        # The session counts them, and refuses just that stream.
-        return 0
+    def on_window(self) -> None: ...
 
-    def receive_frames(self, data: bytes) -> Iterator[list[Event]]:
-        """Each frame's events, before the next frame has any effect. Raises `ProtocolError`.
+    def on_pong(self, data: bytearray) -> None: ...
 
-        `receive_data` would expand all the header blocks in `data` at once.
-        """
-        buffer = self.incoming_buffer
-        buffer.add_data(data)
-        try:
-            for frame in buffer:
-                yield self._receive_frame(frame)
-        except HyperframeError as error:
-            raise ProtocolError(str(error)) from None
-        # jh2 looks at these sizes only once it holds the whole of a frame or a block.
-        rest = buffer._data
-        if len(rest) >= _FRAME_HEADER and (size := int.from_bytes(rest[:3])) > limits.MAX_FRAME:
-            raise FrameTooLargeError(f"a frame has {size} bytes; the limit is {limits.MAX_FRAME}")
-        if sum([len(part.data) for part in buffer._headers_buffer]) > limits.MAX_HEADER_BLOCK:
-            raise DenialOfServiceError(f"a header block is over {limits.MAX_HEADER_BLOCK} bytes")
 
-    def queue_headers(self, stream_id: int, block: bytes, *, last: bool = False) -> None:
-        """After the last, `forget` the stream before another frame is received."""
+class Http2:
+    def __init__(self, listener: Listener) -> None:
+        self.unsent = bytearray()  # Whole frames, for the socket.
+        self.streams: dict[int, Flow] = {}
+        self.newest = 0  # The id of the last stream that the client opened.
+        self.send_window = self.first_send_window = frames.FIRST_WINDOW
+        self._receive_window = frames.FIRST_WINDOW
+        self._frame_size = frames.FRAME_SIZES.start
+        self._listener = listener
+        self._headers = frames.HeaderReader()
+        self._unread = bytearray()
+        self._preface = frames.PREFACE  # What is still to come of it.
+        self._due: int | None = frames.SETTINGS  # The only type that may come next.
+        self._begun = (0, 0, bytearray())  # An unfinished header block: its flags, stream and data.
+        self._queue(frames.SETTINGS, 0, 0, b"".join(frames.SETTING.pack(*s) for s in _OURS.items()))
+        self._renew_window()
+
+    # What the server says.
+
+    def send_headers(self, stream_id: int, block: bytes, *, last: bool = False) -> None:
         flags = END_HEADERS | END_STREAM if last else END_HEADERS
-        self._data_to_send += FRAME.pack(len(block) << 8 | HEADERS, flags, stream_id) + block
+        self.unsent += HEAD.pack(len(block) << 8 | frames.HEADERS, flags, stream_id) + block
 
-    def queue_data(self, stream_id: int, data: memoryview) -> None:
+    def send_data(self, stream_id: int, data: memoryview) -> None:
         """It must fit in the stream's window and the connection's."""
-        self.outbound_flow_control_window -= len(data)
-        self.streams[stream_id].outbound_flow_control_window -= len(data)
-        step = self.max_outbound_frame_size
-        for start in range(0, len(data), step):
-            part = data[start : start + step]
-            self._data_to_send += FRAME.pack(len(part) << 8 | DATA, 0, stream_id)
-            self._data_to_send += part
+        self.send_window -= len(data)
+        self.streams[stream_id].send_window -= len(data)
+        while data:
+            part, data = data[: self._frame_size], data[self._frame_size :]
+            self.unsent += HEAD.pack(len(part) << 8 | frames.DATA, 0, stream_id)
+            self.unsent += part
 
-    def write_some(self, send: Callable[[bytearray], int]) -> None:
-        del self._data_to_send[: send(self._data_to_send)]
+    def grant(self, stream_id: int, size: int) -> None:
+        self.streams[stream_id].receive_window += size
+        self._queue(frames.WINDOW_UPDATE, 0, stream_id, size.to_bytes(4))
 
-    def renew_window(self) -> None:
-        used = limits.CONNECTION_WINDOW - self.inbound_flow_control_window
-        if used > limits.CONNECTION_WINDOW // 2:
-            self.increment_flow_control_window(used)
+    def reset(self, stream_id: int, fault: Fault) -> None:
+        self._queue(frames.RST_STREAM, 0, stream_id, fault.to_bytes(4))
 
-    def forget(self, stream_id: int) -> None:
-        """Drop a stream that has closed."""
-        closed_by = self.streams.pop(stream_id).closed_by
-        self._closed_streams[stream_id] = closed_by or StreamClosedBy.SEND_END_STREAM
+    def ping(self, data: bytes) -> None:
+        self._queue(frames.PING, 0, 0, data)
 
-    def go_away(self, last_stream_id: int, code: int = ErrorCodes.NO_ERROR, why: str = "") -> None:
-        """Unlike `close_connection`, this lets the open streams finish."""
-        text = why[:256].encode(errors="backslashreplace")
-        self._prepare_for_sending([GoAwayFrame(0, last_stream_id, code, text)])
+    def go_away(self, last_stream_id: int, why: str, fault: Fault = Fault.NONE) -> None:
+        body = last_stream_id.to_bytes(4) + fault.to_bytes(4) + why[:256].encode()
+        self._queue(frames.GOAWAY, 0, 0, body)
 
-    def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[Event]]:
+    def _queue(self, kind: int, flags: int, stream_id: int, body: bytes | bytearray = b"") -> None:
+        self.unsent += HEAD.pack(len(body) << 8 | kind, flags, stream_id) + body
+
+    def _renew_window(self) -> None:
+        used = limits.CONNECTION_WINDOW - self._receive_window
+        self._receive_window += used
+        self._queue(frames.WINDOW_UPDATE, 0, 0, used.to_bytes(4))
+
+    # What the client says.
+
+    def receive(self, data: bytes | bytearray) -> Iterator[None]:
+        """Act on each whole frame, and yield when others are due a turn. Raises `Http2Error`."""
+        if self._preface:
+            data = self._after_preface(data)
+        unread, start, count = self._unread, 0, 0
+        unread += data
+        size = len(unread)
+        while (middle := start + HEAD.size) <= size:
+            word, flags, stream_id = HEAD.unpack_from(unread, start)
+            length, kind = word >> 8, word & 0xFF
+            if length > limits.MAX_FRAME:
+                message = f"a frame has {length} bytes; the limit is {limits.MAX_FRAME}"
+                raise Http2Error(message, Fault.FRAME_SIZE)
+            if middle + length > size:
+                break
+            if self._due is not None and kind != self._due:
+                raise Http2Error(
+                    f"a frame of type {kind} came when one of type {self._due} was due"
+                )
+            start = middle + length
+            if kind in _HANDLERS:
+                _HANDLERS[kind](self, flags, stream_id & LARGEST, unread[middle:start])
+            if (count := count + 1) % _FRAMES_PER_TURN == 0:
+                yield
+        del unread[:start]
+
+    def _after_preface(self, data: bytes | bytearray) -> bytes | bytearray:
+        size = len(self._preface)
+        if not self._preface.startswith(data[:size]):
+            raise Http2Error("this port speaks gRPC, so a connection must begin as HTTP/2")
+        self._preface = self._preface[len(data) :]
+        return data[size:]
+
+    def _on_data(self, flags: int, stream_id: int, body: bytearray) -> None:
+        self._receive_window -= len(body)  # It is renewed long before it could run out.
+        if self._receive_window < limits.CONNECTION_WINDOW // 2:
+            self._renew_window()
+        data = frames.unpadded(body, flags) if flags & PADDED else body
+        if (stream := self.streams.get(stream_id)) is None:
+            self._check_was_open("DATA", stream_id)
+            return
+        stream.receive_window -= len(body)
+        if stream.receive_window < 0:
+            raise Http2Error(
+                f"stream {stream_id} was sent more than its window", Fault.FLOW_CONTROL
+            )
+        _continue(stream, stream_id, flags, data)
+
+    def _on_headers(self, flags: int, stream_id: int, body: bytearray) -> None:
+        if stream_id % 2 == 0:
+            raise Http2Error(f"a client cannot open stream {stream_id}, which is even")
+        if flags & (PADDED | frames.HAS_PRIORITY):
+            body = frames.unpadded(body, flags, 5 if flags & frames.HAS_PRIORITY else 0)
+        if not flags & END_HEADERS:
+            self._due, self._begun = frames.CONTINUATION, (flags, stream_id, body)
+            return
+        headers = self._headers.read(body)  # Even if they are dropped, they may change the table.
+        if stream_id > self.newest:
+            self.newest = stream_id
+            self._listener.on_open(stream_id, headers, ended=bool(flags & END_STREAM))
+        elif not flags & END_STREAM:
+            raise Http2Error(f"stream {stream_id} cannot be opened after stream {self.newest}")
+        elif (stream := self.streams.get(stream_id)) is not None:
+            _continue(stream, stream_id, flags, bytearray())  # gRPC has no use for such trailers.
+
+    def _on_continuation(self, flags: int, stream_id: int, body: bytearray) -> None:
+        first_flags, begun_id, block = self._begun
+        if self._due is None or stream_id != begun_id:
+            raise Http2Error(f"stream {stream_id} has no header block to continue")
+        block += body
+        if len(block) > limits.MAX_HEADER_BLOCK:
+            raise frames.too_many_headers()
+        if flags & END_HEADERS:
+            self._due, self._begun = None, (0, 0, bytearray())
+            self._on_headers(first_flags & END_STREAM | END_HEADERS, stream_id, block)
+
+    def _on_window_update(self, flags: int, stream_id: int, body: bytearray) -> None:
+        _check_size("WINDOW_UPDATE", fits=len(body) == 4)
+        if not (size := int.from_bytes(body) & LARGEST):
+            raise Http2Error("a WINDOW_UPDATE grants nothing")
+        if stream_id == 0:
+            self.send_window = _widened(self.send_window, size)
+            self._listener.on_window()
+        elif (stream := self.streams.get(stream_id)) is not None:
+            stream.send_window = _widened(stream.send_window, size)
+            stream.on_window()
+        else:
+            self._check_was_open("WINDOW_UPDATE", stream_id)
+
+    def _on_reset(self, flags: int, stream_id: int, body: bytearray) -> None:
+        _check_size("RST_STREAM", fits=len(body) == 4)
+        self._check_was_open("RST_STREAM", stream_id)
+        if stream_id in self.streams:
+            self._listener.on_reset(stream_id)
+
+    def _on_ping(self, flags: int, stream_id: int, body: bytearray) -> None:
+        _check_shared("PING", stream_id, fits=len(body) == 8)
+        if flags & ACK:
+            self._listener.on_pong(body)
+        else:
+            self._queue(frames.PING, ACK, 0, body)
+
+    def _on_settings(self, flags: int, stream_id: int, body: bytearray) -> None:
+        fits = not body if flags & ACK else len(body) % frames.SETTING.size == 0
+        _check_shared("SETTINGS", stream_id, fits=fits)
+        if flags & ACK:
+            return  # Ours ask nothing of the client that was not true before it had them.
+        before = self.first_send_window
+        for name, value in frames.SETTING.iter_unpack(body):
+            if name == frames.INITIAL_WINDOW_SIZE:
+                self.first_send_window = _widened(0, value)
+            elif name == frames.MAX_FRAME_SIZE and value in frames.FRAME_SIZES:
+                self._frame_size = value
+            elif name == frames.MAX_FRAME_SIZE or (name == frames.ENABLE_PUSH and value > 1):
+                raise Http2Error(f"setting {name} cannot be {value}")
+        if change := self.first_send_window - before:
+            for stream in self.streams.values():
+                stream.send_window = _widened(stream.send_window, change)
+                stream.on_window()
+        self._due = None
+        self._queue(frames.SETTINGS, ACK, 0)
+        self._listener.on_settings()
+
+    def _on_priority(self, flags: int, stream_id: int, body: bytearray) -> None:
+        _check_size("PRIORITY", fits=len(body) == 5)
+        if stream_id == 0:
+            raise Http2Error("a PRIORITY frame needs a stream")
+
+    def _on_go_away(self, flags: int, stream_id: int, body: bytearray) -> None:
         # A client's GOAWAY is about streams that a server opens. Its own calls go on.
-        return [], []
+        _check_shared("GOAWAY", stream_id, fits=len(body) >= 8)
 
-    def _receive_settings_frame(self, frame: Any) -> Any:
-        # jh2 would keep each of the 65,536 that a client can name.
-        frame.settings = {k: v for k, v in frame.settings.items() if k in _KNOWN_SETTINGS}
-        return super()._receive_settings_frame(frame)
+    def _on_push(self, flags: int, stream_id: int, body: bytearray) -> None:
+        raise Http2Error("a client cannot push")
+
+    def _check_was_open(self, frame: str, stream_id: int) -> None:
+        if stream_id % 2 == 0 or stream_id > self.newest:
+            raise Http2Error(f"a {frame} frame names stream {stream_id}, which was never opened")
+
+
+_HANDLERS = {
+    frames.DATA: Http2._on_data,
+    frames.HEADERS: Http2._on_headers,
+    frames.PRIORITY: Http2._on_priority,
+    frames.RST_STREAM: Http2._on_reset,
+    frames.SETTINGS: Http2._on_settings,
+    frames.PUSH_PROMISE: Http2._on_push,
+    frames.PING: Http2._on_ping,
+    frames.GOAWAY: Http2._on_go_away,
+    frames.WINDOW_UPDATE: Http2._on_window_update,
+    frames.CONTINUATION: Http2._on_continuation,
+}
+
+
+def _continue(stream: Flow, stream_id: int, flags: int, data: bytearray) -> None:
+    if stream.ended:
+        raise Http2Error(f"stream {stream_id} was sent more after its end", Fault.STREAM_CLOSED)
+    stream.ended = bool(flags & END_STREAM)
+    stream.on_data(data)
+
+
+def _widened(window: int, size: int) -> int:
+    if window + size > LARGEST:
+        raise Http2Error("a window cannot be over 2^31 - 1", Fault.FLOW_CONTROL)
+    return window + size
+
+
+def _check_size(frame: str, *, fits: bool) -> None:
+    if not fits:
+        raise Http2Error(f"a {frame} frame has the wrong length", Fault.FRAME_SIZE)
+
+
+def _check_shared(frame: str, stream_id: int, *, fits: bool) -> None:
+    _check_size(frame, fits=fits)
+    if stream_id:
+        raise Http2Error(f"a {frame} frame is for the connection, not for stream {stream_id}")

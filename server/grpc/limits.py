@@ -8,8 +8,7 @@ MAX_HEADER_BLOCK = 256 << 10  # and past this its connection does.
 MAX_FRAME = 128 << 10
 MAX_STATUS_MESSAGE = 4096  # Encoded. By default clients refuse trailers over 8 KiB.
 
-STREAM_WINDOW = 65535  # How far a client may send ahead of its handler.
-MESSAGE_WINDOW = 4 << 20  # The same, within a large message that the handler is waiting for.
+MESSAGE_WINDOW = 4 << 20  # How far a client may send ahead in a message that is being waited for.
 # This one holds nothing back, or a stream that is not being read would starve the others.
 CONNECTION_WINDOW = 16 << 20
 

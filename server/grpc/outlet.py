@@ -16,6 +16,7 @@ from tercet.server.net.connection import Connection
 class Outlet:
     def __init__(self, http2: Http2, transport: trio.abc.Stream) -> None:
         self._http2 = http2
+        self._unsent = http2.unsent
         self._socket = transport.socket if isinstance(transport, Connection) else None
         self._send_all = (
             transport.send_now if isinstance(transport, Connection) else transport.send_all
@@ -29,9 +30,7 @@ class Outlet:
     @property
     def room(self) -> int:
         """How much DATA may be queued now."""
-        http2 = self._http2
-        window: int = http2.outbound_flow_control_window
-        return min(window, MAX_UNSENT_DATA - http2.unsent - self._writing)
+        return min(self._http2.send_window, MAX_UNSENT_DATA - len(self._unsent) - self._writing)
 
     @property
     def has_line(self) -> bool:
@@ -43,9 +42,9 @@ class Outlet:
             return  # It is awake, and will find what was queued.
         if at_once and self._socket is not None:
             with suppress(OSError):  # The writer will wait, or meet the same error.
-                self._http2.write_some(self._socket.send)
+                del self._unsent[: self._socket.send(self._unsent)]
                 self.room_changed()
-        if self._http2.unsent or self._closing:
+        if self._unsent or self._closing:
             self._writer.unpark_all()
 
     def close(self) -> None:
@@ -65,19 +64,21 @@ class Outlet:
 
     async def keep_up(self) -> None:
         """Hold the reader back from a client that asks for answers and does not read them."""
-        while self._http2.unsent > MAX_UNSENT:
+        while len(self._unsent) > MAX_UNSENT:
             await self._waiting.park()
 
     async def run(self) -> None:
         while True:
-            if self._http2.unsent:
-                await self._write(self._http2.data_to_send())
+            if self._unsent:
+                await self._write()
             elif self._closing:
                 return
             else:
                 await self._writer.park()
 
-    async def _write(self, data: bytes) -> None:
+    async def _write(self) -> None:
+        data = bytes(self._unsent)
+        self._unsent.clear()
         self._writing = len(data)
         await self._send_all(data)
         self._writing = 0

@@ -17,7 +17,7 @@ from tercet.scheduler.statistics import Cause
 from tercet.scheduler.tensors import Data
 from tercet.server import compression
 from tercet.server.grpc import framing
-from tercet.server.grpc.http2 import header_block
+from tercet.server.grpc.frames import header_block
 from tercet.server.grpc.status import Headers, RpcError, Status, trailers_of
 from tercet.server.grpc.stream import SlowReaderError, Stream
 from tercet.server.offload import offload

@@ -8,23 +8,19 @@ import math
 from collections import OrderedDict
 
 import trio
-from jh2 import events
-from jh2.errors import ErrorCodes
-from jh2.exceptions import ProtocolError
 
+from tercet.server.grpc.frames import LARGEST, Fault, Http2Error
 from tercet.server.grpc.framing import Head, parse_head
 from tercet.server.grpc.http2 import Http2
 from tercet.server.grpc.limits import MAX_STREAMS, Limits
 from tercet.server.grpc.outlet import Outlet
 from tercet.server.grpc.rpc import Handler, Rpc, refuse
-from tercet.server.grpc.shortcut import QuickHttp2
 from tercet.server.grpc.status import Headers, RpcError
 from tercet.server.grpc.stream import Stream
 
 log = logging.getLogger("tercet")
 
 _CHUNK = 256 << 10
-_FRAMES_PER_TURN = 128  # Then other connections get theirs.
 _ROUND_TRIP = 0.5  # How long a drain waits for the answer to its ping.
 _DRAIN_PING = b"draining"
 
@@ -34,11 +30,11 @@ class Session:
         self._receive_some = transport.receive_some
         self._handler = handler
         self._limits = limits
-        self._http2 = QuickHttp2()
+        self._http2 = Http2(self)
         self._outlet = Outlet(self._http2, transport)
         self._open: dict[int, Rpc] = {}
         self._unstarted: OrderedDict[int, Rpc] = OrderedDict()
-        self._last_id: int = Http2.HIGHEST_ALLOWED_STREAM_ID  # The last that will be served.
+        self._last_id = LARGEST  # The last that will be served.
         self._greeting = trio.move_on_after(limits.receive_timeout)
         self._last_head: tuple[Headers, Head] | None = None
         self._has_greeted = False
@@ -58,68 +54,52 @@ class Session:
         except* (trio.BrokenResourceError, trio.ClosedResourceError):
             pass  # The client has gone.
 
+    def on_open(self, stream_id: int, headers: Headers, *, ended: bool) -> None:
+        if len(self._open) >= MAX_STREAMS or stream_id > self._last_id:
+            self._http2.reset(stream_id, Fault.REFUSED_STREAM)
+            return
+        stream = Stream(stream_id, self._http2, self._outlet, self._limits, ended=ended)
+        try:
+            if self._last_head is None or self._last_head[0] is not headers:
+                self._last_head = headers, parse_head(headers)
+        except RpcError as error:
+            refuse(stream, error)
+            stream.close()
+            return
+        self._open[stream_id] = self._unstarted[stream_id] = Rpc(stream, self._last_head[1])
+        self._tasks.start_soon(self._serve_next, name="gRPC call")
+
+    def on_reset(self, stream_id: int) -> None:
+        rpc = self._open[stream_id]
+        rpc.cancel()
+        self._close(rpc.stream)
+
+    def on_settings(self) -> None:
+        self._has_greeted, self._greeting.deadline = True, math.inf
+
+    def on_window(self) -> None:
+        self._outlet.room_changed()
+
+    def on_pong(self, data: bytearray) -> None:
+        if data == _DRAIN_PING:
+            self._has_pong.set()
+
     async def _read(self) -> None:
         http2, outlet = self._http2, self._outlet
         try:
             while data := await self._receive_some(_CHUNK):
-                for count, happened in enumerate(http2.receive_frames(bytes(data)), 1):
-                    for event in happened:
-                        self._handle(event)
-                    if count % _FRAMES_PER_TURN == 0:
-                        outlet.flush()
-                        await trio.lowlevel.checkpoint()
-                        await outlet.keep_up()
-                http2.renew_window()
+                for _ in http2.receive(data):
+                    outlet.flush()
+                    await trio.lowlevel.checkpoint()
+                    await outlet.keep_up()
                 if http2.unsent:
                     outlet.flush()
                     await outlet.keep_up()
-        except ProtocolError as error:
+        except Http2Error as error:
             log.debug("closing a gRPC connection: %r", error)
-            last_id = min(self._last_id, http2.highest_inbound_stream_id)
-            http2.go_away(last_id, error.error_code, str(error))
-            for rpc in list(self._open.values()):
-                rpc.cancel()
-                self._close(rpc.stream)
-
-    def _handle(self, event: events.Event) -> None:
-        match event:
-            case events.DataReceived() if rpc := self._open.get(event.stream_id):
-                rpc.stream.on_data(event.data, event.flow_controlled_length)
-            case events.RequestReceived():
-                self._accept(event.stream_id, event.headers, ended=event.stream_ended is not None)
-            case events.StreamEnded() if rpc := self._open.get(event.stream_id):
-                rpc.stream.on_end()
-            case events.StreamReset() if rpc := self._open.get(event.stream_id):
-                rpc.cancel()
-                self._close(rpc.stream)
-            case events.WindowUpdated(stream_id=0):
-                self._outlet.room_changed()
-            case events.WindowUpdated() if rpc := self._open.get(event.stream_id):
-                rpc.stream.on_window()
-            case events.RemoteSettingsChanged():
-                self._has_greeted, self._greeting.deadline = True, math.inf
-                for rpc in self._open.values():
-                    rpc.stream.on_window()
-            case events.PingAckReceived() if event.ping_data == _DRAIN_PING:
-                self._has_pong.set()
-
-    def _accept(self, stream_id: int, headers: Headers, *, ended: bool) -> None:
-        if len(self._open) >= MAX_STREAMS or stream_id > self._last_id:
-            self._http2.reset_stream(stream_id, ErrorCodes.REFUSED_STREAM)
-            self._http2.forget(stream_id)
-            return
-        stream = Stream(stream_id, self._http2, self._outlet, self._limits)
-        stream.ended = ended
-        try:
-            if self._last_head is None or self._last_head[0] is not headers:
-                self._last_head = headers, parse_head(headers)
-            rpc = Rpc(stream, self._last_head[1])
-        except RpcError as error:
-            refuse(stream, error)
-            self._http2.forget(stream_id)
-            return
-        self._open[stream_id] = self._unstarted[stream_id] = rpc
-        self._tasks.start_soon(self._serve_next, name="gRPC call")
+            http2.go_away(min(self._last_id, http2.newest), str(error), error.fault)
+            for stream_id in list(self._open):
+                self.on_reset(stream_id)
 
     async def _serve_next(self) -> None:
         # Trio starts tasks in any order. Each takes the oldest call, so calls start in theirs.
@@ -134,22 +114,21 @@ class Session:
         if self._open.pop(stream.id, None) is not None:
             self._unstarted.pop(stream.id, None)
             stream.close()
-            self._http2.forget(stream.id)
             if not self._open:
                 self._has_no_calls.unpark_all()
 
     async def _drain(self, draining: trio.Event) -> None:
         """RFC 9113, 6.8: a first GOAWAY stops new calls, and a second names the last to arrive."""
         await draining.wait()
-        self._http2.go_away(self._last_id, why="Server is stopping")
+        self._http2.go_away(self._last_id, "Server is stopping")
         self._http2.ping(_DRAIN_PING)
         self._outlet.flush()
         with trio.move_on_after(_ROUND_TRIP):
             await self._has_pong.wait()
         if not self._has_greeted:
             self._greeting.cancel()  # The writer may be stuck in a TLS handshake.
-        self._last_id = self._http2.highest_inbound_stream_id
-        self._http2.go_away(self._last_id, why="Server is stopping")
+        self._last_id = self._http2.newest
+        self._http2.go_away(self._last_id, "Server is stopping")
         self._outlet.flush()
         for rpc in self._open.values():
             rpc.stream.on_drain()

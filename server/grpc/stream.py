@@ -8,13 +8,13 @@ import math
 from collections.abc import Sequence
 
 import trio
-from jh2.errors import ErrorCodes
 
 from tercet.scheduler.tensors import Data
 from tercet.scheduler.tokens import ByteBudget
+from tercet.server.grpc.frames import FIRST_WINDOW, Fault
 from tercet.server.grpc.framing import Deframer, Frame
 from tercet.server.grpc.http2 import Http2
-from tercet.server.grpc.limits import MESSAGE_WINDOW, PROGRESS, STREAM_WINDOW, Limits
+from tercet.server.grpc.limits import MESSAGE_WINDOW, PROGRESS, Limits
 from tercet.server.grpc.outlet import Outlet
 from tercet.server.grpc.status import RpcError, Status
 
@@ -24,30 +24,29 @@ class SlowReaderError(RpcError):
 
 
 class Stream:
-    ended = False  # The client will send no more.
     closed = False
     _cutoff = math.inf  # Messages that start from here on came after a drain, and are not read.
     _charged = 0
-    _window = STREAM_WINDOW
+    receive_window = FIRST_WINDOW  # How far the client may send ahead of the handler.
     _has_data: trio.Event | None = None
     _has_window: trio.Event | None = None
 
-    def __init__(self, stream_id: int, http2: Http2, outlet: Outlet, limits: Limits) -> None:
+    def __init__(
+        self, stream_id: int, http2: Http2, outlet: Outlet, limits: Limits, *, ended: bool
+    ) -> None:
         self.id = stream_id
         self.limits = limits
+        self.ended = ended
+        self.send_window = http2.first_send_window
         self._http2 = http2
         self._outlet = outlet
         self._inbox = Deframer(limits.max_message)
+        http2.streams[stream_id] = self
 
     # The session's side.
 
-    def on_data(self, data: bytes, flow_controlled_length: int) -> None:
+    def on_data(self, data: bytearray) -> None:
         self._inbox.feed(data)
-        self._window -= flow_controlled_length
-        self._wake_reader()
-
-    def on_end(self) -> None:
-        self.ended = True
         self._wake_reader()
 
     def on_window(self) -> None:
@@ -60,7 +59,8 @@ class Stream:
 
     def close(self) -> None:
         """Nothing more is sent or received. The caller must cancel whatever is waiting."""
-        self.closed = True
+        self.closed, self.send_window = True, 0
+        del self._http2.streams[self.id]
         self._inbox.clear()
         self.settle()
 
@@ -108,7 +108,7 @@ class Stream:
 
     def send_headers(self, block: bytes) -> None:
         if not self.closed:
-            self._http2.queue_headers(self.id, block)
+            self._http2.send_headers(self.id, block)
 
     async def send(self, pieces: Sequence[Data]) -> None:
         """Return once all of it is queued, within the client's window. `flush` or `end` next."""
@@ -130,9 +130,9 @@ class Stream:
 
     def end(self, trailers: bytes) -> None:
         if not self.closed:
-            self._http2.queue_headers(self.id, trailers, last=True)
+            self._http2.send_headers(self.id, trailers, last=True)
             if not self.ended:  # Tell the client to stop sending.
-                self._http2.reset_stream(self.id, ErrorCodes.NO_ERROR)
+                self._http2.reset(self.id, Fault.NONE)
             self._outlet.flush(at_once=len(self._http2.streams) == 1)
 
     def _wake_reader(self) -> None:
@@ -140,10 +140,9 @@ class Stream:
             self._has_data.set()
 
     def _grant(self, missing: int) -> None:
-        wanted = max(STREAM_WINDOW, min(missing, MESSAGE_WINDOW))
-        if self._window <= wanted // 2 and not self.closed:
-            self._http2.increment_flow_control_window(wanted - self._window, self.id)
-            self._window = wanted
+        wanted = max(FIRST_WINDOW, min(missing, MESSAGE_WINDOW))
+        if self.receive_window <= wanted // 2 and not self.closed:
+            self._http2.grant(self.id, wanted - self.receive_window)
             self._outlet.flush()
 
     async def _wait_for_data(self, deadline: float) -> None:
@@ -157,15 +156,12 @@ class Stream:
         message = f"the request stalled for {self.limits.receive_timeout:g} seconds"
         raise RpcError(Status.DEADLINE_EXCEEDED, message)
 
-    def _own_window(self) -> int:
-        return 0 if self.closed else self._http2.streams[self.id].outbound_flow_control_window
-
     def _send_some(self, data: memoryview) -> memoryview:
         """Queue as much as there is room for, and return the rest."""
-        size = min(len(data), self._own_window(), self._outlet.room)
+        size = min(len(data), self.send_window, self._outlet.room)
         if size <= 0:
             return data
-        self._http2.queue_data(self.id, data[:size])
+        self._http2.send_data(self.id, data[:size])
         return data[size:]
 
     async def _send_slowly(self, rest: memoryview) -> None:
@@ -173,7 +169,7 @@ class Stream:
         with trio.move_on_after(timeout) as patience:
             while rest:
                 self._outlet.flush()
-                while self._own_window() <= 0:
+                while self.send_window <= 0:
                     self._has_window = trio.Event()
                     await self._has_window.wait()
                 await self._outlet.wait_for_room()

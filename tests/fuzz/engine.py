@@ -8,7 +8,7 @@ import atheris
 
 from tests.fuzz.mutator import Mutator
 
-with atheris.instrument_imports(include=["tercet", "jh2", "h11", "tomllib"]):
+with atheris.instrument_imports(include=["tercet", "h11", "hpack", "tomllib"]):
     from tests.fuzz.support import short_is_large
     from tests.fuzz.targets import TARGETS
 

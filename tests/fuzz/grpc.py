@@ -8,18 +8,16 @@ from unittest.mock import patch
 import trio
 import trio.testing
 from google.protobuf.message import DecodeError
-from jh2.exceptions import ProtocolError
 from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Response
 from tercet.scheduler.validation import prepare
 from tercet.server.grpc import framing, requests, responses
-from tercet.server.grpc.http2 import Http2
 from tercet.server.grpc.limits import Limits
 from tercet.server.grpc.session import Session
-from tercet.server.grpc.shortcut import QuickHttp2
 from tercet.server.grpc.status import RpcError
+from tests.fuzz import http2
 from tests.fuzz.http import examples
 from tests.fuzz.support import SPECS, Target, pieces, same
 from tests.support import grpc_wire as h2
@@ -33,29 +31,9 @@ def _reads(data):
     return [*_OPENING, *data.split(_BETWEEN_READS)]
 
 
-def frames_outcome(http2, reads):
-    seen = []
-    try:
-        for read in reads:
-            for events in http2.receive_frames(read):
-                for event in events:
-                    fields = [getattr(event, name, None) for name in ("data", "headers")]
-                    ends = getattr(event, "stream_ended", None) is not None
-                    seen.append((repr(event), fields, ends))
-    except ProtocolError as error:
-        return seen, error.error_code
-    windows = [(http2.outbound_flow_control_window, http2.inbound_flow_control_window)]
-    for stream in http2.streams.values():
-        sizes = stream.outbound_flow_control_window, stream.inbound_flow_control_window
-        windows.append((*sizes, vars(stream.state_machine)))
-    return seen, windows, http2.data_to_send()
-
-
 def check_frames(data):
-    """The shortcut does what jh2 would."""
-    outcome = frames_outcome(Http2(), _reads(data))
-    assert frames_outcome(QuickHttp2(), _reads(data)) == outcome
-    return len(outcome) == 3 and len(outcome[0]) > 2  # More than the opening's events.
+    reads = _reads(data)
+    return http2.compare(reads) and http2.ours(reads) != http2.ours(_OPENING)
 
 
 def frame_seeds():
@@ -216,7 +194,7 @@ def request_seeds():
 
 
 TARGETS = {
-    "http2-shortcut": Target(check_frames, frame_seeds),
+    "http2": Target(check_frames, frame_seeds),
     "grpc-connection": Target(check_connection, frame_seeds),
     "grpc-messages": Target(check_messages, message_seeds),
     "grpc-request": Target(check_request, request_seeds),

@@ -4,10 +4,9 @@ from contextlib import suppress
 from urllib.parse import unquote
 
 import pytest
+from hpack import Decoder
 from hypothesis import given
 from hypothesis import strategies as st
-from jh2.exceptions import ProtocolError
-from jh2.hpack.hpack import Decoder
 from tritonclient.grpc.service_pb2 import (
     ModelInferRequest,
     ModelInferResponse,
@@ -18,13 +17,10 @@ from tercet.scheduler.messages import Response
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.tensors import Tensor
 from tercet.server.grpc import framing, responses
-from tercet.server.grpc.http2 import Http2, header_block
+from tercet.server.grpc.frames import header_block
 from tercet.server.grpc.limits import MAX_STATUS_MESSAGE
 from tercet.server.grpc.requests import Decoded
-from tercet.server.grpc.shortcut import QuickHttp2
 from tercet.server.grpc.status import RpcError, Status, encode_message
-from tests.fuzz.grpc import frames_outcome
-from tests.support import grpc_wire as h2
 
 encodings = st.sampled_from([None, "gzip", "deflate"])
 
@@ -43,7 +39,7 @@ def test_messages_survive_any_split(messages, step):
         assert (framing.inflate(got, encoding, 200) if frame.compressed else got) == sent
 
 
-@given(st.lists(st.binary(max_size=9) | st.integers(0, 40).map(lambda n: b"\0" + h2.number(n))))
+@given(st.lists(st.binary(max_size=9) | st.integers(0, 40).map(lambda n: b"\0" + n.to_bytes(4))))
 def test_any_bytes_are_messages_or_an_error_and_little_is_held(pieces):
     deframer = framing.Deframer(20)
     with suppress(RpcError):
@@ -88,73 +84,9 @@ def test_a_status_message_is_a_legal_header_that_keeps_its_text(piece, repeats):
         assert decoded == f"{text[:half]} ... {text[-half:]}"
 
 
-frames = st.one_of(
-    st.builds(h2.headers, st.sampled_from([1, 3, 5]), st.just("ModelInfer")),
-    st.builds(
-        h2.frame,
-        st.integers(0, 11),
-        st.sampled_from([0, 1, 4, 5, 8, 0x24, 0x2D]),
-        st.sampled_from([0, 1, 2, 3]),
-        st.binary(max_size=12) | st.integers(0, 2**32 - 1).map(h2.number),
-    ),
-)
-
-
-@given(st.lists(frames, max_size=6), st.integers(1, 200))
-def test_any_frames_are_events_or_a_protocol_error(sent, step):
-    def outcome(step):
-        http2, data, seen = Http2(), h2.GREETING + b"".join(sent), []
-        try:
-            for start in range(0, len(data), step):
-                for events in http2.receive_frames(data[start : start + step]):
-                    seen += map(type, events)
-        except ProtocolError as error:
-            seen.append(error.error_code)
-        return seen
-
-    assert outcome(step) == outcome(1 << 20)
-
-
 KINDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 values = st.booleans() | st.integers(-(2**63), 2**63 - 1) | st.floats(allow_nan=False) | st.text()
 tensors = st.integers(0, 20_000).map(lambda size: Tensor("y", "UINT8", (size,), bytes(size)))
-
-
-STREAMS = st.sampled_from([1, 3, 5, 7])
-plain_frames = st.one_of(
-    st.builds(h2.headers, STREAMS, st.just("ModelInfer")),
-    st.builds(
-        h2.frame,
-        st.just(h2.DATA),
-        st.sampled_from([0, h2.END_STREAM]),
-        STREAMS,
-        st.sampled_from([0, 5, 40_000]).map(bytes),
-    ),
-    st.builds(
-        h2.frame,
-        st.just(h2.WINDOW_UPDATE),
-        st.just(0),
-        st.just(0) | STREAMS,
-        st.sampled_from([0, 1, 2**30, 2**31 - 65536, 2**31]).map(h2.number),
-    ),
-    st.builds(h2.frame, st.just(h2.PING), st.integers(0, 1), st.integers(0, 1), st.just(bytes(8))),
-    # Blocks that only name entries of the table, and one that adds an entry.
-    st.builds(
-        h2.frame,
-        st.just(h2.HEADERS),
-        st.just(h2.END_HEADERS),
-        st.sampled_from([5, 7, 9, 11]),
-        st.sampled_from([b"\x83", b"\x83\xbe", b"\x40\x01a\x01b", b"\x40\x01c\x01d"]),
-    ),
-    st.builds(h2.frame, st.just(h2.RST_STREAM), st.just(0), STREAMS, st.just(h2.number(8))),
-)
-
-
-@given(st.lists(st.lists(plain_frames | plain_frames | frames, max_size=3), max_size=5))
-def test_the_shortcut_does_what_jh2_would(reads):
-    opening = [[h2.GREETING, h2.headers(1, "ModelInfer")], [h2.headers(3, "ModelInfer")]]
-    sent = [b"".join(read) for read in opening + reads]
-    assert frames_outcome(QuickHttp2(), sent) == frames_outcome(Http2(), sent)
 
 
 @given(st.lists(tensors, max_size=3), st.text(), st.dictionaries(st.text(max_size=9), values))

@@ -5,7 +5,7 @@ import struct
 from collections import defaultdict
 from urllib.parse import unquote
 
-from jh2.hpack.hpack import Decoder, Encoder
+from hpack import Decoder, Encoder
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from tests.support.server import PATIENCE
