@@ -24,13 +24,13 @@ from tercet.server.http.service import AddRoutes
 from tercet.server.metadata import Metadata
 from tercet.server.report import print_report
 from tercet.server.settings import Settings
-from tercet.server.tuning import allow_many_files, settle
+from tercet.server.stopping import MIN_FINALIZE, Stopper
+from tercet.server.tuning import allow_many_files, settle, tidy
 from tercet.server.workers.desk import Desk
 
 log = logging.getLogger("tercet")
 
 _LAST_WORDS = 1  # Seconds in which to tell cancelled callers why.
-_MIN_FINALIZE = 5
 
 
 class Owner:
@@ -91,9 +91,11 @@ async def serve(
                 tracing=tracing,
             )
             endpoints = bind_endpoints(settings, engine, metadata, ports, add_routes)
-            stopper = Stopper(signals, owner)
+            stopper = Stopper(signals)
             nursery.start_soon(stopper.listen)
-            status = await _run(settings, roots, engine, metadata, endpoints, stopper)
+            if owner is _COMMAND:
+                nursery.start_soon(tidy)
+            status = await _run(settings, roots, engine, metadata, endpoints, stopper, owner)
             nursery.cancel_scope.cancel()
     return status
 
@@ -108,28 +110,6 @@ def _open_tracer(
     return open_spans(config, settings)
 
 
-class Stopper:
-    """A signal cancels the phase that the server is in, and so moves it to the next."""
-
-    def __init__(self, signals: AsyncIterator[int], owner: Owner = _COMMAND) -> None:
-        self.owner = owner
-        self._signals = signals
-        self._phase = trio.CancelScope()
-        self._unspent = 0
-
-    def aim(self, phase: trio.CancelScope) -> trio.CancelScope:
-        self._phase = phase
-        if self._unspent:
-            self._unspent -= 1
-            phase.cancel()
-        return phase
-
-    async def listen(self) -> None:
-        async for _ in self._signals:
-            self._unspent += self._phase.cancel_called
-            self._phase.cancel()
-
-
 async def _run(
     settings: Settings,
     roots: Sequence[Path],
@@ -137,6 +117,7 @@ async def _run(
     metadata: Metadata,
     endpoints: list[Endpoint],
     stopper: Stopper,
+    owner: Owner,
 ) -> int:
     status, mode = 0, Mode(settings.model_control_mode)
     names = (
@@ -154,7 +135,7 @@ async def _run(
             metadata.control = repository.control
             await repository.load(roots, names)
             if roots or settings.worker_port is None:
-                stopper.owner.loaded(repository)
+                owner.loaded(repository)
             if settings.exit_on_error and any(state.problem for state in repository.states):
                 log.error("failed to load all models; --exit-on-error=false serves the others")
                 status = 1
@@ -165,24 +146,24 @@ async def _run(
                     for endpoint in endpoints:
                         if isinstance(endpoint.service, Desk):
                             await background.start(endpoint.service.run, repository, endpoint.port)
-                    await listen(settings, engine, metadata, endpoints, stopper)
+                    for endpoint in endpoints:
+                        endpoint.port.listen()
+                    announce(endpoints)
+                    owner.listening(engine, metadata, endpoints)
+                    await _serve_ports(settings, engine, metadata, endpoints, stopper)
                     background.cancel_scope.cancel()
-            whole.relative_deadline = max(settings.exit_timeout_secs, _MIN_FINALIZE)
+            whole.relative_deadline = max(settings.exit_timeout_secs, MIN_FINALIZE)
             stopper.aim(whole)
     return status
 
 
-async def listen(
+async def _serve_ports(
     settings: Settings,
     engine: Engine,
     metadata: Metadata,
     endpoints: list[Endpoint],
     stopper: Stopper,
 ) -> None:
-    for endpoint in endpoints:
-        endpoint.port.listen()
-    announce(endpoints)
-    stopper.owner.listening(engine, metadata, endpoints)
     drained = {endpoint.flag: trio.Event() for endpoint in endpoints}
 
     async def serve_port(endpoint: Endpoint) -> None:

@@ -16,8 +16,8 @@ from tercet.server.llm.proxy import Proxy
 from tercet.server.llm.routes import add_openai_routes
 from tercet.server.net.port import Port
 from tercet.server.net.tls import load_context
-from tercet.server.serve import Stopper
 from tercet.server.settings import Settings
+from tercet.server.stopping import Stopper
 from tercet.server.terminal import printable
 from tercet.server.tuning import allow_many_files
 
