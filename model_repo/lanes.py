@@ -7,19 +7,21 @@ are sent from where they lie, and each is received straight into a buffer of its
 import socket
 import struct
 from collections import deque
-from typing import Any, Generic, TypeVar
+from collections.abc import Sequence
+from typing import Generic, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from tercet.model_repo.link import Invoke, Message, Reply, Responded, Submit
-from tercet.scheduler.tensors import LARGE, Data, Tensor, new_buffer
+from tercet.scheduler.tensors import LARGE, STRIDE, Data, Tensor, new_buffer
 
 M = TypeVar("M")
 
 _HEADER = struct.Struct("<QI")  # The size of the messages, and the number of large tensors.
 _PLACE = struct.Struct("<IQ")  # After it, for each: its number among the tensors, and its size.
 _SOCKET_BUFFER = 1 << 20
+_CARRIERS = frozenset([Submit, Invoke, Responded, Reply])  # Of tensors.
 _encoder = msgspec.msgpack.Encoder()
 
 
@@ -33,10 +35,12 @@ def open_lane() -> tuple[socket.socket, socket.socket]:
 
 def encode(messages: list[Message]) -> list[Data]:
     """One frame, in pieces."""
-    for tensors in _tensor_lists(messages):
-        for tensor in tensors:
-            if len(tensor.data) >= LARGE:
-                return _encode_apart(messages)
+    for message in messages:
+        if type(message) in _CARRIERS:
+            for tensors in _tensor_lists(message):
+                for tensor in tensors:
+                    if len(tensor.data) >= LARGE:
+                        return _encode_apart(messages)
     packed = _encoder.encode(messages)
     return [_HEADER.pack(len(packed), 0) + packed]
 
@@ -65,7 +69,7 @@ class Reader(Generic[M]):
 
     def read(self, sock: socket.socket, flags: int = 0) -> list[M]:
         """Receive once. Raises `EOFError` when the other end has gone."""
-        target = self._unfilled[0][: 2 * _SOCKET_BUFFER] if self._unfilled else self._chunk
+        target = self._unfilled[0][:STRIDE] if self._unfilled else self._chunk
         try:
             size = sock.recv_into(target, 0, flags)
         except BlockingIOError:
@@ -137,24 +141,17 @@ def _encode_apart(messages: list[Message]) -> list[Data]:
     return [b"".join([_HEADER.pack(len(packed), len(places)), *places, packed]), *pieces]
 
 
-def _tensor_lists(messages: list[Any]) -> list[list[Tensor]]:
-    lists = []
-    for message in messages:
-        kind = type(message)
-        if kind is Submit:
-            for job in message.jobs:
-                lists.append(job.request.inputs)
-        elif kind is Responded or kind is Reply:
-            lists.append(message.response.outputs or [])
-        elif kind is Invoke:
-            lists.append(message.request.inputs)
-    return lists
+def _tensor_lists(message: object) -> Sequence[list[Tensor]]:
+    if isinstance(message, Submit):
+        return [job.request.inputs for job in message.jobs]
+    if isinstance(message, Invoke):
+        return (message.request.inputs,)
+    return (message.response.outputs or [],) if isinstance(message, (Responded, Reply)) else ()
 
 
-def _slots(messages: list[Any]) -> list[tuple[list[Tensor], int]]:
-    return [
-        (tensors, index) for tensors in _tensor_lists(messages) for index in range(len(tensors))
-    ]
+def _slots(messages: Sequence[object]) -> list[tuple[list[Tensor], int]]:
+    lists = (tensors for message in messages for tensors in _tensor_lists(message))
+    return [(tensors, index) for tensors in lists for index in range(len(tensors))]
 
 
 def _with_own_lists(message: Message) -> Message:

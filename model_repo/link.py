@@ -12,6 +12,7 @@ import msgspec
 
 from tercet.model_repo.logs import LogSettings
 from tercet.model_repo.problems import Problem
+from tercet.scheduler.instance import Reports
 from tercet.scheduler.messages import Job, Request, Response, SequenceId
 from tercet.scheduler.series import Series
 
@@ -93,24 +94,39 @@ class LoadFailed(Message):
 class Started(Message):
     tickets: list[int]
 
+    def tell(self, seat: Reports) -> None:
+        seat.started(self.tickets)
+
 
 class Responded(Message):
     ticket: int
     response: Response
 
+    def tell(self, seat: Reports) -> None:
+        seat.responded(self.ticket, self.response)
+
 
 class Jammed(Message):
     ticket: int
+
+    def tell(self, seat: Reports) -> None:
+        seat.jammed(self.ticket)
 
 
 class Released(Message):
     ticket: int
     rescheduled: bool = False
 
+    def tell(self, seat: Reports) -> None:
+        seat.released(self.ticket, rescheduled=self.rescheduled)
+
 
 class Finished(Message):
     first_ticket: int
     seconds: float | None
+
+    def tell(self, seat: Reports) -> None:
+        seat.finished(self.first_ticket, self.seconds)
 
 
 class Measured(Message):
@@ -120,9 +136,15 @@ class Measured(Message):
     description: str
     value: int | float
 
+    def tell(self, seat: Reports) -> None:
+        seat.measured(self.name, self.description, self.value)
+
 
 class Recorded(Message):
     series: Series
+
+    def tell(self, seat: Reports) -> None:
+        seat.recorded(self.series)
 
 
 class Invoke(Message):

@@ -18,9 +18,7 @@ from tercet.scheduler.errors import Code
 from tercet.scheduler.instance import Reports
 from tercet.scheduler.messages import Job, Response, SequenceId
 from tercet.scheduler.series import Key, Series, keep
-from tercet.scheduler.tensors import Data
-
-_STEP = 2 << 20  # The most that one call moves, while other tasks wait.
+from tercet.scheduler.tensors import STRIDE, Data
 
 
 class HostGone(Exception):
@@ -59,12 +57,12 @@ class _Outbox:
             self._messages = []
         try:
             while unsent:
-                sent = self._lane.send(
-                    unsent[0] if len(unsent[0]) < _STEP else memoryview(unsent[0])[:_STEP]
-                )
-                if sent < len(piece := unsent.popleft()):
-                    unsent.appendleft(memoryview(piece)[sent:])
+                piece = unsent[0]
+                sent = self._lane.send(piece if len(piece) < STRIDE else memoryview(piece)[:STRIDE])
+                if sent < len(piece):
+                    unsent[0] = memoryview(piece)[sent:]
                     return
+                unsent.popleft()
         except BlockingIOError:
             pass
         except ConnectionError:  # The reader reports it.
@@ -122,13 +120,7 @@ class HostProcess:
     async def receive(self) -> link.Report:
         """Raises `HostGone` after the last report."""
         while not self._reports:
-            await trio.lowlevel.wait_readable(self._lane)
-            try:
-                reports = self._reader.read(self._lane)
-            except (EOFError, msgspec.DecodeError):
-                raise HostGone(await self._obituary()) from None
-            self._reports.extend(reports)
-            self._unfinished -= [*map(type, reports)].count(link.Finished)
+            await self._read()
         return self._reports.popleft()
 
     async def receive_while_loading(self) -> link.Report:
@@ -145,27 +137,39 @@ class HostProcess:
 
     def report_early(self, seat: Reports) -> None:
         """Hand over what it measured while it was loading."""
-        for report in (
-            *self._early_gauges.values(),
-            *map(link.Recorded, self._early_series.values()),
-        ):
-            relay(report, seat)
+        for gauge in self._early_gauges.values():
+            gauge.tell(seat)
+        for series in self._early_series.values():
+            seat.recorded(series)
 
     async def report_to(self, seat: Reports) -> None:
         """Runs until it raises `HostGone`."""
         while True:
-            report = self._reports.popleft() if self._reports else await self.receive()
-            try:
-                if not relay(report, seat) and isinstance(report, link.Errand):
-                    self.on_errand(report)
-            except KeyError:
-                raise HostGone("its process reported on work that it did not have") from None
-            del report  # It may hold large tensors.
+            self._pass_on(seat)
+            await self._read()
 
     async def watch(self) -> None:
         """End the link with the process, even if a child of the model keeps its sockets open."""
         await self._process.wait()
         self._lane.shutdown(socket.SHUT_RD)
+
+    async def _read(self) -> None:
+        await trio.lowlevel.wait_readable(self._lane)
+        try:
+            self._reports += self._reader.read(self._lane)
+        except (EOFError, msgspec.DecodeError):
+            raise HostGone(await self._obituary()) from None
+        self._unfinished -= [*map(type, self._reports)].count(link.Finished)
+
+    def _pass_on(self, seat: Reports) -> None:
+        try:
+            while self._reports:
+                if isinstance(report := self._reports.popleft(), link.Progress):
+                    report.tell(seat)
+                elif isinstance(report, link.Errand):
+                    self.on_errand(report)
+        except KeyError:
+            raise HostGone("its process reported on work that it did not have") from None
 
     def _refuse(self, errand: link.Errand) -> None:
         if isinstance(errand, link.Invoke | link.Manage):
@@ -180,27 +184,6 @@ class HostProcess:
         if status >= 0:
             return f"its process exited with status {status}"
         return f"its process died of signal {-status} ({signal.strsignal(-status)})"
-
-
-def relay(report: object, seat: Reports) -> bool:
-    """Return whether it was a report of progress."""
-    if isinstance(report, link.Started):
-        seat.started(report.tickets)
-    elif isinstance(report, link.Responded):
-        seat.responded(report.ticket, report.response)
-    elif isinstance(report, link.Released):
-        seat.released(report.ticket, rescheduled=report.rescheduled)
-    elif isinstance(report, link.Finished):
-        seat.finished(report.first_ticket, report.seconds)
-    elif isinstance(report, link.Jammed):
-        seat.jammed(report.ticket)
-    elif isinstance(report, link.Measured):
-        seat.measured(report.name, report.description, report.value)
-    elif isinstance(report, link.Recorded):
-        seat.recorded(report.series)
-    else:
-        return False
-    return True
 
 
 @asynccontextmanager

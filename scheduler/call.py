@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import trio
@@ -79,7 +80,6 @@ class Call:
         model: Model,
         request: Request,
         batch_size: int,
-        *,
         parent: Call | None = None,
         deadline: float = math.inf,
         window: int = WINDOW,
@@ -98,11 +98,16 @@ class Call:
         if parent is not None:
             self.deadline = min(deadline, parent.deadline)
             self.depth = parent.depth
-        self.scope = trio.CancelScope(deadline=deadline)
+        self._own_deadline = deadline
         # An ensemble's steps have windows of their own, and its credit needs no round trip.
         self.room = 1 if model.spec.steps else window
         self.room_bytes = WINDOW_BYTES
         self._responses: deque[Response] = deque()  # Bounded by the room that it has granted.
+
+    @cached_property
+    def scope(self) -> trio.CancelScope:
+        """Most calls never need one."""
+        return trio.CancelScope(deadline=self._own_deadline)
 
     @property
     def root(self) -> Call:

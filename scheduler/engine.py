@@ -15,7 +15,7 @@ from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.events import Event
 from tercet.scheduler.family import MAX_DEPTH
 from tercet.scheduler.messages import Request
-from tercet.scheduler.model import Model, Owner
+from tercet.scheduler.model import Model
 from tercet.scheduler.policies import CancelPolicy, QueueOrder
 from tercet.scheduler.roster import Roster
 from tercet.scheduler.routing import Routing
@@ -53,8 +53,9 @@ class Engine(Roster):
         """
         if model.retired_at is not None:  # While the request was being read.
             model, request = self._redirect(model, request)
-        call = self._admit(model, request, deadline, ordered=ordered, window=window)
-        return self._launch(call, self._nursery)
+        call, on_release = self._admit(model, request, deadline, None, window, ordered)
+        call.model.launch(call, self._nursery, on_release)
+        return call
 
     def call_from_model(
         self,
@@ -85,11 +86,12 @@ class Engine(Roster):
             message = f"model '{parent.model.spec.name}' cannot call '{name}': calls between models"
             raise InferenceError(f"{message} are nested more than {MAX_DEPTH} deep", Code.INTERNAL)
         assert isinstance(parent.model, Dispatcher)
-        call = self._admit(model, request, parent.deadline, parent=parent)
+        call, on_release = self._admit(model, request, parent.deadline, parent)
         call.sponsors, call.depth = sponsors, parent.depth + 1
         if blocks is not None:
             blocks.block_on(call)
-        return self._launch(call, parent.model.brood_of(parent))
+        call.model.launch(call, parent.model.brood_of(parent), on_release)
+        return call
 
     def shut_down(self) -> None:
         """Cancel every request, and refuse any more."""
@@ -121,38 +123,25 @@ class Engine(Roster):
         model: Model,
         request: Request | Prepared,
         deadline: float,
-        *,
-        ordered: bool = False,
-        parent: Call | None = None,
+        parent: Call | None,
         window: int = WINDOW,
-    ) -> Call:
+        ordered: bool = False,
+    ) -> tuple[Call, Callable[[], None]]:
+        """The call, and what gives its token back."""
         request, batch_size = (
             request if isinstance(request, Prepared) else prepare(model.spec, request)
         )
         if "deadline_ms" in request.parameters:
             allowed = float(request.parameters["deadline_ms"]) / 1000
             deadline = min(deadline, trio.current_time() + allowed)
-        model = model.home_of(request)
-        self._take_token(model, request.size)
-        return Call(
-            model,
-            request,
-            batch_size,
-            parent=parent,
-            deadline=deadline,
-            window=window,
-            ordered=ordered,
-        )
-
-    def _launch(self, call: Call, owner: Owner) -> Call:
-        model, size = call.model, call.request.size
+        model, size = model.home_of(request), request.size
+        self._take_token(model, size)
 
         def on_release() -> None:
             model.tokens.give_back()
             model.budget.give_back(size)
 
-        model.launch(call, owner, on_release)
-        return call
+        return Call(model, request, batch_size, parent, deadline, window, ordered), on_release
 
     def _redirect(
         self, old: Model, request: Request | Prepared

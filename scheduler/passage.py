@@ -182,7 +182,7 @@ class Passage:
         window = max(1, min(WINDOW, step.tokens.limit // 2))
         ordered = call.ordered or index in self._graph.streamed
         model = step.model.home_of(request)
-        child = Call(model, request, batch_size, parent=call, window=window, ordered=ordered)
+        child = Call(model, request, batch_size, call, math.inf, window, ordered)
         child.time_after = call.time_after + self._time_after.get(index, 0)
         model.launch(child, self._nursery, step.tokens.give_back)
         return child

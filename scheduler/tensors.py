@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 Shape = tuple[int, ...]
 # From this size on, data is not copied on its way: it is a view of the buffer that it arrived in.
 LARGE = 128 << 10
+STRIDE = 2 << 20  # The most that one call on a socket moves, while other tasks wait.
 if TYPE_CHECKING:
     Data = bytes | memoryview
 else:

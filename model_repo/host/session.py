@@ -71,6 +71,8 @@ class Session:
         self.on_sequence_end: Callable[[SequenceId, str], None] = lambda sequence, why: None
         self.changed_series: dict[Key, Series] = {}  # Any thread may add one.
         self._signal_lane = signal_lane
+        self._signals_due = select.poll()  # Far cheaper than a read that finds nothing.
+        self._signals_due.register(signal_lane, select.POLLIN)
         self._order_reader = lanes.Reader[link.Order](link.Order, writable=True)
         self._signal_reader = lanes.Reader[link.Signal](link.Signal, 1 << 14)
         self._orders: deque[link.Order] = deque()
@@ -232,8 +234,8 @@ class Session:
             os._exit(1)  # The server has gone.
 
     def _read_signals(self) -> None:
-        while messages := self._signal_reader.read(self._signal_lane, socket.MSG_DONTWAIT):
-            for message in messages:
+        while self._signals_due.poll(0):
+            for message in self._signal_reader.read(self._signal_lane, socket.MSG_DONTWAIT):
                 if isinstance(message, link.Interrupt):
                     self._interrupting = self._all_abandoned()
                     if self._interrupting and self.on_interrupt is not None:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 import trio
 
 from tercet.model_repo import link
-from tercet.model_repo.process import relay
 from tercet.model_repo.remote import messages
 from tercet.model_repo.remote.frames import LinkError, TooLongError
 from tercet.model_repo.remote.wire import Wire
@@ -123,7 +122,7 @@ class RemoteInstance:
         else:
             if isinstance(report, link.Measured):
                 self._check_gauge(report)
-            relay(report, self.seat)
+            report.tell(self.seat)
 
     def _check_gauge(self, gauge: link.Measured) -> None:
         if not _GAUGE_NAME.fullmatch(gauge.name):

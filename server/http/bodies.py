@@ -16,6 +16,7 @@ Body = TypeVar("Body", bound=Data)
 MAX_HEAD_SIZE = 64 << 10
 READ_TIMEOUT = 60  # For the next piece of a request that has begun.
 IDLE_TIMEOUT = 600  # For the next request.
+LONG_JSON = 64 << 10  # To read or write more takes a millisecond, and is done off the event loop.
 _LEAST_BUDGET = 64 << 20
 
 

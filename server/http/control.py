@@ -9,15 +9,13 @@ from quart_trio import QuartTrio
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.server.extensions.access import Api
 from tercet.server.extensions.log_settings import update_logging
-from tercet.server.http.bodies import Bodies
+from tercet.server.http.bodies import LONG_JSON, Bodies
 from tercet.server.http.replies import Reply
 from tercet.server.http.views import current_exchange, json_response, part_of, plain_response
 from tercet.server.metadata import Metadata
 from tercet.server.offload import offload
 
 T = TypeVar("T")
-
-_LONG = 64 << 10
 
 
 class _Index(msgspec.Struct):
@@ -55,7 +53,7 @@ def add_control_routes(app: QuartTrio, metadata: Metadata, bodies: Bodies) -> No
             except (ValueError, RecursionError) as error:
                 raise InferenceError(f"failed to parse the request JSON buffer: {error}") from None
 
-        return await offload(bool(encoding) or len(sent.body) > _LONG, parse)
+        return await offload(bool(encoding) or len(sent.body) > LONG_JSON, parse)
 
     def done() -> Response:
         return plain_response(Reply(200))

@@ -19,13 +19,12 @@ from typing import Any, Self, TypeVar
 import trio
 
 from tercet.scheduler.errors import Code, InferenceError
-from tercet.scheduler.tensors import LARGE, Data, new_buffer
+from tercet.scheduler.tensors import LARGE, STRIDE, Data, new_buffer
 
 T = TypeVar("T")
 
 _PROCESSES = 2
 _RETIRES_AFTER = 16 << 20  # Python may not return the memory that a larger job took.
-_STEP = 4 << 20
 _SIZE = struct.Struct("<Q")
 
 
@@ -105,14 +104,14 @@ async def _send(stream: trio.socket.SocketType, value: object) -> None:
     for part in parts:
         rest = memoryview(part)
         while rest:
-            rest = rest[await stream.send(rest[:_STEP]) :]
+            rest = rest[await stream.send(rest[:STRIDE]) :]
 
 
 async def _receive(stream: trio.socket.SocketType) -> Any:
     async def read(size: int) -> memoryview:
         rest = whole = new_buffer(size)
         while rest:
-            if not (count := await stream.recv_into(rest[:_STEP])):
+            if not (count := await stream.recv_into(rest[:STRIDE])):
                 raise EOFError
             rest = rest[count:]
         return whole.toreadonly()

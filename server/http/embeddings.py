@@ -16,7 +16,7 @@ from tercet.scheduler.messages import Request
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.tensors import Tensor, pack_strings
 from tercet.server.extensions.headers import HeaderRules
-from tercet.server.http.bodies import Bodies
+from tercet.server.http.bodies import LONG_JSON, Bodies
 from tercet.server.http.guard import Exchange
 from tercet.server.http.openai_errors import ApiError, error_reply
 from tercet.server.http.replies import Reply
@@ -26,7 +26,6 @@ from tercet.server.offload import offload
 _MOST_TEXTS = 2048  # As OpenAI has it.
 _MOST_BYTES = 8 << 20  # Parsing holds the GIL.
 _AT_ONCE = 128  # For a model with no max_batch_size. It is what the bundled pipeline takes.
-_LONG_JSON = 64 << 10
 _LONG_REPLY = 8192  # Numbers.
 _FLOATS = ("FP16", "BF16", "FP32", "FP64")
 
@@ -49,7 +48,7 @@ def add_embedding_route(app: QuartTrio, engine: Engine, bodies: Bodies, rules: H
 
     async def embed(sent: Exchange) -> Reply:
         encoding = sent.headers.get(b"content-encoding", b"")
-        is_long = bool(encoding) or len(sent.body) > _LONG_JSON
+        is_long = bool(encoding) or len(sent.body) > LONG_JSON
         ask, texts = await offload(is_long, _parse, sent.body, encoding, bodies)
         model = engine.model(_find(engine, ask.model))
         _check_dimensions(ask, model.spec.outputs["embedding"].published_shape[-1])

@@ -57,7 +57,7 @@ class _Head(NamedTuple):
 
 def match_inference(url: bytes, headers: Headers) -> re.Match[bytes] | None:
     """For an HTTP/1.1 POST: its model and version, if the lane takes it."""
-    if b"content-length" in headers and b"host" in headers and _NOT_SIMPLE.isdisjoint(headers):
+    if b"content-length" in headers and _NOT_SIMPLE.isdisjoint(headers):
         return _INFER.fullmatch(url)
     return None
 

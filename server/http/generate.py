@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import msgspec
-
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.spec import ModelSpec, TensorSpec
@@ -37,9 +35,10 @@ def decode(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
 
 def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[Data]:
     message = envelope(spec, decoded.request) | response.parameters
+    aside: list[bytes] = []
     for tensor in response.outputs or ():
-        message[tensor.name] = output_values(spec, tensor, bare_scalar=True)
-    return [msgspec.json.encode(message)]
+        message[tensor.name] = output_values(spec, tensor, aside, bare_scalar=True)
+    return [json_values.write(message, aside)]
 
 
 def _tensor(spec: TensorSpec, given: Any) -> Tensor:

@@ -58,20 +58,23 @@ class Guard:
             and match_inference(scope["raw_path"], headers) is not None
         )
         pending = [{"type": "http.request", "body": b"", "more_body": False}]
+        is_counted = False
 
         async def app_receive() -> Any:
             return pending.pop() if pending else await receive()
 
         async def app_send(message: Any) -> None:
+            nonlocal is_counted
             if send_back and message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], _CLOSE]
             # A reply of known length is held whole until it has been read. A stream is not.
             if length := int(dict(message.get("headers", ())).get(b"content-length", 0)):
                 lifetime.enter_context(self._bodies.sending(length))
+                is_counted = True
             # While it sends the last piece, Hypercorn reports a disconnect. For that Quart would
             # cancel the send, and with it the connection's return to being idle.
             is_last = message["type"] == "http.response.body" and not message.get("more_body")
-            size = len(message.get("body", b""))
+            size = 0 if is_counted else len(message.get("body", b""))
             with trio.CancelScope(shield=is_last), self._bodies.sending(size):
                 await send(message)
 

@@ -20,7 +20,7 @@ from tercet.server import compression
 from tercet.server.extensions.headers import HeaderRules
 from tercet.server.extensions.shared_memory import Regions
 from tercet.server.http import generate, json_values, kserve
-from tercet.server.http.bodies import Bodies
+from tercet.server.http.bodies import LONG_JSON, Bodies
 from tercet.server.http.converters import Converters
 from tercet.server.http.kserve import Decoded
 from tercet.server.http.replies import JSON, EventStream, Headers, Reply, error_body, status_of
@@ -32,9 +32,7 @@ Decode = Callable[[ModelSpec, Data, int | None], Decoded]
 Encode = Callable[[ModelSpec, Decoded, Response], list[Data]]
 
 _HEADER_LENGTH = b"inference-header-content-length"
-# Beyond these sizes a conversion takes a millisecond or more.
-_LONG_JSON = 64 << 10
-_HUGE_JSON = 512 << 10  # Ten milliseconds.
+_HUGE_JSON = 512 << 10  # To parse more would hold the GIL for ten milliseconds.
 
 
 class Inference:
@@ -67,7 +65,7 @@ class Inference:
             response = await (call.sole_result() if model.spec.decoupled else call.result())
         if decoded.options is not None:
             response = await decoded.options.deliver(call.model, response)
-        if response.size <= _LONG_JSON:
+        if response.size <= LONG_JSON:
             return _reply(kserve.encode, call.model.spec, decoded, response, headers)
         is_binary = decoded.all_binary or len(decoded.binary_outputs) >= len(response.outputs or ())
         is_long = not is_binary or _encoding(headers) is not None
@@ -93,7 +91,7 @@ class Inference:
                 f"model that generates various number of responses (model '{name}')"
             )
         [response], spec = responses, call.model.spec
-        is_long = response.size > _LONG_JSON
+        is_long = response.size > LONG_JSON
         return await offload(is_long, _reply, generate.encode, spec, decoded, response, headers)
 
     async def infer_stream(
@@ -132,7 +130,7 @@ class Inference:
         length = kserve.json_size(spec, body, headers.get(_HEADER_LENGTH))
         size = len(body) if length is None else length
         json_values.check_size(size, self._bodies.max_json_size)
-        if size <= _LONG_JSON:
+        if size <= LONG_JSON:
             decoded = decode(spec, body, length)
         elif size <= _HUGE_JSON:
             decoded = await offload(True, decode, spec, body, length)
@@ -144,7 +142,7 @@ class Inference:
             self._rules.annotate(request, headers.sent)
         if decoded.options is not None:
             await decoded.options.fetch(request, self._regions)
-        elif len(body) <= _LONG_JSON:
+        elif len(body) <= LONG_JSON:
             return decoded, prepare(spec, request)
         return decoded, await offload(is_slow_to_prepare(request), prepare, spec, request)
 
@@ -154,6 +152,8 @@ def _reply(
 ) -> Reply:
     text, *binary = encode(spec, decoded, response)
     body = bytes(text)
+    if not binary and len(body) < LARGE and b"accept-encoding" not in headers:
+        return Reply(200, body)
     extra: tuple[tuple[str, str], ...] = JSON
     if binary:
         extra = (
@@ -196,19 +196,24 @@ async def _events(
         if response.error is not None:
             yield _event(error_body(response.error))
         elif not response.empty:
-            is_long = response.size > _LONG_JSON
+            is_long = response.size > LONG_JSON
             try:
                 if decoded.options is not None:
                     response = await decoded.options.deliver(call.model, response)
-                [data] = await offload(is_long, encode, call.model.spec, decoded, response)
+                event = await offload(is_long, _as_event, encode, call, decoded, response)
             except InferenceError as error:
                 call.fail(error.message, error.code)
                 yield _event(error_body(error.message))
                 return
-            yield _event(data)
+            yield event
         if response.final:
             return
         response = await anext(call)
+
+
+def _as_event(encode: Encode, call: Call, decoded: Decoded, response: Response) -> bytes:
+    [data] = encode(call.model.spec, decoded, response)
+    return _event(data)
 
 
 def _event(data: Data) -> bytes:

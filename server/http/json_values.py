@@ -122,8 +122,10 @@ def pack(values: list[Any], datatype: str) -> bytes:
         raise ValueError(f"element {index} is {shown}, which does not fit {datatype}") from None
 
 
-def unpack(tensor: Tensor, *, bare_scalar: bool = False) -> object:
-    """A tensor's elements, flat, ready for msgspec to write."""
+def unpack(
+    tensor: Tensor, *, bare_scalar: bool = False, aside: list[bytes] | None = None
+) -> object:
+    """A tensor's elements, flat, ready for msgspec. A long one is put `aside`, for `write`."""
     if tensor.datatype == "BYTES":
         strings = unpack_strings(tensor.data)
         runs: Iterator[list[Any]] = iter(
@@ -139,7 +141,21 @@ def unpack(tensor: Tensor, *, bare_scalar: bool = False) -> object:
     parts: list[bytes] = []
     for run in chain([first], runs):
         parts += b",", msgspec.json.encode(_writable(run, tensor.datatype, False))[1:-1]
-    return msgspec.Raw(b"".join([b"[", *parts[1:], b"]"]))
+    text = b"".join([b"[", *parts[1:], b"]"])
+    if aside is None:
+        return msgspec.Raw(text)
+    aside.append(text)
+    return msgspec.Raw(b"\0%d\0" % (len(aside) - 1))  # JSON has no such byte.
+
+
+def write(message: object, aside: list[bytes]) -> bytes:
+    """msgspec would hold the GIL while it copied the long tensors in. `join` lets go of it."""
+    text = msgspec.json.encode(message)
+    if not aside:
+        return text
+    parts = text.split(b"\0")
+    parts[1::2] = [aside[int(number)] for number in parts[1::2]]
+    return b"".join(parts)
 
 
 def _writable(values: list[Any], datatype: str, bare_scalar: bool) -> object:

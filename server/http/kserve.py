@@ -104,6 +104,7 @@ def decode(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
 def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[Data]:
     """The JSON, followed by each output that was asked for in binary."""
     outputs, binary = [], []
+    aside: list[bytes] = []
     for tensor in response.outputs or ():
         entry: dict[str, Any] = {
             "name": tensor.name,
@@ -116,13 +117,13 @@ def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[Data]:
             entry["parameters"] = {"binary_data_size": len(tensor.data)}
             binary.append(tensor.data)
         else:
-            entry["data"] = output_values(spec, tensor)
+            entry["data"] = output_values(spec, tensor, aside)
         outputs.append(entry)
     message = envelope(spec, decoded.request)
     if response.parameters:
         message["parameters"] = response.parameters
     message["outputs"] = outputs
-    return [msgspec.json.encode(message), *binary]
+    return [json_values.write(message, aside), *binary]
 
 
 def envelope(spec: ModelSpec, request: Request) -> dict[str, Any]:
@@ -130,9 +131,11 @@ def envelope(spec: ModelSpec, request: Request) -> dict[str, Any]:
     return {"id": request.id} | model if request.id else model
 
 
-def output_values(spec: ModelSpec, tensor: Tensor, *, bare_scalar: bool = False) -> object:
+def output_values(
+    spec: ModelSpec, tensor: Tensor, aside: list[bytes], *, bare_scalar: bool = False
+) -> object:
     try:
-        return json_values.unpack(tensor, bare_scalar=bare_scalar)
+        return json_values.unpack(tensor, bare_scalar=bare_scalar, aside=aside)
     except UnicodeDecodeError:
         raise InferenceError(
             f"output '{tensor.name}' of model '{spec.name}' is not UTF-8 text, so JSON cannot "

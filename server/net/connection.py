@@ -2,12 +2,18 @@
 
 import math
 import socket
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 import trio
 
+from tercet.scheduler.tensors import STRIDE
+
+A = TypeVar("A")
+T = TypeVar("T")
+
 _CHUNK = 1 << 16
-_STEP = 2 << 20  # The most that one call moves, while other tasks wait.
 _LINGER = 10
 _LINGER_IDLE = 0.5
 
@@ -31,28 +37,11 @@ class Connection(trio.abc.HalfCloseableStream):
             await trio.lowlevel.checkpoint()
             data, self.unread = self.unread[:limit], self.unread[limit:]
             return data
-        while True:
-            self._check_open()
-            # Waiting first saves a failed call, since a request seldom beats its reader here.
-            await trio.lowlevel.wait_readable(self.socket)
-            try:
-                return self.socket.recv(limit)
-            except BlockingIOError:
-                pass
-            except OSError as error:
-                raise trio.BrokenResourceError from error
+        return await self._receive(self.socket.recv, limit)
 
     async def receive_into(self, buffer: memoryview) -> int:
         """For when `unread` is empty."""
-        while True:
-            self._check_open()
-            await trio.lowlevel.wait_readable(self.socket)
-            try:
-                return self.socket.recv_into(buffer[:_STEP])
-            except BlockingIOError:
-                pass
-            except OSError as error:
-                raise trio.BrokenResourceError from error
+        return await self._receive(self.socket.recv_into, buffer[:STRIDE])
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         await trio.lowlevel.checkpoint()
@@ -60,10 +49,9 @@ class Connection(trio.abc.HalfCloseableStream):
 
     async def send_now(self, data: bytes | bytearray | memoryview) -> None:
         """`send_all`, but a checkpoint only if it has to wait."""
-        while True:
-            self._check_open()
+        while not self._closed:
             try:
-                sent = self.socket.send(data if len(data) <= _STEP else memoryview(data)[:_STEP])
+                sent = self.socket.send(data if len(data) <= STRIDE else memoryview(data)[:STRIDE])
             except BlockingIOError:
                 sent = 0
             except OSError as error:
@@ -72,6 +60,7 @@ class Connection(trio.abc.HalfCloseableStream):
                 return
             data = memoryview(data)[sent:]
             await self.wait_send_all_might_not_block()
+        raise trio.ClosedResourceError
 
     async def wait_send_all_might_not_block(self) -> None:
         with trio.move_on_after(self._send_timeout):
@@ -112,10 +101,18 @@ class Connection(trio.abc.HalfCloseableStream):
             if not await self.receive_some(16 * _CHUNK):
                 return
 
+    async def _receive(self, call: Callable[[A], T], argument: A) -> T:
+        while not self._closed:
+            # Waiting first saves a failed call, since a request seldom beats its reader here.
+            await trio.lowlevel.wait_readable(self.socket)
+            try:
+                return call(argument)
+            except BlockingIOError:
+                pass
+            except OSError as error:
+                raise trio.BrokenResourceError from error
+        raise trio.ClosedResourceError
+
     def _close(self) -> None:
         self._closed = True
         trio.lowlevel.notify_closing(self.socket)
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise trio.ClosedResourceError

@@ -182,5 +182,9 @@ def test_the_quick_parse_agrees_with_the_thorough_one(in_tensor, in_body, data):
 def test_a_long_output_is_written_in_runs(count, last):
     values = [b"" if isinstance(last, bytes) else 1.0] * (count - 1) + [last]
     array = np.array(values, object if isinstance(last, bytes) else float)
-    text = msgspec.json.encode(json_values.unpack(Tensor.from_numpy("x", array)))
-    assert text.decode() == json.dumps(values, default=bytes.decode, separators=(",", ":"))
+    tensor, aside = Tensor.from_numpy("x", array), []
+    expected = json.dumps(values, default=bytes.decode, separators=(",", ":"))
+    assert msgspec.json.encode(json_values.unpack(tensor)).decode() == expected
+    other = json_values.unpack(Tensor.from_numpy("x", np.zeros(count, int)), aside=aside)
+    text = json_values.write([json_values.unpack(tensor, aside=aside), "\0", other], aside)
+    assert text.decode() == f'[{expected},"\\u0000",[{",".join("0" * count)}]]'
