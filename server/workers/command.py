@@ -4,7 +4,6 @@ import argparse
 import logging
 import signal
 import sys
-from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 import trio
@@ -15,15 +14,14 @@ from tercet.model_repo.repository import LoadState
 from tercet.server import flags
 from tercet.server.cli import run_reporting, start_logging
 from tercet.server.report import print_states
-from tercet.server.tuning import settle
+from tercet.server.stopping import MIN_FINALIZE, Stopper
+from tercet.server.tuning import settle, tidy
 from tercet.server.workers.catalog import Catalog
 from tercet.server.workers.dialer import Dialer
 from tercet.server.workers.loader import Loader
 from tercet.server.workers.settings import TOKEN_VARIABLE, Address, Cluster, WorkerError
 
 log = logging.getLogger("tercet")
-
-MIN_FINALIZE = 5
 
 
 def main(arguments: list[str]) -> int:
@@ -39,7 +37,7 @@ def main(arguments: list[str]) -> int:
     except WorkerError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    return run_reporting(lambda: trio.run(_Life(options, dialer).run))
+    return run_reporting(lambda: trio.run(_run, options, dialer))
 
 
 def add_repository_flags(parser: argparse.ArgumentParser) -> None:
@@ -76,62 +74,57 @@ def chosen_models(options: argparse.Namespace) -> list[str]:
     return [] if "*" in options.load_model else list(options.load_model)
 
 
-class _Life:
-    """Load, serve, drain, finalize. A signal moves it on."""
+async def _run(options: argparse.Namespace, dialer: Dialer) -> int:
+    """Load, serve, drain and finalize. Return the exit status."""
+    status = 0
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        async with trio.open_nursery() as background:
+            stopper, catalog = Stopper(signals), Catalog(background)
+            background.start_soon(stopper.listen)
+            background.start_soon(tidy)
+            # To cancel this scope kills the models, whether they are loading or finalizing.
+            with stopper.aim(trio.CancelScope()) as whole:
+                async with trio.open_nursery() as instances:
+                    loader = Loader(catalog, instances, LoadOptions.from_flags(options))
+                    status = await _serve(options, dialer, catalog, loader, stopper)
+                    whole.relative_deadline = max(options.exit_timeout_secs, MIN_FINALIZE)
+                    stopper.aim(whole)
+                    loader.stop()
+            background.cancel_scope.cancel()
+    return status
 
-    def __init__(self, options: argparse.Namespace, dialer: Dialer) -> None:
-        self._options = options
-        self._dialer = dialer
-        self._status = 0
-        self._loading = trio.CancelScope()
-        self._models = trio.CancelScope()  # To cancel this kills them.
-        self._on_signal: Callable[[], None] = self._models.cancel
 
-    async def run(self) -> int:
-        options = self._options
-        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-            async with trio.open_nursery() as background:
-                background.start_soon(self._listen, signals)
-                catalog = Catalog(background)
-                with self._models:
-                    async with trio.open_nursery() as instances:
-                        loader = Loader(catalog, instances, LoadOptions.from_flags(options))
-                        await self._serve(catalog, loader)
-                        self._on_signal = self._models.cancel
-                        patience = max(options.exit_timeout_secs, MIN_FINALIZE)
-                        self._models.relative_deadline = patience
-                        loader.stop()
-                background.cancel_scope.cancel()
-        return self._status
+async def _serve(
+    options: argparse.Namespace, dialer: Dialer, catalog: Catalog, loader: Loader, stopper: Stopper
+) -> int:
+    """It dials while it loads, so that a wrong token shows at once, and models can call out."""
+    status = 0
 
-    async def _listen(self, signals: AsyncIterator[int]) -> None:
-        async for _ in signals:
-            self._on_signal()
-
-    async def _serve(self, catalog: Catalog, loader: Loader) -> None:
-        """It dials while it loads, so that a wrong token shows at once, and models can call out."""
-        async with trio.open_nursery() as links:
-            links.start_soon(self._dial, catalog)
-            with self._loading:
-                await loader.load(self._options.model_repository, chosen_models(self._options))
-                self._on_signal = self._dialer.stop
-                if report_loads(loader.states, loader.notes, self._options):
-                    catalog.open(complete=True)
-                    settle()
-                    return
-                self._status = 1
-                if catalog.is_open:
-                    self._dialer.stop()
-                else:
-                    links.cancel_scope.cancel()
-
-    async def _dial(self, catalog: Catalog) -> None:
+    async def dial() -> None:
+        nonlocal status
         try:
-            await self._dialer.run(catalog)
+            await dialer.run(catalog)
         except WorkerError as error:
             print(f"error: {error}", file=sys.stderr)
-            self._status = 1
-            self._loading.cancel()
+            status = 1
+            links.cancel_scope.cancel()
+
+    async with trio.open_nursery() as links:
+        links.start_soon(dial)
+        await loader.load(options.model_repository, chosen_models(options))
+        if report_loads(loader.states, loader.notes, options):
+            catalog.open(complete=True)
+            settle()
+            with stopper.aim(trio.CancelScope()):
+                await trio.sleep_forever()
+        else:
+            status = 1
+        if catalog.is_open:  # Even after a failed load, if a model has called out while loading.
+            dialer.stop()
+            stopper.aim(links.cancel_scope)
+        else:
+            links.cancel_scope.cancel()
+    return status
 
 
 def report_loads(

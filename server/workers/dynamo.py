@@ -18,12 +18,8 @@ from tercet.model_repo.repository import open_repository
 from tercet.scheduler.engine import Engine, open_engine
 from tercet.server import flags
 from tercet.server.cli import run_reporting, start_logging
-from tercet.server.workers.command import (
-    MIN_FINALIZE,
-    add_repository_flags,
-    chosen_models,
-    report_loads,
-)
+from tercet.server.stopping import MIN_FINALIZE
+from tercet.server.workers.command import add_repository_flags, chosen_models, report_loads
 
 log = logging.getLogger("tercet")
 
