@@ -17,11 +17,13 @@ _GONE = "the front end that was to run this call has gone"
 
 @dataclass(slots=True)
 class _Trip:
+    """A call that a front end is running."""
+
     share: Share
-    # Where they belong to several front ends, none of those can tell when all have left.
+    # The jobs that it is for, if they are several front ends': only we see when all have left.
     sponsors: Sequence[Ride] = ()
-    awaited: bool = True
-    dropped: bool = False
+    awaited: bool = True  # The model is owed a reply.
+    dropped: bool = False  # The model will ask for no more.
 
 
 class Courier:

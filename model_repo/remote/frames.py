@@ -16,7 +16,7 @@ _HEADER = struct.Struct("<BI")
 _ARRAY = struct.Struct(">BI")  # How MessagePack opens a list.
 _ARRAY_TAG = 0xDD
 _ROOM = FRAME_SIZE - _ARRAY.size
-_KEPT = 2 << 20
+_KEPT = 2 << 20  # The largest buffer that is kept for the next long message.
 _WHOLE, _PART, _LAST_PART = range(3)
 _encode = msgspec.msgpack.Encoder().encode
 

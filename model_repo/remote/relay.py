@@ -44,22 +44,23 @@ class Relay:
     def __init__(self, instance: Runner, spec: ModelSpec) -> None:
         self.instance = instance
         self.shares: dict[Share, None] = {}
-        # Each one's first ticket, as its front end has it.
+        # By each batch's first ticket here: its front end, and its first ticket there.
         self.batches: dict[int, tuple[Share, int]] = {}
         self._grace = spec.cancel_grace
         self._sequencing = spec.sequencing
         self._sequences: dict[SequenceId, None] = {}  # Those that the model takes for open.
-        self._sequences_are_lost = False
+        self._sequences_are_lost = False  # Their front end has gone, and the model is yet to hear.
         self._gauges: dict[str, link.Measured] = {}
         self._series: dict[Key, Series] = {}
         self._courier = Courier(instance.reply)
         self._tickets = count(1)
         self._rides: dict[int, Ride] = {}
         self._held: deque[tuple[Share, list[Job]]] = deque()  # Bounded by the front ends' seats.
-        self._moved_at = 0.0
+        self._moved_at = 0.0  # When a batch last started or finished.
         self._occupied = False
+        # Set while abandoned work is overdue: to infinity if live work keeps the interrupt back.
         self._interrupted_at: float | None = None
-        self._condemned = False
+        self._condemned = False  # The process is to be killed, once no live work runs in it.
         self._alarm = trio.CancelScope()
         instance.on_errand = self._run_errand
 
@@ -97,12 +98,13 @@ class Relay:
         elif isinstance(message, link.Reply):
             self._courier.deliver(share, message)
         elif isinstance(message, link.EndSequence):
-            if not self._sequences_are_lost:  # Or else the model has not yet seen this one.
+            # While old sequences are lost, work is held, so the model has not seen this one.
+            if not self._sequences_are_lost:
                 self._sequences.pop(message.sequence, None)
                 self.instance.end_sequence(message.sequence, message.why)
         elif isinstance(message, link.Interrupt):
             self.instance.interrupt()  # A host does so only if all that it runs is cancelled.
-        else:
+        else:  # `Terminate`
             self._condemned = True
             self._wake_by(trio.current_time())
 
@@ -120,9 +122,10 @@ class Relay:
                 self._wake_by(deadline + _DEADLINE_SLACK)
             share.rides[job.ticket] = Ride(share, job.ticket, deadline)
         self._held.append((share, jobs))
-        for job in jobs if share.early else ():
-            for signal in share.early.pop(job.ticket, ()):
-                self._signal(share, signal)
+        if share.early:
+            for job in jobs:
+                for signal in share.early.pop(job.ticket, ()):
+                    self._signal(share, signal)
         self._forward()
 
     def _signal(self, share: Share, message: link.Cancel | link.Credit) -> None:
@@ -134,7 +137,8 @@ class Relay:
         elif ride.ticket:
             self.instance.credit(ride.ticket, message.count, message.size)
         else:
-            ride.owed = [*(ride.owed or ()), message]
+            ride.owed += message.count
+            ride.owed_bytes += message.size
 
     def _cancel(self, ride: Ride) -> None:
         if not ride.cancelled:
@@ -187,9 +191,8 @@ class Relay:
         self._rides[job.ticket] = ride
         if ride.deadline < math.inf:
             job.timeout = max(0, ride.deadline - trio.current_time())
-        for credit in ride.owed or ():
-            job.room += credit.count
-            job.room_bytes += credit.size
+        job.room += ride.owed
+        job.room_bytes += ride.owed_bytes
         if self._sequencing is not None:
             parameters = job.request.parameters
             if isinstance(sequence := parameters.get("sequence_id"), int | str):
@@ -289,7 +292,7 @@ class Relay:
                 self._wake_by(due)
 
     def _end_lost_sequences(self) -> None:
-        """Before another front end's work, which may use the same ids."""
+        """This must precede the next front end's work, which may use the same ids."""
         if self._sequences_are_lost and not self._rides:
             for sequence in self._sequences:
                 self.instance.end_sequence(sequence, "cancelled")
@@ -308,13 +311,14 @@ class Relay:
             self._interrupted_at = math.inf
         elif self._condemned:
             self.instance.terminate()
-        elif self._interrupted_at in (None, math.inf):
+        elif self._interrupted_at is None or self._interrupted_at == math.inf:
             self._interrupted_at = now
             self.instance.interrupt()
-        elif now >= (self._interrupted_at or 0) + max(self._grace or 0, MIN_UNWIND):
+        elif now >= self._interrupted_at + max(self._grace or 0, MIN_UNWIND):
             self._condemned = True
 
     def _announce(self, now: float) -> None:
+        """Tell the front ends whether work that they sent now would have to wait for long."""
         full = len(self.batches) >= self.instance.concurrency and len(self.shares) > 1
         occupied = full and now >= self._moved_at + _LONG_WORK
         if full and not occupied:

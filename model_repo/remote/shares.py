@@ -18,7 +18,8 @@ class Share:
         self.channel = channel
         self.rides: dict[int, Ride] = {}  # By the front end's tickets.
         self.last_ticket = 0
-        self.early: dict[int, list[link.Cancel | link.Credit]] = {}  # They overtook their jobs.
+        # Signals that have overtaken their jobs.
+        self.early: dict[int, list[link.Cancel | link.Credit]] = {}
         self.is_open = True
 
     def post(self, message: link.Message) -> None:
@@ -38,7 +39,8 @@ class Ride(msgspec.Struct, eq=False):
     their_ticket: int
     deadline: float
     ticket: int = 0  # The instance's, once it has been sent there.
-    owed: list[link.Credit] | None = None  # Credit that came before then.
+    owed: int = 0  # Credit that came before then, for responses and for bytes.
+    owed_bytes: int = 0
     started: bool = False
     cancelled: bool = False
     overdue_at: float = math.inf  # Only once its front end has gone.

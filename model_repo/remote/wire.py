@@ -106,6 +106,7 @@ class Wire(Generic[M]):
     def _handle(
         self, messages: list[tuple[int, M | Heartbeat]], handle: Callable[[int, M], None]
     ) -> None:
+        """Apart from `_read`, whose variables would keep the last tensors while it waits."""
         for channel, message in messages:
             if type(message) is not Heartbeat:
                 handle(channel, message)  # type: ignore[arg-type]

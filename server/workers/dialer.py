@@ -15,8 +15,9 @@ from tercet.model_repo.remote import messages, sockets
 from tercet.model_repo.remote.frames import LinkError
 from tercet.model_repo.remote.handshake import PATIENCE, MismatchError, greet_front_end
 from tercet.model_repo.remote.wire import Wire
-from tercet.server.workers.catalog import Catalog, Uplink
+from tercet.server.workers.catalog import Catalog
 from tercet.server.workers.settings import Address, Cluster, WorkerError, read_token
+from tercet.server.workers.uplink import Uplink
 
 log = logging.getLogger("tercet")
 
@@ -44,12 +45,12 @@ class Dialer:
         self._tls = None if tls_ca is None else _trusting(tls_ca)
         self._exit_timeout = exit_timeout
         self._wanted = set(self._fixed)
-        self._kept: set[Address] = set()
+        self._kept: set[Address] = set()  # Those that have a task.
         self._refusals: dict[Address, str] = {}
         self._was_accepted = False
         self._leaving = False
         self._whole = trio.CancelScope()
-        self._searches: dict[trio.CancelScope, None] = {}  # All but the links that are up.
+        self._searches: dict[trio.CancelScope, None] = {}
         self._catalog: Catalog | None = None
 
     async def run(self, catalog: Catalog) -> None:
@@ -76,11 +77,13 @@ class Dialer:
         self._whole.deadline = trio.current_time() + self._exit_timeout
         for scope in self._searches:
             scope.cancel()
-        for uplink in self._catalog.uplinks if self._catalog else ():
-            uplink.wire.post(0, messages.Leaving())
+        if self._catalog is not None:
+            for uplink in self._catalog.uplinks:
+                uplink.wire.post(0, messages.Leaving())
 
     @contextmanager
     def _search(self) -> Iterator[None]:
+        """A step in finding or reaching a front end, which `stop` cancels at once."""
         with trio.CancelScope() as scope:
             if self._leaving:
                 scope.cancel()

@@ -112,26 +112,31 @@ class Downlink:
             self._places[channel].instance.report(message)
         elif channel in self._visits:
             self._take_errand(channel, message)
-        elif isinstance(message, messages.Visiting):
-            _, self._visits[channel] = self._connect(channel, message.model, 0, lambda: None)
-        elif isinstance(message, messages.Hello):
-            self._name = f"{_shown(message.name)} ({self._peer})"
-        elif isinstance(message, messages.Offer):
-            self._take_offer(channel, message)
-        elif isinstance(message, messages.Joined):
-            self._seat(channel, message)
-        elif isinstance(message, messages.Recall):
-            self._nursery.start_soon(self._give_back, channel, self._place(channel))
-        elif isinstance(message, messages.Gone):
-            self._take_loss(self._unseat(channel).entry, died=message.died)
-        elif isinstance(message, messages.Outage):
-            holding = self._holding(channel)
-            holding.problem = _shown(message.reason)
-            self._registry.review(holding.entry)
-        elif not isinstance(message, messages.Leaving):
-            raise LinkError("it spoke of an instance that had not joined")
-        elif not self._is_leaving:
-            self._begin_leaving()
+        else:
+            self._take_news(channel, message)
+
+    def _take_news(self, channel: int, message: messages.FromWorker) -> None:
+        match message:
+            case messages.Hello(name):
+                self._name = f"{_shown(name)} ({self._peer})"
+            case messages.Offer():
+                self._take_offer(channel, message)
+            case messages.Visiting(model):
+                _, self._visits[channel] = self._connect(channel, model, 0, lambda: None)
+            case messages.Joined():
+                self._seat(channel, message)
+            case messages.Recall():
+                self._nursery.start_soon(self._give_back, channel, self._place(channel))
+            case messages.Gone(died):
+                self._take_loss(self._unseat(channel).entry, died=died)
+            case messages.Outage(reason):
+                holding = self._holding(channel)
+                holding.problem = _shown(reason)
+                self._registry.review(holding.entry)
+            case messages.Leaving():
+                self._begin_leaving()
+            case _:
+                raise LinkError("it spoke of an instance that had not joined")
 
     def _holding(self, channel: int) -> _Holding:
         if channel not in self._holdings:
@@ -215,6 +220,8 @@ class Downlink:
             self._wire.post(channel, messages.Returned())
 
     def _begin_leaving(self) -> None:
+        if self._is_leaving:
+            return
         log.info("worker %s is leaving", self._name)
         self._is_leaving = True
         for holding in self._holdings.values():
@@ -224,8 +231,8 @@ class Downlink:
         self._nursery.start_soon(self._see_off)
 
     async def _see_off(self) -> None:
-        # The models that only it has go last. Its others may yet call them, even with no sign of
-        # that so far: a Python program is known to make calls only once it has made one.
+        # A model that no other worker has is drained last, since any of this worker's others may
+        # yet call it. We cannot tell which: a Python program shows that only with its first call.
         for step in (self._hand_over, self._drain):
             async with trio.open_nursery() as nursery:
                 for holding in self._holdings.values():

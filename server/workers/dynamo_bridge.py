@@ -55,9 +55,8 @@ class Bridge:
     async def _serve(self, runtime: Any) -> None:
         endpoints, serving = [], []
         for name, config in self._configs.items():
-            endpoints.append(
-                endpoint := runtime.endpoint(f"{self._namespace}.tercet.{_slug(name)}")
-            )
+            endpoint = runtime.endpoint(f"{self._namespace}.tercet.{_slug(name)}")
+            endpoints.append(endpoint)
             card = {"name": name, "inputs": [], "outputs": []}
             await register_model(
                 *(ModelInput.Tensor, ModelType.TensorBased, endpoint, name),

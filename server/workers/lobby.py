@@ -6,7 +6,7 @@ Each waits for a front end, and for any model of this worker's that it needs to 
 import logging
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import trio
@@ -15,7 +15,8 @@ from tercet.model_repo import link
 from tercet.model_repo.process import HostProcess
 from tercet.model_repo.remote.courier import Courier
 from tercet.model_repo.remote.shares import Share
-from tercet.server.workers.catalog import Catalog, Uplink
+from tercet.server.workers.catalog import Catalog
+from tercet.server.workers.uplink import Uplink
 
 log = logging.getLogger("tercet")
 
@@ -61,7 +62,7 @@ class Lobby:
         needs.append(callee)
         try:
             while True:
-                awaited = self._closure([callee])
+                awaited = self._closure(callee)
                 # In a cycle it goes at once, and is told that the other is not there.
                 if caller in awaited or not any(self.loading[name] for name in awaited):
                     for uplink in catalog.uplinks:
@@ -71,8 +72,9 @@ class Lobby:
         finally:
             needs.remove(callee)
 
-    def _closure(self, names: Iterable[str]) -> list[str]:
-        found = list(names)
+    def _closure(self, model: str) -> list[str]:
+        """The model, and all that it waits for, however indirectly."""
+        found = [model]
         for name in found:
             found += [needed for needed in self.needs.get(name, ()) if needed not in found]
         return found

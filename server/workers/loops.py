@@ -18,7 +18,10 @@ class Event(Protocol):
 
 
 class TrioLoop:
-    """The loop that a program's own code runs on, seen from Trio. Here that is Trio itself."""
+    """The loop that a program's own code runs on. Here that is Trio, as for the link.
+
+    `call_there` and `run` go from the link to the program's loop, and `call_back` the other way.
+    """
 
     def event(self) -> Event:
         return trio.Event()

@@ -52,7 +52,7 @@ class Worker:
         self._models: dict[str, tuple[Handler, SequenceHook | None, ModelSpec, Offer]] = {}
         self._has_served = False
         self._stopped = False
-        self._token: trio.lowlevel.TrioToken | None = None
+        self._trio_token: trio.lowlevel.TrioToken | None = None
 
     def register(
         self,
@@ -83,7 +83,7 @@ class Worker:
         if not (endpoint and endpoint.isprintable()):
             raise ValueError(f"{endpoint!r} cannot be an endpoint's name")
         try:
-            offer = Offer(_config_bytes(config, model), 1, concurrency, [], endpoint)
+            offer = Offer(_config_bytes(config, model), 1, concurrency, endpoint=endpoint)
             self._models[model] = handler, sequence_ended, spec_of(offer), offer
         except LoadError as error:
             raise ValueError(f"cannot register model {model!r}: {error}") from None
@@ -104,13 +104,13 @@ class Worker:
     def stop(self) -> None:
         """Unregister and drain; a second call cancels what is left. Any thread may call this."""
         self._stopped = True
-        if self._token is not None:
+        if self._trio_token is not None:
             with suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(self._dialer.stop)
+                self._trio_token.run_sync_soon(self._dialer.stop)
 
     async def _serve(self, loop: TrioLoop) -> WorkerError | None:
         """Returns the error, which a nursery would wrap in a group."""
-        self._token = trio.lowlevel.current_trio_token()
+        self._trio_token = trio.lowlevel.current_trio_token()
         if self._stopped:
             return None
         error = None

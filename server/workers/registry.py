@@ -39,10 +39,12 @@ class Entry:
 
     @property
     def is_staffed(self) -> bool:
+        """Whether some worker takes new work for it."""
         return any(holder.outage is None for holder in self.holders)
 
     @property
     def is_deserted(self) -> bool:
+        """Whether every worker that had it has gone, or is stopping."""
         return all(holder.is_leaving for holder in self.holders)
 
 
@@ -133,9 +135,10 @@ class Registry:
             del self._entries[name]
         if entry.model is not None:
             self.repository.disown(entry.model)
-        elif (wanted := self.repository.ensembles.wanted.get(name)) and wanted.newest.specs[
-            0
-        ].remote:
+            return
+        wanted = self.repository.ensembles.wanted.get(name)
+        if wanted is not None and wanted.newest.specs[0].remote:
+            # The repository forgets all of an ensemble's versions at once.
             self.repository.disown_ensemble(name)
             for other in versions.values():
                 self._adopt(other.spec)

@@ -1,0 +1,142 @@
+"""A worker's end of its link to one front end: it makes the offers, and routes what comes back."""
+
+import logging
+from collections.abc import Callable
+
+import trio
+
+from tercet.model_repo import link
+from tercet.model_repo.remote import messages
+from tercet.model_repo.remote.courier import Courier
+from tercet.model_repo.remote.frames import TooLongError
+from tercet.model_repo.remote.relay import Relay
+from tercet.model_repo.remote.shares import Share
+from tercet.model_repo.remote.wire import Wire
+from tercet.server.terminal import printable
+from tercet.server.workers.catalog import Catalog, Offered
+from tercet.server.workers.settings import Address
+
+log = logging.getLogger("tercet")
+
+# A refused model is offered again this often: the workers that it disagreed with may have left.
+_OFFER_AGAIN = 2
+
+
+class Uplink:
+    def __init__(
+        self,
+        catalog: Catalog,
+        wire: Wire[messages.ToWorker],
+        address: Address,
+        on_verdict: Callable[["Uplink"], None],
+    ) -> None:
+        self.wire = wire
+        self.address = address
+        self.accepted: set[int] = set()  # Models, by their channels.
+        self.refused: dict[int, str] = {}
+        self.shares: dict[int, tuple[Relay, Share]] = {}  # The instances that this front end has.
+        self._visits: dict[int, tuple[Courier, Share]] = {}  # Of processes that are loading.
+        self._catalog = catalog
+        self._on_verdict = on_verdict
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the front end has answered every offer."""
+        return len(self.accepted) + len(self.refused) == len(self._catalog.models)
+
+    async def run(self, name: str) -> str:
+        """Return why the link ended. Its work has then been cancelled."""
+        self.wire.post(0, messages.Hello(name))
+        if self._catalog.is_open:
+            self.offer_all()
+        self._catalog.uplinks[self] = None
+        self._catalog.news.unpark_all()
+        try:
+            async with trio.open_nursery() as self._nursery:
+                ending = await self.wire.run(self._handle, fenced=True)
+                self._nursery.cancel_scope.cancel()
+        finally:
+            del self._catalog.uplinks[self]
+            for relay, share in self.shares.values():
+                relay.close(share)
+            for courier, share in self._visits.values():
+                share.is_open = False
+                courier.close(share)
+            self._catalog.allot()
+        return ending
+
+    def offer_all(self) -> None:
+        for model in self._catalog.models.values():
+            self.offer(model)
+
+    def offer(self, model: Offered) -> None:
+        try:
+            self.wire.post(model.channel, model.offer)
+        except TooLongError as error:
+            about = f"the config, labels and first states of model '{model.spec.name}'"
+            self._note_refusal(model, f"{about} have {error}")
+            self._announce_verdict()
+
+    def visit(self, model: str, courier: Courier) -> Share:
+        share = Share(self.wire, next(self._catalog.channels))
+        self._visits[share.channel] = courier, share
+        share.post(messages.Visiting(model))
+        return share
+
+    def end_visit(self, share: Share) -> None:
+        del self._visits[share.channel]
+        share.post(messages.Gone(died=False))
+
+    def share(self, model: Offered, channel: int) -> None:
+        relay, share = self.shares[channel] = model.relays[channel], Share(self.wire, channel)
+        share.post(messages.Joined(model.channel, relay.instance.concurrency))
+        relay.open(share)
+
+    def unshare(self, channel: int, *, died: bool) -> None:
+        _, share = self.shares.pop(channel)
+        share.post(messages.Gone(died))
+
+    def _handle(self, channel: int, message: messages.ToWorker) -> None:
+        # What is for an instance or a visit that is not here was sent before its `Gone` arrived.
+        if isinstance(message, messages.ToInstance):
+            if channel in self.shares:
+                relay, share = self.shares[channel]
+                relay.handle(share, message)
+            elif channel in self._visits and isinstance(message, link.Reply):
+                courier, share = self._visits[channel]
+                courier.deliver(share, message)
+        elif isinstance(message, messages.Returned):
+            if channel in self.shares:
+                relay, share = self.shares[channel]
+                self.unshare(channel, died=False)
+                relay.close(share)
+                self._catalog.allot()
+        elif (model := self._catalog.models.get(channel)) and channel not in self.accepted:
+            if isinstance(message, messages.Accepted):
+                self._take_acceptance(model)
+            else:
+                self._take_refusal(model, printable(message.reason, keep=""))
+            self._announce_verdict()
+
+    def _announce_verdict(self) -> None:
+        self._on_verdict(self)
+        self._catalog.news.unpark_all()
+
+    def _take_acceptance(self, model: Offered) -> None:
+        self.accepted.add(model.channel)
+        self.refused.pop(model.channel, None)
+        log.info("serving model '%s' for %s", model.spec.name, self.address)
+        model.allot()
+
+    def _take_refusal(self, model: Offered, reason: str) -> None:
+        async def offer_again() -> None:
+            await trio.sleep(_OFFER_AGAIN)
+            self.wire.post(model.channel, model.offer)
+
+        self._note_refusal(model, reason)
+        self._nursery.start_soon(offer_again)
+
+    def _note_refusal(self, model: Offered, reason: str) -> None:
+        if self.refused.get(model.channel) != reason:
+            log.error("refused by %s: %s", self.address, reason)
+        self.refused[model.channel] = reason
