@@ -143,3 +143,32 @@ def test_a_model_that_fails_to_load_stops_the_worker_before_it_offers_any(front,
         assert started.wait_exit() == 1
         assert "config.pbtxt:1" in started.output
     assert "unoffered" not in front.output
+
+
+def test_a_second_signal_cancels_what_is_left_and_models_still_finalize(front, tmp_path, name):
+    repos.write_probe(tmp_path, "signalled")
+    with worker(tmp_path, front, "--exit-timeout-secs=3600") as started:
+        wait_instances(front, "signalled", 1)
+        held = front.http.start("signalled", probe_body(name, signalled="hold"))
+        front.wait_event("start", name)
+        started.process.terminate()
+        wait_for(lambda: not is_ready(front, "signalled"))
+        started.process.send_signal(signal.SIGINT)
+        assert (held.answer().status, started.wait_exit()) == (503, 0)
+    assert front.events("finalize", model="signalled")
+
+
+def test_a_signal_ends_a_load(front, tmp_path):
+    code = "import time\nprint('still loading')\ntime.sleep(3600)"
+    repos.write_model(tmp_path, "endless", repos.X_TO_Y, code)
+    with worker(tmp_path, front) as started:
+        started.wait_output("still loading")
+        started.process.terminate()
+        assert started.wait_exit() == 0
+
+
+def test_a_wrong_token_ends_a_load(front, tmp_path):
+    repos.write_model(tmp_path, "endless", repos.X_TO_Y, "import time\ntime.sleep(3600)")
+    with worker(tmp_path, front, env={"TERCET_WORKER_TOKEN": "not the front end's"}) as started:
+        assert started.wait_exit() == 1
+        assert "different tokens" in started.output
