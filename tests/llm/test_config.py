@@ -62,6 +62,8 @@ def test_keys_are_inherited_and_those_without_effect_are_told_once(tmp_path):
         ("max_retries: 1", "max_retries: many", "max_retries: Expected `int`"),
         ("max_retries: 1", "disagg_cluster: {cluster_uri: x}", "'disagg_cluster' is not supported"),
         ("localhost:8002", "localhost", "generation_servers.urls, 'localhost' is not an address"),
+        ("localhost:8002", "127.0.0.256:8002", "'127.0.0.256:8002' is not an address"),
+        ("localhost:8002", "[:::1]:8002", r"'\[:::1\]:8002' is not an address"),
         ('"localhost:8002"', '"a:1", "a:1"', "lists a server twice"),
         ('urls: ["localhost:8001"]', "", "context_servers: .*`urls`"),
         ("generation_servers", "generation", "`generation_servers`"),

@@ -93,6 +93,13 @@ def test_a_path_that_is_no_folder_is_not_sought_on_the_hub(model):
             Checkpoint(path)
 
 
+def test_of_several_templates_the_default_is_used(tmp_path):
+    templates = [{"name": name, "template": name} for name in ("default", "tool_use")]
+    config = json.dumps({"chat_template": templates})
+    (tiny.write_tiny(tmp_path) / "tokenizer_config.json").write_text(config)
+    assert bytes(Prompts(tmp_path, 99).of_chat([])) == b"default"
+
+
 def test_a_model_without_a_template_takes_no_chat(tmp_path):
     (tiny.write_tiny(tmp_path) / "tokenizer_config.json").unlink()
     with pytest.raises(InferenceError, match="no chat template"):
@@ -123,6 +130,8 @@ def test_a_model_without_a_template_takes_no_chat(tmp_path):
         ("model.safetensors", "version https://git-lfs", "Git LFS"),
         ("tokenizer.json", None, "tokenizer.json: cannot read"),
         ("tokenizer.json", "{}", "tokenizer.json: "),
+        ("tokenizer_config.json", {"chat_template": ["text"]}, r"\$.chat_template\[0\]"),
+        ("tokenizer_config.json", {"chat_template": {"default": "text"}}, r"\$.chat_template"),
         ("chat_template.jinja", "\n{% if %}", "line 2 of the chat template"),
     ],
     ids=str,

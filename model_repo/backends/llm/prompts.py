@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
@@ -14,6 +15,15 @@ from tercet.model_repo.backends.llm.checkpoint import read_json, read_text
 from tercet.model_repo.backends.llm.order import TooLong
 from tercet.model_repo.problems import LoadError, Problem
 from tercet.scheduler.errors import InferenceError
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
+class _Templates(msgspec.Struct):
+    chat_template: str | list[_NamedTemplate] | None = None
 
 
 class Prompts:
@@ -28,7 +38,7 @@ class Prompts:
             raise LoadError(Problem(str(error), file=str(file))) from None
         file = folder / "tokenizer_config.json"
         config = read_json(file, dict[str, Any]) if file.exists() else {}
-        self._template = _chat_template(file, config)
+        self._template = _chat_template(file)
         self._special_tokens = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in config.items()
@@ -59,12 +69,15 @@ class Prompts:
         return self.of_text(text, add_special_tokens=False)  # The template has written them.
 
 
-def _chat_template(file: Path, config: dict[str, Any]) -> jinja2.Template | None:
-    source = config.get("chat_template")
+def _chat_template(file: Path) -> jinja2.Template | None:
+    """`file` is the tokenizer's config. A template in a file of its own comes first."""
+    source: str | list[_NamedTemplate] | None = None
     if (own_file := file.with_name("chat_template.jinja")).exists():
         file, source = own_file, read_text(own_file)
-    elif isinstance(source, list):
-        source = {entry["name"]: entry["template"] for entry in source}.get("default")
+    elif file.exists():
+        source = read_json(file, _Templates).chat_template
+    if isinstance(source, list):
+        source = {entry.name: entry.template for entry in source}.get("default")
     if source is None:
         return None
     # These settings and functions are what templates are written for.
