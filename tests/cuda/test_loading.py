@@ -1,5 +1,6 @@
 """Compiling, placing instances, and what an author is told when a model cannot load."""
 
+import inspect
 import logging
 import re
 
@@ -24,6 +25,14 @@ SCALE = read_kernels(
     ["scale(float const*, float*, unsigned long, float)", "wide(double const*, float*)"],
 )
 GOOD = {"kernel": "scale(x[n], y[n], n, 0.5)", "grid": "ceil(n / 256)", "block": "256"}
+
+
+def declared(changes):
+    tensors = {name: {"name": name, "data_type": "TYPE_FP32", "dims": [-1]} for name in "xy"}
+    config = {"name": "m", "max_batch_size": 0, "input": [tensors["x"]], "output": [tensors["y"]]}
+    config |= {"batch_input": [], "batch_output": []}
+    config["parameters"] = {key: {"string_value": text} for key, text in (GOOD | changes).items()}
+    return Declaration(config)
 
 
 def status_of(output, model):
@@ -63,15 +72,20 @@ def status_of(output, model):
         ({"grid": "open('file')"}, "cannot use open('file')"),
         ({"grid": "n.real"}, "cannot use n.real"),
         ({"grid": "9 ** n"}, "cannot use"),
+        ({"requires": "n > 0, n < 9"}, "must be one condition"),
+        ({"requires": "max(n) < 9"}, "'requires': max(n) < 9: "),
     ],
 )
 def test_a_mistake_in_a_declaration_is_found_at_load(changes, message):
-    tensors = {name: {"name": name, "data_type": "TYPE_FP32", "dims": [-1]} for name in "xy"}
-    config = {"name": "m", "max_batch_size": 0, "input": [tensors["x"]], "output": [tensors["y"]]}
-    config |= {"batch_input": [], "batch_output": []}
-    config["parameters"] = {key: {"string_value": text} for key, text in (GOOD | changes).items()}
     with pytest.raises(LoadError, match=re.escape(message)):
-        Declaration(config).launching(SCALE)
+        declared(changes).launching(SCALE)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"kernel": "scale(x[n], y[n - 2], n - 2, 0.5)"}, {"block": "2048 // n"}]
+)
+def test_a_value_that_depends_on_the_request_is_not_judged_at_load(changes):
+    assert inspect.iscoroutinefunction(declared(changes).launching(SCALE))
 
 
 @pytest.mark.parametrize("flag", ["-arch=sm_80", "-ccbin=other", "-DA=$HOME", "-DA=1;B", "-Xptxas"])

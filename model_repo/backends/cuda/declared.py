@@ -66,16 +66,15 @@ class Declaration:
                 self._read_arguments(nodes)
             case _:
                 raise bad("kernel", "it must be a call, with no keywords", _EXAMPLE)
-        self._grid, self._block, self._shared, self._requires = (
-            Expression(parse(text_parameter(config, name) or default, name), self._names, name)
-            for name, default in {
-                "grid": "",
-                "block": "",
-                "shared_bytes": "0",
-                "requires": "1",
-            }.items()
-        )
+        self._grid = self._expression("grid")
+        self._block = self._expression("block")
+        self._shared = self._expression("shared_bytes", default="0")
+        self._requires = self._expression("requires", default="1")
         self._check_sizes()
+        self._try(self._requires)
+        if self._requires.is_tuple:  # It would always count as true.
+            message = f"{self._requires.text} must be one condition"
+            raise bad("requires", message, "join conditions with `and`")
         self.notes = [
             Problem(f"parameter '{name}' has no effect", field=("parameters", name))
             for name in config["parameters"]
@@ -124,9 +123,8 @@ class Declaration:
             else:
                 given = inputs.get(argument.name)
                 arguments.append(None if given is None else await api.upload(given))
-        grid, block, shared = (
-            self._value(e, sizes) for e in (self._grid, self._block, self._shared)
-        )
+        grid, block = self._value(self._grid, sizes), self._value(self._block, sizes)
+        shared = self._value(self._shared, sizes)
         try:
             await api.launch(self._kernel, *arguments, grid=grid, block=block, shared_bytes=shared)
         except (TypeError, ValueError) as error:  # The load has checked all but the sizes.
@@ -170,6 +168,10 @@ class Declaration:
             message = f"model '{model}' cannot work out {expression.text} for {_listed(sizes)}"
             raise InferenceError(message) from None
 
+    def _expression(self, parameter: str, default: str = "") -> Expression:
+        node = parse(text_parameter(self._config, parameter) or default, parameter)
+        return Expression(node, self._names, parameter)
+
     def _read_arguments(self, nodes: list[ast.expr]) -> None:
         config = self._config
         listed = {
@@ -200,9 +202,8 @@ class Declaration:
         self._shaped_inputs = [t for t in self._tensors if not t.is_output and t.dims is not None]
         for output in config["output"]:
             if [tensor.name for tensor in self._tensors].count(output["name"]) != 1:
-                raise bad(
-                    "kernel", f"output '{output['name']}' must be in the call, once", _EXAMPLE
-                )
+                message = f"output '{output['name']}' must be in the call, once"
+                raise bad("kernel", message, _EXAMPLE)
 
     def _tensor(self, kind: str, tensor: Config, dims: list[ast.expr] | None) -> _Tensor:
         name, data_type = tensor["name"], tensor["data_type"]
@@ -219,34 +220,42 @@ class Declaration:
         """Try each expression that must give whole numbers, so that no request meets the error."""
         dims = [dim for tensor in self._tensors for dim in tensor.dims or ()]
         for expression in (*dims, self._shared, self._grid, self._block):
-            most = 3 if expression in (self._grid, self._block) else 0
-            try:
-                value = expression(dict.fromkeys(self._names, 1))
-            except ZeroDivisionError:
+            if (value := self._try(expression)) is None:
                 continue
-            except TypeError as error:
-                raise bad(expression.parameter, f"{expression.text}: {error}") from None
+            most = 3 if expression in (self._grid, self._block) else 0
             values = value if isinstance(value, tuple) and 0 < len(value) <= most else (value,)
             if not all(isinstance(each, int) for each in values):
                 wanted = "one to three whole numbers" if most else "a whole number"
                 message = f"{expression.text} must be {wanted}"
                 raise bad(expression.parameter, message, "round a quotient with // or ceil")
-            if expression is self._block and math.prod(values) > MAX_THREADS:
-                raise bad(
-                    "block", f"a block has {MAX_THREADS} threads at most; got {expression.text}"
-                )
+            is_fixed_block = expression is self._block and expression.is_constant
+            if is_fixed_block and math.prod(values) > MAX_THREADS:
+                message = f"a block has {MAX_THREADS} threads at most; got {expression.text}"
+                raise bad("block", message)
+
+    def _try(self, expression: Expression) -> Any:
+        """Its value where every dimension is 1, or None if that divides by zero."""
+        try:
+            return expression(dict.fromkeys(self._names, 1))
+        except ZeroDivisionError:
+            return None
+        except TypeError as error:
+            raise bad(expression.parameter, f"{expression.text}: {error}") from None
 
     def _stand_in(self, argument: _Tensor | Expression | None) -> Any:
-        if isinstance(argument, Expression):
-            return argument(dict.fromkeys(self._names, 1))
-        return Flags(0, 0) if argument is None else Pointer(0, argument.dtype)
+        """A value of the argument's type, to check against the kernel's parameter at load."""
+        if not isinstance(argument, Expression):
+            return Flags(0, 0) if argument is None else Pointer(0, argument.dtype)
+        value = argument(dict.fromkeys(self._names, 1))
+        # Only a request can show whether `n - 2` fits an unsigned parameter.
+        return value if argument.is_constant or argument.is_tuple else type(value)(1)
 
 
 def _beyond_one_launch(config: Config) -> str:
+    """What the config asks for that only a launch.py can do, if anything."""
+    policy = config.get("model_transaction_policy", {})
     found = {
-        "a decoupled transaction policy": config.get("model_transaction_policy", {}).get(
-            "decoupled"
-        ),
+        "a decoupled transaction policy": policy.get("decoupled"),
         "control inputs, state or a batch_input": supplied_inputs(config),
         "a ragged input or a batch_output": ragged_inputs(config) or scattered_outputs(config),
     }

@@ -22,9 +22,11 @@ class Expression:
         """Raises `LoadError`, at the parameter that it came from."""
         self.text = ast.unparse(node)
         self.parameter = parameter
+        self.is_tuple = isinstance(node, ast.Tuple)
         for part in node.elts if isinstance(node, ast.Tuple) else [node]:
             _check(part, names, parameter)
         self._code = compile(ast.Expression(node), parameter, "eval")
+        self.is_constant = not any(name in names for name in self._code.co_names)
 
     def __call__(self, values: Mapping[str, int]) -> Any:
         return eval(self._code, {"__builtins__": _FUNCTIONS}, values)
