@@ -25,11 +25,11 @@ class Answer:
         self._end_tokens = () if order.options.ignore_eos else end_tokens
         # How a token is spelt can depend on those before it, as with a leading space.
         self._context = order.prompt
-        self._unspelt: list[int] = []
-        self._spelt = 0  # How many characters of theirs are nonetheless whole, and given out.
-        self._held = ""
-        self._sure: list[str] = []
-        self._taken = 0
+        self._unspelt: list[int] = []  # The newest tokens, if they end inside a character.
+        self._spelt = 0  # How many whole characters those have given so far.
+        self._held = ""  # Text that may be the start of a stop string.
+        self._sure: list[str] = []  # Text for the next `take`.
+        self._taken = 0  # How many tokens `take` has returned.
 
     def add(self, token: int) -> None:
         self.tokens.append(token)

@@ -48,15 +48,14 @@ class Graph:
             name = f"model.layers.{layer}"
             normed = self._norm(x, f"{name}.input_layernorm", shape.hidden_size)
             x = self._op("Add", x, self._attention(normed, f"{name}.self_attn", layer))
-            if layer == shape.num_hidden_layers - 1:
+            if layer == shape.num_hidden_layers - 1:  # Only each sequence's last row needs logits.
                 x = self._op("Gather", x, "last", axis=1)
             normed = self._norm(x, f"{name}.post_attention_layernorm", shape.hidden_size)
             x = self._op("Add", x, self._mlp(normed, f"{name}.mlp"))
         is_tied = shape.tie_word_embeddings
         head = {"model.embed_tokens" if is_tied else "lm_head": shape.vocab_size}
-        logits = self._linear(
-            self._norm(x, "model.norm", shape.hidden_size), shape.hidden_size, head
-        )
+        normed = self._norm(x, "model.norm", shape.hidden_size)
+        logits = self._linear(normed, shape.hidden_size, head)
         self._nodes.append(helper.make_node("Identity", [logits], ["logits"]))
         self._nodes.append(helper.make_node("Concat", self._new_kv, ["kv"], axis=1))
 
@@ -74,20 +73,16 @@ class Graph:
         heads, kv_heads, size = shape.num_attention_heads, shape.kv_heads, shape.head_size
         counts = {"q": heads, "k": kv_heads, "v": kv_heads}
         widths = {f"{name}.{kind}_proj": count * size for kind, count in counts.items()}
-        joined = self._reshape(
-            self._linear(x, shape.hidden_size, widths), -1, sum(counts.values()), size
-        )
+        joined = self._linear(x, shape.hidden_size, widths)
+        joined = self._reshape(joined, -1, sum(counts.values()), size)
         q, k, v = self._split(joined, 1, *counts.values())
-        q, k = (
-            self._rotated(q, f"{name}.q_norm", heads),
-            self._rotated(k, f"{name}.k_norm", kv_heads),
-        )
+        q = self._rotated(q, f"{name}.q_norm", heads)
+        k = self._rotated(k, f"{name}.k_norm", kv_heads)
         self._new_kv += [k, v]
         keys, values = self._with_past(k, 2 * layer), self._with_past(v, 2 * layer + 1)
         q = self._op("Transpose", self._op("Gather", q, "padded"), perm=[0, 2, 1, 3])
-        mixed = self._op(
-            "Transpose", self._op("Attention", q, keys, values, "mask"), perm=[0, 2, 1, 3]
-        )
+        mixed = self._op("Attention", q, keys, values, "mask")
+        mixed = self._op("Transpose", mixed, perm=[0, 2, 1, 3])
         rows = self._op("Gather", self._reshape(mixed, -1, heads * size), "unpadded")
         return self._linear(rows, heads * size, {f"{name}.o_proj": shape.hidden_size})
 
@@ -95,9 +90,8 @@ class Graph:
         size = self._shape.head_size
         if f"{norm}.weight" in self._weights:
             x = self._norm(x, norm, size)
-        x = self._op(
-            "RotaryEmbedding", self._reshape(x, 1, -1, heads * size), "cos", "sin", num_heads=heads
-        )
+        x = self._reshape(x, 1, -1, heads * size)
+        x = self._op("RotaryEmbedding", x, "cos", "sin", num_heads=heads)
         return self._reshape(x, -1, heads, size)
 
     def _with_past(self, new: str, number: int) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime
@@ -21,6 +21,11 @@ Floats = NDArray[np.float32]
 # Rough costs, where one row's attention to one position costs 1.
 _GATHER_COST = 12  # To fetch a position from the pool.
 _PASS_COST = 50_000  # To read the weights once more.
+
+
+class _Pass(NamedTuple):
+    sequences: set[Sequence]
+    options: Any  # ONNX Runtime's `RunOptions`, by which another thread can stop it.
 
 
 class Network:
@@ -46,7 +51,7 @@ class Network:
         self._slabs = shape.num_hidden_layers * 2 * shape.kv_heads
         self._pool = np.zeros((blocks, self._slabs, BLOCK_TOKENS, shape.head_size), np.float32)
         self._wanted: set[Sequence] = set()
-        self._pass: tuple[list[Chunk], Any] | None = None
+        self._pass: _Pass | None = None  # The one that the step's thread is running.
 
     async def step(self, chunks: list[Chunk]) -> list[tuple[Chunk, int | None]]:
         """Compute the chunks, less any that are dropped, each with its next token if it is last."""
@@ -59,8 +64,8 @@ class Network:
     def drop(self, sequence: Sequence) -> None:
         """A pass that is running for nobody stops at its next operator."""
         self._wanted.discard(sequence)
-        if (current := self._pass) and self._wanted.isdisjoint(c.sequence for c in current[0]):
-            current[1].terminate = True
+        if (current := self._pass) and self._wanted.isdisjoint(current.sequences):
+            current.options.terminate = True
 
     def read(self, block: int, tokens: int) -> bytes:
         return self._pool[block, :, :tokens].tobytes()
@@ -74,7 +79,7 @@ class Network:
         for group in _groups(chunks):
             options = onnxruntime.RunOptions()
             options.log_severity_level = 4  # A terminated run is no error; real ones are raised.
-            self._pass = group, options
+            self._pass = _Pass({chunk.sequence for chunk in group}, options)
             if not (group := [chunk for chunk in group if chunk.sequence in self._wanted]):
                 continue
             for chunk in group:  # A mask does not hide a NaN that a block's last owner left.
@@ -90,20 +95,21 @@ class Network:
                 numbers, places = np.divmod(np.arange(chunk.start, chunk.end), BLOCK_TOKENS)
                 self._pool[np.array(chunk.blocks)[numbers], :, places] = kv[: len(places)]
                 kv = kv[len(places) :]
-                yield (
-                    chunk,
-                    sample(row, chunk.sequence.options, chunk.end) if chunk.is_last else None,
-                )
+                token = sample(row, chunk.sequence.options, chunk.end) if chunk.is_last else None
+                yield chunk, token
 
     def _feed(self, chunks: list[Chunk]) -> dict[str, NDArray[Any]]:
+        """The inputs of one pass. The docstring of `graph` has their shapes and meanings."""
         lengths = np.array([len(chunk.tokens) for chunk in chunks])
         ends = lengths.cumsum()
+        starts = ends - lengths
         owners = np.repeat(np.arange(len(chunks)), lengths)
         positions = np.concatenate([np.arange(chunk.start, chunk.end) for chunk in chunks])
         widest = max(len(chunk.blocks) for chunk in chunks)
         blocks = np.array([c.blocks + c.blocks[:1] * (widest - len(c.blocks)) for c in chunks])
         heads = np.arange(self._shape.kv_heads)
-        padded = np.minimum((ends - lengths)[:, None] + np.arange(lengths.max()), ends[:, None] - 1)
+        padded = np.minimum(starts[:, None] + np.arange(lengths.max()), ends[:, None] - 1)
+        unpadded = owners * lengths.max() + np.arange(ends[-1]) - starts[owners]
         behind = positions[padded][:, None, :, None] - np.arange(widest * BLOCK_TOKENS)
         visible = (behind >= 0) & (behind < (self._shape.window or math.inf))
         angles = positions.astype(np.float32)[None, :, None] * self._frequencies
@@ -115,9 +121,7 @@ class Network:
             "slabs": blocks[:, None] * self._slabs + heads[:, None],
             "places": np.stack(np.broadcast_arrays(owners[:, None], heads, positions[:, None]), -1),
             "padded": padded,
-            "unpadded": (owners * lengths.max() + np.arange(ends[-1]) - (ends - lengths)[owners])[
-                None
-            ],
+            "unpadded": unpadded[None],
             "mask": np.where(visible, np.float32(0), np.float32(-np.inf)),
             "last": ends - 1,
         }

@@ -18,6 +18,6 @@ def sample(logits: NDArray[np.float32], options: Options, position: int) -> int:
         totals = kept.cumsum(dtype=np.float64)
         weights[weights < kept[totals.searchsorted(options.top_p * totals[-1])]] = 0
     seed = None if options.seed is None else (options.seed % 2**64, position)
-    # A race of exponential clocks. Unlike a walk along the running total, it is seldom upset by the
-    # last bits of the logits, which vary with the batch.
+    # This is the Gumbel-max trick. Unlike a search of the cumulative weights, it is seldom upset by
+    # the last bits of the logits, which vary with the batch.
     return int((weights / np.random.default_rng(seed).standard_exponential(len(weights))).argmax())

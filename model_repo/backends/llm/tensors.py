@@ -34,7 +34,8 @@ _TENSORS = {
         "finish_reason": ("STRING", 1),
     },
 }
-# What those backends also take. Any other parameter may be meant for another step of an ensemble.
+# Parameters of those backends that this one lacks. Any other unknown parameter is ignored, since
+# it may be meant for another step of an ensemble.
 _REFUSED = (
     *("bad_words", "stop_words", "beam_width", "n", "min_length", "min_tokens", "logprobs"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "sampling_parameters"),
