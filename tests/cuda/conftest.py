@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 
 from tercet.model_repo.backends.cuda.compiler import find_nvcc
-from tercet.model_repo.backends.cuda.settings import Missing
+from tercet.model_repo.backends.cuda.missing import Missing
 from tests.cuda import emulator
 
 ON_GPU = bool(os.environ.get("TERCET_TEST_GPU"))

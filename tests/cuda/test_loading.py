@@ -10,7 +10,8 @@ from tercet.model_repo.backends.cuda import compiler
 from tercet.model_repo.backends.cuda.compiler import compile_source
 from tercet.model_repo.backends.cuda.declared import Declaration
 from tercet.model_repo.backends.cuda.kernels import read_kernels
-from tercet.model_repo.backends.cuda.settings import Missing, Settings
+from tercet.model_repo.backends.cuda.missing import Missing
+from tercet.model_repo.backends.cuda.settings import Settings
 from tercet.model_repo.problems import LoadError
 from tests.cuda.conftest import ON_GPU
 from tests.cuda.support import PROBE, copy_bundled, write_kernel, write_probe

@@ -8,7 +8,8 @@ from tercet.model_repo.backends.cuda import api
 from tercet.model_repo.backends.cuda.backend import CudaBackend, InferBackend, Model
 from tercet.model_repo.backends.cuda.declared import LAUNCH_PARAMETERS, Declaration
 from tercet.model_repo.backends.cuda.driver import Device
-from tercet.model_repo.backends.cuda.settings import Missing, Settings, Unusable
+from tercet.model_repo.backends.cuda.missing import Missing, Unusable
+from tercet.model_repo.backends.cuda.settings import Settings
 from tercet.model_repo.backends.python import import_model_file
 from tercet.model_repo.problems import LoadError, Problem, config_error
 
@@ -18,11 +19,7 @@ def open_cuda_model(load: link.Load) -> Backend:
     launcher, reference = source.with_name("launch.py"), source.with_name("reference.py")
     # The config is checked even where no kernel will run.
     settings = Settings.read(load.config)
-    declaration = None if launcher.exists() else Declaration(load.config)
-    for name in LAUNCH_PARAMETERS if declaration is None else ():
-        if name in load.config["parameters"]:
-            message = f"the model has both a launch.py and the parameter '{name}'"
-            raise config_error(message, "parameters", name, hint="remove one of them")
+    declaration = _declaration(load.config, launcher)
     notes = declaration.notes if declaration else []
 
     try:
@@ -35,7 +32,7 @@ def open_cuda_model(load: link.Load) -> Backend:
             hint = f"{missing.hint}; or {way_out}, to run on the CPU"
             problem = Problem(f"the model needs a GPU, but {missing.what}", hint, str(source))
             raise LoadError(problem) from None
-        if isinstance(missing, Unusable):  # The table shows only one instance, and only at first.
+        if isinstance(missing, Unusable):  # The start-up table may not show this instance.
             log.warning("running on the NumPy reference, since %s: %s", missing.what, missing.hint)
         model = _import(load, reference, notes)
         if declaration is not None:
@@ -43,11 +40,21 @@ def open_cuda_model(load: link.Load) -> Backend:
         return InferBackend(load, model, f"on its NumPy reference, since {missing.what}")
 
     if declaration is not None:
-        return CudaBackend(
-            load, Model(declaration.launching(device.kernels), source, notes), device
-        )
+        model = Model(declaration.launching(device.kernels), source, notes)
+        return CudaBackend(load, model, device)
     with api.loading(device):
         return CudaBackend(load, _import(load, launcher, notes), device)
+
+
+def _declaration(config: link.Config, launcher: Path) -> Declaration | None:
+    """The launch that the config spells out, unless the model has a launch.py."""
+    if not launcher.exists():
+        return Declaration(config)
+    for name in LAUNCH_PARAMETERS:
+        if name in config["parameters"]:
+            message = f"the model has both a launch.py and the parameter '{name}'"
+            raise config_error(message, "parameters", name, hint="remove one of them")
+    return None
 
 
 def _import(load: link.Load, path: Path, notes: list[Problem]) -> Model:

@@ -29,7 +29,7 @@ class Model(NamedTuple):
 
 
 class InferBackend(NativeBackend):
-    """Serves an `infer` from beside the `.cu` file. As it stands, it serves a reference."""
+    """Serves the `infer` of a reference.py. `CudaBackend` adds a device to it."""
 
     def __init__(self, load: link.Load, model: Model, remark: str) -> None:
         signature = Signature(model.infer, str(model.file))  # First, so an error names this file.
@@ -68,12 +68,12 @@ class CudaBackend(InferBackend):
     async def _call(self, works: list[Work]) -> None:
         await super()._call(works)
         if not all(work.closed for work in works):
-            # No request fails for the company that the batcher gave it.
+            # The batch did not fit in device memory. Each of its requests still may.
             await self._call(works[: len(works) // 2])
             await self._call(works[len(works) // 2 :])
 
     async def _answer(self, works: list[Work]) -> None:
-        """It leaves a batch unanswered if that does not fit, and can be halved."""
+        """A batch that does not fit is left unanswered, for `_call` to halve."""
         try:
             async with self._leased(works):
                 await super()._answer(works)

@@ -18,7 +18,7 @@ from typing import BinaryIO
 import msgspec
 
 from tercet.model_repo.backends.base import log
-from tercet.model_repo.backends.cuda.settings import Missing, Unusable
+from tercet.model_repo.backends.cuda.missing import Missing, Unusable
 from tercet.model_repo.problems import LoadError, Problem
 
 INCLUDE = Path(__file__).resolve().with_name("include")
@@ -50,9 +50,8 @@ def compile_source(source: Path, architecture: str, flags: Sequence[str]) -> Com
     # Preprocessed text covers every header. It names the model's files by their relative paths,
     # so a model that has only moved is not compiled again.
     text, version = _run(source, *command, "-E", source.name), _run(source, command[0], "--version")
-    with _entry(
-        hashlib.sha256(msgspec.msgpack.encode([command, version, text])).hexdigest()
-    ) as file:
+    key = hashlib.sha256(msgspec.msgpack.encode([command, version, text])).hexdigest()
+    with _entry(key) as file:
         with suppress(msgspec.DecodeError):  # It is new, or its writer was killed.
             return msgspec.msgpack.decode(file.read(), type=Compiled)
         log.info("compiling %s for %s", source, architecture)

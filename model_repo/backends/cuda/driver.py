@@ -17,7 +17,8 @@ import trio
 from tercet.model_repo.backends.cuda.compiler import compile_source
 from tercet.model_repo.backends.cuda.kernels import read_kernels
 from tercet.model_repo.backends.cuda.lease import Bytes, DeviceFault
-from tercet.model_repo.backends.cuda.settings import MIB, Missing, Settings, Unusable
+from tercet.model_repo.backends.cuda.missing import Missing, Unusable
+from tercet.model_repo.backends.cuda.settings import MIB, Settings
 from tercet.model_repo.problems import config_error
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING, for which PyCUDA has no name.
@@ -66,7 +67,7 @@ class Device:
             ) from None
 
     def _load(self, cubin: bytes) -> dict[str, Any]:
-        """Do now what the driver would put off until a launch, and then wait for every stream."""
+        """Do now what the driver would leave to a launch, where it would stall every stream."""
         cuda = self.cuda
         try:
             module = cuda.module_from_buffer(cubin)  # Each of its functions keeps it loaded.

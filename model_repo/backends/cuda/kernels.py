@@ -108,7 +108,7 @@ def describe(value: Any) -> str:
 
 def _split_types(listed: str) -> list[str]:
     listed, count = re.sub(r" (const|volatile|restrict)\b", "", listed), 1
-    while count:  # A template's own commas part nothing.
+    while count:  # Drop template arguments, whose commas do not separate parameters.
         listed, count = re.subn(r"<[^<>]*>", "", listed)
     return listed.split(", ")
 
@@ -122,6 +122,7 @@ def _parameter(type: str, alignment: str, letter: str, bits: str, count: str) ->
 
 
 def _encode(parameter: Parameter, value: Any) -> bytes | None:
+    """The value's bytes, or None if the parameter cannot hold it."""
     kind, size, _, type = parameter
     data = None
     if isinstance(value, Flags):
@@ -133,7 +134,7 @@ def _encode(parameter: Parameter, value: Any) -> bytes | None:
         if kind == "integer" and suits and ("*" in type or not type):
             data = struct.pack("<Q", value.address)
     elif "*" in type or type == "tercet::Cancel":
-        pass
+        return None
     elif kind == "struct":
         data = value.tobytes() if isinstance(value, np.generic) else None
     elif kind == "float":

@@ -3,7 +3,7 @@
 A stream stays leased until all that was queued on it has ended, even if its callers have gone.
 Staged bytes are neither read nor reused until the copy that they belong to has ended.
 
-Memory is dealt from the front of the stream's own block, and comes back all at once. So nothing
+Arrays are laid end to end in the stream's own memory, and are freed all at once. So nothing
 fragments, no call waits for memory while it holds some, and what fits does not depend on the load.
 """
 
@@ -189,7 +189,7 @@ class Lease:
         return array._address
 
     async def _stage(self, wanted: int) -> Bytes:
-        """As much of that as the pinned buffer has left, which is never nothing."""
+        """A part of the pinned buffer, of 1 to `wanted` bytes. If none is left, wait for some."""
         if self._staged >= self._stream.pinned.size:
             await self._settle()
         await self._make_room()
@@ -202,12 +202,12 @@ class Lease:
             await self._settle()
 
     def _admit(self) -> None:
-        """The caller must queue one thing, with no checkpoint before it."""
+        """Count one operation, which the caller must queue before its next checkpoint."""
         self._check_wanted()
         self._queued += 1
 
     async def _settle(self) -> None:
-        """If it is cancelled it forgets nothing, so the next one does its work."""
+        """Wait for what is queued, and finish its downloads. After a cancel, call it again."""
         if self._queued:
             await self._stream.wait()
         for target, staged in self._arriving if self._present else ():

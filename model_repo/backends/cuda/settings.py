@@ -1,4 +1,4 @@
-"""The parameters that every CUDA model has, and what a machine may lack to run one."""
+"""The parameters that every CUDA model has."""
 
 import re
 from dataclasses import dataclass
@@ -22,19 +22,6 @@ _FLAG_HINT = (
     "-prec-sqrt=, -Werror=all-warnings, -use_fast_math, -lineinfo, -restrict or "
     "-expt-relaxed-constexpr; the architecture is the GPU's own"
 )
-
-
-class Missing(Exception):
-    """This machine cannot run kernels. It is no fault of the model's."""
-
-    def __init__(self, what: str, hint: str) -> None:
-        super().__init__(what)
-        self.what = what
-        self.hint = hint
-
-
-class Unusable(Missing):
-    """Every part is there, so whoever runs this machine expects its GPU to be used."""
 
 
 @dataclass(frozen=True, slots=True)

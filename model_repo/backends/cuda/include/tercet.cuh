@@ -21,7 +21,7 @@ struct Cancel {
   }
 
   // The same, with one answer for a whole block. Each is a barrier, which all of the block's
-  // threads must reach. Threads that looked for themselves could disagree, and part at a barrier.
+  // threads must reach. Threads that looked for themselves could disagree, and miss a barrier.
   __device__ bool stops_block() const { return stops_block(-1); }
 
   __device__ bool stops_block(long long row) const {
