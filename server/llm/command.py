@@ -14,7 +14,8 @@ from tercet.server.llm.addresses import normal_url
 from tercet.server.settings import Settings
 
 _LEASE_TIMEOUT = 10
-_SIDE_PORTS = ("grpc", "metrics")  # Their usual numbers are those that a YAML gives its servers.
+# These open only when named, since a proxy's YAML usually gives 8001 and 8002 to its servers.
+_SIDE_PORTS = ("grpc", "metrics")
 
 
 def main(arguments: list[str]) -> int:
@@ -46,12 +47,17 @@ def _run(options: dict[str, Any], root: Path) -> int:
     sizes = Sizes(**{key: options.pop(key) for key in Sizes.__match_args__ if key in options})
     checkpoint = Checkpoint(model)
     longest = checkpoint.architecture.longest(sizes)
-    folder = root / (re.sub(r"[^\w.-]", "_", Path(shown).name, flags=re.A).strip(".")[:99] or "llm")
+    folder = root / _model_name(shown)
     _write_model(folder, checkpoint.folder, sizes)
     served = Served(shown, folder, checkpoint, Prompts(checkpoint.folder, longest), longest)
     timeout = options.pop("kv_lease_timeout_secs", _LEASE_TIMEOUT)
     advertised = options.pop("advertise_url", None)
     return trio.run(serve_model, served, Settings(**options), timeout, advertised)
+
+
+def _model_name(shown: str) -> str:
+    """The last part of the name, made safe for a folder and for Triton's routes."""
+    return re.sub(r"[^\w.-]", "_", Path(shown).name, flags=re.ASCII).strip(".")[:99] or "llm"
 
 
 def _write_model(folder: Path, files: Path, sizes: Sizes) -> None:
@@ -93,21 +99,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "--advertise-url",
-        type=_url,
+        type=flags.parsed(normal_url),
         metavar="URL",
         help="where generation servers reach it (default: the address that the proxy reached)",
     )
     flags.add_life_flags(parser)
     flags.add_port_flags(parser)
     flags.add_limit_flags(parser)
-    for action in parser._actions:
+    for action in parser._actions:  # Their help gives the defaults of `tercet serve`.
         if (name := action.dest.removeprefix("allow_")) in _SIDE_PORTS:
             action.help = str(action.help).replace("true", f"only with --{name}-port")
     return parser
-
-
-def _url(text: str) -> str:
-    try:
-        return normal_url(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None

@@ -60,27 +60,31 @@ class Handover:
         raise ApiError(f"'encoded_opaque_state' {problem}", param="disaggregated_params")
 
     async def fetch(self, url: str, nonce: str, tokens: int, model: Model) -> bytes:
-        """What is on its way counts against the model's budget, as it will once it is an input."""
+        """The blocks count against the model's budget from now, before they are its input."""
         size = tokens * self._bytes_per_token
         if not model.budget.try_take(size):
             limit = f"{model.budget.limit} bytes (--max-request-bytes)"
             raise ApiError(f"the KV of the requests here would exceed {limit}: try again", 503)
         try:
             return await self._download(url, nonce, size)
-        except (httpx2.HTTPError, EOFError) as error:
-            raise ApiError(f"cannot fetch KV blocks from {url}: {describe(error)}", 502) from None
         finally:
             model.budget.give_back(size)
 
     async def _download(self, url: str, nonce: str, size: int) -> bytes:
         headers = {"Authorization": signing.proof(nonce)}
         timeout = httpx2.Timeout(_STALL_TIMEOUT, connect=CONNECT_TIMEOUT)
-        response = await self._client.get(url, headers=headers, timeout=timeout)
-        if response.status_code != 200:
-            raise EOFError(f"status {response.status_code}: {response.text[:300]}")
-        if len(response.content) != size:
-            raise EOFError(f"{len(response.content)} bytes came, of {size}")
-        return response.content
+        try:
+            response = await self._client.get(url, headers=headers, timeout=timeout)
+        except httpx2.HTTPError as error:
+            problem = describe(error)
+        else:
+            if response.status_code != 200:
+                problem = f"status {response.status_code}: {response.text[:300]}"
+            elif len(response.content) != size:
+                problem = f"{len(response.content)} bytes came, of {size}"
+            else:
+                return response.content
+        raise ApiError(f"cannot fetch KV blocks from {url}: {problem}", 502)
 
 
 async def _pieces(call: Call) -> AsyncIterator[bytes]:

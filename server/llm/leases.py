@@ -26,7 +26,7 @@ class Lease:
 
     @property
     def is_on_offer(self) -> bool:
-        term = self._term
+        term = self._term  # It has a deadline only between `offer` and `transfer`.
         is_running = not term.cancel_called and term.deadline < math.inf
         return is_running and self.call.cause is None
 

@@ -84,12 +84,7 @@ class Passage:
         context_probes = await self._probe(fleet.context)
         url = fleet.context.choose(self._candidates(fleet.context), context_probes)
         number = secrets.randbits(63)
-        fields = {name: value for name, value in ask.fields.items() if name != "stream_options"}
-        fields["stream"] = False
-        fields["disaggregated_params"] = {
-            "request_type": "context_only",
-            "disagg_request_id": number,
-        }
+        fields = _for_context(ask, number)
         try:
             with fleet.context.busy(url, context_probes):
                 async with self._upstream.call(url, ask.path, fields) as response:
@@ -99,7 +94,7 @@ class Passage:
             chosen = fleet.generation.choose(self._candidates(fleet.generation), probes)
             await self._generate(chosen, reply.for_generation(), probes)
         except BaseException:
-            if self._events is None:  # With a token from the generation server, it has ended.
+            if self._events is None:  # Otherwise the generation server has used the lease.
                 await self._upstream.cancel_lease(url, number)
             raise
 
@@ -138,7 +133,10 @@ class Passage:
         return {}
 
     def _candidates(self, router: Router) -> list[str]:
-        """The best of those left: first what is alive, then what has not failed this request."""
+        """The servers to choose from, of those that this request has not found unreachable.
+
+        Live ones come first, and among equals those that have not yet failed this request.
+        """
         failures = self._failures
         ranks = {
             url: (not self._upstream.alive[url], url in failures)
@@ -148,7 +146,14 @@ class Passage:
         if not ranks:
             reasons = "; ".join(failures[url].message for url in router.urls)
             raise ApiError(f"no {router.name} server is alive: {reasons}", 503)
-        return [url for url, rank in ranks.items() if rank == min(ranks.values())]
+        best = min(ranks.values())
+        return [url for url, rank in ranks.items() if rank == best]
+
+
+def _for_context(ask: Ask, lease: int) -> dict[str, Any]:
+    fields = {name: value for name, value in ask.fields.items() if name != "stream_options"}
+    params = {"request_type": "context_only", "disagg_request_id": lease}
+    return fields | {"stream": False, "disaggregated_params": params}
 
 
 async def _read(receiver: trio.MemoryReceiveChannel[bytes]) -> AsyncIterator[bytes]:

@@ -60,17 +60,16 @@ class Proxy:
         raise ApiError("no server is alive to say which model it has", 503)
 
     def metrics(self) -> str:
-        def by_server(value: Any) -> dict[str, int]:
-            return {
-                f'{{phase="{router.name}",url="{url}"}}': int(value(router, url))
-                for router in self._routers
-                for url in router.urls
-            }
-
+        up: dict[str, int] = {}
+        requests: dict[str, int] = {}
+        for router in self._routers:
+            for url in router.urls:  # `normal_url` leaves nothing in it to escape.
+                labels = f'{{phase="{router.name}",url="{url}"}}'
+                up[labels], requests[labels] = int(self._upstream.alive[url]), router.requests[url]
         gauges = [
             ("requests_live", "Requests in the proxy", {"": len(self._live)}),
-            ("server_up", "Whether it is alive", by_server(lambda _, u: self._upstream.alive[u])),
-            ("server_requests", "Requests open on it", by_server(lambda r, u: r.requests[u])),
+            ("server_up", "Whether it is alive", up),
+            ("server_requests", "Requests open on it", requests),
         ]
         lines = []
         for suffix, description, samples in gauges:

@@ -13,6 +13,7 @@ from tercet.server.http.openai_errors import ApiError
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 
+# The top-level parameter that a msgspec error is about.
 _FIELD = re.compile(r"(?:at `\$\.|^Object missing required field `(?!.* - at ))(\w+)")
 _DEFAULT_COMPLETION_TOKENS = 16
 # These are taken only at the values that ask for nothing, which many clients always send.
@@ -151,6 +152,7 @@ def parse(path: str, data: bytes) -> Ask:
 
 
 def is_called(model: str, name: str) -> bool:
+    """Whether a client that says `name` means this model. The last part of its name is enough."""
     return name in (model, model.rstrip("/").rpartition("/")[2])
 
 

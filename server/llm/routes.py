@@ -9,7 +9,7 @@ from quart_trio import QuartTrio
 
 from tercet.server import metrics
 from tercet.server.http.openai_errors import ApiError
-from tercet.server.http.replies import EventStream, Reply
+from tercet.server.http.replies import JSON, EventStream, Reply
 from tercet.server.http.views import current_exchange
 from tercet.server.llm.client import LEASES, PROBE
 from tercet.server.llm.handover import Handover
@@ -70,7 +70,7 @@ def add_openai_routes(
     async def unknown(rest: str) -> Reply:
         if request.path in (COMPLETIONS, CHAT):
             body = error_reply(ApiError(f"{request.path} takes POST")).body
-            return Reply(405, body, (("Content-Type", "application/json"), ("Allow", "POST")))
+            return Reply(405, body, (*JSON, ("Allow", "POST")))
         raise ApiError(f"{request.method} {request.path} is not supported", 404)
 
 

@@ -1,4 +1,4 @@
-"""What a context server tells a generation server, by way of parties that neither trusts."""
+"""What a context server tells a generation server, signed since others carry it."""
 
 import base64
 import functools
@@ -45,7 +45,7 @@ def unseal(text: str) -> State:
 
 
 def proof(nonce: str) -> str:
-    """The `Authorization` with which a peer, and no mere holder of the state, fetches blocks."""
+    """The `Authorization` that fetches a lease's blocks. To make it needs the key."""
     return f"Bearer {_mac(b'fetch', nonce.encode()).hex()}"
 
 

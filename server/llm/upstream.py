@@ -9,7 +9,7 @@ import msgspec
 import trio
 
 from tercet.server.http.openai_errors import ApiError
-from tercet.server.http.replies import Reply
+from tercet.server.http.replies import JSON, Reply
 from tercet.server.llm.client import LEASES, PROBE, describe
 from tercet.server.llm.requests import Ask
 from tercet.server.llm.routers import Probe
@@ -18,9 +18,8 @@ log = logging.getLogger("tercet")
 
 FROZEN_AFTER = 10  # A server that leaves a health check open this long is dead, sockets or not.
 _CHECK_PERIOD = 1
-_PATIENCE = 2  # For calls that are only advice.
+_PATIENCE = 2  # Seconds for a probe or a lease's cancel, which the proxy can do without.
 _RETRIED = (502, 503)
-_JSON = {"Content-Type": "application/json"}
 
 
 class Unavailable(ApiError):
@@ -55,7 +54,7 @@ class Upstream:
         try:
             with scope:
                 async with self._client.stream(
-                    method, url + path, content=content, headers=_JSON
+                    method, url + path, content=content, headers=JSON
                 ) as response:
                     if response.status_code != 200:
                         await response.aread()
@@ -112,7 +111,7 @@ class Upstream:
         while True:
             with trio.move_on_after(FROZEN_AFTER) as patience:
                 await self._check(url)
-            # One that merely refuses may be draining, and will finish what it has.
+            # Only silence ends its calls. One that refuses may be draining, and finish them.
             if patience.cancelled_caught:
                 self._note(url, f"no answer for {FROZEN_AFTER} seconds")
                 for scope in self._calls[url]:

@@ -48,9 +48,8 @@ class Writer:
         self._has_begun = True
         if piece.text or piece.reason or ask.body.return_token_ids:
             choices.append(self._choice(piece, "delta"))
-        head = self._head | {
-            "object": "chat.completion.chunk" if ask.is_chat else "text_completion"
-        }
+        kind = "chat.completion.chunk" if ask.is_chat else "text_completion"
+        head = self._head | {"object": kind}
         if ask.wants_usage:
             head["usage"] = None
         chunks = [head | {"choices": [choice]} for choice in choices]
