@@ -94,14 +94,16 @@ class Session:
         return order
 
     def poll(self, flags: int = socket.MSG_DONTWAIT) -> link.Order | None:
-        if not self._orders:
-            self.flush()
-            self._orders.extend(self._order_reader.read(self.work_lane, flags))
-        while self._orders:
+        """None means that every report has been written, and so that the host may wait."""
+        while True:
+            if not self._orders:
+                self.flush()
+                self._orders.extend(self._order_reader.read(self.work_lane, flags))
+                if not self._orders:
+                    return None
             if not isinstance(order := self._orders.popleft(), link.EndSequence):
                 return order
             self.on_sequence_end(order.sequence, order.why)
-        return None
 
     def post(self, message: link.Message) -> None:
         """Queue a report. It is written before the host next waits or runs the model."""

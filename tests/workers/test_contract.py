@@ -304,6 +304,17 @@ async def hears_of_a_sequences_end_before_later_work(witness):
     assert witness.values(ticket) == [100]
 
 
+async def reports_on_work_that_came_with_a_sequences_end(witness):
+    [held] = witness.send({"hold": True})
+    await witness.until(lambda: witness.values(held))
+    [ticket] = witness.send({})
+    witness.end_sequence(6, "timeout")
+    await trio.sleep(0.02)  # A busy host then finds both at once.
+    witness.cancel(held)
+    await witness.until_idle()
+    assert witness.responses[ticket][-1].final
+
+
 @pytest.mark.parametrize("slots", [1, 3])
 @pytest.mark.parametrize("kind", KINDS)
 async def test_the_contract(tmp_path, kind, slots):
@@ -319,3 +330,4 @@ async def test_the_contract(tmp_path, kind, slots):
         await asks_for_calls_under_its_tickets(witness)
         await abandons_the_calls_of_what_is_cancelled(witness)
         await hears_of_a_sequences_end_before_later_work(witness)
+        await reports_on_work_that_came_with_a_sequences_end(witness)
