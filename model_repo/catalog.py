@@ -53,8 +53,10 @@ def find_models(roots: Sequence[Path]) -> Catalog:
     """Raises `LoadError` for a root that is no repository."""
     catalog = Catalog({}, [])
     for root in dict.fromkeys(root.resolve() for root in roots):
-        for path in _subfolders(root):
+        for path in _entries(root):
             try:
+                if not path.is_dir():
+                    continue
                 if looks_like_model(path):
                     catalog.paths.setdefault(path.name, []).append(path)
                     continue
@@ -74,17 +76,18 @@ def stamp_of_version(stamp: Stamp, version: int) -> Stamp:
     }
 
 
-def _subfolders(root: Path) -> list[Path]:
+def _entries(root: Path) -> list[Path]:
     try:
-        entries = sorted(root.iterdir())
+        entries = sorted(entry for entry in root.iterdir() if not entry.name.startswith(_STRAY))
     except OSError as error:
         message = f"cannot read the model repository: {error.strerror}"
         raise LoadError(Problem(message, file=str(root))) from None
-    folders = [entry for entry in entries if entry.is_dir() and not entry.name.startswith(_STRAY)]
-    if any(folder.name.isdecimal() and any(folder.glob("model.*")) for folder in folders):
+    # Unlike `Path.is_dir`, this does not raise for a link that cannot be followed.
+    versions = (entry for entry in entries if entry.name.isdecimal() and os.path.isdir(entry))  # noqa: PTH112
+    if any(any(version.glob("model.*")) for version in versions):
         hint = f"a repository holds one folder for each model: try {root.parent}"
         raise LoadError(Problem("this is a model's own folder", hint, str(root)))
-    return folders
+    return entries
 
 
 def _stamp_folder(root: Path, folder: Path, stamp: Stamp, above: tuple[Path, ...]) -> None:

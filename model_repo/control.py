@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from tercet.model_repo.catalog import Catalog, find_models
+from tercet.model_repo.catalog import Catalog
 from tercet.model_repo.overrides import Override, upload
 from tercet.model_repo.problems import LoadError
 from tercet.scheduler.call import Call
@@ -81,7 +81,7 @@ class Control:
             self._repository.unload(name, dependents=dependents, by=by)
 
     async def wait_for_load(self, name: str, waiter: str) -> None:
-        """A model that calls another while it loads may be ahead of that one."""
+        """For a model that calls another while it loads: the other may be loading too."""
         entry = self._repository.entries.get(name)
         if entry is not None and entry.loads and not self.engine.versions(name):
             try:
@@ -104,7 +104,7 @@ class Control:
         return problem
 
     def _failed_steps(self, name: str, catalog: Catalog) -> list[str]:
-        """At any depth. Each may have left an older version, and so an ensemble that works."""
+        """At any depth. The ensemble may work even so, if they left older versions serving."""
         names, entries = [name], self._repository.entries
         for outer in names:
             if (wanted := self._repository.ensembles.wanted.get(outer)) is not None:
@@ -122,7 +122,7 @@ class Control:
 
     async def _catalog(self) -> Catalog:
         try:
-            return await trio.to_thread.run_sync(find_models, self._repository.roots)
+            return await self._repository.scan()
         except LoadError as error:
             raise InferenceError(str(error), Code.INTERNAL) from None
 
@@ -132,7 +132,7 @@ class Control:
             raise InferenceError(
                 f"parameter 'config' must be JSON text of {_MAX_CONFIG} bytes at most"
             )
-        if len(parameters) > _MAX_FILES:
+        if len(parameters) - ("config" in parameters) > _MAX_FILES:
             raise InferenceError(f"a load may bring at most {_MAX_FILES} files")
         for key, value in parameters.items():
             if key.startswith(_FILE) and isinstance(value, bytes):
@@ -160,7 +160,7 @@ class Control:
             for state in states
             if state.problem or state.waiting
         }
-        rows: dict[int | None, tuple[str, str]] = {}
+        rows: dict[int | None, tuple[str, str]] = {}  # A state and a reason, by version.
         if entry is not None:
             gone = ("UNLOADING", "") if entry.processes else ("UNAVAILABLE", "unloaded")
             rows = dict.fromkeys(entry.unloaded, gone)
@@ -171,17 +171,17 @@ class Control:
             if not self.engine.model(name, version).ready:
                 rows[version] = ("UNAVAILABLE", "it has no instance, or its is_ready says so")
             elif reason := failures.get(version) or failures.get(None):
-                rows[version] = (
-                    "READY",
-                    f"the last load failed, so the one before is served: {reason}",
-                )
+                reason = f"the last load failed, so the one before is served: {reason}"
+                rows[version] = ("READY", reason)
             else:
                 rows[version] = ("READY", "")
             rows.pop(None, None)
-        fields = (
-            {"name": name, "version": "" if n is None else str(n), "state": state, "reason": reason}
-            for n, (state, reason) in sorted(rows.items(), key=lambda item: item[0] or 0)
-        )
-        return [{key: text for key, text in row.items() if text} for row in fields] or [
-            {"name": name}
-        ]
+        if not rows:
+            return [{"name": name}]
+        return [_row(name, n, *rows[n]) for n in sorted(rows, key=lambda n: n or 0)]
+
+
+def _row(name: str, version: int | None, state: str, reason: str) -> dict[str, str]:
+    number = "" if version is None else str(version)
+    fields = {"name": name, "version": number, "state": state, "reason": reason}
+    return {key: text for key, text in fields.items() if text}

@@ -47,7 +47,7 @@ class LoadState:
 class _Version:
     model: Dispatcher
     loaded: Loaded
-    source: object  # It needs no reload while this is equal.
+    source: tuple[Override | None, Stamp]  # It needs no reload while this stays the same.
 
 
 @dataclass(slots=True)
@@ -59,11 +59,11 @@ class Entry:
     notes: list[Problem] = field(default_factory=list)
     override: Override | None = None
     stamp: Stamp | None = None  # As of the last attempt.
-    by_name: bool = False  # And not only as the step of an ensemble.
+    by_name: bool = False  # It was asked for itself, and not only as the step of an ensemble.
     required: bool = False  # It was asked for at the start, so the server is not ready without it.
     loads: set[trio.CancelScope] = field(default_factory=set)
     lock: trio.Lock = field(default_factory=trio.Lock)
-    unloaded: list[int] = field(default_factory=list)
+    unloaded: list[int] = field(default_factory=list)  # Versions that the index still lists.
     partial: bool = False  # Some versions are served, and others have never loaded.
     processes: int = 0  # Versions whose processes have not ended.
 
@@ -134,6 +134,10 @@ class Repository:
                     entry.problems[None] = Problem("no repository holds such a model")
         self._relink()
 
+    async def scan(self) -> Catalog:
+        """What the roots hold now. Raises `LoadError`."""
+        return await trio.to_thread.run_sync(find_models, self.roots)
+
     async def refresh(self, name: str, catalog: Catalog, *, retry: bool = False) -> None:
         """Bring a model, and an ensemble's steps, up to date with its files and its override.
 
@@ -153,7 +157,10 @@ class Repository:
         return False
 
     def unload(self, name: str, *, dependents: bool = False, by: Sequence[Call] = ()) -> None:
-        """Its requests finish, and so do those that may yet call it."""
+        """Its requests finish, and so do those that may yet call it.
+
+        `by` holds the requests on whose behalf a model asks for this.
+        """
         if (entry := self.entries.get(name)) is None:
             return
         for scope in entry.loads:
@@ -226,6 +233,7 @@ class Repository:
                 entry.loads.remove(scope)
 
     def _may_come(self, name: str) -> bool:
+        """Whether a worker could yet make this missing step available."""
         return name not in self.entries or name in self.ensembles.wanted
 
     def _check_free(self, name: str) -> None:
@@ -266,10 +274,8 @@ class Repository:
     async def _load_ensemble(
         self, name: str, entry: Entry, folder: ModelFolder, catalog: Catalog, retry: bool
     ) -> None:
-        try:
+        with folder.source.locating():
             specs = [build_spec(folder.config, n, folder=folder.path) for n in folder.versions]
-        except LoadError as error:
-            raise LoadError(folder.source.locate(error.problem)) from None
 
         async def load_step(step: str) -> None:
             if self.settle is not None:
@@ -286,7 +292,7 @@ class Repository:
             self._relink()
             raise
         wanted = self.ensembles.want(name, Draft(specs, folder.source.locate))
-        if wanted.models:  # It may have been another kind of model.
+        if wanted.models:  # Before this load, the name may have been a plain model's.
             for version in entry.versions.values():
                 self.engine.retire(version.model)
             entry.versions = {}
@@ -319,13 +325,11 @@ class Repository:
                     nursery.start_soon(load, number)
             await trio.lowlevel.checkpoint_if_cancelled()
             entry.problems = problems
-            if not (problems and self.engine.versions(name)):
+            if not (problems and self.engine.versions(name)):  # Otherwise what is served stays.
                 self._replace(name, entry, versions)
                 entry.partial = bool(problems)
-                entry.notes = [
-                    *folder.notes,
-                    *(n for v in versions.values() for n in v.loaded.notes),
-                ]
+                notes = [note for version in versions.values() for note in version.loaded.notes]
+                entry.notes = folder.notes + notes
         finally:
             for number, version in versions.items():
                 if entry.versions.get(number) is not version:
@@ -349,7 +353,7 @@ class Repository:
         entry: Entry,
         folder: ModelFolder,
         version: int,
-        override: Override | None,  # Its files last for as long as this holds it.
+        override: Override | None,  # Held so that its uploaded files are not removed.
         task_status: trio.TaskStatus[tuple[Dispatcher, Loaded]],
     ) -> None:
         """Own one version's processes, from its load until nothing needs it."""

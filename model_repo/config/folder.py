@@ -9,7 +9,7 @@ from google.protobuf import json_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tercet.model_repo.config.source import ConfigSource
-from tercet.model_repo.config.support import check_support
+from tercet.model_repo.config.support import check_enums, check_support
 from tercet.model_repo.options import DEFAULT_OPTIONS, LoadOptions
 from tercet.model_repo.problems import LoadError, Problem, config_error
 
@@ -44,20 +44,25 @@ class ModelFolder:
         text = self.config.parameters[ENVIRONMENT].string_value.strip()
         return Path(text.replace(_OWN_FOLDER, str(self.path))).absolute() if text else None
 
-    def check_files(self, version: int) -> None:
-        folder = self.path / str(version)
-        if self.backend_file is None and self.config.backend in _MODEL_FILES:
-            file = folder / self.config.default_model_filename
-            if not file.exists():
-                hint = "name the model's file so, or set default_model_filename in config.pbtxt"
-                raise LoadError(Problem("the file does not exist", hint, str(file)))
-
     @property
     def backend_file(self) -> Path | None:
         """The code of its Python-based backend, if it has one."""
         if self.config.runtime != _RUNTIME or self.options.backend_directory is None:
             return None
         return Path(self.options.backend_directory, self.config.backend, _RUNTIME)
+
+    def check_files(self, version: int) -> None:
+        """Raises `LoadError`."""
+        if self.backend_file is not None or self.config.backend not in _MODEL_FILES:
+            return
+        file = self.path / str(version) / self.config.default_model_filename
+        try:
+            exists = file.exists()
+        except OSError as error:  # Such as a folder that the server's user may not enter.
+            raise LoadError(Problem(str(error.strerror), file=str(file))) from None
+        if not exists:
+            hint = "name the model's file so, or set default_model_filename in config.pbtxt"
+            raise LoadError(Problem("the file does not exist", hint, str(file)))
 
 
 def looks_like_model(path: Path) -> bool:
@@ -81,7 +86,8 @@ def read_folder(
         source, config = ConfigSource(path / "config.pbtxt", None), _parse_override(override)
         if paths := _outside_paths(config):
             _check_known(paths, ConfigSource.read(path, options.config_name))
-    try:
+    with source.locating():
+        check_enums(config)
         present = [
             int(entry.name)
             for entry in path.iterdir()
@@ -95,8 +101,6 @@ def read_folder(
             _fill_instances(config)
         notes = check_support(config)
         versions = _choose_versions(config, sorted(present))
-    except LoadError as error:
-        raise LoadError(source.locate(error.problem)) from None
     return ModelFolder(path, source, config, versions, [*map(source.locate, notes)], options)
 
 
@@ -198,7 +202,7 @@ def _fill_backend(config: Any, path: Path, versions: list[int], backends: Path |
         hint = f'a Python-based backend has `runtime: "{_RUNTIME}"`'
         raise config_error(f"runtime '{config.runtime}' is not supported", "runtime", hint=hint)
     if config.backend not in _BACKENDS or config.runtime == _RUNTIME:
-        # It is sought in a listing, so no name can lead outside the folder.
+        # The name is matched against a listing, so it cannot lead outside the folder.
         found = [file.parent.name for file in backends.glob(f"*/{_RUNTIME}")] if backends else []
         if config.backend not in found:
             message = f"backend '{config.backend}' is not supported"
@@ -230,7 +234,7 @@ def _fill_instances(config: Any) -> None:
         if group.kind == group.KIND_GPU and config.backend == "llm":
             message = "KIND_GPU is not supported by the backend 'llm'"
             raise config_error(message, *at, "kind", hint="use KIND_CPU")
-        # The others look for a device in their hosts.
+        # These two backends choose a device themselves, in their hosts.
         may_choose = config.backend in ("cuda", "onnxruntime") and not _is_python(config)
         if group.kind == group.KIND_AUTO and not may_choose:
             group.kind = group.KIND_CPU

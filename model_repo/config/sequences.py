@@ -6,28 +6,14 @@ from typing import Any
 
 from tritonclient.grpc.model_config_pb2 import DataType
 
+from tercet.model_repo.config.tensors import checked_size, datatype_of_field, read_data
 from tercet.model_repo.problems import FieldPath, config_error
 from tercet.scheduler.spec import Batching, Sequencing
-from tercet.scheduler.tensors import (
-    ITEM_SIZES,
-    Tensor,
-    format_shape,
-    from_config_type,
-    shapes_agree,
-    unpack_strings,
-)
+from tercet.scheduler.tensors import Tensor, format_shape, shapes_agree, unpack_strings
 
 _AT = "sequence_batching"
 _DEFAULT_IDLE = 1_000_000  # Triton's, in microseconds.
-_MAX_STATE = 2 << 30
 _ID_TYPES = ("UINT64", "INT64", "UINT32", "INT32", "BYTES")
-
-
-def datatype_of_field(tensor: Any, *field: str | int) -> str:
-    if not tensor.data_type or tensor.data_type not in DataType.values():
-        hint = "add a line such as `data_type: TYPE_FP32`"
-        raise config_error("must specify 'data_type'", *field, hint=hint)
-    return from_config_type(DataType.Name(tensor.data_type))
 
 
 def read_sequencing(config: Any, folder: Path | None) -> Sequencing:
@@ -105,40 +91,32 @@ def _check_controls(given: Any) -> str | None:
 
 
 def _first_state(config: Any, state: Any, folder: Path | None, field: FieldPath) -> Tensor:
-    name, datatype, data = state.input_name, datatype_of_field(state, *field), None
+    name, datatype = state.input_name, datatype_of_field(state, *field)
     if not state.output_name or len(state.initial_state) > 1:
         raise config_error(
             f"state '{name}' needs an output_name, and one initial_state at most", *field
         )
+    what, file = f"the initial state of '{name}'", None
     dims = tuple(1 if dim == -1 else dim for dim in state.dims)
-    for initial in state.initial_state:
+    if state.initial_state:
+        [initial] = state.initial_state
         field, dims = (*field, "initial_state"), tuple(initial.dims)
         if initial.data_type != state.data_type or not shapes_agree(state.dims[:], list(dims)):
             wanted = f"{DataType.Name(state.data_type)} {format_shape(state.dims)}"
-            raise config_error(f"the initial state of '{name}' must fit {wanted}", *field)
-        if initial.data_file and folder is None:
-            raise config_error("an initial state's data_file needs the model's folder", *field)
-        if initial.data_file and folder is not None:
-            try:
-                data = (folder / "initial_state" / initial.data_file).read_bytes()
-            except OSError as error:
-                raise config_error(f"the initial state of '{name}': {error}", *field) from None
+            raise config_error(f"{what} must fit {wanted}", *field)
+        if initial.data_file:
+            if folder is None:
+                raise config_error("an initial state's data_file needs the model's folder", *field)
+            file = folder / "initial_state" / initial.data_file
         elif not initial.zero_data:
-            raise config_error(
-                f"the initial state of '{name}' needs zero_data or data_file", *field
-            )
-    if min(dims, default=0) < 0:
-        raise config_error(f"the first state of '{name}' must have a fixed shape", *field)
-    count = math.prod(dims)
-    size = count * ITEM_SIZES.get(datatype, 4)  # Four zero bytes are an empty string.
-    if size > _MAX_STATE:
-        raise config_error(f"the first state of '{name}' has {size} bytes, over 2 GiB", *field)
-    if data is None:
+            raise config_error(f"{what} needs zero_data or data_file", *field)
+    size, count = checked_size(what, datatype, dims, *field), math.prod(dims)
+    if file is None:
         data = bytes(size)
-    elif not (_count_strings(data) == count if datatype == "BYTES" else len(data) >= size):
-        raise config_error(f"the initial state of '{name}' must hold {count} elements", *field)
-    elif datatype != "BYTES":
-        data = data[:size]
+    else:
+        data = read_data(what, file, datatype, size, *field)
+        if not (_count_strings(data) == count if datatype == "BYTES" else len(data) == size):
+            raise config_error(f"{what} must hold {count} elements", *field)
     return Tensor(name, datatype, (1, *dims) if config.max_batch_size else dims, data)
 
 

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,13 +61,21 @@ class ConfigSource:
             path = path[:-1]
         return msgspec.structs.replace(problem, file=str(self.path), line=lines.get(path))
 
+    @contextmanager
+    def locating(self) -> Iterator[None]:
+        """Locate the problem of a `LoadError` that leaves the block."""
+        try:
+            yield
+        except LoadError as error:
+            raise LoadError(self.locate(error.problem)) from None
+
 
 def to_json(message: Any) -> Config:
     """As Triton has it: with defaults, and with 64-bit integers as numbers, unlike protobuf's."""
     result: Config = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
-        if _is_map(field):
+        if is_map(field):
             values = field.message_type.fields_by_name["value"]
             result[field.name] = {
                 str(key): _json_value(values, value[key]) for key in sorted(value)
@@ -86,7 +95,7 @@ def _json_value(field: Any, value: Any) -> Any:
     return value
 
 
-def _is_map(field: Any) -> bool:
+def is_map(field: Any) -> bool:
     return field.message_type is not None and field.message_type.GetOptions().map_entry
 
 

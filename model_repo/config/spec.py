@@ -6,8 +6,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from tercet.model_repo.config.sequences import datatype_of_field, read_sequencing
+from tercet.model_repo.config.sequences import read_sequencing
 from tercet.model_repo.config.source import to_json
+from tercet.model_repo.config.support import check_enums
+from tercet.model_repo.config.tensors import datatype_of_field
 from tercet.model_repo.parameters import boolean_parameter, whole_parameter
 from tercet.model_repo.problems import config_error
 from tercet.scheduler.spec import Batching, ModelSpec, QueuePolicy, StepSpec, TensorSpec
@@ -26,22 +28,24 @@ def build_spec(
     open_ended: bool = False,
 ) -> ModelSpec:
     """Raises `LoadError`. Fills in the config's last defaults."""
+    check_enums(config)  # Again, since a model may have added to its config.
     if not (config.input or config.output or open_ended):
         hint = "list its `input` and `output` in config.pbtxt"
         raise config_error(f"model '{config.name}' has no inputs and no outputs", hint=hint)
     if config.max_batch_size < 0:
         raise config_error("'max_batch_size' must be non-negative", "max_batch_size")
-    grace = None
+    grace, as_json = None, to_json(config)
     if "cancel_grace_ms" in config.parameters:
         if config.platform == "ensemble":
             message = "an ensemble has no instance to free"
             hint = "set it on the models of its steps"
             raise config_error(message, "parameters", "cancel_grace_ms", hint=hint)
-        grace = whole_parameter(to_json(config), "cancel_grace_ms") / 1000
+        grace = whole_parameter(as_json, "cancel_grace_ms") / 1000
     if (max_inflight := config.ensemble_scheduling.max_inflight_requests) > MAX_INFLIGHT:
         raise config_error(
             f"max_inflight_requests must be at most {MAX_INFLIGHT}; got {max_inflight}",
-            *("ensemble_scheduling", "max_inflight_requests"),
+            "ensemble_scheduling",
+            "max_inflight_requests",
             hint="leave it out for the default bound",
         )
     _check_batch_tensors(config)
@@ -64,7 +68,7 @@ def build_spec(
         cancel_grace=grace,
         steps=tuple(itertools.starmap(_step, enumerate(config.ensemble_scheduling.step))),
         max_inflight=max_inflight,
-        retry=boolean_parameter(to_json(config), "safe_to_retry"),
+        retry=boolean_parameter(as_json, "safe_to_retry"),
         cached=config.response_cache.enable,
         open_ended=open_ended,
         config=config,

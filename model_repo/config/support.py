@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from tercet.model_repo.config.source import is_map
 from tercet.model_repo.problems import FieldPath, Problem, config_error
 
 _SEE = "docs/triton.md lists what is supported"
@@ -35,7 +36,7 @@ _WITHOUT_EFFECT = {
 def check_support(config: Any) -> list[Problem]:
     """Raise `LoadError` for a field that is refused, and return a note on each without effect."""
     notes = []
-    for path in _set_fields(config, ()):
+    for path, _, _ in _set_fields(config, ()):
         names = tuple(part for part in path if isinstance(part, str))
         if names in _REFUSED:
             raise config_error(f"'{'.'.join(names)}' is not supported", *path, hint=_SEE)
@@ -46,16 +47,25 @@ def check_support(config: Any) -> list[Problem]:
     return notes
 
 
+def check_enums(config: Any) -> None:
+    """Protobuf takes any number in place of an enum's name. Raises `LoadError`."""
+    for path, field, value in _set_fields(config, ()):
+        if field.enum_type is not None and value not in field.enum_type.values_by_number:
+            hint = f"expected one of {', '.join(field.enum_type.values_by_name)}"
+            raise config_error(f"'{field.name}' has the unknown value {value}", *path, hint=hint)
+
+
 def _is_idle_optimization(config: Any, names: tuple[str, ...]) -> bool:
     if config.backend != "onnxruntime" or len(names) != 2 or names[0] != "optimization":
         return False
     return names[1] not in ("graph", "execution_accelerators")
 
 
-def _set_fields(message: Any, path: FieldPath) -> Iterator[FieldPath]:
+def _set_fields(message: Any, path: FieldPath) -> Iterator[tuple[FieldPath, Any, Any]]:
+    """Each field that is set, at any depth outside maps: its path, descriptor and value."""
     for field, value in message.ListFields():
-        yield (*path, field.name)
-        if field.message_type is None or field.message_type.GetOptions().map_entry:
+        yield (*path, field.name), field, value
+        if field.message_type is None or is_map(field):
             continue
         if field.is_repeated:
             for index, item in enumerate(value):

@@ -29,6 +29,18 @@ CASES = {
         r"pbtxt:3: 'x' is already an input",
     ),
     "gpu": (X_TO_Y + "instance_group { kind: KIND_CPU gpus: 0 }", TRITON, r"pbtxt:3: gpus"),
+    "kind": (X_TO_Y + "instance_group { kind: 9 }", TRITON, r"pbtxt:3: .*value 9.*KIND_CPU"),
+    "control": (
+        X_TO_Y + 'sequence_batching { control_input { name: "s" control { kind: 9 } } }',
+        TRITON,
+        r"pbtxt:3: 'kind' has the unknown value 9",
+    ),
+    "unreadable": (
+        X_TO_Y + f'backend: "python" default_model_filename: "{"m" * 300}.py"',
+        TRITON,
+        r"mmm.py: File name too long",
+    ),
+    "null": (X_TO_Y + WARMUP % r'input_data_file: "a\000"', TRITON, r"pbtxt:3: .*null byte"),
     "warmup": (
         X_TO_Y
         + 'model_warmup { batch_size: 1 inputs { key: "x" '
@@ -112,6 +124,13 @@ def test_a_models_own_folder_is_not_mistaken_for_a_repository(tmp_path):
     status, output = check(repos.write_probe(tmp_path, "probe").parent)
     assert status == 1
     assert f"try {tmp_path}" in output
+
+
+def test_a_link_that_cannot_be_followed_is_skipped(tmp_path):
+    repos.write_probe(tmp_path, "probe")
+    (tmp_path / "link").symlink_to("a" * 300)
+    status, output = check(tmp_path)
+    assert (status, "link: skipped: File name too long" in output) == (0, True), output
 
 
 def test_files_as_people_save_them(tmp_path):
