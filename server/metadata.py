@@ -109,13 +109,13 @@ def _statistics(model: ModelStatistics) -> dict[str, Any]:
         "cache_hit": (tally.cache_hits, tally.cache_hit_seconds),
         "cache_miss": (tally.cache_misses, tally.cache_miss_seconds),
     }
-    last = tally.last_answer
+    last = 0.0
+    if tally.last_answer is not None:  # It is on Trio's clock.
+        last = time.time() - (trio.current_time() - tally.last_answer)
     return {
         "name": model.name,
         "version": str(model.version),
-        "last_inference": 0
-        if last is None
-        else int(1e3 * (time.time() - trio.current_time() + last)),
+        "last_inference": int(1e3 * last),
         "inference_count": tally.inferences,
         "execution_count": tally.executions,
         "inference_stats": _durations(durations),

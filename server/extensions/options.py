@@ -20,7 +20,7 @@ _Place = tuple[str, int, int]  # A region's name, an offset and a size.
 
 
 class TensorOptions:
-    """Few requests have any. Each method raises `InferenceError`."""
+    """Made only for a request that has such parameters. Each method raises `InferenceError`."""
 
     def __init__(self) -> None:
         self.sources: dict[str, _Place] = {}

@@ -102,9 +102,7 @@ class Regions:
     def status(self, name: str) -> list[dict[str, Any]]:
         regions = [self._find(name, "system ")] if name else self._regions.values()
         return [
-            {"name": region.name, "key": region.key, "offset": region.offset}
-            | {"byte_size": region.size}
-            for region in regions
+            {"name": r.name, "key": r.key, "offset": r.offset, "byte_size": r.size} for r in regions
         ]
 
     def span(self, name: str, offset: int, size: int) -> Span:

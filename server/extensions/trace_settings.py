@@ -11,7 +11,9 @@ from tercet.scheduler.errors import Code, InferenceError
 _DEFAULTS = {"trace_level": 0, "trace_rate": 1000, "trace_count": -1, "log_frequency": 0}
 _LEVELS = ("OFF", "TIMESTAMPS")
 _ENTRY = re.compile(r"(?:(triton|opentelemetry),)?([\w-]+)=(.*)", re.DOTALL)
-_BATCHING = ("bsp_max_queue_size", "bsp_schedule_delay", "bsp_max_export_batch_size")
+_QUEUE, _BATCH = "bsp_max_queue_size", "bsp_max_export_batch_size"
+_BATCHING = (_QUEUE, _BATCH, "bsp_schedule_delay")
+_DEFAULT_QUEUE, _DEFAULT_BATCH = 2048, 512  # OpenTelemetry's, in spans.
 
 
 @dataclass(slots=True)
@@ -42,11 +44,14 @@ class TraceConfig:
                     key, _, value = pair.partition("=")
                     config.resource[key] = value
                 case "opentelemetry", str(name), str(value) if name in _BATCHING:
-                    config.batching[name] = _value(name, value)
+                    config.batching[name] = _number(name, value, least=1)
                 case "triton", "file" | "log-frequency", _:
                     pass
                 case _:
                     raise ValueError(f"unknown setting {entry!r}")
+        queue = config.batching.get(_QUEUE, _DEFAULT_QUEUE)
+        if config.batching.get(_BATCH, _DEFAULT_BATCH) > queue:  # OpenTelemetry would refuse it.
+            config.batching[_BATCH] = queue
         return config
 
 
@@ -113,7 +118,10 @@ def _value(name: str, given: object) -> int:
         raise ValueError(
             'the trace level must be ["OFF"] or ["TIMESTAMPS"]: tensors are not traced'
         )
-    least = -1 if name == "trace_count" else 0
+    return _number(name, given, least=-1 if name == "trace_count" else 0)
+
+
+def _number(name: str, given: object, *, least: int) -> int:
     if isinstance(given, str) and re.fullmatch(r"-?[0-9]{1,10}", given) and int(given) >= least:
         return int(given)
     raise ValueError(f"Unable to parse '{name}'. Expecting a string with a value >= {least}")

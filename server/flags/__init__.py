@@ -4,19 +4,13 @@ Flags that Triton also has are spelt as it spells them.
 """
 
 import argparse
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tercet.server.extensions.access import Rule
 from tercet.server.flags import triton
 from tercet.server.flags.checks import check_flags
-from tercet.server.flags.values import (
-    boolean,
-    flag,
-    number,
-    parsed,
-)
+from tercet.server.flags.values import boolean, flag, number, parsed, repeated, verbosity
 from tercet.server.workers.settings import Address, Cluster
 
 __all__ = ["boolean", "check_flags", "flag", "number", "parsed"]  # And the groups below.
@@ -56,12 +50,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         choices=("none", "explicit", "poll"),
         help="load once, or when a client asks, or whenever files change (default: none)",
     )
-    models.add_argument(
-        "--load-model",
-        action="append",
-        metavar="NAME",
-        help="in explicit mode, load this at the start; may be repeated, or '*' for all",
-    )
+    repeated(models, "load-model", str, "NAME", "in explicit mode, load this at the start, or '*'")
     flag(models, "repository-poll-secs", number(float, 0), "N", "in poll mode, how often to look")
     flag(models, "allow-model-upload", boolean, "BOOL", "let a load request bring a model's files")
     models.add_argument(
@@ -84,18 +73,14 @@ def add_load_flags(group: Any) -> None:
     flag(group, "strict-model-config", boolean, "BOOL", "an older name for the same")
     flag(group, "model-config-name", str, "NAME", "prefer a model's configs/NAME.pbtxt")
     flag(group, "backend-directory", Path, "DIR", "Python-based backends, as DIR/NAME/model.py")
-    group.add_argument(
-        "--backend-config",
-        action="append",
-        metavar="[BACKEND,]KEY=VALUE",
-        help="a backend's setting, such as default-max-batch-size=8; may be repeated",
-    )
+    text = "a backend's setting, such as default-max-batch-size=8"
+    repeated(group, "backend-config", str, "[BACKEND,]KEY=VALUE", text)
 
 
 def add_life_flags(parser: argparse.ArgumentParser) -> None:
     life = parser.add_argument_group("logs and stopping")
     flag(life, "exit-timeout-secs", number(float, 0), "N", "how long a stop waits for requests")
-    flag(life, "log-verbose", number(int, 0), "N", "above 0, log each request")
+    flag(life, "log-verbose", verbosity, "N", "above 0, log each request")
     for level in ("info", "warning", "error"):
         flag(life, f"log-{level}", boolean, "BOOL", "log messages of this level")
     life.add_argument("--log-format", choices=("default", "ISO8601", "json"), help="of each line")
@@ -117,9 +102,6 @@ def add_port_flags(parser: argparse.ArgumentParser) -> None:
 def add_extension_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("Triton's extensions")
 
-    def repeated(name: str, kind: Callable[[str], object], metavar: str, text: str) -> None:
-        group.add_argument(f"--{name}", action="append", type=kind, metavar=metavar, help=text)
-
     def pattern(text: str) -> object:
         from tercet.server.extensions.headers import compile_pattern  # It needs NumPy.
 
@@ -129,13 +111,13 @@ def add_extension_flags(parser: argparse.ArgumentParser) -> None:
     flag(group, "allow-client-shm", boolean, "BOOL", "let clients pass tensors in /dev/shm")
     flag(group, "allow-cpu-metrics", boolean, "BOOL", "report the machine's CPU and memory")
     flag(group, "response-cache-byte-size", number(int, 0, 2**50), "BYTES", "the response cache")
-    repeated("cache-config", str, "local,size=BYTES", "the same, in Triton's newer spelling")
-    repeated("trace-config", str, "SETTING=VALUE", "such as mode=opentelemetry; may be repeated")
+    repeated(group, "cache-config", str, "local,size=BYTES", "the same, in Triton's newer spelling")
+    repeated(group, "trace-config", str, "SETTING=VALUE", "such as mode=opentelemetry")
     for name, rule in (("http", "api"), ("grpc", "protocol")):
         text = "pass matching headers to models as parameters"
         flag(group, f"{name}-header-forward-pattern", parsed(pattern), "REGEX", text)
-        text = "require a header for those APIs; may be repeated"
-        repeated(f"{name}-restricted-{rule}", parsed(Rule.parse), "APIS:HEADER=VALUE", text)
+        text = "require a header for those APIs"
+        repeated(group, f"{name}-restricted-{rule}", parsed(Rule.parse), "APIS:HEADER=VALUE", text)
         flag(group, f"reuse-{name}-port", boolean, "BOOL", "share the port with other servers")
     flag(group, "grpc-use-ssl", boolean, "BOOL", "TLS on gRPC, with the next certificate and key")
     flag(group, "grpc-server-cert", Path, "FILE", "a PEM certificate")

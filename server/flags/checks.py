@@ -11,34 +11,35 @@ def check_flags(parser: argparse.ArgumentParser, options: dict[str, Any]) -> Non
     """Exit with a usage error if flags contradict each other. What is left is `Settings`."""
     triton.translate(parser, options)
     _check_extensions(parser, options)
-    if (options.get("tls_cert") is None) != (options.get("tls_key") is None):
-        parser.error("--tls-cert and --tls-key go together")
-    if (options.get("worker_tls_cert") is None) != (options.get("worker_tls_key") is None):
-        parser.error("--worker-tls-cert and --worker-tls-key go together")
-    for name in options if "worker_port" not in options else ():
-        if name == "discovery" or name.startswith("worker_"):
-            parser.error(f"--{name.replace('_', '-')} needs --worker-port")
+    for cert, key in (("tls_cert", "tls_key"), ("worker_tls_cert", "worker_tls_key")):
+        if (options.get(cert) is None) != (options.get(key) is None):
+            parser.error(f"{_spelt(cert)} and {_spelt(key)} go together")
+    for name in options:
+        if (name == "discovery" or name.startswith("worker_")) and "worker_port" not in options:
+            parser.error(f"{_spelt(name)} needs --worker-port")
     if "worker_advertise" in options and "discovery" not in options:
         parser.error("--worker-advertise needs --discovery")
     for name in ("load_model", "allow_model_upload"):
         if options.get(name) and options.get("model_control_mode") != "explicit":
-            parser.error(f"--{name.replace('_', '-')} needs --model-control-mode=explicit")
+            parser.error(f"{_spelt(name)} needs --model-control-mode=explicit")
     if "*" in (names := options.get("load_model", ())) and len(names) > 1:
         parser.error("--load-model=* must be the only --load-model")
+
+
+def _spelt(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _check_extensions(parser: argparse.ArgumentParser, options: dict[str, Any]) -> None:
     for name in ("http_restricted_api", "grpc_restricted_protocol"):
         apis = [api for rule in options.get(name, ()) for api in set(rule.apis)]
         if twice := [api for api in apis if apis.count(api) > 1]:
-            parser.error(f"--{name.replace('_', '-')}: '{twice[0]}' is in more than one group")
+            parser.error(f"{_spelt(name)}: '{twice[0]}' is in more than one group")
     pair = ("grpc_server_cert", "grpc_server_key")
-    for switch, files in {
-        "grpc_use_ssl": pair,
-        "grpc_use_ssl_mutual": (*pair, "grpc_root_cert"),
-    }.items():
+    needs = {"grpc_use_ssl": pair, "grpc_use_ssl_mutual": (*pair, "grpc_root_cert")}
+    for switch, files in needs.items():
         if options.get(switch) and (absent := [name for name in files if name not in options]):
-            parser.error(f"--{switch} needs --{absent[0]}".replace("_", "-"))
+            parser.error(f"{_spelt(switch)} needs {_spelt(absent[0])}")
     if "trace_config" in options:
         from tercet.server.extensions.trace_settings import TraceConfig
 

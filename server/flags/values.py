@@ -17,6 +17,11 @@ def flag(group: Any, name: str, kind: Callable[[str], object], metavar: str, tex
     group.add_argument(f"--{name}", type=kind, metavar=metavar, help=text, **bare)
 
 
+def repeated(group: Any, name: str, kind: Callable[[str], object], metavar: str, text: str) -> None:
+    text += "; may be repeated"
+    group.add_argument(f"--{name}", action="append", type=kind, metavar=metavar, help=text)
+
+
 def parsed(parse: Callable[[str], object]) -> Callable[[str], object]:
     """Show the message of a `ValueError`, which argparse would hide."""
 
@@ -33,6 +38,11 @@ def boolean(text: str) -> bool:
     if text.lower() not in _BOOLEANS:
         raise argparse.ArgumentTypeError(f"expected true or false, got {text!r}")
     return _BOOLEANS[text.lower()]
+
+
+def verbosity(text: str) -> float:
+    """A number, or as in Triton, true for 1 and false for 0."""
+    return int(_BOOLEANS[text.lower()]) if text.lower() in _BOOLEANS else number(int, 0)(text)
 
 
 def number(
