@@ -21,9 +21,9 @@ class Draft:
 @dataclass(slots=True)
 class Wanted:
     newest: Draft
-    in_use: Draft | None = None  # An older one, while the newest does not work.
+    in_use: Draft | None = None  # The newest, or an older one while that does not work.
     models: list[Ensemble] = field(default_factory=list)
-    problem: Problem | None = None  # The newest's.
+    problem: Problem | None = None  # Why the newest does not work.
     notes: list[Problem] = field(default_factory=list)
 
     @property
@@ -49,7 +49,7 @@ class Ensembles:
 
     @contextmanager
     def holding(self, name: str) -> Iterator[None]:
-        """If it is served, it keeps the steps that it has, even as they are replaced."""
+        """During the block, an ensemble that is served keeps its steps, even if they reload."""
         self._held.add(name)
         try:
             yield
@@ -57,7 +57,7 @@ class Ensembles:
             self._held.remove(name)
 
     def relink(self) -> None:
-        """No request can see the models between two of its passes."""
+        """Repeat until nothing changes. It never yields, so no request sees a state in between."""
         while any([self._link(name, wanted) for name, wanted in self.wanted.items()]):  # noqa: C419
             pass
 

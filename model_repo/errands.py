@@ -61,7 +61,7 @@ class Errands:
             call.cancel(Cause.CLIENT_LEFT)
 
     def _invoke(self, invoke: link.Invoke) -> None:
-        """In the order of the link, which a sequence depends on."""
+        """Not async, so that calls are admitted in the order that they came, as sequences need."""
         engine, seat = self._control.engine, self.seat
         try:
             sponsors = seat.sponsors(invoke.tickets) if seat else []
@@ -69,7 +69,10 @@ class Errands:
                 message = f"Request was cancelled: its caller left (model '{invoke.model}')"
                 raise InferenceError(message, Code.CANCELLED)
             call = engine.call_from_model(
-                *(sponsors, invoke.model, invoke.version, invoke.request),
+                sponsors,
+                invoke.model,
+                invoke.version,
+                invoke.request,
                 stream=invoke.stream,
                 blocks=seat if invoke.blocking else None,
             )

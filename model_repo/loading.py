@@ -56,25 +56,26 @@ def plan_instances(folder: ModelFolder, version: int) -> list[link.Load]:
 async def load_host(host: HostProcess, folder: ModelFolder, load: link.Load) -> Loaded:
     """Raises `LoadError`, with file and line."""
     try:
-        host.orders.post(load)
-        described = await _expect(host, link.Described)
-        try:
-            config = json_format.ParseDict(described.config, ModelConfig())
-        except json_format.ParseError as error:
-            raise config_error(f"the model completes its config wrongly: {error}") from None
-        spec = build_spec(
-            config, load.version, described.concurrency, described.any_shape, folder.path
-        )
-        spec = replace(spec, calls_models=described.calls_models)
-        warmups = read_warmups(config, spec, folder.path)
-        host.concurrency = described.concurrency
-        host.orders.post(link.Initialize(to_json(config)))
-        await _expect(host, link.Ready)
-        await _warm_up(host, warmups)
+        with folder.source.locating():
+            return await _load(host, folder, load)
     except HostGone as error:
         raise LoadError(Problem(f"while loading, {error}", file=str(folder.path))) from None
-    except LoadError as error:
-        raise LoadError(folder.source.locate(error.problem)) from None
+
+
+async def _load(host: HostProcess, folder: ModelFolder, load: link.Load) -> Loaded:
+    host.orders.post(load)
+    described = await _expect(host, link.Described)
+    try:
+        config = json_format.ParseDict(described.config, ModelConfig())
+    except json_format.ParseError as error:
+        raise config_error(f"the model completes its config wrongly: {error}") from None
+    spec = build_spec(config, load.version, described.concurrency, described.any_shape, folder.path)
+    spec = replace(spec, calls_models=described.calls_models)
+    warmups = read_warmups(config, spec, folder.path)
+    host.concurrency = described.concurrency
+    host.orders.post(link.Initialize(to_json(config)))
+    await _expect(host, link.Ready)
+    await _warm_up(host, warmups)
     return Loaded(spec, [folder.source.locate(note) for note in described.notes], described.remark)
 
 
@@ -91,7 +92,7 @@ async def _warm_up(host: HostProcess, warmups: list[Warmup]) -> None:
     for warmup in warmups:
         for _ in range(warmup.count):
             host.submit([Job(next(tickets), r, sys.maxsize, sys.maxsize) for r in warmup.batch])
-            awaited = len(warmup.batch) + 1
+            awaited = len(warmup.batch) + 1  # A release for each request, and the batch's end.
             while awaited:
                 report = await host.receive_while_loading()
                 if isinstance(report, link.Responded) and report.response.error is not None:

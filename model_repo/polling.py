@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import trio
 
-from tercet.model_repo.catalog import Catalog, Stamp, find_models
+from tercet.model_repo.catalog import Catalog, Stamp
 from tercet.model_repo.problems import LoadError
 from tercet.model_repo.repository import Repository
 
@@ -22,7 +22,7 @@ async def poll(repository: Repository, period: float) -> NoReturn:
         while True:
             await trio.sleep(period)
             try:
-                catalog = await trio.to_thread.run_sync(find_models, repository.roots)
+                catalog = await repository.scan()
             except LoadError as error:
                 log.error("cannot poll, so every model stays as it is: %s", error)
                 continue
@@ -56,7 +56,8 @@ async def _settle_step(repository: Repository, name: str, catalog: Catalog) -> N
     """An ensemble's own files are small, so they come to rest before those of its steps."""
     earlier, stamp = None, await trio.to_thread.run_sync(catalog.stamp, name)
     while stamp not in (earlier, _loaded(repository, name)):
-        earlier, (_, stamp) = stamp, await _watch(repository, name, stamp)
+        earlier = stamp
+        _, stamp = await _watch(repository, name, stamp)
 
 
 async def _watch(repository: Repository, name: str, stamp: Stamp) -> tuple[Catalog, Stamp]:
@@ -66,7 +67,7 @@ async def _watch(repository: Repository, name: str, stamp: Stamp) -> tuple[Catal
     while True:
         await trio.sleep(_QUIET)
         try:
-            catalog = await trio.to_thread.run_sync(find_models, repository.roots)
+            catalog = await repository.scan()
         except LoadError:
             continue
         if (now := await trio.to_thread.run_sync(catalog.stamp, name)) != stamp:
@@ -74,7 +75,8 @@ async def _watch(repository: Repository, name: str, stamp: Stamp) -> tuple[Catal
         file = await trio.to_thread.run_sync(catalog.file_being_written, name, changed)
         if file is None:
             return catalog, stamp
-        if writing != (writing := file):
+        if file != writing:
+            writing = file
             log.info("model %r has changed; waiting until %r is closed", name, str(file))
 
 

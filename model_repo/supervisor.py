@@ -78,9 +78,9 @@ class Supervisor:
         self._loaded: list[Loaded] = []
         self._first_problem: Problem | None = None
         self._all_loaded = trio.Event()
-        self._attached = trio.Event()
+        self._attached = trio.Event()  # Also set if the first load fails.
         self._stopping = trio.Event()
-        self._restarts: dict[trio.CancelScope, None] = {}
+        self._restarts: set[trio.CancelScope] = set()  # Of instances that are not yet serving.
 
     async def run(self, task_status: trio.TaskStatus[Loaded]) -> None:
         """Starts once every instance is ready. Before that, raises `LoadError`."""
@@ -118,7 +118,7 @@ class Supervisor:
         backoff = 0.0
         while not self._stopping.is_set():
             with trio.CancelScope() as restart:
-                self._restarts[restart] = None
+                self._restarts.add(restart)
                 await trio.sleep(backoff)
                 try:
                     lasted = await self._live_once(load, restart)
@@ -126,12 +126,12 @@ class Supervisor:
                     lasted = False
                     self._failed(load, Problem(f"cannot start a process: {errors.exceptions[0]}"))
                 backoff = 0 if lasted else min(_MAX_BACKOFF, max(_FIRST_BACKOFF, 2 * backoff))
-            self._restarts.pop(restart, None)
+            self._restarts.discard(restart)
             if self._model is None:
                 return
 
     async def _live_once(self, load: link.Load, restart: trio.CancelScope) -> bool:
-        """Run one process to its end. Return whether that end is no reason to wait."""
+        """Run one process to its end. Return whether the next may start with no backoff."""
         async with AsyncExitStack() as stack:
             turn = trio.CancelScope()
             if self._model is None:  # A restart does not queue behind other models.
@@ -151,7 +151,7 @@ class Supervisor:
                 return False
             turn.cancel()
             model = await self._join(loaded) if self._model is None else self._model
-            del self._restarts[restart]
+            self._restarts.remove(restart)
             born = trio.current_time()
             with model.attach(host) as seat:
                 if errands is not None and isinstance(seat, Seat):

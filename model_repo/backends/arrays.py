@@ -22,37 +22,29 @@ from tercet.scheduler.tensors import Shape, Tensor
 Arrays = dict[str, NDArray[Any]]
 
 
-def join_inputs(works: list[Work], config: Config | None = None) -> Arrays:
+def join_inputs(works: list[Work], config: Config) -> Arrays:
     """The batcher joins only requests with the same inputs, in the same shapes unless ragged."""
-    if (
-        config
-        and config["max_batch_size"]
-        and ((flat := ragged_inputs(config)) or config["batch_input"])
-    ):
-        each = [join_inputs([work]) for work in works]
-        return batch_inputs(config, works) | {
-            name: np.concatenate([arrays[name] for arrays in each], None if name in flat else 0)
-            for name in each[0]
-        }
-    if len(works) == 1:
-        return {tensor.name: tensor.to_numpy() for tensor in works[0].request.inputs}
-    each = [join_inputs([work]) for work in works]
-    return {name: np.concatenate([arrays[name] for arrays in each]) for name in each[0]}
+    each = [{tensor.name: tensor.to_numpy() for tensor in work.request.inputs} for work in works]
+    if not config["max_batch_size"]:
+        return each[0]
+    flat = ragged_inputs(config)
+    if len(works) == 1 and not (flat or config["batch_input"]):
+        return each[0]
+    return batch_inputs(config, works) | {
+        name: np.concatenate([arrays[name] for arrays in each], None if name in flat else 0)
+        for name in each[0]
+    }
 
 
 def split_outputs(
-    works: list[Work],
-    outputs: Mapping[str, NDArray[Any]],
-    *,
-    batched: bool,
-    config: Config | None = None,
+    works: list[Work], outputs: Mapping[str, NDArray[Any]], config: Config
 ) -> list[Response]:
-    if not batched:
+    if not config["max_batch_size"]:
         return [response_for(works[0], outputs)]
     sizes = [batch_size(work) for work in works]
     scattered = {
         name: _scatter(name, outputs[name], [shape_of(work, source) for work in works])
-        for name, source in (scattered_outputs(config) if config else {}).items()
+        for name, source in scattered_outputs(config).items()
         if name in outputs
     }
     for name, array in outputs.items():
@@ -89,7 +81,7 @@ def batch_size(work: Work) -> int:
     return work.request.inputs[0].shape[0] if work.request.inputs else 1
 
 
-def as_text(array: NDArray[Any], name: str, model: str) -> NDArray[Any]:
+def decode_text(array: NDArray[Any], name: str, model: str) -> NDArray[Any]:
     """An array of `bytes` as one of `str`. It holds objects: `np.str_` pads, and drops NULs."""
     try:
         return np.array([item.decode() for item in array.flat], object).reshape(array.shape)

@@ -61,6 +61,7 @@ class Backend:
                 log.exception("sequence_ended failed")
 
     def find_hook(self, model: object) -> None:
+        """Take `sequence_ended` from a model's module or object, if it has one."""
         self.sequence_ended = getattr(model, "sequence_ended", None)
         if inspect.iscoroutinefunction(self.sequence_ended):
             hint = "write `def sequence_ended`, with no `async`"
@@ -93,7 +94,7 @@ def model_file(load: link.Load) -> Path:
 
 
 def is_models_own(load: link.Load, path: Path) -> bool:
-    """And not of an environment that is kept in its folder."""
+    """Whether the file is the model's code. An environment in its folder does not count."""
     if Path(sys.prefix).is_relative_to(load.folder) and path.is_relative_to(sys.prefix):
         return False
     return path.is_relative_to(load.folder) or path == model_file(load)

@@ -1,6 +1,5 @@
 """Triton's `identity` backend: each OUTPUTn is a copy of INPUTn."""
 
-import math
 import threading
 import time
 
@@ -10,8 +9,9 @@ from tercet.model_repo.backends.base import Backend, model_dims, when_all_cancel
 from tercet.model_repo.host.session import Session, Work
 from tercet.model_repo.parameters import whole_parameter
 from tercet.model_repo.problems import config_error
+from tercet.model_repo.zeros import zeros
 from tercet.scheduler.messages import Response
-from tercet.scheduler.tensors import ITEM_SIZES, Tensor, from_config_type
+from tercet.scheduler.tensors import Tensor, from_config_type
 
 
 class IdentityBackend(Backend):
@@ -25,20 +25,18 @@ class IdentityBackend(Backend):
             if source is None or not name.startswith("OUTPUT"):
                 raise config_error(
                     f"output '{name}' has no input to copy",
-                    *("output", index),
+                    "output",
+                    index,
                     hint="the identity backend copies INPUT0 to OUTPUT0, INPUT1 to OUTPUT1, ...",
                 )
-            if (source["data_type"], model_dims(source)) != (
-                output["data_type"],
-                model_dims(output),
-            ):
+            same_type = source["data_type"] == output["data_type"]
+            if not (same_type and model_dims(source) == model_dims(output)):
                 message = f"'{name}' must have the data type and shape of '{source['name']}'"
                 raise config_error(message, "output", index)
             self._sources[name] = source
-        factor = (
-            whole_parameter(config, "instance_wise_delay_multiplier") * self.load.instance_index
-        )
-        self._delay = whole_parameter(config, "execute_delay_ms") * max(1, factor) / 1000
+        multiplier = whole_parameter(config, "instance_wise_delay_multiplier")
+        factor = max(1, multiplier * self.load.instance_index)
+        self._delay = whole_parameter(config, "execute_delay_ms") * factor / 1000
         time.sleep(whole_parameter(config, "creation_delay_sec"))
 
     def execute(self, session: Session, works: list[Work]) -> None:
@@ -54,9 +52,7 @@ class IdentityBackend(Backend):
         for tensor in work.request.inputs:
             if tensor.name == source["name"]:
                 return tensor.viewed(name, tensor.shape)
-        datatype = from_config_type(source["data_type"])
         shape = tuple(1 if dim == -1 else dim for dim in model_dims(source))
         if self.config["max_batch_size"]:
             shape = (batch_size(work), *shape)
-        # Four zero bytes are also an empty string.
-        return Tensor(name, datatype, shape, bytes(math.prod(shape) * ITEM_SIZES.get(datatype, 4)))
+        return zeros(name, from_config_type(source["data_type"]), shape)

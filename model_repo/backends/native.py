@@ -71,7 +71,7 @@ class NativeBackend(Backend):
                     await trio.lowlevel.wait_readable(session.work_lane)
                 if not isinstance(order, link.Submit):
                     return
-                if self.concurrency > 1:  # The server sends no more than that.
+                if self.concurrency > 1:  # The server keeps the count within it.
                     await nursery.start(self._run_beside_others, order)
                 elif batch := session.begin(order):
                     await self._run(batch)
@@ -109,10 +109,7 @@ class NativeBackend(Backend):
     async def _answer(self, works: list[Work]) -> None:
         returned = await await_model(self._infer(**self._arguments(works)))
         outputs = self._signature.outputs(returned)
-        responses = split_outputs(
-            works, outputs, batched=self.config["max_batch_size"] > 0, config=self.config
-        )
-        for work, response in zip(works, responses, strict=True):
+        for work, response in zip(works, split_outputs(works, outputs, self.config), strict=True):
             self._session.respond(work, response)
 
     async def _stream(self, work: Work) -> None:

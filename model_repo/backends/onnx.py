@@ -7,7 +7,7 @@ import numpy as np
 
 from tercet.model_repo import link
 from tercet.model_repo.backends import onnx_settings as settings
-from tercet.model_repo.backends.arrays import as_text, join_inputs, split_outputs
+from tercet.model_repo.backends.arrays import decode_text, join_inputs, split_outputs
 from tercet.model_repo.backends.base import Backend, model_dims, model_file, when_all_cancelled
 from tercet.model_repo.backends.supplied import (
     ragged_inputs,
@@ -72,7 +72,7 @@ class OnnxBackend(Backend):
     def execute(self, session: Session, works: list[Work]) -> None:
         model = self.config["name"]
         feed = {
-            name: as_text(array, name, model) if array.dtype == object else array
+            name: decode_text(array, name, model) if array.dtype == object else array
             for name, array in join_inputs(works, self.config).items()
         }
         names = list(dict.fromkeys(name for work in works for name in work.request.outputs))
@@ -87,10 +87,7 @@ class OnnxBackend(Backend):
             code = Code.INVALID_ARG if isinstance(error, InvalidArgument) else Code.INTERNAL
             raise InferenceError(f"onnx runtime error in model '{model}': {error}", code) from None
         outputs = dict(zip(names, arrays, strict=True))
-        responses = split_outputs(
-            works, outputs, batched=self.config["max_batch_size"] > 0, config=self.config
-        )
-        for work, response in zip(works, responses, strict=True):
+        for work, response in zip(works, split_outputs(works, outputs, self.config), strict=True):
             session.respond(work, response)
 
     def _complete_batching(self, nodes: Sequence[Any]) -> None:
@@ -132,7 +129,9 @@ class OnnxBackend(Backend):
                 raise config_error(
                     f"configuration expects datatype {tensor['data_type']} for {kind} '{name}', "
                     f"model provides {found['data_type']}",
-                    *(kind, index, "data_type"),
+                    kind,
+                    index,
+                    "data_type",
                 )
             if not tensor["dims"]:
                 tensor.update(found)
@@ -143,7 +142,9 @@ class OnnxBackend(Backend):
                 raise config_error(
                     f"tensor '{name}': the model expects dims {format_shape(model_dims(found))} "
                     f"but the model configuration specifies {format_shape(model_dims(tensor))}",
-                    *(kind, index, "dims"),
+                    kind,
+                    index,
+                    "dims",
                     hint="with a max_batch_size above 0, dims leave out the batch dimension",
                 )
 

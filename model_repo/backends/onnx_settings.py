@@ -35,8 +35,14 @@ _TENSORRT_NAMES = {
     "int8_use_native_calibration_table": "trt_int8_use_native_calibration_table",
 }
 _TENSORRT_SWITCHES = (  # How the names of its boolean options end.
-    *("_enable", "_native_calibration_table", "_subgraphs", "_engine_build", "_fallback"),
-    *("_force_timing_cache", "_build_log", "_context_model"),
+    "_enable",
+    "_native_calibration_table",
+    "_subgraphs",
+    "_engine_build",
+    "_fallback",
+    "_force_timing_cache",
+    "_build_log",
+    "_context_model",
 )
 PARAMETERS = {*_THREADS, *_SWITCHES, *_CUDA_PARAMETERS, _INITIALIZERS, SHRINKAGE, "execution_mode"}
 
@@ -70,7 +76,10 @@ def choose_providers(load: link.Load, available: Collection[str]) -> Providers:
             if entry["name"] not in known:
                 raise config_error(
                     f"unknown Execution Accelerator '{entry['name']}' is requested",
-                    *("optimization", "execution_accelerators", side, index),
+                    "optimization",
+                    "execution_accelerators",
+                    side,
+                    index,
                     hint=f"a {side} is {' or '.join(known)}",
                 )
             given[entry["name"]] = entry["parameters"]

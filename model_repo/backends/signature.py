@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tercet.model_repo import link
-from tercet.model_repo.backends.arrays import Arrays, as_text
+from tercet.model_repo.backends.arrays import Arrays, decode_text
 from tercet.model_repo.backends.base import model_dims
 from tercet.model_repo.backends.supplied import (
     ragged_inputs,
@@ -107,7 +107,7 @@ class Signature:
             del arrays[name]
         for name, declared in self._inputs.items():
             if declared.is_text and name in arrays:
-                arrays[name] = as_text(arrays[name], name, self._model)
+                arrays[name] = decode_text(arrays[name], name, self._model)
         return arrays
 
     def outputs(self, returned: Any) -> Arrays:
@@ -179,10 +179,7 @@ def _declared(hint: Any, *, optional: bool = False) -> Declared:
         if get_origin(hint) is Annotated:
             shape = tuple(dim for dim in parts[1:] if type(dim) is int) or None
         hint = parts[0]
-    if get_origin(hint) not in (
-        np.ndarray,
-        NDArray,
-    ):  # Which of the two depends on NumPy's version.
+    if get_origin(hint) not in (np.ndarray, NDArray):  # Which one depends on NumPy's version.
         return Declared(shape=shape, optional=optional)
     scalar = get_args(hint)[-1]
     scalar = get_args(scalar)[0] if get_origin(scalar) is np.dtype else scalar
@@ -221,9 +218,10 @@ def converted(name: str, value: Any, datatype: str) -> NDArray[Any]:
     if array.dtype.kind not in "OSUTc":
         with np.errstate(all="ignore"):
             result = array.astype(dtype)
-        rounds = datatype.startswith(("FP", "BF"))
-        if np.array_equal(
-            *(np.isfinite(result), np.isfinite(array)) if rounds else (result, array)
-        ):
+        if datatype.startswith(("FP", "BF")):
+            fits = np.array_equal(np.isfinite(result), np.isfinite(array))
+        else:
+            fits = np.array_equal(result, array)
+        if fits:
             return result
     raise TypeError(f"output '{name}' holds {array.dtype} values that do not fit {datatype}")

@@ -20,7 +20,14 @@ from tercet.model_repo.problems import LoadError, Problem
 from tercet.scheduler.tensors import reuse_buffers
 
 _EXIT_PATIENCE = 2
-_OPENERS = {"cuda": "open_cuda_model", "llm": "open_llm"}
+# Backends are imported by name, so that each host loads only its own.
+_OPENERS = {
+    "cuda": ("cuda", "open_cuda_model"),
+    "identity": ("identity", "IdentityBackend"),
+    "llm": ("llm", "open_llm"),
+    "onnxruntime": ("onnx", "OnnxBackend"),
+    "python": ("python", "open_python_model"),
+}
 
 
 def main() -> None:
@@ -38,7 +45,7 @@ def main() -> None:
 
     load = session.receive()
     assert isinstance(load, link.Load)
-    session.catch_up()  # With the log settings.
+    session.catch_up()  # The log settings must be in force before the model is imported.
     log.name = f"tercet.model.{load.instance_name}"
     try:
         backend = _open_backend(load)
@@ -71,24 +78,9 @@ def _leave_signals_to_the_server() -> None:
 
 
 def _open_backend(load: link.Load) -> Backend:
-    # Each is imported only where it is needed, to keep hosts small.
-    name = "python" if load.backend_file else load.config["backend"]
-    if name == "identity":
-        from tercet.model_repo.backends.identity import IdentityBackend
-
-        return IdentityBackend(load)
-    if name == "onnxruntime":
-        from tercet.model_repo.backends.onnx import OnnxBackend
-
-        return OnnxBackend(load)
-    if name in _OPENERS:
-        opened: Backend = getattr(
-            import_module(f"tercet.model_repo.backends.{name}"), _OPENERS[name]
-        )(load)
-        return opened
-    from tercet.model_repo.backends.python import open_python_model
-
-    return open_python_model(load)
+    module, opener = _OPENERS["python" if load.backend_file else load.config["backend"]]
+    backend: Backend = getattr(import_module(f"tercet.model_repo.backends.{module}"), opener)(load)
+    return backend
 
 
 def _explain(error: BaseException, load: link.Load) -> Problem:

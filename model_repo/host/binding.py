@@ -1,4 +1,4 @@
-"""What Triton's API owes to being bound from C++, for the modules that make it up here."""
+"""What the modules of Triton's API share: its exception, and its C++ binding's idea of text."""
 
 
 class TritonModelException(Exception):

@@ -1,12 +1,11 @@
 """A sequence's control inputs, and the fillers that keep each sequence in its row of a batch."""
 
-import math
-
 import numpy as np
 
 from tercet.model_repo.link import Config
+from tercet.model_repo.zeros import zeros
 from tercet.scheduler.messages import Request
-from tercet.scheduler.tensors import ITEM_SIZES, Tensor, dtype_of, from_config_type
+from tercet.scheduler.tensors import Tensor, dtype_of, from_config_type
 
 _VALUES = {"int32_false_true": "INT32", "fp32_false_true": "FP32", "bool_false_true": "BOOL"}
 
@@ -34,7 +33,8 @@ class Controls:
             if name not in given:
                 datatype = control_type(control)
                 if control["kind"] in flags:
-                    value = next(filter(None, map(control.get, _VALUES)))[flags[control["kind"]]]
+                    false_true = next(filter(None, map(control.get, _VALUES)))
+                    value = false_true[flags[control["kind"]]]
                 else:
                     value = parameters.get("sequence_id", "" if datatype == "BYTES" else 0)
                 array = np.full(self._shape, value, dtype_of(datatype))
@@ -42,11 +42,6 @@ class Controls:
 
     def filler(self, like: Request) -> Request:
         """Zeros in the shapes of a request that has no controls yet."""
-        request = Request([_zeros(tensor) for tensor in like.inputs])
+        request = Request([zeros(t.name, t.datatype, t.shape) for t in like.inputs])
         self.add_to(request, ready=False)
         return request
-
-
-def _zeros(tensor: Tensor) -> Tensor:
-    size = math.prod(tensor.shape) * ITEM_SIZES.get(tensor.datatype, 4)  # Or an empty string.
-    return Tensor(tensor.name, tensor.datatype, tensor.shape, bytes(size))

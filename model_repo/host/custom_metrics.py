@@ -39,7 +39,7 @@ class MetricFamily:
         if name.startswith(RESERVED):
             raise TritonModelException(f"metric {name!r}: such names are the server's own")
         with _lock:
-            self._first = _families.get(name)
+            self._first = _families.get(name)  # Held, so that it stays registered.
             if self._first is None:
                 _families[name] = self
             elif (known := self._first._fields["kind"]) != kind:
@@ -63,7 +63,7 @@ class MetricFamily:
         return metric
 
     def _series(self, labels: Mapping[str, str], buckets: Iterable[float]) -> Series:
-        """It takes the way that a report does, so the server cannot then refuse it."""
+        """Encode and decode it as the link will, so that the server cannot refuse it later."""
         try:
             bounds = list(map(float, buckets))
             counts = [0] * (len(bounds) + 1) if self._fields["kind"] == "histogram" else []
@@ -76,7 +76,7 @@ class MetricFamily:
 
 class Metric:
     def __init__(self, family: MetricFamily, series: Series) -> None:
-        self._family = family
+        self._family = family  # Keeps the family registered while the metric lives.
         self._series = series
         self._key = series.key
         self._changed = {} if session is None else session.changed_series

@@ -13,7 +13,7 @@ _MAX_QUIET_SECONDS = 16
 
 
 class Senders:
-    """Makes a model's senders, and fails the requests whose senders were dropped.
+    """What a model's senders share. It fails the requests whose senders were dropped.
 
     A finalizer can run in any thread, inside any lock. So it only puts its work on a queue that is
     safe for that, and a thread does the rest.

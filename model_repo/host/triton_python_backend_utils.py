@@ -41,6 +41,10 @@ TRITON_STRING_TO_NUMPY: dict[str, type] = {
     for name, numpy_type in _NUMPY_TYPES.items()
 }
 _SCHEDULER_PARAMETERS = ("priority", "timeout", "sequence_id", "sequence_start", "sequence_end")
+_SEQUENCE_FLAGS = {
+    "sequence_start": TRITONSERVER_REQUEST_FLAG_SEQUENCE_START,
+    "sequence_end": TRITONSERVER_REQUEST_FLAG_SEQUENCE_END,
+}
 _log = logging.getLogger("tercet.model")
 _model_dir = ""
 
@@ -87,7 +91,7 @@ class Tensor:
         return list(self._array.shape)
 
     def triton_dtype(self) -> int:
-        return tensors.DATATYPES.index(tensors.datatype_of(self._array.dtype)) + 1
+        return numpy_to_triton_type(self._array.dtype)
 
     def is_cpu(self) -> bool:
         return True
@@ -197,7 +201,7 @@ class InferenceRequest:
         return bool(parameters.get("sequence_start")) + 2 * bool(parameters.get("sequence_end"))
 
     def set_flags(self, flags: int) -> None:
-        for name, flag in (("sequence_start", 1), ("sequence_end", 2)):
+        for name, flag in _SEQUENCE_FLAGS.items():
             self._request.parameters.pop(name, None)
             if flags & flag:
                 self._request.parameters[name] = True

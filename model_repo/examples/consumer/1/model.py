@@ -14,8 +14,7 @@ class TritonPythonModel:
         responses = []
         for request in requests:
             time.sleep(0.2)
-            mean = (
-                pb_utils.get_input_tensor_by_name(request, "chunk").as_numpy().mean(keepdims=True)
-            )
+            chunk = pb_utils.get_input_tensor_by_name(request, "chunk").as_numpy()
+            mean = chunk.mean(keepdims=True)
             responses.append(pb_utils.InferenceResponse([pb_utils.Tensor("mean", mean)]))
         return responses
