@@ -1,4 +1,8 @@
-"""HTTP/1.1 with one exchange on a connection at a time, so that a caller can stall or drop it."""
+"""HTTP/1.1 with one exchange on a connection at a time, so that a caller can stall or drop it.
+
+This is h11 and not httpx, where a cancelled read closes the connection. Here a stream's reader may
+time out and read on, and `tercet stress` may stop halfway through a body.
+"""
 
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
@@ -35,7 +39,7 @@ class Exchange:
         self, path: str, body: bytes | None = None, *headers: tuple[str, str], cut: bool = False
     ) -> None:
         """A GET, or with a body a POST. `cut` leaves out the body's second half."""
-        head = [("Host", self._url.netloc), *self._headers.items(), *headers]
+        head = [*self._headers.items(), *headers]
         if body is not None:
             head.append(("Content-Length", str(len(body))))
         method, target = "GET" if body is None else "POST", self._url.path.rstrip("/") + path
@@ -52,7 +56,7 @@ class Exchange:
                 raise Broken(str(error.__cause__)) from None
 
     async def read_head(self) -> None:
-        """Does nothing if it has been read."""
+        """Does nothing if it has been read. After an error, raises again."""
         while self._http.their_state in (h11.SEND_RESPONSE, h11.ERROR):
             if isinstance(event := await self._next(), h11.Response):
                 self.status, self.headers = event.status_code, dict(event.headers)
@@ -82,7 +86,8 @@ class Exchange:
         self._http.start_next_cycle()
 
     async def close(self) -> None:
-        with trio.CancelScope(shield=True):  # It does not wait, and others may be closed next.
+        # Closing never waits. The shield lets a cancelled caller go on to close the next one.
+        with trio.CancelScope(shield=True):
             await trio.aclose_forcefully(self._stream)
 
     async def _next(self) -> object:
@@ -111,13 +116,9 @@ class Pool:
     def __init__(
         self, url: SplitResult, headers: Mapping[str, str], tls: ssl.SSLContext | None = None
     ) -> None:
-        """Raises `ValueError` for a header that HTTP cannot carry."""
-        try:
-            h11.Request(method="GET", target="/", headers=[("Host", "-"), *headers.items()])
-        except (h11.LocalProtocolError, UnicodeError) as error:
-            raise ValueError(f"cannot send these headers: {error}") from None
+        """Raises `ValueError` for a header that cannot be sent."""
         self._url = url
-        self._headers = dict(headers)
+        self._headers = _with_host(headers, url.netloc)
         self._tls = tls
         self._idle: list[Exchange] = []
         self._closed = False
@@ -170,6 +171,20 @@ async def open_exchange(url: SplitResult) -> AsyncIterator[Exchange]:
     """On a connection of its own."""
     async with Pool(url, {}) as pool, pool.exchange() as exchange:
         yield exchange
+
+
+def _with_host(headers: Mapping[str, str], host: str) -> dict[str, str]:
+    """The user's own Host wins, since an ingress chooses the service by it."""
+    for name in headers:
+        if name.lower() in ("content-length", "transfer-encoding"):
+            raise ValueError(f"cannot send these headers: {name} is set by the client")
+    has_host = "host" in map(str.lower, headers)
+    complete = dict(headers) if has_host else {"Host": host, **headers}
+    try:
+        h11.Request(method="GET", target="/", headers=list(complete.items()))
+    except (h11.LocalProtocolError, UnicodeError) as error:
+        raise ValueError(f"cannot send these headers: {error}") from None
+    return complete
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import SplitResult
 
 import numpy as np
+import trio
 
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Request, Response
@@ -73,29 +74,44 @@ class _RemoteClient(Client):
 
 
 class _Stream:
+    """It may be read on after an error that came as an event. Any other error is its end."""
+
     def __init__(self, url: SplitResult, exchange: Exchange) -> None:
         self._url = url
         self._exchange = exchange
         self._events = http_bodies.Events(exchange)
         self._has_begun = False
+        self._has_failed = False
 
     async def read(self) -> Response:
-        exchange = self._exchange
+        if self._has_failed:
+            await trio.lowlevel.checkpoint()
+            raise StopAsyncIteration
         with _translated(self._url):
-            await exchange.read_head()
-            if not exchange.headers.get(b"content-type", b"").startswith(b"text/event-stream"):
-                raise http_bodies.refusal(exchange, await exchange.read_all())
             try:
-                event = await self._events.next()
-            except Refused as error:
-                # The first response decides the status, so only its error has a code.
-                error.status = None if self._has_begun else exchange.status
-                self._has_begun = True
+                return await self._read()
+            except (Broken, Malformed):
+                self._has_failed = True
                 raise
+
+    async def _read(self) -> Response:
+        exchange = self._exchange
+        await exchange.read_head()
+        if not exchange.headers.get(b"content-type", b"").startswith(b"text/event-stream"):
+            body = await exchange.read_all()
+            self._has_failed = True
+            raise http_bodies.refusal(exchange, body)
+        try:
+            event = await self._events.next()
+        except Refused as error:
+            # The first response decides the status, so only its error has a code.
+            error.status = None if self._has_begun else exchange.status
             self._has_begun = True
-            if event is None:
-                raise StopAsyncIteration
-            return _response(http_bodies.decode(event))
+            raise
+        self._has_begun = True
+        if event is None:
+            raise StopAsyncIteration
+        return _response(http_bodies.decode(event))
 
 
 def _response(answer: Answer) -> Response:

@@ -8,10 +8,15 @@ from collections.abc import Callable
 def run_quietly(function: Callable[[], int]) -> int:
     try:
         status = function()
+        sys.stdout.flush()
     except* KeyboardInterrupt:
         status = 130
     except* BrokenPipeError:
-        # Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
         status = 141
     return status
+
+
+def discard_output() -> None:
+    """After a write has failed, or Python would complain again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

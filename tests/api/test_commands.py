@@ -167,10 +167,20 @@ def test_failures(infer, tercet):
     status, said = infer("native", "x=1", "--parameter=native=hold", "--parameter=deadline_ms=1")
     assert (status, "Deadline exceeded" in said) == (1, True)
     assert "version 2 is not found" in infer("native", "x=1", "--model-version=2")[1]
+    status, said = infer("hello", "x=1", "--header=Content-Length:1")
+    assert (status, "Content-Length is set by the client" in said) == (2, True)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         status, said = tercet("infer", "m", f"--url=127.0.0.1:{closed.getsockname()[1]}")
     assert (status, "hint: start `tercet serve`" in said) == (1, True)
+
+
+def test_a_closed_pipe_ends_it_quietly(server, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*TERCET, "infer", "hello", f"--url={server.url}"], **pipes) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
 def test_ctrl_c_cancels_the_request(server):

@@ -1,6 +1,7 @@
 """The Python API, with real host processes. Every client keeps one contract."""
 
 import gc
+import json
 import logging
 import os
 import re
@@ -10,6 +11,7 @@ import socket
 import ssl
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -197,6 +199,48 @@ async def test_a_cancel_closes_every_connection(server):
             assert len(sockets("ESTABLISHED") - before) > 1
             scope.cancel()
     assert sockets("ESTABLISHED") <= before
+
+
+async def test_a_stream_that_was_refused_or_lost_has_ended(server):
+    """Or a reader that goes on after errors would loop for ever."""
+
+    async def break_off(stream):
+        async with stream:
+            await stream.receive_some()
+            await stream.send_all(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n")
+            await stream.send_all(b"Transfer-Encoding: chunked\r\n\r\n")
+
+    async with trio.open_nursery() as nursery:
+        faulty = await listen(nursery, break_off)
+        for url, code in ((server.url, Code.NOT_FOUND), (faulty, Code.UNAVAILABLE)):
+            async with tercet.connect(url) as client, client.stream("absent", ONE) as responses:
+                with pytest.raises(InferenceError) as raised:
+                    await anext(responses)
+                assert raised.value.code is code
+                with trio.testing.assert_checkpoints():
+                    assert await anext(responses, "ended") == "ended"
+        nursery.cancel_scope.cancel()
+
+
+async def test_a_host_header_replaces_that_of_the_url():
+    """An ingress, such as KServe's, chooses the service by it."""
+
+    async def echo_hosts(stream):
+        async with stream:
+            hosts = re.findall(r"(?i)\nhost: (.*)\r", (await stream.receive_some()).decode())
+            await stream.send_all(b"HTTP/1.1 200 OK\r\n\r\n" + json.dumps({"is": hosts}).encode())
+
+    async with trio.open_nursery() as nursery:
+        url = await listen(nursery, echo_hosts)
+        for headers, host in (({}, url), ({"host": "m.example"}, "m.example")):
+            async with tercet.connect(url, headers=headers) as client:
+                assert await client.metadata("m") == {"is": [host]}
+        nursery.cancel_scope.cancel()
+
+
+async def listen(nursery, handler):
+    [listener] = await nursery.start(partial(trio.serve_tcp, handler, 0, host="127.0.0.1"))
+    return f"127.0.0.1:{listener.socket.getsockname()[1]}"
 
 
 def process_state():
