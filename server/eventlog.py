@@ -26,8 +26,8 @@ VERSION = 1
 _BUFFER_BYTES = 16 << 20
 _WRITE_BYTES = 1 << 20
 _GATHER = 0.02  # Seconds between writes, and so about what a crash loses.
-_RETRY = 1
-_PATIENCE = 5  # At the end, for a disk that takes nothing.
+_RETRY = 1  # Seconds after a failed write.
+_PATIENCE = 5  # Seconds to wait, at the end, for a disk that takes nothing.
 
 _encode = msgspec.json.Encoder().encode
 
@@ -74,7 +74,7 @@ class _Writer:
         self._events += 1
 
     def end(self) -> None:
-        self._admit_loss()
+        self._note_loss()
         self._buffer += end_line(self._events)
         self._ending = True
         self._scope.relative_deadline = _PATIENCE
@@ -91,7 +91,7 @@ class _Writer:
                         break
                     await self._pause(_RETRY)
                 elif len(self._buffer) < _WRITE_BYTES:
-                    self._admit_loss()
+                    self._note_loss()
                     await self._pause(_GATHER)
         if self._buffer:
             lines = self._buffer.count(b"\n")
@@ -121,7 +121,7 @@ class _Writer:
         if not self._ending:
             await trio.sleep(seconds)
 
-    def _admit_loss(self) -> None:
+    def _note_loss(self) -> None:
         if self._lost:
             self._buffer += _encode({"lost": self._lost}) + b"\n"
             self._lost = 0

@@ -74,7 +74,7 @@ async def open_server(*repositories: StrPath, **settings: Flag) -> AsyncIterator
     except BaseExceptionGroup as group:
         if len(group.exceptions) > 1:
             raise
-        [error] = group.exceptions  # This nursery is no business of the caller's.
+        [error] = group.exceptions  # The caller opened no nursery, so it expects no group.
     raise error
 
 
@@ -94,7 +94,7 @@ class _Guest(Owner):
                     roots.append(await trio.to_thread.run_sync(stack.enter_context, download))
                 await serve(settings, roots, owner=self)
         except BaseException as error:
-            raise plain(error) from None
+            raise as_built_in(error) from None
 
     def stop(self) -> None:
         self._stop.send_nowait(0)
@@ -122,14 +122,14 @@ class _NotLoaded(Exception):
 
 
 def check_loaded(repository: Repository, *, may_be_empty: bool = False) -> None:
-    """Raises what `plain` turns into a `RuntimeError`."""
+    """Raises what `as_built_in` turns into a `RuntimeError`."""
     if failed := [state for state in repository.states if state.problem]:
         raise _NotLoaded("\n".join(f"model '{s.name}': {s.problem}" for s in failed))
     if not repository.states and not may_be_empty:
         raise _NotLoaded(f"no models in {', '.join(map(str, repository.roots))}")
 
 
-def plain(error: BaseException) -> BaseException:
+def as_built_in(error: BaseException) -> BaseException:
     """An error that a user can mend, as a built-in one and out of its groups. Any other stays."""
     leaf = error
     while isinstance(leaf, BaseExceptionGroup) and len(leaf.exceptions) == 1:
@@ -145,7 +145,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parse(repositories: Sequence[StrPath], settings: Mapping[str, Flag]) -> Settings:
-    """As the command line is, so that the two cannot differ."""
+    """Spell the keywords as flags for the command line's own parser, so the two cannot differ."""
     parser = _Parser(argument_default=argparse.SUPPRESS, allow_abbrev=False, add_help=False)
     flags.add_serve_flags(parser)
     switches = {flag for a in parser._actions if a.nargs == 0 for flag in a.option_strings}

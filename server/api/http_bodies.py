@@ -74,6 +74,12 @@ async def expect_success(exchange: Exchange) -> None:
         raise refusal(exchange, await exchange.read_all())
 
 
+async def read_success(exchange: Exchange) -> bytes:
+    """The whole body. Raises `Refused`."""
+    await expect_success(exchange)
+    return await exchange.read_all()
+
+
 def refusal(exchange: Exchange, body: bytes) -> Refused:
     try:
         message = str(parse(body.removeprefix(b"data:"))["error"])
@@ -123,8 +129,10 @@ def parse(text: bytes) -> dict[str, Any]:
     return value
 
 
-def decode_body(body: bytes, headers: dict[bytes, bytes]) -> Answer:
-    length = headers.get(_HEADER_LENGTH.lower().encode(), b"%d" % len(body))
+async def read_answer(exchange: Exchange) -> Answer:
+    """The response of `/infer`. Raises `Refused` and `Malformed`."""
+    body = await read_success(exchange)
+    length = exchange.headers.get(_HEADER_LENGTH.lower().encode(), b"%d" % len(body))
     if not (length.isdigit() and len(length) < 20 and int(length) <= len(body)):
         raise Malformed(f"{_HEADER_LENGTH} is {length!r}, for a body of {len(body)} bytes")
     return decode(parse(body[: int(length)]), body[int(length) :])

@@ -9,15 +9,20 @@ import trio
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Request, Response
+from tercet.scheduler.spec import ModelSpec
 from tercet.server.api.client import Client, Read
 from tercet.server.metadata import Metadata
 
 
+def refuse_if_decoupled(spec: ModelSpec) -> None:
+    if spec.decoupled:
+        message = f"model '{spec.name}' is decoupled: read it with `stream`"
+        raise InferenceError(message, Code.UNSUPPORTED)
+
+
 async def infer_once(engine: Engine, name: str, version: int | None, request: Request) -> Response:
     model = engine.model(name, version)
-    if model.spec.decoupled:
-        message = f"model '{name}' is decoupled: read it with `stream`"
-        raise InferenceError(message, Code.UNSUPPORTED)
+    refuse_if_decoupled(model.spec)
     with engine.infer(model, request) as call:
         return await anext(call)
 

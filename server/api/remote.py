@@ -52,17 +52,14 @@ class _RemoteClient(Client):
         with _translated(self._url):
             async with self._pool.exchange() as exchange:
                 await exchange.send(model_path(model, version))
-                await http_bodies.expect_success(exchange)
-                return http_bodies.parse(await exchange.read_all())
+                return http_bodies.parse(await http_bodies.read_success(exchange))
 
     async def _infer(self, model: str, version: int | None, request: Request) -> Response:
         body, headers = http_bodies.encode(request, binary_inputs=True, binary_outputs=True)
         with _translated(self._url):
             async with self._pool.exchange() as exchange:
                 await exchange.send(f"{model_path(model, version)}/infer", body, *headers)
-                await http_bodies.expect_success(exchange)
-                answer = http_bodies.decode_body(await exchange.read_all(), exchange.headers)
-            return _response(answer)
+                return _response(await http_bodies.read_answer(exchange))
 
     @asynccontextmanager
     async def _open(self, model: str, version: int | None, request: Request) -> AsyncIterator[Read]:

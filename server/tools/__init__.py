@@ -1,1 +1,1 @@
-"""The cancellation lab: `tercet trace`, `tercet simulate`, `tercet stress` and test helpers."""
+"""The commands `init`, `infer`, `trace`, `simulate` and `stress`, and `tercet.testing`."""

@@ -1,7 +1,7 @@
 """Tercet: an inference server in which work stops when its caller leaves.
 
-The names in `__all__`, and `tercet.testing`, are the whole public Python API. They are imported on
-first use, because every host process imports this module.
+The names in `__all__`, here and in `tercet.testing` and `tercet.cuda`, are the whole public Python
+API. They are imported on first use, because every host process imports this module.
 """
 
 from importlib import import_module
@@ -64,3 +64,8 @@ def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'tercet' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    """For `help` and completion, which would otherwise show none of the public names."""
+    return [*__all__, "__doc__", "__file__", "__name__", "__path__", "__version__"]

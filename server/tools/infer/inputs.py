@@ -109,7 +109,10 @@ def _stacked(spec: TensorSpec, rows: list[NDArray[Any]]) -> NDArray[Any]:
 
 
 def _fitted(array: NDArray[Any], spec: TensorSpec) -> NDArray[Any]:
-    """With dimensions of one, in front if that fits. The server names a shape that never does."""
+    """Add the dimensions of size 1 that the model needs, in front if that fits.
+
+    If no way fits, the array is sent as it is, and the server says what is wrong with it.
+    """
     lacking = len(spec.published_shape) - array.ndim
     for before in range(lacking, -1, -1):
         if spec.allows(shape := (1,) * before + array.shape + (1,) * (lacking - before)):

@@ -7,25 +7,20 @@ import shutil
 import sys
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.spec import TensorSpec
-from tercet.scheduler.tensors import DATATYPES, datatype_of, format_shape
+from tercet.scheduler.tensors import datatype_of, format_shape
 from tercet.server.api.client import Arrays, Client
 from tercet.server.api.remote import connect
 from tercet.server.terminal import printable
 from tercet.server.tools.infer.inputs import read_inputs
+from tercet.server.tools.interface import Interface, read_interface
 
 _SHOWN_ELEMENTS = 64
 _SHOWN_BYTES = 200  # Of an element that is not text.
-
-
-class _Metadata(msgspec.Struct):
-    inputs: list[dict[str, Any]] = []
-    outputs: list[dict[str, Any]] = []
 
 
 async def run(options: argparse.Namespace) -> int:
@@ -34,27 +29,27 @@ async def run(options: argparse.Namespace) -> int:
         async with connect(options.url.geturl(), headers=dict(options.header)) as client:
             return await _call(client, options)
     except InferenceError as error:
-        hint = "\nhint: start `tercet serve`, or name its HTTP port with --url"
-        return _fail(error.message + hint * error.message.startswith("no answer from"), 1)
+        message = error.message
+        if message.startswith("no answer from"):
+            message += "\nhint: start `tercet serve`, or name its HTTP port with --url"
+        return _fail(message, 1)
     except ValueError as error:
         return _fail(str(error), 2)
 
 
 async def _call(client: Client, options: argparse.Namespace) -> int:
     model, version = options.model, options.model_version
-    metadata = msgspec.convert(await client.metadata(model, version=version), _Metadata)
-    inputs, outputs = (
-        [_spec(tensor) for tensor in tensors] for tensors in (metadata.inputs, metadata.outputs)
-    )
-    if inputs and not options.inputs:
-        print(printable(_usage(model, inputs, outputs)))
+    # A worker's handler may list no tensors at all.
+    interface = read_interface(await client.metadata(model, version=version), may_be_empty=True)
+    if interface.inputs and not options.inputs:
+        print(printable(_usage(model, interface)))
         return 0
-    arrays = read_inputs(options.inputs, inputs)
+    arrays = read_inputs(options.inputs, interface.inputs)
     asked = {"outputs": options.output, "version": version, "parameters": dict(options.parameter)}
     show = _as_json if options.json else _as_text
     try:
         print(show(await client.infer(model, arrays, **asked)), flush=True)
-    except InferenceError as error:
+    except InferenceError as error:  # Metadata does not say whether a model streams.
         if error.code is not Code.UNSUPPORTED or "decoupled" not in error.message:
             raise
         async with client.stream(model, arrays, **asked) as responses:
@@ -63,20 +58,13 @@ async def _call(client: Client, options: argparse.Namespace) -> int:
     return 0
 
 
-def _spec(tensor: dict[str, Any]) -> TensorSpec:
-    spec = msgspec.convert({"shape": []} | tensor, TensorSpec)
-    if spec.datatype not in DATATYPES:
-        raise ValueError(f"{spec.name!r} has the unknown data type {spec.datatype!r}")
-    return spec
-
-
-def _usage(model: str, inputs: list[TensorSpec], outputs: list[TensorSpec]) -> str:
+def _usage(model: str, interface: Interface) -> str:
     lines = [
         f"{kind:7}{_title(spec.name, spec.datatype, spec.published_shape)}"
-        for kind, specs in (("input", inputs), ("output", outputs))
+        for kind, specs in (("input", interface.inputs), ("output", interface.outputs))
         for spec in specs
     ]
-    words = ["tercet", "infer", model, *map(_example, inputs)]
+    words = ["tercet", "infer", model, *map(_example, interface.inputs)]
     return "\n".join([*lines, "", f"example: {shlex.join(words)}"])
 
 
@@ -104,7 +92,7 @@ def _as_text(outputs: Arrays) -> str:
             formatter={"object": _string},
         )
         fits = "\n" not in values and len(title) + len(values) + 2 <= width
-        lines.append(f"{title}:{' ' if fits else chr(10)}{values}")
+        lines.append(f"{title}: {values}" if fits else f"{title}:\n{values}")
     return "\n".join(lines)
 
 

@@ -29,8 +29,9 @@ def main(arguments: Sequence[str]) -> int:
         message = f"error: cannot create {error.filename or root / name}: {error.strerror}"
         print(printable(message), file=sys.stderr)
         return 1
+    tests = root.absolute() if str(root).startswith("-") else root  # Or pytest takes it for a flag.
     steps = {
-        "test it": ["pytest", str(root.absolute() if str(root)[0] == "-" else root) + f"/{name}"],
+        "test it": ["pytest", f"{tests}/{name}"],
         "serve it": ["tercet", "serve", f"--model-repository={root}"],
         "call it": ["tercet", "infer", name, "x=1,3"],
     }

@@ -4,7 +4,6 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Callable
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
@@ -14,7 +13,9 @@ from rich.progress import track
 
 from tercet.model_repo.problems import LoadError, Problem
 from tercet.server.eventlog import end_line, event_line, header_line
+from tercet.server.flags import number
 from tercet.server.terminal import printable
+from tercet.server.tools.ending import discard_output
 from tercet.server.tools.simulate.policies import POLICIES, find_order, find_policy
 from tercet.server.tools.simulate.run import MAX_DRAIN, Result, Variant, simulate
 from tercet.server.tools.simulate.setup import Setup, load_setup
@@ -40,7 +41,7 @@ def main(arguments: list[str]) -> int:
         print(f"error: {printable(error)}", file=sys.stderr)
         return 1
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the flush at exit.
+        discard_output()
         if isinstance(error, BrokenPipeError):
             return 141
         print(f"error: cannot write the output: {error.strerror}", file=sys.stderr)
@@ -104,17 +105,12 @@ def _compare(setup: Setup, variants: list[Variant], seeds: range) -> Results:
 
 def _print_notes(results: Results) -> None:
     runs = [run for runs in results.values() for run in runs]
-    notes = {
-        "some callers were refused at the engine's limits on requests and bytes": any(
-            run.offered > run.measures.requests for run in runs
-        ),
-        f"work that was unfinished {MAX_DRAIN} s after the arrivals ended was cut short": any(
-            not run.drained for run in runs
-        ),
-    }
-    for note, applies in notes.items():
-        if applies:
-            print(f"note: {note}", file=sys.stderr)
+    if any(run.offered > run.measures.requests for run in runs):
+        note = "some callers were refused at the engine's limits on requests and bytes"
+        print(f"note: {note}", file=sys.stderr)
+    if not all(run.drained for run in runs):
+        note = f"work that was unfinished {MAX_DRAIN} s after the arrivals ended was cut short"
+        print(f"note: {note}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -129,8 +125,14 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "scenario", nargs="?", type=Path, metavar="SCENARIO", help="a TOML file (default: built in)"
     )
-    add("--seed", type=_whole(0, 2**63), default=0, metavar="N", help="(default: 0)")
-    add("--runs", type=_whole(1, 1000), default=1, metavar="N", help="use N seeds, from --seed up")
+    add("--seed", type=number(int, 0, 2**63), default=0, metavar="N", help="(default: 0)")
+    add(
+        "--runs",
+        type=number(int, 1, 1000),
+        default=1,
+        metavar="N",
+        help="use N seeds, from --seed up",
+    )
     add(
         "--load",
         type=_loads,
@@ -162,15 +164,6 @@ def _parser() -> argparse.ArgumentParser:
     output("--json", action="store_true", help="print only the event log, for `tercet trace`")
     output("--csv", action="store_true", help="print a row for each run, instead of the table")
     return parser
-
-
-def _whole(least: int, most: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"expected {least} to {most}, got {text}")
-        return int(text)
-
-    return integer
 
 
 def _loads(text: str) -> list[float]:

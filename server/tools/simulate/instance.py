@@ -46,7 +46,7 @@ class SimulatedInstance(ABC):
 
     @abstractmethod
     async def execute(self, batch: list[Work]) -> None:
-        """Run the members that have `started`. Any that it does not release are, on its return."""
+        """Run the members that have `started`. All are released on its return, if not sooner."""
 
     async def run(self, model: Dispatcher) -> None:
         """Serve until terminated."""

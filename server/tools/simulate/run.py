@@ -92,10 +92,9 @@ class _Run:
                     for arrival in self._workload.arrivals():
                         await trio.sleep_until(arrival.time)
                         self.result.offered += 1
-                        if call := self._send(engine, arrival, self.result.offered, 0):
-                            callers.start_soon(
-                                self._wait, engine, call, arrival, self.result.offered
-                            )
+                        number = self.result.offered
+                        if call := self._send(engine, arrival, number, 0):
+                            callers.start_soon(self._wait, engine, call, arrival, number)
                 # Work that outlives its caller is the point, so it is followed to its end.
                 while self.result.events[Kind.ADMITTED] > self.result.events[Kind.RELEASED]:
                     self._released = trio.Event()

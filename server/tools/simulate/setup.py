@@ -214,7 +214,10 @@ def _ensemble_spec(ensemble: Ensemble) -> ModelSpec:
         for model, tensor in zip(stage, written, strict=True):
             steps.append(StepSpec(model, None, inputs, {"y": tensor}))
     return ModelSpec(
-        *(ensemble.name, 1, _rows(["x"]), _rows(written)),
+        ensemble.name,
+        1,
+        _rows(["x"]),
+        _rows(written),
         steps=tuple(steps),
         max_inflight=ensemble.max_inflight_requests,
     )

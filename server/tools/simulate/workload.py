@@ -101,8 +101,8 @@ _zeros = lru_cache(256)(bytes)
 
 def check_size(setup: Setup, load: float) -> None:
     """Refuse a run that would take hours. Raises `LoadError`."""
-    lengths: dict[str, int] = {}  # For one call of each model: its own responses,
-    totals: dict[str, int] = {}  # and those with its steps' and callees'.
+    lengths: dict[str, int] = {}  # The responses that one call of each model gives.
+    totals: dict[str, int] = {}  # The same, with those of its steps and callees.
     for name, spec in setup.specs.items():
         totals[name] = 1 if spec.steps else setup.models[name].responses or 1
         length = totals[name]

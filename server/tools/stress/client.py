@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from tercet.server.api.answers import Answer
+from tercet.server.tools.interface import Interface
 from tercet.server.tools.stress.scenario import Caller
-from tercet.server.tools.testing.interface import Interface
 
 
 class StressError(Exception):
@@ -24,7 +24,7 @@ class Target:
     interface: Interface
     decoupled: bool
     sequences: bool
-    # On Tercet: the model, or its steps, but for any whose process may be replaced by design.
+    # On Tercet, the model and its steps whose restart means a crash: those with no cancel grace.
     lasting: frozenset[str] = frozenset()
 
     @property

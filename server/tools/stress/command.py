@@ -16,7 +16,7 @@ def main(arguments: Sequence[str]) -> int:
 def _run(options: Options) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its errors are reported anyway.
     from tercet.server.tools.stress.client import StressError
-    from tercet.server.tools.stress.report import Screen, printable
+    from tercet.server.tools.stress.report import Screen, one_line
     from tercet.server.tools.stress.run import NO_VERDICT, stress
 
     screen = Screen()
@@ -24,5 +24,5 @@ def _run(options: Options) -> int:
         return stress(options, screen)
     except StressError as error:
         screen.clear()
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        print(f"error: {one_line(str(error))}", file=sys.stderr)
         return NO_VERDICT

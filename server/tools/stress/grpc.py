@@ -94,7 +94,7 @@ async def _describe(method: Any, request: Any) -> dict[str, Any]:
 
 
 async def _wait(function: Callable[[], Any]) -> Any:
-    # The thread ends as soon as `_translated` cancels its call. The callers are few already.
+    # The thread ends as soon as `_translated` cancels its call. --callers bounds their number.
     limiter = trio.CapacityLimiter(math.inf)
     return await trio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter)
 

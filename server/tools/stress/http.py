@@ -11,10 +11,11 @@ from tercet.server.api.http_bodies import (
     JSON,
     Events,
     decode,
-    decode_body,
     encode,
     expect_success,
     parse,
+    read_answer,
+    read_success,
 )
 from tercet.server.api.http_wire import open_exchange
 from tercet.server.api.urls import model_path
@@ -32,8 +33,7 @@ class HttpClient:
     async def get(self, path: str) -> bytes:
         async with open_exchange(self._url) as exchange:
             await exchange.send(path)
-            await expect_success(exchange)
-            return await exchange.read_all()
+            return await read_success(exchange)
 
     async def server_metadata(self) -> dict[str, Any]:
         return parse(await self.get("/v2"))
@@ -65,13 +65,13 @@ class HttpClient:
             await exchange.send(f"{model_path(target.model)}/{route}", body, *headers, cut=cut)
             if cut:
                 return
-            await expect_success(exchange)
             if target.decoupled:
+                await expect_success(exchange)
                 events = Events(exchange)
                 while (event := await events.next()) is not None:
                     ask.on_answer(decode(event) if target.is_tercet else _flat(event, target))
             else:
-                ask.on_answer(decode_body(await exchange.read_all(), exchange.headers))
+                ask.on_answer(await read_answer(exchange))
 
     def close(self) -> None:
         """No connection outlives its call."""

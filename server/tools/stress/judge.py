@@ -58,8 +58,8 @@ def judge_refusal(refusal: Refused, caller: Caller, *, begun: bool) -> Outcome:
     stated = refusal.retry or _OVERLOAD.search(refusal.message)
     if status == 429 or (status in (503, None) and stated):
         return Outcome.OVERLOADED
-    # Where a stream gives no status, only a request that was taken up can be said to have failed.
-    if not begun if status is None else 400 <= status < 499:
+    # An error in a stream may have no status. It counts as a refusal if no response came first.
+    if (status is None and not begun) or (status is not None and 400 <= status < 499):
         return Outcome.REJECTED
     raise Fault(Kind.SERVER_ERROR, str(refusal))
 

@@ -8,10 +8,13 @@ from pathlib import Path
 from urllib.parse import SplitResult
 
 from tercet.server.api.urls import parse_url
+from tercet.server.flags import number, parsed
 
 Range = tuple[float, float]
 
+MAX_CALLERS = 256
 _TIMEOUT = 10
+_LONGEST = 10**7  # Seconds.
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,11 +68,12 @@ def parse(arguments: Sequence[str]) -> Options:
         text += "" if default is None else " (default: %(default)s)"
         parser.add_argument(name, type=kind, metavar=metavar, help=text, default=default)
 
-    add, seconds = parser.add_argument, _within(float, 0.1, 1e7)
-    add("--url", type=_url, required=True, help="http://, https://, grpc:// or grpcs://HOST:PORT")
+    add, seconds = parser.add_argument, number(float, 0.1, _LONGEST)
+    url = parsed(lambda text: parse_url(text, ("http", "https", "grpc", "grpcs")))
+    add("--url", type=url, required=True, help="http://, https://, grpc:// or grpcs://HOST:PORT")
     add("--model", type=_name, required=True, metavar="NAME", help="the model to call")
     flag("--duration", seconds, "SECONDS", "how long to look for a fault", 30)
-    flag("--seed", _within(int, 0, 2**64), "N", "draw the same scenarios again", None)
+    flag("--seed", number(int, 0, 2**64), "N", "draw the same scenarios again", None)
     add(
         "--range",
         type=_range,
@@ -81,41 +85,23 @@ def parse(arguments: Sequence[str]) -> Options:
     )
     flag("--sizes", _sizes, "LOW:HIGH", "the size of each free dimension", "1:8")
     add("--ragged", action="store_true", help="let inputs differ in their free dimensions")
-    flag("--callers", _within(int, 1, 256), "N", "the most callers at once", 4)
+    flag("--callers", number(int, 1, MAX_CALLERS), "N", "the most callers at once", 4)
     flag("--timeout", seconds, "SECONDS", "silence for this long is a hang", _TIMEOUT)
-    flag("--shrink-time", _within(float, 0, 1e7), "SECONDS", "extra time to shrink a fault", 20)
+    flag("--shrink-time", number(float, 0, _LONGEST), "SECONDS", "extra time to shrink a fault", 20)
     text = "Tercet's metrics port (default: the HTTP port plus 2, or the gRPC port plus 1)"
-    flag("--metrics-url", _url, "URL", text, None)
+    flag("--metrics-url", parsed(parse_url), "URL", text, None)
     flag("--save-dir", Path, "DIR", "where to save a scenario that shows a fault", ".")
     flag("--replay", Path, "FILE", "play a saved scenario once, and draw nothing", None)
     given = parser.parse_args(arguments)
-    if given.metrics_url and not given.metrics_url.scheme.startswith("http"):
-        parser.error("argument --metrics-url: metrics are served over http://")
     if given.seed is None:
         given.seed = secrets.randbelow(10**9)
     return Options(**vars(given))
-
-
-def _url(text: str) -> SplitResult:
-    try:
-        return parse_url(text, ("http", "https", "grpc", "grpcs"))
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _name(text: str) -> str:
     if not text or not text.isprintable():
         raise argparse.ArgumentTypeError(f"expected a model's name, got {text!r}")
     return text
-
-
-def _within(kind: type[int] | type[float], least: float, most: float) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if least <= (value := kind(text)) <= most:
-            return value
-        raise argparse.ArgumentTypeError(f"{text} is not from {least} to {most:g}")
-
-    return number
 
 
 def _range(text: str) -> tuple[str | None, Range]:

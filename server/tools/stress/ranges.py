@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import trio
 
+from tercet.server.tools.interface import Interface
 from tercet.server.tools.stress.client import StressError
 from tercet.server.tools.stress.judge import Outcome
 from tercet.server.tools.stress.scenario import Space
 from tercet.server.tools.stress.search import Finding
 from tercet.server.tools.stress.trial import Trials
-from tercet.server.tools.testing.interface import Interface
 from tercet.server.tools.testing.strategies import Range, fit
 
 Given = Mapping[str | None, Range]  # None stands for every other input.
@@ -55,7 +55,7 @@ async def widen(
         wider = replace(space, ranges=ranges_for(space.interface, given, trying))
         scenario = (wider.plain(trying),)
         elements, verified = trials.elements, trials.outcomes[Outcome.VERIFIED]
-        # Half of this was cheap, so it can be waited for, and silence is a hang.
+        # Numbers half as large were answered quickly, so if these get no answer, it is a hang.
         in_time = trio.current_time() + cheap
         if fault := await trials.call(scenario, in_time):
             return trying, Finding(scenario, fault, "it may not be the smallest")

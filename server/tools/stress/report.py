@@ -4,7 +4,7 @@ import sys
 import time
 from collections import Counter
 
-from tercet.server import terminal
+from tercet.server.terminal import printable
 from tercet.server.tools.stress.judge import Outcome
 from tercet.server.tools.stress.saved import request_json
 from tercet.server.tools.stress.scenario import SLOW_READS, Manner
@@ -20,10 +20,11 @@ _MANNERS = {
 }
 
 
-def printable(text: str) -> str:
+def one_line(text: str) -> str:
+    """Safe to print, and cut in the middle if it is very long."""
     if len(text) > _LONGEST:
         text = f"{text[: _LONGEST // 2]} ... {text[-_LONGEST // 2 :]}"
-    return terminal.printable(text, keep="")
+    return printable(text, keep="")
 
 
 def counts(outcomes: Counter[Outcome]) -> str:
@@ -51,7 +52,7 @@ class Screen:
 
     def say(self, *lines: str) -> None:
         self.clear()
-        print(*map(printable, lines), sep="\n", flush=True)
+        print(*map(one_line, lines), sep="\n", flush=True)
 
     def progress(self, text: str) -> None:
         now = time.monotonic()

@@ -51,7 +51,7 @@ class _Run:
         self._trials.on_progress = self._show_progress
         self._search = Search(self._trials, options.duration, options.shrink_time)
         self._early: Finding | None = None  # Found outside the search.
-        self._usual = 0.0
+        self._usual = 0.0  # Seconds that the plainest request took.
         self._interrupted = False
 
     def run(self, replay: Scenario | None) -> int:

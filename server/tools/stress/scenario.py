@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from tercet.scheduler.tensors import Tensor, dtype_of
-from tercet.server.tools.testing.interface import Interface
+from tercet.server.tools.interface import Interface
 from tercet.server.tools.testing.strategies import Range, fit, inputs_of
 
 

@@ -37,13 +37,14 @@ class Search:
         self.finding: Finding | None = None
         self._trials = trials
         self._end = time.monotonic() + duration
-        self._least = duration / 2  # However long the preparations take.
+        self._least_time = duration / 2  # For the search, however long the preparations take.
         self._shrink_time = shrink_time
         self._verdicts: dict[bytes, bool] = {}
-        self._hurt = self._down = False
-        # To wait out each hang in full would leave time for few attempts. So they are judged in
-        # haste, and the smallest replaces `finding` only once it has had the whole timeout.
-        self._haste: float | None = None
+        self._hurt = False  # The last scenario showed a fault.
+        self._down = False  # The server did not recover from one.
+        # To wait out each hang in full would leave time for few attempts. So a hang is shrunk with
+        # this shorter timeout, and the smallest replaces `finding` once it has had the whole one.
+        self._short_timeout: float | None = None
         self._smallest: Finding | None = None
 
     def run(self, space: Space, seed: int) -> None:
@@ -68,18 +69,20 @@ class Search:
     def _fails(self, scenario: Scenario) -> bool:
         if self._smallest is not None:
             return self._fails_too(scenario, self._smallest)
-        if self._least:
-            self._end, self._least = max(self._end, time.monotonic() + self._least), 0
+        if self._least_time:  # This is the first scenario.
+            self._end = max(self._end, time.monotonic() + self._least_time)
+            self._least_time = 0
         if (left := self._end - time.monotonic()) <= 0:
             raise _Stop
         if (fault := trio.run(self._trials.play, scenario, left)) is None:
             return False
         self.finding = self._smallest = Finding(scenario, fault, "shrinking was interrupted")
-        self._verdicts[_key(scenario)] = self._hurt = True
+        self._verdicts[_key(scenario)] = True
+        self._hurt = True
         self._end = time.monotonic() + self._shrink_time
-        haste = max(_SHORTEST_TIMEOUT, 2 * self._trials.longest_wait)
-        if fault.kind in (Kind.HANG, Kind.LEFT_ALIVE) and haste < self._trials.timeout:
-            self._haste, self._smallest = haste, replace(self.finding)
+        short = max(_SHORTEST_TIMEOUT, 2 * self._trials.longest_wait)
+        if fault.kind in (Kind.HANG, Kind.LEFT_ALIVE) and short < self._trials.timeout:
+            self._short_timeout, self._smallest = short, replace(self.finding)
         self._drop_callers(self._smallest)
         return True
 
@@ -98,7 +101,7 @@ class Search:
             if not self._recovered():
                 smallest.remark = "the server did not recover, so it could not be shrunk further"
                 raise _Stop
-            fault = self._play(scenario, self._haste)
+            fault = self._play(scenario, self._short_timeout)
             self._verdicts[key] = fault is not None and fault.kind is smallest.fault.kind
             if fault and self._verdicts[key] and len(scenario) <= len(smallest.scenario):
                 smallest.fault = fault

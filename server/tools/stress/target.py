@@ -9,9 +9,9 @@ import msgspec
 import trio
 
 from tercet.server.api.answers import Broken, Malformed, Refused
+from tercet.server.tools.interface import read_interface
 from tercet.server.tools.stress.client import Client, StressError, Target
 from tercet.server.tools.stress.http import HttpClient
-from tercet.server.tools.testing.interface import read_interface
 
 PATIENCE = 5  # Seconds for an answer that runs no model.
 

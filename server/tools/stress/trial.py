@@ -24,7 +24,7 @@ class Trials:
     def __init__(self, client: Client, target: Target, timeout: float, canary: Caller) -> None:
         self.target = target
         self.timeout = timeout
-        self.canary = canary
+        self.canary = canary  # The plainest request, which a healthy server answers.
         self.outcomes: Counter[Outcome] = Counter()
         self.elements = 0  # In all the responses so far.
         self.longest_wait = 0.0  # For any response so far.
@@ -73,6 +73,7 @@ class Trials:
         return None
 
     async def call(self, scenario: Scenario, end: float = math.inf) -> Fault | None:
+        """Run the callers, with none of the checks that `play` makes afterwards."""
         faults: list[Fault] = []
         silence = trio.CancelScope(relative_deadline=self.timeout)
 

@@ -16,7 +16,7 @@ from tercet.model_repo.repository import open_repository
 from tercet.scheduler.engine import Engine, open_engine
 from tercet.scheduler.events import Event
 from tercet.scheduler.statistics import LiveRequest
-from tercet.server.api.embedded import check_loaded, plain
+from tercet.server.api.embedded import as_built_in, check_loaded
 from tercet.server.metadata import Metadata
 from tercet.server.tools.trace.invariants import Checker
 
@@ -26,7 +26,7 @@ _SHOWN = 10
 
 
 class Backstage:
-    """Only its own thread may use it, but for `token`."""
+    """Other threads may touch only `token`, through which they reach this one."""
 
     token: trio.lowlevel.TrioToken
     engine: Engine
@@ -37,9 +37,9 @@ class Backstage:
         self._roots = roots
         self._checker = Checker()
         self._loaded = trio.Event()
-        self._whole = trio.CancelScope()
-        self._this_load = trio.CancelScope()
-        self._serving = trio.CancelScope()
+        self._serving = trio.CancelScope()  # To cancel it ends the run, and lets models finalize.
+        self._this_load = trio.CancelScope()  # To cancel it kills the models, and loads them again.
+        self._whole = trio.CancelScope()  # Its deadline bounds the finalizing.
 
     async def run(self, ready: Future[None]) -> None:
         with self._whole:
@@ -83,8 +83,8 @@ class Backstage:
             self._loaded.set()
             if not ready.done():
                 ready.set_result(None)
-            stopping = self._serving = trio.CancelScope()
-            with stopping:
+            self._serving = trio.CancelScope()
+            with self._serving:
                 await trio.sleep_forever()
 
     def _record(self, event: Event) -> None:
@@ -112,7 +112,7 @@ def open_backstage(roots: Sequence[Path]) -> Iterator[Backstage]:
         try:
             trio.run(main)
         except BaseException as error:
-            (ended if ready.done() else ready).set_exception(plain(error))
+            (ended if ready.done() else ready).set_exception(as_built_in(error))
         finally:
             running.set()
 

@@ -27,17 +27,17 @@ StandIn = Callable[[link.Invoke], Iterator[Response]]
 _FINALIZE = 10
 _tickets = itertools.count(1)
 _open: list["Bench"] = []
-_before: list[list[Any]] = []  # How imports were found, before the first of them.
+_before: list[list[Any]] = []  # `sys.path` and `sys.path_hooks`, before the first bench opened.
 
 
 class _Session(Session):
     def _watch_signals(self) -> None:
-        """Whoever sends one calls `catch_up`."""
+        """It needs no thread here: the bench calls `catch_up` after each signal that it sends."""
 
 
 class _Errands(Errands):
     def _listen(self) -> None:
-        """Whoever has a reply calls `answer`."""
+        """It needs no thread here: the bench hands each reply to `answer`."""
 
     def answer(self, number: int, response: Response) -> None:
         self._awaited.pop(number).set_result(response)
@@ -158,7 +158,7 @@ class Bench:
                 self._errands.answer(errand.number, response)
 
     def _take_over(self) -> None:
-        """A host has one model, which finds these in globals."""
+        """Point at this model the globals that a host, with its one model, sets only once."""
         Errands.current = self._errands
         pb_utils._model_dir = str(model_file(self._load).parent)
 

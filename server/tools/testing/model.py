@@ -20,11 +20,11 @@ from tercet.model_repo.config.source import to_json
 from tercet.model_repo.config.spec import build_spec
 from tercet.model_repo.loading import plan_instances
 from tercet.model_repo.problems import LoadError, Problem
-from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Response
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.validation import prepare, reshape_outputs
 from tercet.server.api.client import Arrays, Parameters, arrays_of, request_of
+from tercet.server.api.local import refuse_if_decoupled
 from tercet.server.tools.testing.bench import Bench, open_bench
 
 Given: TypeAlias = Mapping[str, ArrayLike]
@@ -58,9 +58,7 @@ class Model:
         parameters: Parameters | None = None,
     ) -> list[Arrays]:
         """The outputs of each request, when the model gets them all in one batch."""
-        if self._spec.decoupled:
-            message = f"model '{self._spec.name}' is decoupled: read it with `stream`"
-            raise InferenceError(message, Code.UNSUPPORTED)
+        refuse_if_decoupled(self._spec)
         prepared = [prepare(self._spec, request_of(r, outputs, parameters)) for r in requests]
         rows, most = sum(p.batch_size for p in prepared), self._spec.max_batch_size or 1
         if not 1 <= rows <= most:

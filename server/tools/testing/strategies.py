@@ -11,15 +11,16 @@ import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from tercet.model_repo.config.source import ConfigSource, to_json
+from tercet.model_repo.problems import LoadError
 from tercet.scheduler.spec import TensorSpec
 from tercet.scheduler.tensors import dtype_of
 from tercet.server.api.client import Arrays
-from tercet.server.tools.testing.interface import Interface, read_config, read_interface
+from tercet.server.tools.interface import Interface, read_interface
 
 Range: TypeAlias = tuple[float, float]
 Values: TypeAlias = Range | Mapping[str, Range | st.SearchStrategy[Any]] | None
 
-SIZES = (1, 8)
 _BATCH_ELEMENTS = 1 << 20  # Large inputs come in smaller batches than the model allows.
 
 
@@ -27,7 +28,7 @@ def inputs(
     model: Mapping[str, Any] | str | os.PathLike[str],
     *,
     values: Values = None,
-    sizes: tuple[int, int] = SIZES,
+    sizes: tuple[int, int] = (1, 8),
     ragged: bool = False,
 ) -> st.SearchStrategy[Arrays]:
     """Draw the inputs of one valid request, as arrays by name.
@@ -39,8 +40,24 @@ def inputs(
     """
     if not isinstance(model, Mapping):
         path = Path(model)
-        model = read_config(path.parent if path.name == "config.pbtxt" else path)
+        model = _read_config(path.parent if path.name == "config.pbtxt" else path)
     return inputs_of(read_interface(model), values, sizes, ragged=ragged)
+
+
+def _read_config(folder: Path) -> Mapping[str, Any]:
+    """The `config.pbtxt` in a model's folder, as it is written. Raises `ValueError`."""
+    try:
+        source = ConfigSource.read(folder)
+        config = to_json(source.parse())
+    except LoadError as error:
+        raise ValueError(str(error)) from None
+    if not config["input"]:
+        problem = "no such file" if source.text is None else "it lists no inputs"
+        raise ValueError(
+            f"{source.path}: {problem}; for a model that describes itself, "
+            "draw from `inputs(server.config(NAME))`"
+        )
+    return config
 
 
 def inputs_of(

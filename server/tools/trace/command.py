@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 from tercet.server.eventlog import EventLogError
+from tercet.server.tools.ending import run_quietly
 from tercet.server.tools.trace.invariants import Checker, Invariant, Violation
 from tercet.server.tools.trace.measures import Measures
 from tercet.server.tools.trace.reader import Reader
@@ -21,13 +22,7 @@ _SHOWN = 20
 def main(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
     try:
-        status = _trace(options.log, options.perfetto, show_all=options.all)
-        sys.stdout.flush()
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return run_quietly(lambda: _trace(options.log, options.perfetto, show_all=options.all))
     except EventLogError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -35,7 +30,6 @@ def main(arguments: list[str]) -> int:
         name = error.filename or options.perfetto or options.log
         print(f"error: {name}: {error.strerror}", file=sys.stderr)
         return 2
-    return status
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -74,7 +68,7 @@ def _trace(log: str, export: Path | None, *, show_all: bool) -> int:
     with open(source, encoding="utf-8-sig", errors="replace") as file, ExitStack() as stack:  # noqa: PTH123
         reader = Reader(file, name)
         events = iter(reader)
-        first = next(events, None)  # What is no log is refused before anything is overwritten.
+        first = next(events, None)  # Refuse a file that is no log before overwriting the export.
         if export is not None:
             if export.exists() and os.path.samestat(export.stat(), os.fstat(file.fileno())):
                 raise EventLogError(f"--perfetto={export} would overwrite the log itself")

@@ -2,13 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
-from tercet.model_repo.config.source import ConfigSource, to_json
-from tercet.model_repo.problems import LoadError
 from tercet.scheduler.spec import TensorSpec
 from tercet.scheduler.tensors import DATATYPES, from_config_type
 
@@ -43,7 +40,7 @@ class Interface:
     max_batch_size: int
 
 
-def read_interface(description: Mapping[str, Any]) -> Interface:
+def read_interface(description: Mapping[str, Any], *, may_be_empty: bool = False) -> Interface:
     """From a config, metadata, or the two merged, where metadata wins. Raises `ValueError`."""
     try:
         # Not strict, because protobuf's JSON has 64-bit integers as strings.
@@ -65,22 +62,6 @@ def read_interface(description: Mapping[str, Any]) -> Interface:
         return tuple(TensorSpec(t.name, t.datatype, t.shape, t.name in optional) for t in described)
 
     inputs, outputs = specs(given.inputs, given.input), specs(given.outputs, given.output)
-    if not inputs and not outputs:
+    if not (inputs or outputs or may_be_empty):
         raise ValueError("the model's description lists no inputs and no outputs")
     return Interface(inputs, outputs, given.max_batch_size)
-
-
-def read_config(folder: Path) -> Mapping[str, Any]:
-    """The `config.pbtxt` in a model's folder, as it is written. Raises `ValueError`."""
-    try:
-        source = ConfigSource.read(folder)
-        config = to_json(source.parse())
-    except LoadError as error:
-        raise ValueError(str(error)) from None
-    if not config["input"]:
-        problem = "no such file" if source.text is None else "it lists no inputs"
-        raise ValueError(
-            f"{source.path}: {problem}; for a model that describes itself, "
-            "draw from `inputs(server.config(NAME))`"
-        )
-    return config
