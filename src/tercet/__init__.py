@@ -68,4 +68,4 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     """For `help` and completion, which would otherwise show none of the public names."""
-    return [*__all__, "__doc__", "__file__", "__name__", "__path__", "__version__"]
+    return [*globals(), *__all__]
