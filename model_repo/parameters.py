@@ -1,13 +1,30 @@
-"""A config's `parameters`, which are all text, read as numbers and booleans."""
+"""A config's `parameters`, which are all text, and what each backend reads from them."""
+
+from collections.abc import Container
 
 from tercet.model_repo.link import Config
-from tercet.model_repo.problems import config_error
+from tercet.model_repo.problems import Problem, config_error
+
+_SCHEDULERS_OWN = ("cancel_grace_ms", "safe_to_retry")
+
+
+def unused_parameters(config: Config, known: Container[str]) -> list[Problem]:
+    """Notes, for a backend whose models cannot read parameters of their own."""
+    return [
+        Problem(f"parameter '{name}' has no effect", field=("parameters", name))
+        for name in config["parameters"]
+        if name not in known and name not in _SCHEDULERS_OWN
+    ]
+
+
+def text_parameter(config: Config, name: str) -> str:
+    return str(config["parameters"].get(name, {}).get("string_value", "")).strip()
 
 
 def whole_parameter(config: Config, name: str, default: int = 0, *, least: int = 0) -> int:
     if name not in config["parameters"]:
         return default
-    text = config["parameters"][name]["string_value"].strip()
+    text = text_parameter(config, name)
     if not (text.isdecimal() and len(text) < 10 and int(text) >= least):
         message = f"parameter '{name}' must be a whole number from {least} to 999999999"
         raise config_error(f"{message}; got {text!r}", "parameters", name)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Shape = tuple[int, ...]
 # From this size on, data is not copied on its way: it is a view of the buffer that it arrived in.
@@ -64,6 +64,14 @@ class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
         else:
             data = (array if array.dtype.isnative else array.byteswap()).tobytes()
         return cls(name, datatype, array.shape, data)
+
+    @classmethod
+    def from_values(cls, name: str, values: ArrayLike) -> "Tensor":
+        array = np.asarray(values)
+        # NumPy's own string types would drop the zero bytes at the end of each element.
+        return cls.from_numpy(
+            name, np.asarray(values, object) if array.dtype.kind in "SU" else array
+        )
 
     def to_numpy(self) -> NDArray[Any]:
         """A writable array, which is a copy unless the data is writable. BYTES become `bytes`."""

@@ -90,10 +90,9 @@ def _serve(settings: Settings) -> int:
     import trio
 
     from tercet.model_repo.pipeline import embedding_repository
-    from tercet.model_repo.repository import EXAMPLES
-    from tercet.server.serve import serve
+    from tercet.server.serve import repositories_of, serve
 
-    roots = list(settings.model_repository or ([EXAMPLES] if settings.worker_port is None else []))
+    roots = repositories_of(settings)
     with ExitStack() as stack:
         if settings.with_embeddings:
             roots.append(stack.enter_context(embedding_repository()))

@@ -11,7 +11,7 @@ import trio
 from tercet.model_repo.control import Mode
 from tercet.model_repo.options import LoadOptions
 from tercet.model_repo.polling import poll
-from tercet.model_repo.repository import Repository, open_repository
+from tercet.model_repo.repository import EXAMPLES, Repository, open_repository
 from tercet.scheduler.engine import Engine, open_engine
 from tercet.scheduler.policies import AdaptiveOrder
 from tercet.scheduler.routing import Routing
@@ -47,8 +47,17 @@ class Owner:
     def listening(self, engine: Engine, metadata: Metadata, endpoints: list[Endpoint]) -> None:
         settle()
 
+    async def tend(self) -> None:
+        """Runs beside the server."""
+        await tidy()
+
 
 _COMMAND = Owner()
+
+
+def repositories_of(settings: Settings) -> list[Path]:
+    """With none, and no workers to bring models, the examples are served."""
+    return list(settings.model_repository or ([EXAMPLES] if settings.worker_port is None else []))
 
 
 async def serve(
@@ -93,8 +102,7 @@ async def serve(
             endpoints = bind_endpoints(settings, engine, metadata, ports, add_routes)
             stopper = Stopper(signals)
             nursery.start_soon(stopper.listen)
-            if owner is _COMMAND:
-                nursery.start_soon(tidy)
+            nursery.start_soon(owner.tend)
             status = await _run(settings, roots, engine, metadata, endpoints, stopper, owner)
             nursery.cancel_scope.cancel()
     return status

@@ -11,7 +11,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # The same examples on every run, unless HYPOTHESIS_PROFILE=thorough asks for many fresh ones.
 _calm = {"deadline": None, "suppress_health_check": [HealthCheck.too_slow]}
 settings.register_profile("seeded", derandomize=True, database=None, max_examples=75, **_calm)
-settings.register_profile("thorough", max_examples=5000, **_calm)
+settings.register_profile("thorough", derandomize=False, max_examples=5000, **_calm)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 

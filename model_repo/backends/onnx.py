@@ -16,6 +16,7 @@ from tercet.model_repo.backends.supplied import (
     supplied_inputs,
 )
 from tercet.model_repo.host.session import Session, Work
+from tercet.model_repo.parameters import text_parameter, unused_parameters
 from tercet.model_repo.problems import LoadError, Problem, config_error
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.tensors import datatype_of, format_shape, shapes_agree, to_config_type
@@ -29,7 +30,6 @@ except ModuleNotFoundError:
     ) from None
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
-_PARAMETERS = {*settings.PARAMETERS, "cancel_grace_ms", "safe_to_retry"}
 _DEFAULT_BATCH_SIZE = 4  # Triton's.
 
 
@@ -38,7 +38,7 @@ class OnnxBackend(Backend):
         config = self.config
         wanted = settings.choose_providers(self.load, onnxruntime.get_available_providers())
         self._session = self._open(wanted)
-        self._shrinkage = config["parameters"].get(settings.SHRINKAGE, {}).get("string_value")
+        self._shrinkage = text_parameter(config, settings.SHRINKAGE)
         used = self._session.get_providers()
         for group in config["instance_group"]:
             if group["kind"] == "KIND_AUTO":
@@ -60,11 +60,7 @@ class OnnxBackend(Backend):
         config["output"] = config["output"] or [
             self._entry(n) for n in outputs if n.name not in states
         ]
-        notes = [
-            Problem(f"parameter '{name}' has no effect", field=("parameters", name))
-            for name in config["parameters"]
-            if name not in _PARAMETERS
-        ]
+        notes = unused_parameters(config, settings.PARAMETERS)
         notes += settings.provider_notes(self.load, wanted, used)
         remark = f"on {used[0].removesuffix('ExecutionProvider')}" if used[1:] else ""
         return link.Described(config, notes=notes, remark=remark)

@@ -247,7 +247,7 @@ def _choose_versions(config: Any, present: list[int]) -> list[int]:
             hint = f"put {config.default_model_filename} in a folder named 1"
             raise config_error("at least one version must be available", hint=hint)
         # Such a model has no files, and Git does not keep an empty folder.
-        present = sorted(policy.specific.versions) or [1]
+        present = sorted(n for n in policy.specific.versions if n >= 0) or [1]
     if policy.WhichOneof("policy_choice") is None:
         policy.latest.num_versions = 1
     if policy.HasField("all"):

@@ -7,7 +7,6 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, asyn
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tercet.scheduler.errors import Code, InferenceError
@@ -79,7 +78,7 @@ class Context:
         if self._caller is None:
             raise InferenceError("a model can call another only while it is served", Code.INTERNAL)
         await self._caller.checkpoint()
-        tensors = [Tensor.from_numpy(name, np.asarray(value)) for name, value in inputs.items()]
+        tensors = [Tensor.from_values(name, value) for name, value in inputs.items()]
         request_id = self.request_ids[0] if len(self.request_ids) == 1 else ""
         request = Request(tensors, tuple(outputs), request_id, dict(parameters or {}))
         with self._caller.call(model, version, request, stream=stream) as responses:

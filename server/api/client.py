@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Self, TypeAlias
 
-import numpy as np
 import trio
 from numpy.typing import ArrayLike, NDArray
 
@@ -98,16 +97,10 @@ def request_of(
         if type(value) is int and not -(2**63) <= value < 2**64:
             raise InferenceError(f"parameter '{name}' does not fit in 64 bits")
         f"{name}{value}".encode()  # Half a surrogate pair fails here, not on the way to the host.
-    tensors = [Tensor.from_numpy(name, _array(given)) for name, given in inputs.items()]
+    tensors = [Tensor.from_values(name, given) for name, given in inputs.items()]
     return Request(tensors, tuple(dict.fromkeys(outputs)), parameters=dict(parameters or {}))
 
 
 def arrays_of(response: Response) -> Arrays:
     response.raise_error()
     return {tensor.name: tensor.to_numpy() for tensor in response.outputs or ()}
-
-
-def _array(given: ArrayLike) -> NDArray[Any]:
-    array = np.asarray(given)
-    # NumPy's own string types would drop the zero bytes at the end of each element.
-    return np.asarray(given, object) if array.dtype.kind in "SU" else array

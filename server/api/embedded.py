@@ -18,7 +18,7 @@ import trio
 
 from tercet.model_repo.pipeline import embedding_repository
 from tercet.model_repo.problems import LoadError
-from tercet.model_repo.repository import EXAMPLES, Repository
+from tercet.model_repo.repository import Repository
 from tercet.scheduler.engine import Engine
 from tercet.server import flags
 from tercet.server.api.client import Client
@@ -27,7 +27,7 @@ from tercet.server.endpoints import Endpoint
 from tercet.server.eventlog import EventLogError
 from tercet.server.metadata import Metadata
 from tercet.server.net.port import PortError
-from tercet.server.serve import Owner, serve
+from tercet.server.serve import Owner, repositories_of, serve
 from tercet.server.settings import Settings
 from tercet.server.terminal import printable
 
@@ -87,8 +87,7 @@ class _Guest(Owner):
         self._task_status, settings = task_status, self._settings
         try:
             with ExitStack() as stack:
-                examples = [EXAMPLES] if settings.worker_port is None else []
-                roots = list(settings.model_repository or examples)
+                roots = repositories_of(settings)
                 if settings.with_embeddings:  # It may have to download.
                     download = embedding_repository()
                     roots.append(await trio.to_thread.run_sync(stack.enter_context, download))
@@ -115,6 +114,9 @@ class _Guest(Owner):
 
     def listening(self, engine: Engine, metadata: Metadata, endpoints: list[Endpoint]) -> None:
         self._task_status.started(Server(engine, metadata, endpoints))
+
+    async def tend(self) -> None:
+        pass  # The collector and the heap are the program's.
 
 
 class _NotLoaded(Exception):

@@ -79,13 +79,18 @@ def add_load_flags(group: Any) -> None:
 
 def add_life_flags(parser: argparse.ArgumentParser) -> None:
     life = parser.add_argument_group("logs and stopping")
-    flag(life, "exit-timeout-secs", number(float, 0), "N", "how long a stop waits for requests")
-    flag(life, "log-verbose", verbosity, "N", "above 0, log each request")
+    add_process_flags(life)
     for level in ("info", "warning", "error"):
         flag(life, f"log-{level}", boolean, "BOOL", "log messages of this level")
-    life.add_argument("--log-format", choices=("default", "ISO8601", "json"), help="of each line")
-    flag(life, "log-file", Path, "FILE", "append the log to this, and not to standard error")
     flag(life, "event-log", Path, "FILE", "write what happens to each request, for `tercet trace`")
+
+
+def add_process_flags(group: Any) -> None:
+    """Those that a worker has too."""
+    flag(group, "exit-timeout-secs", number(float, 0), "N", "how long a stop waits for requests")
+    flag(group, "log-verbose", verbosity, "N", "above 0, log each request")
+    group.add_argument("--log-format", choices=("default", "ISO8601", "json"), help="of each line")
+    flag(group, "log-file", Path, "FILE", "append the log to this, and not to standard error")
 
 
 def add_port_flags(parser: argparse.ArgumentParser) -> None:

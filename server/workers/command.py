@@ -58,13 +58,7 @@ def add_repository_flags(parser: argparse.ArgumentParser) -> None:
         help="offer only this model; may be repeated (default: all)",
     )
     flags.flag(parser, "exit-on-error", flags.boolean, "BOOL", "exit if any model fails to load")
-    seconds = flags.number(float, 0)
-    flags.flag(parser, "exit-timeout-secs", seconds, "N", "how long a stop waits for requests")
-    flags.flag(parser, "log-verbose", flags.number(int, 0), "N", "above 0, log more")
-    parser.add_argument("--log-format", choices=("default", "ISO8601", "json"), help="of each line")
-    flags.flag(
-        parser, "log-file", Path, "FILE", "append the log to this, and not to standard error"
-    )
+    flags.add_process_flags(parser)
     flags.add_load_flags(parser)
     parser.set_defaults(exit_on_error=True, exit_timeout_secs=30, log_verbose=0)
 

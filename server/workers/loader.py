@@ -73,10 +73,8 @@ class Loader:
         self._catalog.news.unpark_all()
 
     def _load_ensemble(self, folder: ModelFolder, version: int) -> str:
-        try:
+        with folder.source.locating():
             self._publish(build_spec(folder.config, version, folder=folder.path))
-        except LoadError as error:
-            raise LoadError(folder.source.locate(error.problem)) from None
         return "the front end runs it"
 
     async def _load_instances(self, folder: ModelFolder, version: int) -> str:

@@ -29,6 +29,11 @@ CASES = {
         r"pbtxt:3: 'x' is already an input",
     ),
     "gpu": (X_TO_Y + "instance_group { kind: KIND_CPU gpus: 0 }", TRITON, r"pbtxt:3: gpus"),
+    "negative": (
+        X_TO_Y + 'backend: "identity" version_policy { specific { versions: -1 } }',
+        None,
+        r"pbtxt:3: version -1 is specified",
+    ),
     "kind": (X_TO_Y + "instance_group { kind: 9 }", TRITON, r"pbtxt:3: .*value 9.*KIND_CPU"),
     "control": (
         X_TO_Y + 'sequence_batching { control_input { name: "s" control { kind: 9 } } }',

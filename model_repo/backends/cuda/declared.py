@@ -25,17 +25,17 @@ from tercet.model_repo.backends.cuda import api
 from tercet.model_repo.backends.cuda.expressions import Expression, bad, parse
 from tercet.model_repo.backends.cuda.kernels import Flags, Kernel, Pointer, find_kernel
 from tercet.model_repo.backends.cuda.lease import CANCEL, MAX_THREADS
-from tercet.model_repo.backends.cuda.settings import PARAMETERS, text_parameter
+from tercet.model_repo.backends.cuda.settings import PARAMETERS
 from tercet.model_repo.backends.signature import Signature
 from tercet.model_repo.backends.supplied import ragged_inputs, scattered_outputs, supplied_inputs
 from tercet.model_repo.host.interrupts import await_model
 from tercet.model_repo.link import Config
+from tercet.model_repo.parameters import text_parameter, unused_parameters
 from tercet.model_repo.problems import LoadError, Problem, config_error
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.tensors import dtype_of, format_shape, from_config_type
 
 LAUNCH_PARAMETERS = ("kernel", "grid", "block", "shared_bytes", "requires")
-_KNOWN = (*PARAMETERS, *LAUNCH_PARAMETERS, "cancel_grace_ms", "safe_to_retry")
 _EXAMPLE = "such as `scale(x[n], y[n], n, 0.5)`"
 
 
@@ -75,11 +75,7 @@ class Declaration:
         if self._requires.is_tuple:  # It would always count as true.
             message = f"{self._requires.text} must be one condition"
             raise bad("requires", message, "join conditions with `and`")
-        self.notes = [
-            Problem(f"parameter '{name}' has no effect", field=("parameters", name))
-            for name in config["parameters"]
-            if name not in _KNOWN
-        ]
+        self.notes = unused_parameters(config, (*PARAMETERS, *LAUNCH_PARAMETERS))
 
     def checking(self, reference: Callable[..., Any], file: Path) -> Callable[..., Any]:
         """The reference, made to refuse what the kernel would."""

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from tercet.model_repo.link import Config
-from tercet.model_repo.parameters import whole_parameter
+from tercet.model_repo.parameters import text_parameter, whole_parameter
 from tercet.model_repo.problems import config_error
 
 MIB = 1 << 20
@@ -51,7 +51,3 @@ class Settings:
             max_rows=max(0, config["max_batch_size"]),
             flags=tuple(flags),
         )
-
-
-def text_parameter(config: Config, name: str) -> str:
-    return str(config["parameters"].get(name, {}).get("string_value", "")).strip()

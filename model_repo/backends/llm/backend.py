@@ -20,8 +20,7 @@ from tercet.model_repo.backends.llm.order import INDEX_FILE, Sizes
 from tercet.model_repo.backends.llm.prompts import Prompts
 from tercet.model_repo.backends.llm.stepper import Stepper
 from tercet.model_repo.host.session import Session
-from tercet.model_repo.parameters import whole_parameter
-from tercet.model_repo.problems import Problem
+from tercet.model_repo.parameters import unused_parameters, whole_parameter
 
 
 class LlmBackend(Backend):
@@ -38,11 +37,7 @@ class LlmBackend(Backend):
         self._architecture = self._checkpoint.architecture
         self._longest = self._architecture.longest(self._sizes)
         self._prompts = Prompts(self._checkpoint.folder, self._longest)
-        notes = [
-            Problem(f"parameter '{name}' has no effect", field=("parameters", name))
-            for name in config["parameters"]
-            if name not in (*sizes, "model", "cancel_grace_ms", "safe_to_retry")
-        ]
+        notes = unused_parameters(config, (*sizes, "model"))
         return link.Described(config, self._sizes.max_batch_size, notes=notes)
 
     def initialize(self, config: link.Config) -> None:

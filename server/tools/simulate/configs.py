@@ -8,7 +8,6 @@ from tercet.model_repo.config.folder import read_folder
 from tercet.model_repo.config.source import to_json
 from tercet.model_repo.config.spec import build_spec
 from tercet.model_repo.parameters import whole_parameter
-from tercet.model_repo.problems import LoadError
 from tercet.scheduler.spec import ModelSpec
 
 
@@ -24,8 +23,6 @@ def read_config(path: Path) -> ModelSpec:
             tensor.data_type = TYPE_UINT8
             tensor.dims[:] = [-1]
             tensor.ClearField("reshape")
-    try:
+    with folder.source.locating():
         concurrency = whole_parameter(to_json(config), "max_concurrency", 1, least=1)
         return build_spec(config, folder.versions[-1], concurrency, folder=path)
-    except LoadError as error:
-        raise LoadError(folder.source.locate(error.problem)) from None
