@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import trio
+
 from tercet.model_repo.config.folder import ModelFolder, looks_like_model, read_folder
 from tercet.model_repo.options import DEFAULT_OPTIONS, LoadOptions
 from tercet.model_repo.problems import LoadError, Problem
@@ -47,6 +49,25 @@ class Catalog:
     def file_being_written(self, name: str, files: Sequence[Path]) -> Path | None:
         paths = (self.paths[name][0] / file for file in files)
         return next((path for path in paths if path.is_file() and _is_being_written(path)), None)
+
+
+class Scanner:
+    """Lists the roots in a thread. Callers that come together share one listing."""
+
+    def __init__(self, roots: Sequence[Path]) -> None:
+        self._roots = roots
+        self._lock = trio.Lock()
+        self._begun = 0
+        self._latest = (0, Catalog({}, []))  # With its number.
+
+    async def scan(self) -> Catalog:
+        """From a listing that began after this call did. Raises `LoadError`."""
+        too_early = self._begun
+        async with self._lock:
+            if self._latest[0] <= too_early:
+                self._begun += 1
+                self._latest = self._begun, await trio.to_thread.run_sync(find_models, self._roots)
+            return self._latest[1]
 
 
 def find_models(roots: Sequence[Path]) -> Catalog:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import trio
 
-from tercet.model_repo.catalog import Catalog, Stamp, find_models, stamp_of_version
+from tercet.model_repo.catalog import Catalog, Scanner, Stamp, find_models, stamp_of_version
 from tercet.model_repo.config.folder import ModelFolder
 from tercet.model_repo.config.spec import build_spec
 from tercet.model_repo.control import Control, Mode
@@ -92,6 +92,8 @@ class Repository:
         self._notes: list[Problem] = []
         self._supervisors: set[Supervisor] = set()
         self._load_limiter = trio.CapacityLimiter(max(4, os.cpu_count() or 1))
+        self._scanner = Scanner(())
+        self._readers = trio.CapacityLimiter(2)  # More threads would keep the GIL from the loop.
         self._waits: Counter[tuple[str, str]] = Counter()  # Loads that wait for other loads.
 
     @property
@@ -122,7 +124,7 @@ class Repository:
 
     async def load(self, roots: Sequence[Path], names: Sequence[str] | None = None) -> None:
         """Load these, or all. A failure is recorded in `states`. A bad root raises `LoadError`."""
-        self.roots = roots
+        self.roots, self._scanner = roots, Scanner(roots)
         catalog = find_models(roots)
         self._notes = [*self._options.notes, *catalog.notes]
         async with trio.open_nursery() as loads:
@@ -136,7 +138,7 @@ class Repository:
 
     async def scan(self) -> Catalog:
         """What the roots hold now. Raises `LoadError`."""
-        return await trio.to_thread.run_sync(find_models, self.roots)
+        return await self._scanner.scan()
 
     async def refresh(self, name: str, catalog: Catalog, *, retry: bool = False) -> None:
         """Bring a model, and an ensemble's steps, up to date with its files and its override.
@@ -252,7 +254,9 @@ class Repository:
         catalog_of_model = override.catalog(name, catalog) if override else catalog
         stamp: Stamp = {}
         if self.control.mode is not Mode.NONE:
-            stamp = await trio.to_thread.run_sync(catalog_of_model.stamp, name)
+            stamp = await trio.to_thread.run_sync(
+                catalog_of_model.stamp, name, limiter=self._readers
+            )
         if stamp == entry.stamp and not retry:
             return
         try:
@@ -260,7 +264,7 @@ class Repository:
                 raise LoadError(Problem("workers serve a model of this name", "rename one of them"))
             config = override.config if override else None
             folder = await trio.to_thread.run_sync(
-                catalog_of_model.read, name, config, self._options
+                catalog_of_model.read, name, config, self._options, limiter=self._readers
             )
             if folder.is_ensemble:
                 await self._load_ensemble(name, entry, folder, catalog, retry)

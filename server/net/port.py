@@ -16,7 +16,7 @@ log = logging.getLogger("tercet")
 
 _BACKLOG = 4096
 _SWEEP = 5
-_PER_TURN = 64  # Connections that begin or end, before other tasks get their turn.
+_PER_TURN = 16  # Connections that begin or end, before other tasks get their turn.
 _MAX_REFUSALS = 256  # Connections past the limit that are being told so. Any more are just closed.
 # Unsent bytes that the kernel holds for a peer that is behind. Left alone it takes megabytes.
 _UNSENT_BYTES = 256 << 10
