@@ -11,8 +11,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
 
+import msgspec
 import trio
 
 from tercet.scheduler.call import WINDOW, Call
@@ -35,7 +35,7 @@ class Step:
     tokens: Tokens
 
 
-class Bundle(NamedTuple):
+class Bundle(msgspec.Struct, frozen=True, gc=False):
     tensors: Mapping[str, Tensor]  # By the ensemble's names.
     parameters: Parameters
 

@@ -52,6 +52,10 @@ _FORMS = {
     "BF16": ("f", *_NUMBER),
     "BYTES": ("", frozenset([str]), "string"),
 }
+# `struct` refuses a wrong value of these, unless it is a boolean, and `memoryview` can read them.
+_PLAIN = {
+    name: form[0] for name, form in _FORMS.items() if name not in ("BOOL", "FP16", "BF16", "BYTES")
+}
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -122,10 +126,23 @@ def pack(values: list[Any], datatype: str) -> bytes:
         raise ValueError(f"element {index} is {shown}, which does not fit {datatype}") from None
 
 
+def pack_plain(data: Any, datatype: str, count: int) -> bytes | None:
+    """`pack` in one pass, or None. For what `parse_plain` has read from text with no booleans."""
+    if type(data) is list and len(data) == count and datatype in _PLAIN:
+        try:
+            return struct.pack(f"<{count}{_PLAIN[datatype]}", *data)
+        except (OverflowError, struct.error):
+            pass
+    return None
+
+
 def unpack(
     tensor: Tensor, *, bare_scalar: bool = False, aside: list[bytes] | None = None
 ) -> object:
     """A tensor's elements, flat, ready for msgspec. A long one is put `aside`, for `write`."""
+    if tensor.datatype in _PLAIN and len(tensor.data) <= _RUN:
+        values = memoryview(tensor.data).cast(_PLAIN[tensor.datatype]).tolist()  # type: ignore[call-overload]
+        return _writable(values, tensor.datatype, bare_scalar)
     if tensor.datatype == "BYTES":
         strings = unpack_strings(tensor.data)
         runs: Iterator[list[Any]] = iter(
@@ -133,8 +150,6 @@ def unpack(
         )
     else:
         array = np.frombuffer(tensor.data, dtype_of(tensor.datatype))
-        if array.size <= _RUN:
-            return _writable(array.tolist(), tensor.datatype, bare_scalar)
         runs = (array[start : start + _RUN].tolist() for start in range(0, array.size, _RUN))
     if len(first := next(runs, [])) < _RUN:
         return _writable(first, tensor.datatype, bare_scalar)

@@ -2,7 +2,6 @@
 
 import math
 import re
-from dataclasses import dataclass
 from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
@@ -68,8 +67,7 @@ class _Body(msgspec.Struct, Generic[In, Out], omit_defaults=True, gc=False):
 _decoder = msgspec.json.Decoder(_Body[_Input, _Output])
 
 
-@dataclass(slots=True)
-class Decoded:
+class Decoded(msgspec.Struct):
     request: Request
     binary_outputs: frozenset[str] = frozenset()
     all_binary: bool = False  # Also those that the config does not list.
@@ -95,8 +93,9 @@ def decode(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
         if length == 0:
             return Decoded(Request([_raw_input(spec, body)]), frozenset(spec.outputs))
         text = bytes(body[:length])
-        given = json_values.parse_plain(text, _decoder) or _parse(text)
-        return _decode(spec, given, body, len(text))
+        given = json_values.parse_plain(text, _decoder)
+        is_plain = given is not None and b"true" not in text and b"false" not in text
+        return _decode(spec, given or _parse(text), body, len(text), is_plain)
     except ValueError as error:
         raise InferenceError(f"{error} for model '{spec.name}'") from None
 
@@ -153,11 +152,13 @@ def _parse(text: bytes) -> _Body[_Input, _Output]:
     return _Body(inputs, outputs, body.id, body.parameters)
 
 
-def _decode(spec: ModelSpec, given: _Body[_Input, _Output], body: Data, offset: int) -> Decoded:
+def _decode(
+    spec: ModelSpec, given: _Body[_Input, _Output], body: Data, offset: int, is_plain: bool
+) -> Decoded:
     inputs = []
     options: TensorOptions | None = None
     for entry in given.inputs:
-        tensor, offset = _input(spec, entry, body, offset)
+        tensor, offset = _input(spec, entry, body, offset, is_plain)
         inputs.append(tensor)
         if entry.parameters and entry.parameters.shared_memory_region is not None:
             options = options or TensorOptions()
@@ -194,9 +195,15 @@ def _convert(value: dict[str, Any], kind: type[S], what: str) -> S:
         raise ValueError(f"Unable to parse{field}: {error}, in {what}{name}") from None
 
 
-def _input(spec: ModelSpec, given: _Input, body: Data, offset: int) -> tuple[Tensor, int]:
+def _input(
+    spec: ModelSpec, given: _Input, body: Data, offset: int, is_plain: bool
+) -> tuple[Tensor, int]:
     """The tensor, and where in the body the next binary one starts."""
     name, size, region = input_spec(spec, given.name, given.datatype).name, None, None
+    if is_plain and given.parameters is None:
+        data = json_values.pack_plain(given.data, given.datatype, math.prod(given.shape))
+        if data is not None:
+            return Tensor(name, given.datatype, given.shape, data), offset
     if given.datatype not in ITEM_SIZES and given.datatype != "BYTES":
         raise ValueError(f"invalid datatype for input {name}: use one of {', '.join(DATATYPES)}")
     if given.parameters is not None:

@@ -4,6 +4,8 @@ import json
 from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
+import msgspec
+
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.tensors import Data
 
@@ -27,7 +29,7 @@ class Headers(dict[bytes, bytes]):
         self.sent = sent  # As the client spelt them.
 
 
-class Reply(NamedTuple):
+class Reply(msgspec.Struct, frozen=True):
     status: int
     body: bytes = b""
     headers: tuple[tuple[str, str], ...] = JSON

@@ -153,6 +153,7 @@ def infer_seeds():
         output = {"name": tensor.name, "parameters": {"binary_data": True, "classification": 0}}
         bodies = [
             ({"inputs": [entry | {"data": [values]}], "id": "a", "parameters": parameters}, b""),
+            ({"inputs": [entry | {"data": values}]}, b""),
             ({"inputs": [entry | {"parameters": shared}]}, b""),
             (
                 {

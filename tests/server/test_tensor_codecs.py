@@ -18,6 +18,7 @@ from tercet.scheduler.spec import ModelSpec, TensorSpec
 from tercet.scheduler.tensors import DATATYPES, Tensor, dtype_of
 from tercet.scheduler.validation import prepare
 from tercet.server.http import generate, json_values, kserve
+from tests.fuzz.http import check_infer
 
 SHAPES = npst.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4)
 
@@ -175,6 +176,18 @@ def test_the_quick_parse_agrees_with_the_thorough_one(in_tensor, in_body, data):
         assert repr((quick.inputs, quick.parameters)) == repr(
             (thorough.inputs, thorough.parameters)
         )
+
+
+ELEMENTS = (
+    st.integers(-2, 300) | st.integers() | st.floats() | st.sampled_from([True, None, "1", [1]])
+)
+
+
+@given(st.sampled_from(DATATYPES), st.lists(ELEMENTS, max_size=2), st.integers(0, 2))
+def test_packing_in_one_pass_gives_the_same_tensor_or_error(datatype, data, count):
+    tensor = {"name": datatype, "datatype": datatype, "shape": [count], "data": data}
+    check_infer(b"\0" + json.dumps({"inputs": [tensor]}).encode())
+    check_infer(b"\0" + json.dumps({"inputs": [tensor | {"shape": [len(data)]}]}).encode())
 
 
 @pytest.mark.parametrize("count", [16383, 16384, 16385, 40000])
