@@ -1,5 +1,6 @@
 """HTTP/2's vocabulary (RFC 9113), and its header blocks."""
 
+import re
 import struct
 from enum import IntEnum
 from typing import cast
@@ -24,6 +25,8 @@ ENABLE_PUSH, MAX_CONCURRENT_STREAMS, INITIAL_WINDOW_SIZE = range(2, 5)
 MAX_FRAME_SIZE, MAX_HEADER_LIST_SIZE = 5, 6
 
 _NO_TABLE = b"\x20"  # RFC 7541, 6.3: a table size of zero, which suits any client's setting.
+# A block needs two table sizes at most (4.2). No limit of hpack's counts them, and they are slow.
+_MANY_SIZES = re.compile(rb"(?:[\x20-\x3e]|\x3f[\x80-\xff]*+[\x00-\x7f]){8}")
 
 
 class Fault(IntEnum):
@@ -63,6 +66,8 @@ class HeaderReader:
     def read(self, block: bytearray) -> Headers:
         """Raises `Http2Error`."""
         if block != self._block:
+            if _MANY_SIZES.match(block):
+                raise Http2Error("a header block keeps resizing its table", Fault.COMPRESSION)
             before = self._table()
             try:
                 self._headers = cast(Headers, self._decoder.decode(bytes(block), raw=True))

@@ -22,6 +22,8 @@ from tercet.server.grpc.frames import (
 from tercet.server.grpc.status import Headers
 
 _FRAMES_PER_TURN = 128
+_HEADER_BYTES = 32  # So many take as long to decode as a frame does.
+_BLOCK_PARTS = (frames.HEADERS, frames.CONTINUATION)
 _OURS = {
     frames.MAX_CONCURRENT_STREAMS: limits.MAX_STREAMS,
     frames.MAX_FRAME_SIZE: limits.MAX_FRAME,
@@ -133,7 +135,9 @@ class Http2:
             start = middle + length
             if kind in _HANDLERS:
                 _HANDLERS[kind](self, flags, stream_id & LARGEST, unread[middle:start])
-            if (count := count + 1) % _FRAMES_PER_TURN == 0:
+            count += 1 + length // _HEADER_BYTES if kind in _BLOCK_PARTS else 1
+            if count >= _FRAMES_PER_TURN:
+                count = 0
                 yield
         del unread[:start]
 
@@ -202,7 +206,10 @@ class Http2:
 
     def _on_reset(self, flags: int, stream_id: int, body: bytearray) -> None:
         _check_size("RST_STREAM", fits=len(body) == 4)
-        self._check_was_open("RST_STREAM", stream_id)
+        # The RFC forbids the reset of a stream that was never opened. But many releases of gRPC's C
+        # core send one, for a call that is cancelled before its headers have left.
+        if stream_id % 2 == 0:
+            raise Http2Error(f"a client cannot reset stream {stream_id}, which is even")
         if stream_id in self.streams:
             self._listener.on_reset(stream_id)
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tercet.server.grpc.frames import Fault
-from tests.fuzz.http2 import compare, ours
+from tests.fuzz.http2 import _Listener, compare, ours
 from tests.support import grpc_wire as h2
 from tests.support.grpc_wire import frame, number
 
@@ -76,8 +76,9 @@ BREACHES = {
     "no such table entry": (frame(h2.HEADERS, 4, 3, b"\xfe"), Fault.COMPRESSION),
     "a block that ends early": (frame(h2.HEADERS, 4, 3, b"\x40\x05a"), Fault.COMPRESSION),
     "a larger table": (frame(h2.HEADERS, 4, 3, b"\x3f\xe2\x1f"), Fault.COMPRESSION),
+    "endless table sizes": (frame(h2.HEADERS, 4, 3, b"\x20\x3f\xe1\x1f" * 5), Fault.COMPRESSION),
     "a block that expands": (frame(h2.HEADERS, 4, 3, b"\x83" * 9000), Fault.ENHANCE_YOUR_CALM),
-    "a reset of an idle stream": (frame(h2.RST_STREAM, 0, 3, number(8)), Fault.PROTOCOL),
+    "a reset of the connection": (frame(h2.RST_STREAM, 0, 0, number(8)), Fault.PROTOCOL),
     "a short reset": (frame(h2.RST_STREAM, 0, 1, b"x"), Fault.FRAME_SIZE),
     "an empty grant": (frame(h2.WINDOW_UPDATE, 0, 1, number(0)), Fault.PROTOCOL),
     "too much window": (frame(h2.WINDOW_UPDATE, 0, 1, number(2**31 - 1)), Fault.FLOW_CONTROL),
@@ -112,3 +113,20 @@ def test_what_grpc_has_no_use_for_is_passed_over():
     ]
     assert compare(sent)
     assert ours(sent).streams[3][1:3] == (b"ab", True)
+
+
+def test_a_call_that_is_cancelled_before_its_headers_leave_harms_no_other():
+    """As grpcio 1.67 sends it. The reset may also overtake the headers of an earlier call."""
+    sent = [OPENING + frame(h2.RST_STREAM, 0, 5, number(8)) + h2.headers(3, "A")]
+    assert compare(sent)
+    assert list(ours(sent).streams) == [1, 3]
+
+
+def test_a_block_may_begin_with_two_table_sizes():
+    assert compare([OPENING + frame(h2.HEADERS, 4, 3, b"\x20\x3f\xe1\x1f" + BLOCK)])
+
+
+def test_others_get_a_turn_after_each_long_header_block():
+    http2 = _Listener().http2
+    calls = [h2.headers(stream, "A", {"note": str(stream) * 8000}) for stream in (1, 3, 5)]
+    assert [http2.newest for _ in http2.receive(h2.GREETING + b"".join(calls))] == [1, 3, 5]
