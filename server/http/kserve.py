@@ -149,6 +149,8 @@ def _parse(text: bytes) -> _Body[_Input, _Output]:
     )
     inputs = [_convert(item, _Input, "input") for item in body.inputs]
     outputs = [_convert(item, _Output, "output") for item in body.outputs or ()]
+    for name in [given.name for given in inputs] + [asked.name for asked in outputs]:
+        json_values.text(name, "a tensor's name")
     return _Body(inputs, outputs, body.id, body.parameters)
 
 

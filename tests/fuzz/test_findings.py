@@ -12,7 +12,10 @@ from tercet.model_repo import lanes, link
 from tercet.model_repo.problems import LoadError
 from tercet.model_repo.remote.messages import Offer
 from tercet.model_repo.remote.offers import spec_of
+from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.spec import ModelSpec
 from tercet.server.eventlog import end_line, header_line
+from tercet.server.http import kserve
 from tercet.server.tools.stress import saved
 from tercet.server.tools.stress.client import StressError
 from tercet.server.tools.trace.command import main as trace
@@ -33,6 +36,14 @@ def test_two_hosts_are_refused_on_a_route_that_the_fast_lane_takes(tmp_path):
                 connection.putheader("Content-Length", "4")
             connection.endheaders(bytes(4) if method == "POST" else None)
             assert Pending(connection).answer().status == 400
+
+
+@pytest.mark.parametrize(("given", "asked"), [("\ud800", "y"), ("x", "\ud800")])
+def test_a_name_that_is_not_text_is_refused_by_a_model_that_takes_any_tensor(given, asked):
+    tensor = {"name": given, "datatype": "INT8", "shape": [1], "data": [1]}
+    body = json.dumps({"inputs": [tensor], "outputs": [{"name": asked}]}).encode()
+    with pytest.raises(InferenceError, match="a tensor's name"):
+        kserve.decode(ModelSpec("m", 1, {}, {}, open_ended=True), body, None)
 
 
 def test_a_host_that_sends_deep_nesting_has_only_broken_its_link():
