@@ -186,17 +186,22 @@ def _parse(data: bytes) -> _Head | None:
         parser.feed_data(data)
     except (httptools.HttpParserError, httptools.HttpParserUpgrade):
         return None
-    if parser.get_http_version() != "1.1" or not data.endswith(b"\r\n\r\n"):
+    # httptools lets spare spaces and bare line feeds pass. Those are for Hypercorn to judge.
+    method = parser.get_method()
+    if (
+        not data.startswith(b"%b %b HTTP/1.1\r\n" % (method, parsed.url))
+        or data[-4:] != b"\r\n\r\n"
+    ):
         return None
     if sum(name.lower() == b"host" for name, _ in parsed.fields) != 1:
         return None  # Hypercorn refuses it, as RFC 9112 asks.
     headers = Headers(parsed.fields)
     close = b"close" in headers.get(b"connection", b"").lower()
-    if data.startswith(b"POST ") and (match := match_inference(parsed.url, headers)):
+    if method == b"POST" and (match := match_inference(parsed.url, headers)):
         version = None if match[2] is None else int(match[2])
         return _Head(headers, close, match[1].decode(), version, int(headers[b"content-length"]))
     simple = b"content-length" not in headers and _NOT_SIMPLE.isdisjoint(headers)
-    if data.startswith(b"GET ") and simple and parsed.url in _PROBES:
+    if method == b"GET" and simple and parsed.url in _PROBES:
         return _Head(headers, close, None, is_live_probe=parsed.url == _PROBES[0])
     return None
 

@@ -71,7 +71,7 @@ def theirs(data):
     connection.increment_flow_control_window(CONNECTION_WINDOW - FIRST_WINDOW)
     try:
         events = connection.receive_data(data)
-    except h2.exceptions.ProtocolError:
+    except (h2.exceptions.ProtocolError, KeyError):  # The second is for an ORIGIN frame.
         return None
     for event in events:
         match event:
