@@ -25,7 +25,7 @@ from tercet.server.metadata import Metadata
 from tercet.server.report import print_report
 from tercet.server.settings import Settings
 from tercet.server.stopping import MIN_FINALIZE, Stopper
-from tercet.server.tuning import allow_many_files, settle, tidy
+from tercet.server.tuning import allow_many_files, bound_malloc, settle, tidy
 from tercet.server.workers.desk import Desk
 
 log = logging.getLogger("tercet")
@@ -39,6 +39,7 @@ class Owner:
     def claim(self) -> AbstractContextManager[AsyncIterator[int]]:
         """Gives the requests to stop."""
         allow_many_files()
+        bound_malloc()
         return trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM)
 
     def loaded(self, repository: Repository) -> None:

@@ -7,10 +7,23 @@ import sys
 
 import trio
 
-from tercet.scheduler.tensors import reuse_buffers
-
 _TIDY_PERIOD = 15
 _FEW_TASKS = 1000  # A full collection then takes some milliseconds.
+_libc = ctypes.CDLL(None)
+_IS_GLIBC = hasattr(_libc, "malloc_trim")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def bound_malloc() -> None:
+    """Have glibc reuse freed blocks of up to 4 MiB, and give larger ones back at once.
+
+    Left alone it raises that size to 32 MiB, and keeps twice as much for each thread, where `tidy`
+    cannot reach it. Call this before any thread starts.
+    """
+    if _IS_GLIBC:
+        _libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 8 << 20)
+        _libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def allow_many_files() -> None:
@@ -27,16 +40,14 @@ def settle() -> None:
     gc.freeze()
     gc.set_threshold(10_000, 1, 100)
     sys.setswitchinterval(0.001)  # How long a thread may keep the loop from the GIL.
-    reuse_buffers()
 
 
 async def tidy() -> None:
     """Collect old garbage when that is cheap, and return what large bodies left with malloc."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it, or needs it.
     while True:
         await trio.sleep(_TIDY_PERIOD)
         has_aged = gc.get_count()[2] > 0
         if has_aged and trio.lowlevel.current_statistics().tasks_living < _FEW_TASKS:
             gc.collect()
-        if trim is not None:
-            await trio.to_thread.run_sync(trim, ctypes.c_size_t(0))
+        if _IS_GLIBC:
+            await trio.to_thread.run_sync(_libc.malloc_trim, ctypes.c_size_t(0))

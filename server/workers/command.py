@@ -15,7 +15,7 @@ from tercet.server import flags
 from tercet.server.cli import run_reporting, start_logging
 from tercet.server.report import print_states
 from tercet.server.stopping import MIN_FINALIZE, Stopper
-from tercet.server.tuning import settle, tidy
+from tercet.server.tuning import bound_malloc, settle, tidy
 from tercet.server.workers.catalog import Catalog
 from tercet.server.workers.dialer import Dialer
 from tercet.server.workers.loader import Loader
@@ -37,6 +37,7 @@ def main(arguments: list[str]) -> int:
     except WorkerError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    bound_malloc()
     return run_reporting(lambda: trio.run(_run, options, dialer))
 
 
