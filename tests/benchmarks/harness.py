@@ -3,16 +3,17 @@
 import http.client
 import os
 import shlex
-import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+from tests.support.ports import free_ports
 
 TERCET = shlex.join([sys.executable, "-m", "tercet", "serve"])
 
@@ -67,14 +68,6 @@ def _stop(process, patience):
                 child.kill()
     process.kill()
     process.wait()
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [sock.getsockname()[1] for sock in sockets]
 
 
 def _is_ready(port, path):

@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 
 from tests.benchmarks import loads
-from tests.benchmarks.harness import TERCET, free_ports, pss_mib, running, started
+from tests.benchmarks.harness import TERCET, pss_mib, running, started
 
 MOSEC = """
 import numpy as np
@@ -34,6 +34,7 @@ MLSERVER = """
 from mlserver import MLModel
 from mlserver.codecs import NumpyCodec
 from mlserver.types import InferenceResponse
+from tests.support.ports import free_ports
 
 class AddSub(MLModel):
     async def predict(self, request):

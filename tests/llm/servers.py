@@ -6,7 +6,7 @@ import socket
 import subprocess
 import tempfile
 import threading
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import openai
@@ -92,14 +92,6 @@ def proxy(contexts, generators, router=None, *flags, show_output=True, **keys):
     return started(
         "disaggregated", "-c", "config.yaml", *flags, config=config | keys, show_output=show_output
     )
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [sock.getsockname()[1] for sock in sockets]
 
 
 def events_of(body):

@@ -11,8 +11,9 @@ from tercet.model_repo.problems import LoadError
 from tercet.server.llm import command as llm_command
 from tercet.server.llm.config import read_config
 from tercet.server.llm.launch import commands
-from tests.llm.servers import free_ports, started
+from tests.llm.servers import started
 from tests.llm.tiny import write_tiny
+from tests.support.ports import free_ports
 from tests.support.server import TERCET, wait_for
 
 ROOT = Path(__file__).parents[2]

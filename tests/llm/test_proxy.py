@@ -16,8 +16,9 @@ from tercet.server.llm import upstream
 from tercet.server.llm.client import new_client
 from tercet.server.llm.config import PhaseConfig, RouterConfig
 from tercet.server.llm.routers import Probe, Router
-from tests.llm.servers import events_of, free_ports, proxy
+from tests.llm.servers import events_of, proxy
 from tests.llm.tiny import prompt_of
+from tests.support.ports import free_ports
 
 PARAMS = {"request_type": "context_only", "ctx_request_id": 5, "first_gen_tokens": [9]}
 CHOICE = {"text": "a", "finish_reason": "length", "disaggregated_params": PARAMS}

@@ -10,8 +10,9 @@ import pytest
 import yaml
 from huggingface_hub import snapshot_download
 
-from tests.llm.servers import LlmServer, free_ports, started, tokens_of
+from tests.llm.servers import LlmServer, started, tokens_of
 from tests.support.http import Client
+from tests.support.ports import free_ports
 
 HERE = Path(__file__).parent
 REFERENCE = json.loads((HERE / "smollm2-greedy.json").read_text())

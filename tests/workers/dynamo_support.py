@@ -8,8 +8,9 @@ from importlib.util import find_spec
 from tritonclient.utils import InferenceServerException
 
 from tests.support.grpc import connect
+from tests.support.ports import free_port
 from tests.support.server import wait_for
-from tests.workers.support import etcd, free_port, running
+from tests.workers.support import etcd, running
 
 HOSTS = ("TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE", "SYSTEM")
 

@@ -22,6 +22,7 @@ import trio
 
 import tercet
 from tests.support.http import Client
+from tests.support.ports import free_port
 from tests.support.server import PATIENCE, TERCET, Server, serve, wait_for
 
 TOKEN = "a token that only the tests hold"
@@ -33,11 +34,6 @@ PYTHON = (sys.executable, "-W", "error")
 def need(is_there, reason):
     if not is_there:
         (pytest.fail if os.environ.get("TERCET_TEST_NO_SKIPS") else pytest.skip)(reason)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
 
 
 @contextmanager

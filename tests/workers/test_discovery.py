@@ -16,7 +16,6 @@ from tests.support.server import wait_for
 from tests.workers.support import (
     door,
     etcd,
-    free_port,
     front_end,
     probing,
     wait_instances,
@@ -27,6 +26,7 @@ MODEL = """
 import trio
 import tercet
 from journal import note
+from tests.support.ports import free_port
 
 async def infer(x, context: tercet.Context):
     note("start", context.request_ids[0])
