@@ -15,6 +15,7 @@ from statistics import median
 
 from tests.benchmarks import loads
 from tests.benchmarks.harness import TERCET, pss_mib, running, started
+from tests.support.ports import free_ports
 
 MOSEC = """
 import numpy as np
@@ -34,7 +35,6 @@ MLSERVER = """
 from mlserver import MLModel
 from mlserver.codecs import NumpyCodec
 from mlserver.types import InferenceResponse
-from tests.support.ports import free_ports
 
 class AddSub(MLModel):
     async def predict(self, request):

@@ -12,6 +12,7 @@ import pytest
 from tercet.server.workers.settings import Address, Cluster
 from tests.support import repos
 from tests.support.http import probe_body
+from tests.support.ports import free_port
 from tests.support.server import wait_for
 from tests.workers.support import (
     door,
@@ -26,7 +27,6 @@ MODEL = """
 import trio
 import tercet
 from journal import note
-from tests.support.ports import free_port
 
 async def infer(x, context: tercet.Context):
     note("start", context.request_ids[0])
