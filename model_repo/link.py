@@ -157,6 +157,7 @@ class Invoke(Message):
     request: Request
     stream: bool
     blocking: bool  # The host does nothing else until the reply.
+    cleanup: bool = False  # It must run although its jobs are cancelled. Only `Abandon` stops it.
 
 
 class Read(Message):
