@@ -11,6 +11,8 @@ from tercet.scheduler.tensors import Tensor
 Parameters = dict[str, bool | int | float | str]
 SequenceId = int | str
 
+_PARAMETER_BYTES = 128  # What Python takes for a key, a value and their place in a dict.
+
 
 class Request(msgspec.Struct, array_like=True, gc=False):
     inputs: list[Tensor]
@@ -23,6 +25,14 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     @property
     def size(self) -> int:
         return _size(self.inputs)
+
+    @property
+    def footprint(self) -> int:
+        """The bytes that it counts for in its model's budget: inputs, id and parameters."""
+        size = _size(self.inputs) + len(self.id)
+        for name, value in self.parameters.items():
+            size += _PARAMETER_BYTES + len(name) + (len(value) if type(value) is str else 0)
+        return size
 
 
 class Response(msgspec.Struct, array_like=True, gc=False):

@@ -12,6 +12,8 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tercet.scheduler.conversions import check_cancelled
+
 Shape = tuple[int, ...]
 # From this size on, data is not copied on its way: it is a view of the buffer that it arrived in.
 LARGE = 128 << 10
@@ -46,6 +48,7 @@ ITEM_SIZES = {
 }
 _BY_DTYPE = {np.dtype(name): datatype for datatype, name in _DTYPES.items() if datatype != "BF16"}
 _LENGTH = struct.Struct("<I")
+_CHECK_EVERY = 16 << 10  # Bytes of strings, of which each may be four.
 
 
 class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -137,8 +140,11 @@ def pack_strings(strings: Iterable[bytes]) -> bytes:
 
 
 def unpack_strings(data: Data) -> Iterator[bytes]:
-    end = 0
+    end, check_at = 0, _CHECK_EVERY
     while end < len(data):
+        if end > check_at:
+            check_cancelled()
+            check_at = end + _CHECK_EVERY
         start = end + _LENGTH.size
         if start > len(data):
             raise ValueError("incomplete string length indicator")

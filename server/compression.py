@@ -1,36 +1,86 @@
-"""gzip and deflate, with a bound on what a body may grow to."""
+"""gzip and deflate, in steps that can be cancelled, with a bound on what a body may grow to."""
 
-import gzip
 import io
 import zlib
+from collections.abc import Iterable, Iterator
+
+from tercet.scheduler.conversions import check_cancelled
+from tercet.scheduler.tensors import Data
+from tercet.server.memory import Claim
+from tercet.server.offload import SHORT, offload
 
 _WBITS = {"gzip": 31, "deflate": 15}
 ENCODINGS = tuple(_WBITS)
-_STEP = 1 << 20
+_STEP = 64 << 10
+_INPUT_STEP = 8 << 10  # Each gzip member copies the rest of it, and a member may be 20 bytes.
+_UNCOUNTED = 1 << 20  # How far decompression runs ahead of its claim.
 
 
-def compress(data: bytes, encoding: str) -> bytes:
-    return zlib.compress(data, 1, _WBITS[encoding])
+def compress(data: Data, encoding: str) -> bytes:
+    return b"".join(compress_parts([data], encoding))
 
 
-def decompress(data: bytes | memoryview, encoding: str, limit: int) -> bytes:
+def compress_parts(parts: Iterable[Data], encoding: str) -> list[bytes]:
+    """One stream, in pieces."""
+    stream, pieces = zlib.compressobj(1, wbits=_WBITS[encoding]), []
+    for part in map(memoryview, parts):
+        for start in range(0, len(part), _STEP):
+            check_cancelled()
+            if piece := stream.compress(part[start : start + _STEP]):
+                pieces.append(piece)
+    return [*pieces, stream.flush()]
+
+
+def decompress(data: Data, encoding: str, limit: int) -> bytes:
     """Stops one byte past `limit`, for the caller to see. Raises `ValueError` for bad data."""
-    try:
-        if encoding == "gzip":
-            return _gunzip(data, limit + 1)
-        stream = zlib.decompressobj()
-        result = stream.decompress(data, limit + 1)
-    except (EOFError, OSError, zlib.error) as error:
-        raise ValueError(str(error)) from None
-    if len(result) <= limit and (stream.unused_data or not stream.eof):
-        raise ValueError("the data does not end where its stream does")
-    return result
-
-
-def _gunzip(data: bytes | memoryview, most: int) -> bytes:
-    """In steps, because `read` allocates all that it is asked for, however little there is."""
-    result = io.BytesIO()
-    with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
-        while part := file.read(min(_STEP, most - result.tell())):
-            result.write(part)
+    _fill(result := io.BytesIO(), _inflated(data, encoding), limit)
+    result.truncate(min(result.tell(), limit + 1))
     return result.getvalue()
+
+
+async def inflate(data: Data, encoding: str, limit: int, claim: Claim) -> bytes:
+    """Decompress, and add the result to `claim` as it grows. Raises `InferenceError` if it cannot.
+
+    Stops a little past `limit`, for the caller to see. Raises `ValueError` for bad data.
+    """
+    result, pieces = io.BytesIO(), _inflated(data, encoding)
+    before, goal = claim.size, SHORT
+    while True:
+        has_ended = await offload(max(goal, len(data)), _fill, result, pieces, min(goal, limit))
+        if result.tell() > limit:
+            return result.getvalue()
+        claim.resize(before + result.tell())
+        if has_ended:
+            return result.getvalue()
+        goal = min(4 * goal, goal + _UNCOUNTED)
+
+
+def _fill(result: io.BytesIO, pieces: Iterator[bytes], goal: int) -> bool:
+    """Return whether the data ended before `result` had passed `goal`."""
+    try:
+        for piece in pieces:
+            check_cancelled()
+            result.write(piece)
+            if result.tell() > goal:
+                return False
+    except zlib.error as error:
+        raise ValueError(str(error)) from None
+    return True
+
+
+def _inflated(data: Data, encoding: str) -> Iterator[bytes]:
+    stream = zlib.decompressobj(_WBITS[encoding])
+    for start in range(0, len(data), _INPUT_STEP):
+        rest = bytes(data[start : start + _INPUT_STEP])
+        while rest:
+            if stream.eof:
+                if encoding != "gzip":
+                    raise ValueError("the data does not end where its stream does")
+                if not (rest := rest.lstrip(b"\0")):  # Zeros may pad a gzip member.
+                    yield b""
+                    break
+                stream = zlib.decompressobj(_WBITS[encoding])
+            yield stream.decompress(rest, _STEP)
+            rest = stream.unused_data if stream.eof else stream.unconsumed_tail
+    if not stream.eof and (data or encoding != "gzip"):
+        raise ValueError("the data does not end where its stream does")

@@ -14,6 +14,7 @@ from tercet.scheduler.spec import TensorSpec
 from tercet.scheduler.statistics import Cause, ModelStatistics
 from tercet.server.extensions.shared_memory import Regions
 from tercet.server.extensions.trace_settings import TraceSettings
+from tercet.server.memory import Memory
 
 _EXTENSIONS = (
     "binary_tensor_data",
@@ -40,7 +41,9 @@ class Metadata:
         name: str = "tercet",
         regions: Regions | None = None,
         tracing: TraceSettings | None = None,
+        memory: Memory | None = None,
     ) -> None:
+        self.memory = memory or Memory()
         self.regions = regions or Regions()
         self.tracing = tracing or TraceSettings()
         self._name = name

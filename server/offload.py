@@ -1,20 +1,47 @@
-"""Keep long conversions off the event loop, where they would hold up cancels."""
+"""Keep long conversions off the event loop, where they would hold up cancels.
 
+A conversion belongs to its request: it calls `check_cancelled` every few milliseconds, and the
+request ends when the thread has stopped. It waits for a thread only behind others of its own size.
+"""
+
+from collections import defaultdict
 from collections.abc import Callable
 from typing import TypeVar
 
 import trio
 
+from tercet.scheduler.conversions import cancel_check
+
 T = TypeVar("T")
 
-_limiter = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("offload limiter", None)
-_THREADS = 2  # This also bounds how many bodies are being decompressed at once.
+SHORT = 64 << 10  # To convert more bytes takes a millisecond.
+_AT_ONCE = 2
 
 
-async def offload(is_long: bool, function: Callable[..., T], *args: object) -> T:
-    """A short call is made in place, and is not a checkpoint."""
-    if not is_long:
+class Limiters:
+    """One for each class of size: up to 1 MiB, up to 16 MiB, up to 256 MiB, and so on."""
+
+    def __init__(self) -> None:
+        self._limiters = defaultdict[int, trio.CapacityLimiter](
+            lambda: trio.CapacityLimiter(_AT_ONCE)
+        )
+
+    def for_size(self, size: int) -> trio.CapacityLimiter:
+        return self._limiters[((size - 1).bit_length() - 1) // 4]
+
+
+_limiters = trio.lowlevel.RunVar[Limiters | None]("offload limiters", None)
+
+
+async def offload(size: int, function: Callable[..., T], *args: object) -> T:
+    """`size` is how many bytes it converts. A short call is made in place, with no checkpoint."""
+    if size <= SHORT and size is not True:
         return function(*args)
-    if (limiter := _limiter.get()) is None:
-        _limiter.set(limiter := trio.CapacityLimiter(_THREADS))
-    return await trio.to_thread.run_sync(function, *args, limiter=limiter)
+    if (limiters := _limiters.get()) is None:
+        _limiters.set(limiters := Limiters())
+    return await trio.to_thread.run_sync(_run, function, args, limiter=limiters.for_size(size))
+
+
+def _run(function: Callable[..., T], args: tuple[object, ...]) -> T:
+    cancel_check.set(trio.from_thread.check_cancelled)  # Each call has a context of its own.
+    return function(*args)
