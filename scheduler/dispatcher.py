@@ -144,6 +144,9 @@ class Dispatcher(Model):
                 line.remove(call)
             self._submit(batch, seat, now)
 
+    def dispatch_soon(self) -> None:
+        self._alarm.cancel()
+
     def finish(self, batch: list[Call]) -> None:
         """The batch's slot is free."""
         self.dispatch()

@@ -134,7 +134,7 @@ class Engine(Roster):
         if "deadline_ms" in request.parameters:
             allowed = float(request.parameters["deadline_ms"]) / 1000
             deadline = min(deadline, trio.current_time() + allowed)
-        model, size = model.home_of(request), request.size
+        model, size = model.home_of(request), request.footprint
         self._take_token(model, size)
 
         def on_release() -> None:

@@ -38,6 +38,7 @@ class Model(ABC):
         # These two bound the front door. Ensemble steps have their own.
         self.tokens = Tokens(runtime.limits.max_requests)
         self.budget = ByteBudget(runtime.limits.max_request_bytes)
+        self.pauses = 0  # While there are any, its queued requests stay in the queue.
         self.tally = Tally()
         self.live: dict[Call, None] = {}
         self.reshapes = any(tensor.reshape is not None for tensor in spec.outputs.values())
@@ -93,6 +94,20 @@ class Model(ABC):
 
     def end_sequence(self, sequence: SequenceId) -> None:  # noqa: B027 - Most have none.
         """One of the sequence's requests was cancelled on its way here."""
+
+    def pause(self) -> None:
+        """Start no more requests until `resume`, because responses are waiting for readers."""
+        for leaf in self.leaves:
+            leaf.pauses += 1
+
+    def resume(self) -> None:
+        for leaf in self.leaves:
+            leaf.pauses -= 1
+            if not leaf.pauses:
+                leaf.dispatch_soon()
+
+    def dispatch_soon(self) -> None:  # noqa: B027 - An ensemble has no queue of this kind.
+        """Look at the queue again in the event loop's next turn."""
 
     async def wait_until_idle(self) -> None:
         while self.live:

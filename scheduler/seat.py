@@ -13,6 +13,7 @@ from tercet.scheduler.events import Kind
 from tercet.scheduler.instance import Instance
 from tercet.scheduler.messages import Job, Response
 from tercet.scheduler.series import Key, Series, keep
+from tercet.scheduler.tensors import LARGE
 
 if TYPE_CHECKING:
     from tercet.scheduler.dispatcher import Dispatcher
@@ -41,6 +42,7 @@ class Seat:
         self._calls: dict[int, Call] = {}
         self._next_ticket = count(1)
         self._short_calls = False
+        self._large_responses = False  # Work sent ahead could not be paused.
         self._last_start = 0.0
         self._overdue: dict[Call, None] = {}
         self._interrupted_at: float | None = None
@@ -71,7 +73,7 @@ class Seat:
             self._drained.set()
 
     def can_take(self, now: float, *, ahead: bool) -> bool:
-        if self._overdue or self._terminated or self._blocking_call:
+        if self._overdue or self._terminated or self._blocking_call or self._dispatcher.pauses:
             return False
         slots = self.instance.concurrency
         if ahead and slots == 1 and self._short_calls and now - self._last_start < 10 * SHORT_CALL:
@@ -187,6 +189,7 @@ class Seat:
         call = self._calls[ticket]
         if call is self._jammed_by:
             self._jammed_by = None
+        self._large_responses = response.size >= LARGE
         self._dispatcher.deliver(call, response)
 
     def jammed(self, ticket: int) -> None:
@@ -211,7 +214,7 @@ class Seat:
         """`seconds` is how long the model ran, or None if the whole batch was cancelled first."""
         batch = self.batches.pop(first_ticket)
         if seconds is not None:
-            self._short_calls = seconds < SHORT_CALL
+            self._short_calls = seconds < SHORT_CALL and not self._large_responses
             size, cut_short = 0, True
             for call in batch:
                 size += call.batch_size
