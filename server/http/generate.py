@@ -1,36 +1,61 @@
 """The bodies of Triton's generate extension: one flat JSON object each way."""
 
+import json
 import math
+from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from tercet.scheduler.errors import InferenceError
-from tercet.scheduler.messages import Request, Response
+from tercet.scheduler.messages import Parameters, Request, Response
 from tercet.scheduler.spec import ModelSpec, TensorSpec
 from tercet.scheduler.tensors import Data, Shape, Tensor, format_shape
 from tercet.server.http import json_values
 from tercet.server.http.kserve import Decoded, envelope, output_values
 
+Members = tuple[tuple[str, Any], ...]  # A JSON object's, in order, and with any repeats.
+
+_NESTED = "parameters"
+_TOO_DEEP = f"JSON nesting depth exceeds maximum allowed limit ({json_values.MAX_DEPTH})"
+_decoder = json.JSONDecoder(parse_constant=json_values.Spelled, object_pairs_hook=tuple)
+
 
 def decode(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
-    """A key that names an input is that tensor; any other is a parameter."""
+    """A key that names an input is that tensor; any other is a parameter.
+
+    Clients match on Triton's error texts, and Triton reports the first fault in the body's order.
+    """
+    inputs: dict[str, Tensor] = {}
+    parameters: Parameters = {}
+    seen: set[str] = set()
+
+    def add(key: str, value: Any) -> None:
+        if key in spec.inputs:
+            inputs[key] = _tensor(spec.inputs[key], value)
+        else:
+            parameters.update(json_values.parameters({key: value}))
+        if key in seen:
+            kind = "input" if key in spec.inputs else "parameter"
+            raise ValueError(
+                f"[request id: {request_id or '<id_unknown>'}] {kind} '{key}' already exists in "
+                f"request: '{key}' is given twice"
+            )
+        seen.add(key)
+
     try:
         if length is not None:
             raise ValueError("generate takes no binary data")
-        fields = json_values.parse_object(bytes(body))
-        nested = fields.pop("parameters", {})
-        if not isinstance(nested, dict):
-            raise ValueError("Expected JSON object for keyword: 'parameters'")
-        given_id = fields.get("id", "") if "id" in spec.inputs else fields.pop("id", "")
-        for key in nested:
-            if key in fields:
-                kind = "input" if key in spec.inputs else "parameter"
-                raise ValueError(f"{kind} '{key}' already exists in request")
-        fields |= nested
-        inputs = [_tensor(t, fields.pop(name)) for name, t in spec.inputs.items() if name in fields]
-        request_id = json_values.text(given_id, "'id'")
-        return Decoded(Request(inputs, (), request_id, json_values.parameters(fields)))
+        members = _parse_members(bytes(body))
+        request_id = _request_id([value for key, value in members if key == "id"])
+        for key, value in members:
+            if key == _NESTED:
+                _add_nested(value, add)
+            elif key != "id" or key in spec.inputs:
+                add(key, value)
     except ValueError as error:
         raise InferenceError(f"{error} for model '{spec.name}'") from None
+    ordered = [inputs[name] for name in spec.inputs if name in inputs]
+    return Decoded(Request(ordered, (), request_id, parameters))
 
 
 def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[Data]:
@@ -41,17 +66,80 @@ def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[Data]:
     return [json_values.write(message, aside)]
 
 
+def _parse_members(text: bytes) -> Members:
+    try:
+        value = _decoder.decode(text.decode("utf-8-sig"))
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    except ValueError as error:
+        raise ValueError(f"failed to parse the request JSON buffer: {error}") from None
+    if not isinstance(value, tuple):
+        raise ValueError("the request must be a JSON object")
+    return value
+
+
+def _request_id(given: list[Any]) -> str:
+    first, *others = given or [""]
+    if not isinstance(first, str):
+        raise ValueError("Unable to parse 'id': attempt to access JSON non-string as string")
+    if others:
+        raise ValueError("key 'id' is given twice")
+    return json_values.text(first, "'id'")
+
+
+def _add_nested(members: Any, add: Callable[[str, Any], None]) -> None:
+    if not isinstance(members, tuple):
+        raise ValueError(
+            f"Expected JSON object for keyword: '{_NESTED}': "
+            "attempt to access JSON non-object as object"
+        )
+    try:
+        for key, value in members:
+            add(key, value)
+    except ValueError as error:
+        raise ValueError(f"Converting keyword: '{_NESTED}': {error}") from None
+
+
 def _tensor(spec: TensorSpec, given: Any) -> Tensor:
     try:
-        values = json_values.flatten(given)
+        values, shape = _unnest(given)
         data = json_values.pack(values, spec.datatype)
     except ValueError as error:
-        raise ValueError(f"Unable to parse input '{spec.name}': {error}") from None
-    return Tensor(spec.name, spec.datatype, _shape(spec, len(values)), data)
+        what = "JSON bytes array" if spec.datatype == "BYTES" else "'data'"
+        raise ValueError(f"Unable to parse {what}: {error}, in input '{spec.name}'") from None
+    if len(shape) < 2:
+        shape = _shape(spec, len(values))
+    elif spec.shape is not None:
+        shape = _with_rank(shape, len(spec.shape))
+    return Tensor(spec.name, spec.datatype, shape, data)
+
+
+def _unnest(given: Any) -> tuple[list[Any], Shape]:
+    """The elements, and the shape that their lists give."""
+    values, shape = (given if type(given) is list else [given]), []
+    shape.append(len(values))
+    while list in (kinds := set(map(type, values))):
+        if len(shape) == json_values.MAX_DEPTH:
+            raise ValueError(_TOO_DEEP)
+        if len(kinds) > 1:
+            raise ValueError("the lists are ragged: a list stands beside a single value")
+        if len(lengths := set(map(len, values))) > 1:
+            raise ValueError(f"the lists are ragged: of lengths {min(lengths)} and {max(lengths)}")
+        shape += lengths
+        values = list(chain.from_iterable(values))
+    return values, tuple(shape)
+
+
+def _with_rank(shape: Shape, rank: int) -> Shape:
+    """Add or drop dimensions of 1, such as a batch's, which moves no element to another row."""
+    dims = [*[1] * (rank - len(shape)), *shape]
+    while len(dims) > rank and 1 in dims:
+        dims.remove(1)
+    return tuple(dims)
 
 
 def _shape(spec: TensorSpec, count: int) -> Shape:
-    """The last free dimension takes what the fixed ones leave. Any other is 1."""
+    """For a flat list: the last free dimension takes what the fixed ones leave. Any other is 1."""
     shape = [abs(dim) for dim in spec.published_shape]
     if free := [index for index, dim in enumerate(spec.published_shape) if dim == -1]:
         shape[free[-1]] = count // math.prod(shape)
