@@ -1,9 +1,4 @@
-"""Tercet and Triton get the same requests, and agree but for what docs/triton.md lists.
-
-    pytest tests/differential --triton=tritonserver
-
-With no Triton to ask, the other server is a Tercet without its fast lane.
-"""
+"""Tercet and Triton get the same requests, and agree but for what docs/triton.md lists."""
 
 import json
 from contextlib import ExitStack
@@ -14,7 +9,6 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
-from tests.benchmarks.harness import TERCET, running
 from tests.differential.drawing import MODELS, asks, write_repository
 from tests.support.http import Client
 
@@ -51,11 +45,10 @@ class Side:
 
 
 @pytest.fixture(scope="module")
-def sides(request, tmp_path_factory):
+def sides(start_both, tmp_path_factory):
     write_repository(root := tmp_path_factory.mktemp("differential"))
-    other = request.config.getoption("--triton") or f"{TERCET} --http-fast-lane=false"
     with ExitStack() as stack:
-        yield [Side(stack.enter_context(running(c, root)), stack) for c in (TERCET, other)]
+        yield [Side(server, stack) for server in start_both(root)]
 
 
 def is_listed(ask, ours, theirs):
