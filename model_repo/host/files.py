@@ -1,0 +1,94 @@
+"""A host's side of a `Snapshot`: import the code of the load, and report the model's own files."""
+
+import linecache
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import decode_source, spec_from_file_location
+from pathlib import Path
+from types import CodeType
+from typing import Any
+from zipfile import ZipFile
+
+# The audit events that change a file, and which of their arguments name one.
+_WRITES = {
+    "open": (0,),
+    "os.mkdir": (0,),
+    "os.remove": (0,),
+    "os.rename": (0, 1),
+    "os.symlink": (1,),
+    "sqlite3.connect": (0,),
+}
+_BESIDE_A_DATABASE = ("-journal", "-shm", "-wal")
+
+
+def pin_files(folder: str, archive: str, journal: str) -> None:
+    """From now on, modules under `folder` come from `archive`, and writes go in `journal`."""
+    if not archive:
+        return
+    with ZipFile(archive) as files:
+        names = (name for name in files.namelist() if name.endswith(".py"))
+        sources = {f"{folder}/{name}": files.read(name) for name in names}
+    _import_from(sources)
+    _report_writes(f"{folder}/", os.open(journal, os.O_WRONLY | os.O_APPEND), sources)
+
+
+def _absolute(path: str | bytes | os.PathLike[str]) -> str:
+    return os.path.abspath(os.fsdecode(path))  # noqa: PTH100 (`resolve` would follow links.)
+
+
+def _import_from(sources: dict[str, bytes]) -> None:
+    """A module keeps its own path as `__file__`, so it still finds what lies beside it."""
+    from_disk = SourceFileLoader.get_code
+
+    def get_code(self: SourceFileLoader, fullname: str) -> CodeType | None:
+        if (source := sources.get(_absolute(self.path))) is None:
+            return from_disk(self, fullname)
+        code = compile(source, self.path, "exec", dont_inherit=True)
+        # Tracebacks and `inspect.getsource` read these lines.
+        lines = [f"{line}\n" for line in decode_source(source).removesuffix("\n").split("\n")]
+        linecache.cache[self.path] = (len(source), None, lines, self.path)
+        return code
+
+    class DeletedModules(MetaPathFinder):
+        def find_spec(
+            self, name: str, path: Sequence[str] | None, target: object = None
+        ) -> ModuleSpec | None:
+            for entry in sys.path if path is None else path:
+                stem = _absolute(Path(entry, name.rpartition(".")[2]))
+                for file in (f"{stem}/__init__.py", f"{stem}.py"):
+                    if file in sources:
+                        return spec_from_file_location(name, file)
+            return None
+
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign]
+    sys.meta_path.append(DeletedModules())
+
+
+def _report_writes(prefix: str, journal: int, sources: dict[str, bytes]) -> None:
+    """Each path is reported before it changes, so the server never takes it for an edit."""
+    reported: set[str] = set()
+
+    def report(path: str) -> None:
+        if path.startswith(prefix) and path not in reported:
+            reported.add(path)
+            sources.pop(path, None)
+            os.write(journal, os.fsencode(path.removeprefix(prefix)) + b"\0")
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in _WRITES or (event == "open" and not arguments[2] & os.O_CREAT):
+            return
+        for index in _WRITES[event]:
+            with suppress(TypeError, OSError):  # It may be a descriptor, which has no path.
+                path = _absolute(arguments[index])
+                if event == "sqlite3.connect":
+                    for suffix in _BESIDE_A_DATABASE:
+                        report(path + suffix)
+                # `tempfile` opens a folder, and `makedirs` tries to make one that exists.
+                if not Path(path).is_dir():
+                    report(path)
+
+    sys.addaudithook(audit)
