@@ -48,6 +48,12 @@ class Access:
         }
         self.secrets = frozenset(key.lower().encode() for key, _ in self._needed.values())
 
+    def __or__(self, other: "Access") -> "Access":
+        """For pages that show both protocols' requests. An API's rule here beats the other's."""
+        both = Access()
+        both._needed, both.secrets = other._needed | self._needed, self.secrets | other.secrets
+        return both
+
     def missing(self, api: Api, headers: Mapping[bytes, bytes]) -> str | None:
         """The header that the caller should have sent, if it may not use the API."""
         if api not in self._needed:
