@@ -1,7 +1,7 @@
 """For backends that take a batch as one array for each input, and return it likewise."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,22 @@ from tercet.scheduler.tensors import Shape, Tensor
 Arrays = dict[str, NDArray[Any]]
 
 
-def join_inputs(works: list[Work], config: Config) -> Arrays:
-    """The batcher joins only requests with the same inputs, in the same shapes unless ragged."""
+class BadInputs(InferenceError):
+    """Some requests' inputs cannot be given to the model. It reads as the first of them."""
+
+    def __init__(self, refusals: dict[Work, InferenceError]) -> None:
+        super().__init__(next(iter(refusals.values())).message)
+        self.refusals = refusals
+
+
+def join_inputs(works: list[Work], config: Config, text: Collection[str]) -> Arrays:
+    """The batcher joins only requests with the same inputs, in the same shapes unless ragged.
+
+    The inputs named in `text` are decoded. Raises `BadInputs`.
+    """
     each = [{tensor.name: tensor.to_numpy() for tensor in work.request.inputs} for work in works]
+    if text:
+        _decode_each(works, each, text, config["name"])
     if not config["max_batch_size"]:
         return each[0]
     flat = ragged_inputs(config)
@@ -81,7 +94,18 @@ def batch_size(work: Work) -> int:
     return work.request.inputs[0].shape[0] if work.request.inputs else 1
 
 
-def decode_text(array: NDArray[Any], name: str, model: str) -> NDArray[Any]:
+def _decode_each(works: list[Work], each: list[Arrays], text: Collection[str], model: str) -> None:
+    refusals = {}
+    for work, arrays in zip(works, each, strict=True):
+        try:
+            arrays |= {name: _decode(arrays[name], name, model) for name in text if name in arrays}
+        except InferenceError as error:
+            refusals[work] = InferenceError(error.message)
+    if refusals:
+        raise BadInputs(refusals)
+
+
+def _decode(array: NDArray[Any], name: str, model: str) -> NDArray[Any]:
     """An array of `bytes` as one of `str`. It holds objects: `np.str_` pads, and drops NULs."""
     try:
         return np.array([item.decode() for item in array.flat], object).reshape(array.shape)

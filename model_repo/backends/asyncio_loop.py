@@ -2,13 +2,16 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import copy_context
 from typing import Any
 
 from tercet.model_repo import link
 from tercet.model_repo.host.interrupts import Interrupted
+from tercet.model_repo.host.origin import cleaning_up, current_origin
 from tercet.model_repo.host.session import Batch, Session, Work
 
-Execute = Callable[[list[Work]], Awaitable[None]]
+Execute = Callable[[list[Work]], Awaitable[None] | None]
+Begun = tuple[Batch, Awaitable[None]]  # A batch, and what is left of its `execute`.
 Fail = Callable[[Session, list[Work], BaseException], None]
 
 
@@ -18,31 +21,48 @@ class Loop:
     def __init__(self) -> None:
         self._runner = asyncio.Runner()
         self._loop = self._runner.get_loop()
+        self._loop.set_task_factory(_new_task)
         self.run = self._runner.run
         self.close = self._runner.close
 
-    def serve(self, session: Session, execute: Execute, fail: Fail, concurrency: int) -> None:
-        self.run(_serve(session, execute, fail, concurrency))
+    def serve(
+        self, session: Session, execute: Execute, fail: Fail, concurrency: int, begun: Begun | None
+    ) -> None:
+        self.run(_serve(session, execute, fail, concurrency, begun))
 
     def run_during(self, blocking: Callable[[], object]) -> None:
         self.run(asyncio.to_thread(blocking))
 
-    def call_from_thread(self, function: Callable[[], Coroutine[Any, Any, object]]) -> object:
-        return asyncio.run_coroutine_threadsafe(function(), self._loop).result()
+    def call_from_thread(self, coroutine: Coroutine[Any, Any, object]) -> object:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
 
-async def _serve(session: Session, execute: Execute, fail: Fail, concurrency: int) -> None:
+def _new_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
+    """A task that clean-up starts, as `gather` and `wait_for` do, is clean-up too."""
+    if current_origin().cleanup:
+        context = options["context"] = (options.get("context") or copy_context()).copy()
+        context.run(cleaning_up.set, True)
+    return asyncio.Task(coroutine, loop=loop, **options)
+
+
+async def _serve(
+    session: Session, execute: Execute, fail: Fail, concurrency: int, begun: Begun | None
+) -> None:
     loop = asyncio.get_running_loop()
     slots = asyncio.Semaphore(concurrency)
     running: dict[asyncio.Task[None], Batch] = {}
 
-    async def run(submit: link.Submit) -> None:
+    async def begin(submit: link.Submit) -> None:
+        await run(session.begin(submit))
+
+    async def run(batch: Batch | None, rest: Awaitable[None] | None = None) -> None:
         task = asyncio.current_task()
         assert task is not None
-        if batch := session.begin(submit):
+        if batch:
             running[task] = batch
             try:
-                await execute(batch.works)
+                if rest := rest or execute(batch.works):
+                    await rest
             except asyncio.CancelledError as error:
                 fail(session, batch.works, Interrupted().with_traceback(error.__traceback__))
             except BaseException as error:
@@ -67,7 +87,10 @@ async def _serve(session: Session, execute: Execute, fail: Fail, concurrency: in
 
     session.on_interrupt = lambda: loop.call_soon_threadsafe(interrupt)
     async with asyncio.TaskGroup() as tasks:
+        if begun is not None:
+            await slots.acquire()
+            tasks.create_task(run(*begun))
         while await slots.acquire() and isinstance(order := await receive(), link.Submit):
-            tasks.create_task(run(order))
+            tasks.create_task(begin(order))
             del order
     session.on_interrupt = None

@@ -24,6 +24,9 @@ class Backend:
         self.load = load
         self.config = load.config
         self.concurrency = 1
+        self.splits_batches = (
+            True  # Whether a batch of joined rows that fails is run again in parts.
+        )
         self.sequence_ended: Callable[[SequenceId, str], object] | None = None  # The model's hook.
 
     def allow_concurrency(self, *, default: int) -> None:
@@ -71,8 +74,7 @@ class Backend:
         pass
 
     def fail(self, session: Session, works: list[Work], error: BaseException) -> None:
-        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-            error = error.exceptions[0]
+        error = sole_exception(error)
         if isinstance(error, InferenceError):
             session.fail(works, error.message, error.code)
             return
@@ -103,6 +105,23 @@ def is_models_own(load: link.Load, path: Path) -> bool:
 def model_dims(tensor: link.Config) -> list[int]:
     """A config's input or output as the model sees it, without the batch dimension."""
     return list(tensor["reshape"]["shape"] if "reshape" in tensor else tensor["dims"])
+
+
+def sole_exception(error: BaseException) -> BaseException:
+    """The exception itself, without the groups that nurseries have put around it."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
+
+
+def is_async(function: Callable[..., object]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+
+
+def undecorated(function: Callable[..., object]) -> Callable[..., object]:
+    """The async function behind plain decorators, such as `torch.no_grad()`, if there is one."""
+    found: Callable[..., object] = inspect.unwrap(function, stop=is_async)
+    return found
 
 
 def describe_exception(error: BaseException) -> str:

@@ -1,8 +1,9 @@
 """Native models: an `async def infer` on Trio, for which a cancel is an ordinary `Cancelled`."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import aclosing
+from contextvars import ContextVar
 from typing import Any
 
 import trio
@@ -17,12 +18,14 @@ from tercet.model_repo.backends.base import (
 )
 from tercet.model_repo.backends.native_calls import Caller
 from tercet.model_repo.backends.signature import Signature
+from tercet.model_repo.backends.splitting import split_failed
 from tercet.model_repo.host.context import Context
 from tercet.model_repo.host.interrupts import await_model
 from tercet.model_repo.host.session import Batch, Session, Work
 from tercet.scheduler.messages import Parameters, Response
 
 _SCHEDULER_PARAMETERS = ("deadline_ms", "priority", "timeout")
+_scope: ContextVar[trio.CancelScope] = ContextVar("scope")  # The one that a request's cancel ends.
 
 
 class _Mailbox(trio.abc.Instrument):
@@ -88,7 +91,8 @@ class NativeBackend(Backend):
         if self._signature.streams:
             async with trio.open_nursery() as nursery:
                 for work in batch.works:
-                    nursery.start_soon(self._stream, work)
+                    if not work.filler:
+                        nursery.start_soon(self._stream, work)
         else:
             for works in self._groups(batch.works):
                 await self._call(works)
@@ -97,14 +101,18 @@ class NativeBackend(Backend):
     async def _call(self, works: list[Work]) -> None:
         session, scope = self._session, trio.CancelScope()
         when_all_cancelled(session, works, lambda: self._mailbox.post(scope.cancel))
+        _scope.set(scope)
+        parts: Iterable[list[Work]] = ()
         try:
             with scope:
                 if not all(work.cancelled for work in works):
                     await self._answer(works)
                     return
+            session.fail(works, "cancelled")
         except BaseException as error:
-            self.fail(session, works, error)
-        session.fail(works, "cancelled")
+            parts = split_failed(self, session, works, error)
+        for part in parts:
+            await self._call(part)
 
     async def _answer(self, works: list[Work]) -> None:
         returned = await await_model(self._infer(**self._arguments(works)))
@@ -121,6 +129,7 @@ class NativeBackend(Backend):
             credit.unpark_all()
 
         session.watch([work], lambda: self._mailbox.post(on_signal))
+        _scope.set(scope)
         try:
             with scope:
                 await self._produce(work, credit)
@@ -142,20 +151,26 @@ class NativeBackend(Backend):
                     await credit.park()
 
     def _groups(self, works: list[Work]) -> list[list[Work]]:
-        """A model that can see parameters is never given two requests whose parameters differ."""
+        """A model that can see parameters is never given two requests whose parameters differ.
+
+        A sequence that owns a row has that row in whichever call it is given to.
+        """
         if self._signature.context is None or len(works) == 1:
             return [works]
         groups: dict[str, list[Work]] = {}
         for work in works:
-            groups.setdefault(repr(sorted(_own_parameters(work).items())), []).append(work)
-        return list(groups.values())
+            if not work.filler:
+                groups.setdefault(repr(sorted(_own_parameters(work).items())), []).append(work)
+        return [self._session.in_rows(group) for group in groups.values()]
 
     def _arguments(self, works: list[Work]) -> dict[str, Any]:
-        arguments = self._signature.arguments(join_inputs(works, self.config))
-        if self._signature.context is not None:
+        signature = self._signature
+        arguments = signature.arguments(join_inputs(works, self.config, signature.text))
+        if signature.context is not None:
+            works = [work for work in works if not work.filler]
             ids = tuple(work.request.id for work in works)
-            arguments[self._signature.context] = Context(
-                _own_parameters(works[0]), ids, self.config, Caller(works)
+            arguments[signature.context] = Context(
+                _own_parameters(works[0]), ids, self.config, Caller(works, _scope.get())
             )
         return arguments
 

@@ -1,5 +1,6 @@
 """A native model's calls to other models: they are awaited on Trio, and cancelled with it."""
 
+import math
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self
@@ -13,8 +14,9 @@ from tercet.scheduler.messages import Request
 
 
 class Caller:
-    def __init__(self, works: Sequence[Work]) -> None:
+    def __init__(self, works: Sequence[Work], scope: trio.CancelScope) -> None:
         self._works = works
+        self._scope = scope
 
     async def checkpoint(self) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -24,11 +26,27 @@ class Caller:
         self, model: str, version: int | None, request: Request, *, stream: bool
     ) -> Iterator[AsyncIterator[Arrays]]:
         assert Errands.current is not None
-        child = Errands.current.invoke(self._works, model, version, request, stream=stream)
+        tickets, cleanup = [work.ticket for work in self._works], is_shielded(self._scope)
+        child = Errands.current.invoke(
+            tickets, model, version, request, stream=stream, cleanup=cleanup
+        )
         try:
             yield _Responses(child)
         finally:
             child.close()
+
+
+def is_shielded(scope: trio.CancelScope) -> bool:
+    """Whether cancelling `scope` would leave the current task alone. The task is not cancelled.
+
+    Trio has no call that says so, but a shield hides outer deadlines too. So this gives the scope
+    the earliest deadline for an instant, and sees whether the task notices.
+    """
+    before, own = trio.current_effective_deadline(), scope.deadline
+    scope.deadline = math.nextafter(before, -math.inf)
+    shielded = trio.current_effective_deadline() == before
+    scope.deadline = own
+    return shielded
 
 
 class _Responses:

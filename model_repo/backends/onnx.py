@@ -1,14 +1,15 @@
 """ONNX models, on ONNX Runtime."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tercet.model_repo import link
 from tercet.model_repo.backends import onnx_settings as settings
-from tercet.model_repo.backends.arrays import decode_text, join_inputs, split_outputs
+from tercet.model_repo.backends.arrays import join_inputs, split_outputs
 from tercet.model_repo.backends.base import Backend, model_dims, model_file, when_all_cancelled
+from tercet.model_repo.backends.splitting import split_failed
 from tercet.model_repo.backends.supplied import (
     ragged_inputs,
     scattered_outputs,
@@ -36,17 +37,23 @@ _DEFAULT_BATCH_SIZE = 4  # Triton's.
 class OnnxBackend(Backend):
     def describe(self) -> link.Described:
         config = self.config
-        wanted = settings.choose_providers(self.load, onnxruntime.get_available_providers())
+        available = onnxruntime.get_available_providers()
+        wanted = settings.choose_providers(self.load, available)
         self._session = self._open(wanted)
         self._shrinkage = text_parameter(config, settings.SHRINKAGE)
         used = self._session.get_providers()
+        settings.check_gpu(self.load, available, used)
+        # An instance that was told to use the CPU has not tried CUDA.
+        has_gpu = settings.CUDA in (available if self.load.instance_kind == "CPU" else used)
         for group in config["instance_group"]:
             if group["kind"] == "KIND_AUTO":
-                group["kind"] = "KIND_GPU" if settings.CUDA in used else "KIND_CPU"
+                group["kind"] = "KIND_GPU" if has_gpu else "KIND_CPU"
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
+        feeds = [*inputs, *self._session.get_overridable_initializers()]
+        self._text = [node.name for node in feeds if node.type == "tensor(string)"]
         if self.load.auto_complete and not (config["input"] and config["output"]):
             self._complete_batching([*inputs, *outputs])
-        self._check("input", [*inputs, *self._session.get_overridable_initializers()])
+        self._check("input", feeds)
         self._check("output", outputs)
         listed = {tensor["name"] for tensor in config["input"]} | supplied_inputs(config)
         unlisted = [self._entry(node) for node in inputs if node.name not in listed]
@@ -66,11 +73,16 @@ class OnnxBackend(Backend):
         return link.Described(config, notes=notes, remark=remark)
 
     def execute(self, session: Session, works: list[Work]) -> None:
-        model = self.config["name"]
-        feed = {
-            name: decode_text(array, name, model) if array.dtype == object else array
-            for name, array in join_inputs(works, self.config).items()
-        }
+        parts: Iterable[list[Work]] = ()
+        try:
+            self._run(session, works)
+        except Exception as error:
+            parts = split_failed(self, session, works, error)
+        for part in parts:
+            self.execute(session, part)
+
+    def _run(self, session: Session, works: list[Work]) -> None:
+        model, feed = self.config["name"], join_inputs(works, self.config, self._text)
         names = list(dict.fromkeys(name for work in works for name in work.request.outputs))
         options = onnxruntime.RunOptions()
         options.log_severity_level = 4  # A terminated run is no error; real ones are raised.
@@ -106,10 +118,12 @@ class OnnxBackend(Backend):
         providers = [(name, given) for name, given in wanted.items() if name in available]
         onnxruntime.disable_telemetry_events()
         try:
-            return onnxruntime.InferenceSession(path, options, providers)
+            session = onnxruntime.InferenceSession(path, options, providers)
         except Exception as error:
             hint = "check that the file is whole, and not a Git LFS pointer"
             raise LoadError(Problem(str(error).strip(), hint, str(path))) from None
+        session.disable_fallback()  # Otherwise one failed run moves the model to the CPU for good.
+        return session
 
     def _check(self, kind: str, nodes: Sequence[Any]) -> None:
         by_name = {node.name: node for node in nodes}

@@ -94,6 +94,23 @@ def choose_providers(load: link.Load, available: Collection[str]) -> Providers:
     return providers | {"CPUExecutionProvider": {}}
 
 
+def check_gpu(load: link.Load, available: Collection[str], used: Collection[str]) -> None:
+    """ONNX Runtime itself falls back to the CPU when CUDA is missing or fails to start."""
+    if load.instance_kind != "GPU" or CUDA in used:
+        return
+    if CUDA in available:
+        problem = f"{CUDA} did not start on GPU {load.device}"
+        remedy = "check the driver, the CUDA and cuDNN libraries and `gpus`"
+    else:
+        problem = f"this ONNX Runtime has no {CUDA}"
+        remedy = "install onnxruntime-gpu in place of onnxruntime"
+    raise config_error(
+        f"the instance group specifies KIND_GPU but no GPUs are available: {problem}",
+        "instance_group",
+        hint=f"{remedy}, or use KIND_CPU with no `gpus`",
+    )
+
+
 def provider_notes(load: link.Load, wanted: Providers, used: Collection[str]) -> list[Problem]:
     notes = [
         Problem(

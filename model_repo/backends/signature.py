@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tercet.model_repo import link
-from tercet.model_repo.backends.arrays import Arrays, decode_text
-from tercet.model_repo.backends.base import model_dims
+from tercet.model_repo.backends.arrays import Arrays
+from tercet.model_repo.backends.base import is_async, model_dims, undecorated
 from tercet.model_repo.backends.supplied import (
     ragged_inputs,
     scattered_outputs,
@@ -45,10 +45,12 @@ class Declared:
 class Signature:
     def __init__(self, function: Callable[..., Any], file: str) -> None:
         self._file = file
-        self._line = getattr(getattr(function, "__code__", None), "co_firstlineno", None)
-        self.streams = inspect.isasyncgenfunction(function)
-        if not self.streams and not inspect.iscoroutinefunction(function):
-            raise self._error("`infer` is not an async function", "write `async def infer(...)`")
+        inner = undecorated(function)
+        self._line = getattr(getattr(inner, "__code__", None), "co_firstlineno", None)
+        self.streams = inspect.isasyncgenfunction(inner)
+        if not is_async(inner):
+            hint = "write `async def infer(...)`; a decorator on it needs `functools.wraps`"
+            raise self._error("`infer` is not an async function", hint)
         hints = typing.get_type_hints(function, include_extras=True)
         self.context: str | None = None
         self._inputs: dict[str, Declared] = {}
@@ -61,6 +63,7 @@ class Signature:
             else:
                 optional = parameter.default is not parameter.empty
                 self._inputs[name] = _declared(hints.get(name), optional=optional)
+        self.text = [name for name, declared in self._inputs.items() if declared.is_text]
         self._returned = hints.get("return")
         if self.streams:
             self._returned = next(iter(get_args(self._returned)), None)
@@ -92,7 +95,6 @@ class Signature:
             message = "the model is decoupled, but `infer` does not `yield`"
             raise config_error(message, "model_transaction_policy")
         config["model_transaction_policy"]["decoupled"] = self.streams
-        self._model = config["name"]
         self._types = {t["name"]: from_config_type(t["data_type"]) for t in outputs}
         batch = [-1] if config["max_batch_size"] else []
         self._shapes = {
@@ -105,9 +107,6 @@ class Signature:
     def arguments(self, arrays: Arrays) -> dict[str, Any]:
         for name in self._unused:
             del arrays[name]
-        for name, declared in self._inputs.items():
-            if declared.is_text and name in arrays:
-                arrays[name] = decode_text(arrays[name], name, self._model)
         return arrays
 
     def outputs(self, returned: Any) -> Arrays:

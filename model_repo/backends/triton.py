@@ -3,16 +3,23 @@
 import inspect
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tercet.model_repo import link
-from tercet.model_repo.backends.base import STREAM_CONCURRENCY, Backend, log, model_file
+from tercet.model_repo.backends.base import (
+    STREAM_CONCURRENCY,
+    Backend,
+    log,
+    model_file,
+    undecorated,
+)
 from tercet.model_repo.host import triton_python_backend_utils as pb_utils
-from tercet.model_repo.host.errands import serving
 from tercet.model_repo.host.interrupts import await_model, call_model
+from tercet.model_repo.host.origin import serving
 from tercet.model_repo.host.readiness import Readiness
 from tercet.model_repo.host.sender import InferenceResponseSender, Senders
 from tercet.model_repo.host.session import Session, Work
@@ -20,7 +27,7 @@ from tercet.model_repo.problems import LoadError, Problem
 from tercet.scheduler.messages import SequenceId
 
 if TYPE_CHECKING:
-    from tercet.model_repo.backends.asyncio_loop import Loop
+    from tercet.model_repo.backends.asyncio_loop import Begun, Loop
 
 
 class TritonBackend(Backend):
@@ -45,7 +52,7 @@ class TritonBackend(Backend):
             config = json.loads(str(completed))
         self._decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
         # As in Triton, only a decoupled model's coroutines overlap.
-        if self._is_async and self._decoupled:
+        if self._decoupled and _wraps_async(self._class.execute):
             self.allow_concurrency(default=STREAM_CONCURRENCY)
         folder = model_file(self.load).parent if self.load.backend_file else Path(self.load.folder)
         calls = any(b"InferenceRequest(" in code for code in _sources(folder))
@@ -53,12 +60,12 @@ class TritonBackend(Backend):
 
     def initialize(self, config: link.Config) -> None:
         super().initialize(config)
-        self._loop = _new_loop() if self._is_async else None
+        self._loop = _new_loop() if _wraps_async(self._class.execute) else None
         self._model = self._class()
         self._iterates = config.get("sequence_batching", {}).get("iterative_sequence")
         self.find_hook(self._model)
         if hasattr(self._model, "initialize"):
-            self._model.initialize(
+            returned = self._model.initialize(
                 {
                     "model_config": json.dumps(config),
                     "model_instance_kind": self.load.instance_kind,
@@ -69,35 +76,31 @@ class TritonBackend(Backend):
                     "model_name": config["name"],
                 }
             )
+            self._complete(returned)
 
     def watch_readiness(self, session: Session) -> None:
         if not callable(is_ready := getattr(self._model, "is_ready", None)):
             return
-        if not inspect.iscoroutinefunction(is_ready):
-            self._readiness = Readiness(session, is_ready)
-            self._readiness.known.wait()
-        elif loop := self._loop:
-            self._readiness = Readiness(session, lambda: loop.call_from_thread(is_ready))
+        loop = self._loop if self._is_async else None
+        own = cache(_new_loop)  # It is made on the thread that runs it.
+
+        def ask() -> object:
+            if not isinstance(answer := is_ready(), Coroutine):
+                return answer
+            return loop.call_from_thread(answer) if loop else own().run(answer)
+
+        self._readiness = Readiness(session, ask)
+        if loop:
             loop.run_during(self._readiness.known.wait)
         else:
-            own = cache(_new_loop)  # It is made on the thread that runs it.
-            self._readiness = Readiness(session, lambda: own().run(is_ready()))
             self._readiness.known.wait()
 
     def serve(self, session: Session) -> None:
         self._senders = Senders(session, self.config["name"], decoupled=self._decoupled)
-        if self._loop is not None:
-            self._loop.serve(session, self._execute_async, self.fail, self.concurrency)
-        else:
-            super().serve(session)
-
-    def execute(self, session: Session, works: list[Work]) -> None:
-        requests = self._requests(works)
-        token = serving.set(works)
-        try:
-            self._answer(requests, call_model(self._model.execute, list(requests)))
-        finally:
-            serving.reset(token)
+        begun = None
+        if self._is_async or (begun := self._serve_until_async(session)):
+            self._loop = self._loop or _new_loop()
+            self._loop.serve(session, self._execute, self.fail, self.concurrency, begun)
 
     def end_sequence(self, sequence: SequenceId, why: str) -> None:
         self._paused.pop(sequence, None)
@@ -108,16 +111,51 @@ class TritonBackend(Backend):
             self._readiness.stopped.set()
         if hasattr(self._model, "finalize"):
             try:
-                self._model.finalize()
+                self._complete(self._model.finalize())
             except Exception:
                 log.exception("finalize failed")
         if self._loop is not None:
             self._loop.close()
 
-    async def _execute_async(self, works: list[Work]) -> None:
-        requests = self._requests(works)
-        serving.set(works)  # For this task, and those that it starts.
-        self._answer(requests, await await_model(self._model.execute(list(requests))))
+    def _complete(self, returned: object) -> None:
+        if isinstance(returned, Coroutine):
+            self._loop = self._loop or _new_loop()
+            self._loop.run(returned)
+
+    def _serve_until_async(self, session: Session) -> "Begun | None":
+        """Behind a decorator, only what `execute` returns shows whether it is async."""
+        while isinstance(order := session.receive(), link.Submit):
+            if batch := session.begin(order):
+                try:
+                    if rest := self._execute(batch.works):
+                        return batch, rest
+                except BaseException as error:
+                    self.fail(session, batch.works, error)
+                session.end(batch)
+            del order, batch  # An idle host keeps no tensors.
+        return None
+
+    def _execute(self, works: list[Work]) -> Awaitable[None] | None:
+        """Returns what is left to await, if `execute` gave a coroutine."""
+        requests, tickets = self._requests(works), [work.ticket for work in works]
+        token = serving.set(tickets)
+        try:
+            returned = call_model(self._model.execute, list(requests))
+        finally:
+            serving.reset(token)
+        if type(returned) is not list and isinstance(returned, Coroutine):
+            return self._answer_later(requests, tickets, returned)
+        self._answer(requests, returned)
+        return None
+
+    async def _answer_later(
+        self,
+        requests: list[pb_utils.InferenceRequest],
+        tickets: list[int],
+        returned: Awaitable[object],
+    ) -> None:
+        serving.set(tickets)  # For this task, and those that it starts.
+        self._answer(requests, await await_model(returned))
 
     def _requests(self, works: list[Work]) -> list[pb_utils.InferenceRequest]:
         return [pb_utils.InferenceRequest._serving(work, self._sender(work)) for work in works]
@@ -162,6 +200,16 @@ class TritonBackend(Backend):
         for request, response in zip(requests, returned, strict=True):
             if response is not None:
                 request.get_response_sender()._return(response)
+
+
+def _wraps_async(function: Callable[..., object]) -> bool:
+    """A decorator without `functools.wraps` keeps the function that it wraps in its closure."""
+    function = undecorated(function)
+    held = [function]
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # The cell is empty.
+            held.append(cell.cell_contents)
+    return any(map(inspect.iscoroutinefunction, held))
 
 
 def _new_loop() -> "Loop":

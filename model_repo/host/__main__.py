@@ -36,6 +36,7 @@ def main() -> None:
     _leave_signals_to_the_server()
     reuse_buffers()
     work_lane, signal_lane, reply_lane = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:4])
+    del sys.argv[1:]  # A model may parse them as its own.
     for lane in (work_lane, signal_lane, reply_lane):
         lane.set_inheritable(False)
         os.register_at_fork(after_in_child=lane.close)
@@ -48,7 +49,7 @@ def main() -> None:
     session.catch_up()  # The log settings must be in force before the model is imported.
     log.name = f"tercet.model.{load.instance_name}"
     try:
-        backend = _open_backend(load)
+        backend = _open_backend(load, session)
         session.post(backend.describe())
         initialize = session.receive()
         assert isinstance(initialize, link.Initialize)
@@ -77,8 +78,12 @@ def _leave_signals_to_the_server() -> None:
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
-def _open_backend(load: link.Load) -> Backend:
+def _open_backend(load: link.Load, session: Session) -> Backend:
     module, opener = _OPENERS["python" if load.backend_file else load.config["backend"]]
+    if module == "python":
+        from tercet.model_repo.host.origin import follow_threads
+
+        follow_threads(session)
     backend: Backend = getattr(import_module(f"tercet.model_repo.backends.{module}"), opener)(load)
     return backend
 

@@ -41,7 +41,9 @@ class Controls:
                 request.inputs.append(Tensor.from_numpy(name, array))
 
     def filler(self, like: Request) -> Request:
-        """Zeros in the shapes of a request that has no controls yet."""
-        request = Request([zeros(t.name, t.datatype, t.shape) for t in like.inputs])
+        """Zeros in the shapes of that request's inputs."""
+        controls = {name for name, _ in self._controls}
+        inputs = [tensor for tensor in like.inputs if tensor.name not in controls]
+        request = Request([zeros(t.name, t.datatype, t.shape) for t in inputs])
         self.add_to(request, ready=False)
         return request

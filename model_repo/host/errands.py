@@ -5,15 +5,11 @@ import socket
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextvars import ContextVar
 from itertools import count
 
 from tercet.model_repo import lanes, link
-from tercet.model_repo.host.session import Session, Work
+from tercet.model_repo.host.session import Session
 from tercet.scheduler.messages import Request, Response
-
-# The requests of the `execute` that is running. A thread that the model starts does not get it.
-serving: ContextVar[Sequence[Work]] = ContextVar("serving", default=())
 
 
 class Errands:
@@ -28,24 +24,25 @@ class Errands:
 
     def invoke(
         self,
-        works: Sequence[Work],
+        tickets: Sequence[int],
         model: str,
         version: int | None,
         request: Request,
         *,
         stream: bool,
+        cleanup: bool,
         blocking: bool = False,
     ) -> "Child":
         number = next(self._numbers)
-        invoke = link.Invoke(number, [], model, version, request, stream, blocking)
-        return Child(self, number, self.ask(invoke, works))
+        invoke = link.Invoke(number, [], model, version, request, stream, blocking, cleanup)
+        return Child(self, number, self.ask(invoke, tickets))
 
-    def manage(self, order: link.Manage) -> Response:
+    def manage(self, tickets: Sequence[int], order: link.Manage) -> Response:
         order.number = next(self._numbers)
-        return self.ask(order, serving.get()).result()
+        return self.ask(order, tickets).result()
 
     def ask(
-        self, errand: link.Invoke | link.Read | link.Manage, works: Sequence[Work] = ()
+        self, errand: link.Invoke | link.Read | link.Manage, tickets: Sequence[int] = ()
     ) -> Future[Response]:
         link.check(errand)
         if self._unstarted.acquire(blocking=False):
@@ -55,7 +52,7 @@ class Errands:
         if isinstance(errand, link.Read):
             self.session.post(errand)
         else:
-            self.session.post_for(works, errand)
+            self.session.post_for(tickets, errand)
         self.session.flush()
         return future
 

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_WRAPPERS = "tercet.model_repo.host.origin"  # Its frames only stand in for the standard library's.
+
 
 class Interrupted(BaseException):
     """Raised inside cancelled work that has outstayed `cancel_grace_ms`."""
@@ -24,7 +26,8 @@ def in_model_code(frame: FrameType | None) -> bool:
     while frame is not None:
         if frame.f_code in (call_model.__code__, await_model.__code__):
             return True
-        if frame.f_globals.get("__name__", "").startswith(("tercet.", "trio._core")):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(("tercet.", "trio._core")) and module != _WRAPPERS:
             return False
         frame = frame.f_back
     return False

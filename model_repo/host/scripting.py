@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Self
 
 from tercet.model_repo import link
 from tercet.model_repo.host import triton_python_backend_utils as pb_utils
-from tercet.model_repo.host.errands import Child, Errands, serving
+from tercet.model_repo.host.errands import Child, Errands
+from tercet.model_repo.host.origin import current_origin
 from tercet.scheduler.messages import Request, Response
 
 if TYPE_CHECKING:
@@ -37,9 +38,7 @@ Outcome = pb_utils.InferenceResponse | ResponseIterator
 def call(model: str, version: int | None, request: Request, *, decoupled: bool) -> Outcome:
     """As in Triton, even a stream's call returns only with its first response."""
     on_main = threading.current_thread() is threading.main_thread()
-    child = _errands().invoke(
-        serving.get(), model, version, request, stream=decoupled, blocking=on_main
-    )
+    child = _invoke(model, version, request, stream=decoupled, blocking=on_main)
     child.peek().result()
     return ResponseIterator(child) if decoupled else _received(child.take())
 
@@ -51,7 +50,7 @@ def call_soon(
     import asyncio  # Most hosts never need it.
 
     outcome: Future[Outcome] = asyncio.get_running_loop().create_future()
-    child = _errands().invoke(serving.get(), model, version, request, stream=decoupled)
+    child = _invoke(model, version, request, stream=decoupled, blocking=False)
 
     def arrived(_: object) -> None:
         if not outcome.cancelled():
@@ -63,15 +62,28 @@ def call_soon(
 
 
 def load_model(model: str, config: str, files: Mapping[str, bytes]) -> None:
-    _check(_errands().manage(link.Manage(0, [], "load", model, config=config, files=dict(files))))
+    _check(_manage(link.Manage(0, [], "load", model, config=config, files=dict(files))))
 
 
 def unload_model(model: str, *, dependents: bool) -> None:
-    _check(_errands().manage(link.Manage(0, [], "unload", model, dependents=dependents)))
+    _check(_manage(link.Manage(0, [], "unload", model, dependents=dependents)))
 
 
 def is_model_ready(model: str, version: int | None) -> bool:
-    return _errands().manage(link.Manage(0, [], "ready", model, version)).error is None
+    return _manage(link.Manage(0, [], "ready", model, version)).error is None
+
+
+def _invoke(
+    model: str, version: int | None, request: Request, *, stream: bool, blocking: bool
+) -> Child:
+    tickets, cleanup = current_origin()
+    return _errands().invoke(
+        tickets, model, version, request, stream=stream, cleanup=cleanup, blocking=blocking
+    )
+
+
+def _manage(order: link.Manage) -> Response:
+    return _errands().manage(current_origin().tickets, order)
 
 
 def _errands() -> Errands:
@@ -88,5 +100,5 @@ def _check(response: Response) -> None:
 def _received(response: Response) -> pb_utils.InferenceResponse:
     if response.error is not None:
         return pb_utils.InferenceResponse(error=pb_utils.TritonError(response.error, response.code))
-    tensors = [pb_utils.Tensor(tensor.name, tensor.to_numpy()) for tensor in response.outputs or ()]
+    tensors = [pb_utils.Tensor._received(tensor) for tensor in response.outputs or ()]
     return pb_utils.InferenceResponse(tensors, parameters=response.parameters)

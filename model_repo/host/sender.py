@@ -88,6 +88,11 @@ class InferenceResponseSender:
 
     def _return(self, response: pb_utils.InferenceResponse) -> None:
         """Send what `execute` returned, along with whatever the host reports next."""
+        if not isinstance(response, pb_utils.InferenceResponse):
+            raise pb_utils.TritonModelException(
+                "Expected an 'InferenceResponse' object in the execute function return list, "
+                f"found type '{type(response)}'."
+            )
         self._check(response, 0, final=True)
         self._senders.session.respond(
             self._work, response._answering(self._work.request, final=True)
@@ -108,6 +113,8 @@ class InferenceResponseSender:
             problem = "Unsupported flag provided."
         elif only and response is not None and (self._held or self._closed):
             problem = "Non-decoupled model cannot send more than one response."
+            if self._held:  # The caller gets the first, whatever the model makes of this error.
+                self._senders.session.respond_when_room(self._work, self._held)
         elif self._closed:
             problem = "Response sender has been closed."
         elif only and response is None and self._held is None:

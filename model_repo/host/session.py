@@ -36,6 +36,7 @@ class Work:
     in_batch = True
     rescheduled = False  # It is to go back in line when its batch ends.
     filler = False  # It only keeps other work in its row, and the server does not know of it.
+    row: int | None = None  # The row of the batch that its sequence owns, if it owns one.
     on_signal: Callable[[], None] | None = None  # Called from any thread, on a cancel or credit.
     on_cancel: Callable[[], None] | None = None  # Likewise, and first: it raises a kernel's flag.
 
@@ -109,12 +110,16 @@ class Session:
         """Queue a report. It is written before the host next waits or runs the model."""
         self._outbox.append(message)
 
-    def post_for(self, works: Sequence[Work], errand: link.Invoke | link.Manage) -> None:
-        """Queue an errand for those works. If they have all gone, it may be for any other."""
+    def post_for(self, tickets: Sequence[int], errand: link.Invoke | link.Manage) -> None:
+        """Queue an errand for those jobs. If they have all been released, it is for none."""
         with self._lock:
-            known = [work.ticket for work in works if work.ticket in self._works]
-            errand.tickets = known or list(self._works)
+            errand.tickets = self.unreleased(tickets)
+            if isinstance(errand, link.Invoke) and not errand.tickets:
+                errand.cleanup = False
             self.post(errand)
+
+    def unreleased(self, tickets: Sequence[int]) -> list[int]:
+        return [ticket for ticket in tickets if ticket in self._works]
 
     def catch_up(self) -> None:
         with self._lock:
@@ -149,8 +154,22 @@ class Session:
             self.post(link.Started([work.ticket for work in works]))
         self.flush()
         if self.controls is not None:
-            works = _in_rows(works, submit.jobs, self.controls)
+            slots = {job.ticket: job.slot for job in submit.jobs}
+            for work in works:
+                work.row = slots[work.ticket]
+                self.controls.add_to(work.request)
+            works = self.in_rows(works)
         return Batch(first_ticket, works, time.perf_counter())
+
+    def in_rows(self, works: list[Work]) -> list[Work]:
+        """Where sequences own rows, put each work in its own, and fill the rows that have none."""
+        if self.controls is None or works[0].row is None:
+            return works
+        rows, like = {work.row or 0: work for work in works}, works[0].request
+        return [
+            rows.get(row) or Work.filling(self.controls.filler(like))
+            for row in range(max(rows) + 1)
+        ]
 
     def end(self, batch: Batch) -> None:
         seconds = time.perf_counter() - batch.started_at
@@ -271,18 +290,3 @@ class Session:
         if self._interrupting and self._all_abandoned() and in_model_code(frame):
             self._interrupting = False
             raise Interrupted
-
-
-def _in_rows(works: list[Work], jobs: list[Job], controls: Controls) -> list[Work]:
-    """Give each its control inputs. Where sequences own rows, fill those that have no work."""
-    slots = {job.ticket: job.slot for job in jobs}
-    rows = {slots[work.ticket] or 0: work for work in works}
-    padded = works
-    if jobs[0].slot is not None:
-        like = works[0].request
-        padded = [
-            rows.get(row) or Work.filling(controls.filler(like)) for row in range(max(rows) + 1)
-        ]
-    for work in works:
-        controls.add_to(work.request)
-    return padded

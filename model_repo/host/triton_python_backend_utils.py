@@ -71,7 +71,9 @@ class TritonError:
 
 
 class Tensor:
-    __slots__ = ("_array", "_name")
+    """As in Triton, it shares a contiguous array of numbers, and copies any other at once."""
+
+    __slots__ = ("_array", "_name", "_strings")
 
     def __init__(self, name: str, array: NDArray[Any]) -> None:
         if type(array) is not np.ndarray:
@@ -79,7 +81,19 @@ class Tensor:
                 raise TypeError(f"tensor '{name}' needs a NumPy array, not {type(array).__name__}")
             array = np.asarray(array)
         self._name = name if type(name) is str else as_text(name, "a tensor's name")
-        self._array = array
+        self._array = array if array.flags.c_contiguous else array.copy()
+        is_text = array.dtype.kind in "OSUT"
+        self._strings = tensors.Tensor.from_numpy(self._name, array) if is_text else None
+
+    @classmethod
+    def _received(cls, tensor: tensors.Tensor) -> Tensor:
+        self = cls.__new__(cls)
+        self._name, self._array = tensor.name, tensor.to_numpy()
+        self._strings = tensor if tensor.datatype == "BYTES" else None
+        return self
+
+    def _to_send(self) -> tensors.Tensor:
+        return self._strings or tensors.Tensor.from_numpy(self._name, self._array)
 
     def name(self) -> str:
         return self._name
@@ -155,7 +169,7 @@ class InferenceRequest:
         self._inputs = _checked_tensors("inputs", inputs)
         self._model = as_text(model_name, "model_name")
         self._version = None if model_version == -1 else operator.index(model_version)
-        parameters = _checked_parameters(parameters or {})
+        parameters = {} if parameters is None else _checked_parameters(parameters)
         if isinstance(correlation_id, str):
             correlation_id = as_text(correlation_id, "correlation_id")
         else:
@@ -175,7 +189,7 @@ class InferenceRequest:
         self = cls.__new__(cls)
         self._work = work
         self._request = work.request
-        self._inputs = [Tensor(tensor.name, tensor.to_numpy()) for tensor in work.request.inputs]
+        self._inputs = [Tensor._received(tensor) for tensor in work.request.inputs]
         self._sender = sender
         return self
 
@@ -247,7 +261,7 @@ class InferenceRequest:
     def _outgoing(self) -> Request:
         if self._work is not None:
             raise TritonModelException("to call a model, make an InferenceRequest that names it")
-        inputs = [tensors.Tensor.from_numpy(tensor._name, tensor._array) for tensor in self._inputs]
+        inputs = [tensor._to_send() for tensor in self._inputs]
         return Request(inputs, self._request.outputs, self._request.id, self._request.parameters)
 
 
@@ -264,7 +278,7 @@ class InferenceResponse:
         if error is not None and not isinstance(error, TritonError):
             raise TypeError(f"error must be a TritonError, not {type(error).__name__}")
         self._error = error
-        self._parameters = _checked_parameters(parameters) if parameters else {}
+        self._parameters = {} if parameters is None else _checked_parameters(parameters)
 
     def output_tensors(self) -> list[Tensor]:
         return list(self._outputs)
@@ -281,8 +295,8 @@ class InferenceResponse:
     def _answering(self, request: Request, *, final: bool) -> Response:
         if self._error is not None:
             return Response.failure(self._error.message(), self._error.code(), final=final)
-        arrays = {tensor._name: tensor._array for tensor in self._outputs}
-        outputs = [tensors.Tensor.from_numpy(n, arrays[n]) for n in request.outputs if n in arrays]
+        given = {tensor._name: tensor for tensor in self._outputs}
+        outputs = [given[name]._to_send() for name in request.outputs if name in given]
         return Response(outputs, final, self._parameters)
 
 
@@ -395,12 +409,19 @@ def _checked_tensors(argument: str, given: Iterable[Tensor]) -> list[Tensor]:
 
 
 def _checked_parameters(parameters: Parameters) -> Parameters:
+    if not isinstance(parameters, Mapping):  # Triton names a dict as its C++ compiler does.
+        raise TritonModelException(f"Expect N8pybind114dictE, got {type(parameters)}")
     checked: Parameters = {}
     for key, value in parameters.items():
         kind = next((kind for kind in (bool, int, float, str) if isinstance(value, kind)), None)
-        if not isinstance(key, str) or kind is None:
+        if not isinstance(key, str):
             raise TritonModelException(
-                f"parameter {key!r} must have a str key, and a str, bool, int or float value"
+                f"Expect parameters keys to have type str, found type {type(key)}"
+            )
+        if kind is None:
+            raise TritonModelException(
+                f"Expect parameters values to have type bool/int/str, found type {type(value)}"
+                f" for {key!r}"
             )
         if isinstance(value, int) and not -(2**63) <= value < 2**63:
             raise TritonModelException(f"parameter {key!r} does not fit in 64 bits")

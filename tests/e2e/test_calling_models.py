@@ -164,9 +164,10 @@ def test_a_cancelled_parent_is_told_and_starts_no_other_child(server, name):
 
 
 def test_a_child_inherits_the_deadline(server, name):
-    pending = start_script(server, "sync", f"{hold(name)}.exec()", deadline_ms=1500)
+    pending = start_script(server, "sync", f"{hold(name)}.exec()", deadline_ms=2000)
+    server.wait_event("start", name, "leaf")
     assert pending.answer().status == 504
-    assert server.events("start", name) == [] or server.wait_event("cancelled", name)
+    server.wait_event("cancelled", name, "leaf")
 
 
 def test_a_batchs_child_is_cancelled_once_all_have_left(server):
@@ -215,10 +216,10 @@ def test_a_native_call(server):
 
 
 def test_a_native_models_own_timeout_cancels_its_call(server, name):
-    body = probe_body(name, callee="leaf", leaf="hold", patience=0.5)
+    body = probe_body(name, callee="leaf", leaf="hold", patience=1.5)
     assert server.http.infer("native", body).data() == [0]
+    server.wait_event("cancelled", name, "leaf")
     server.wait_live(0)
-    assert len(server.events("cancelled", name)) == len(server.events("start", name))
 
 
 def test_leaving_a_native_stream_cancels_it(server, name):

@@ -16,10 +16,17 @@ from tercet.model_repo.problems import LoadError
 from tercet.server.settings import Settings
 from tests.support import repos
 from tests.support.http import given, probe_body
+from tests.support.scripts import start_bytes
 from tests.support.server import check, serve, wait_for
 
 NEGATE = "g (float[n, 2] x) => (float[n, 2] y) { y = Neg(x) }"
 TEXT = "g (string[n] x, int64 i) => (string y) { y = Gather(x, i) }"
+LOOKUP = """
+g (int64[n, 1] x) => (float[n, 1] y) {
+    table = Constant<value = float[2] {10, 20}>()
+    y = Gather(table, x)
+}
+"""
 LOOP = """
 g (int64 x) => (int64 y) {
     go = Constant<value = bool {1}>()
@@ -43,6 +50,7 @@ parameters { key: "enable_mem_pattern" value { string_value: "0" } }
 parameters { key: "cudnn_conv_algo_search" value { string_value: "1" } }
 parameters { key: "memory.enable_memory_arena_shrinkage" value { string_value: "cpu:0" } }
 """
+TUNED_ANYWHERE = TUNED.replace("kind: KIND_GPU gpus: 1", "count: 1")
 
 
 def write_onnx(root, name, graph, config=None):
@@ -58,7 +66,9 @@ def server(tmp_path_factory):
     write_onnx(root, "batched", NEGATE, 'platform: "onnxruntime_onnx"\n' + batching)
     write_onnx(root, "text", TEXT)
     write_onnx(root, "loop", LOOP)
-    write_onnx(root, "tuned", NEGATE, TUNED)
+    write_onnx(root, "tuned", NEGATE, TUNED_ANYWHERE)
+    write_onnx(root, "lookup", LOOKUP, batching)
+    write_onnx(root, "echo", "g (string[n, 1] x) => (string[n, 1] y) { y = Identity(x) }", batching)
     with serve(root, "--with-embeddings") as server:
         yield server
 
@@ -75,6 +85,19 @@ def test_requests_are_joined_and_split(server):
     pending = [server.http.start("batched", body) for body in bodies]
     assert [request.answer().data() for request in pending] == [[-1, -2], [-3, -4, -5, -6]]
     assert server.metric("nv_inference_exec_count", model="batched") == 1
+
+
+def test_a_bad_row_fails_only_its_own_request(server):
+    bodies = [{"inputs": [given("x", [index], "INT64", [1, 1])]} for index in (0, 5, 1)]
+    first, bad, last = [p.answer() for p in [server.http.start("lookup", b) for b in bodies]]
+    assert (first.data(), bad.status, last.data()) == ([10], 400, [20])
+
+
+def test_bytes_that_are_not_text_fail_only_their_own_request(server):
+    pending = [start_bytes(server, "echo", text) for text in (b"a", b"\xff", b"b")]
+    first, bad, last = [request.answer() for request in pending]
+    assert (first.data(), bad.status, last.data()) == (["a"], 400, ["b"])
+    assert "input 'x' for model 'echo' is not UTF-8" in bad.error
 
 
 def test_strings_scalars_and_a_bad_index(server):
@@ -128,15 +151,30 @@ def plan(tmp_path, config, **flags):
     return plan_instances(read_folder(tmp_path / "m", options=options), 1)[0]
 
 
-def test_a_model_tuned_for_a_gpu_runs_without_one_and_says_so(server):
+def test_a_model_with_no_kind_runs_on_the_cpu_and_says_so(server):
     assert server.http.infer("tuned", probe_body(x=[1, 2], shape=[1, 2])).data() == [-1, -2]
-    assert "tuned/config.pbtxt:3: ONNX Runtime has no working CUDAExec" in server.output
+    [group] = server.http.get("/v2/models/tuned/config").json["instance_group"]
+    assert group["kind"] == "KIND_CPU"
+    assert "'gpu_execution_accelerator' has no effect on the CPU" in server.output
     assert "'optimization.priority' has no effect" in server.output
     assert "parameter '" not in server.output
 
 
+@pytest.mark.parametrize("group", ["kind: KIND_GPU", "gpus: 1"])
+def test_a_model_for_a_gpu_does_not_load_without_cuda(tmp_path, group):
+    with pytest.raises(LoadError, match="specifies KIND_GPU but no GPUs") as raised:
+        OnnxBackend(plan(tmp_path, f"instance_group {{ {group} }}")).describe()
+    assert "install onnxruntime-gpu" in raised.value.problem.hint
+
+
+def test_nor_when_cuda_is_there_and_does_not_start(tmp_path):
+    cpu = ["CPUExecutionProvider"]
+    with pytest.raises(LoadError, match="did not start on GPU 1"):
+        onnx_settings.check_gpu(plan(tmp_path, TUNED), [onnx_settings.CUDA, *cpu], cpu)
+
+
 def test_settings_reach_the_session(tmp_path):
-    backend = OnnxBackend(plan(tmp_path, TUNED))
+    backend = OnnxBackend(plan(tmp_path, TUNED_ANYWHERE))
     assert "dynamic_batching" in backend.describe().config
     options = backend._session.get_session_options()
     assert options.graph_optimization_level == onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

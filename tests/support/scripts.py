@@ -17,6 +17,16 @@ def start_script(server, model, script, request_id="", **parameters):
     return server.http.start(model, probe_body(request_id, script=script, **parameters))
 
 
+def start_bytes(server, model, value, **parameters):
+    """Send one row of BYTES as the input x, in binary, so that it need not be text."""
+    data = len(value).to_bytes(4, "little") + value
+    x = {"name": "x", "datatype": "BYTES", "shape": [1, 1]}
+    x["parameters"] = {"binary_data_size": len(data)}
+    head = json.dumps({"inputs": [x], "parameters": parameters}).encode()
+    headers = {"Inference-Header-Content-Length": str(len(head))}
+    return server.http.send("POST", f"/v2/models/{model}/infer", head + data, headers)
+
+
 def value_of(pending):
     return json.loads(pending.answer().data()[0])
 

@@ -9,9 +9,10 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from tercet.model_repo import lanes, link
 from tercet.model_repo.backends.base import Backend, is_models_own, model_file
@@ -65,14 +66,16 @@ class Bench:
 
     def describe(self) -> link.Described:
         self._take_over()
-        self._thread.start()
-        described = self._receive()
+        with _without_arguments():
+            self._thread.start()
+            described = self._receive()
         assert isinstance(described, link.Described)
         return described
 
     def initialize(self, config: link.Config) -> None:
-        lanes.send(self._work, [link.Initialize(config)])
-        self._receive()
+        with _without_arguments():
+            lanes.send(self._work, [link.Initialize(config)])
+            self._receive()
 
     def run(self, requests: list[Request]) -> Generator[tuple[int, Response], None, None]:
         """One batch's responses, each with its request's index. To close this cancels the rest."""
@@ -167,6 +170,7 @@ class Bench:
         try:
             backend = self.backend = open_python_model(self._load)
             backend.fail = self._fail  # type: ignore[method-assign]
+            backend.splits_batches = False  # That would hide a fault that only a batch shows.
             session.post(backend.describe())
             if isinstance(order := session.receive(), link.Initialize):
                 backend.initialize(order.config)
@@ -200,6 +204,11 @@ def open_bench(load: link.Load, stand_in: StandIn) -> Iterator[Bench]:
             yield bench
         finally:
             bench.stop()
+
+
+def _without_arguments() -> AbstractContextManager[object]:
+    """A model that parses the command line as it loads must not see pytest's."""
+    return patch.object(sys, "argv", sys.argv[:1])
 
 
 def _close(bench: Bench) -> None:
