@@ -34,6 +34,8 @@ class Load(Message):
     backend_file: str = ""  # The `model.py` of a Python-based backend.
     auto_complete: bool = True
     default_batch_size: int | None = None
+    archive: str = ""  # With `journal`, where the host finds the `Snapshot` of this load.
+    journal: str = ""
     onnx_threads: dict[str, int] = {}
 
 

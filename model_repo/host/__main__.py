@@ -15,6 +15,7 @@ from tercet.model_repo.backends.base import Backend, describe_exception, is_mode
 from tercet.model_repo.host import custom_metrics
 from tercet.model_repo.host.controls import Controls
 from tercet.model_repo.host.errands import Errands
+from tercet.model_repo.host.files import pin_files
 from tercet.model_repo.host.session import Session
 from tercet.model_repo.problems import LoadError, Problem
 from tercet.scheduler.tensors import reuse_buffers
@@ -49,6 +50,7 @@ def main() -> None:
     session.catch_up()  # The log settings must be in force before the model is imported.
     log.name = f"tercet.model.{load.instance_name}"
     try:
+        pin_files(load.folder, load.archive, load.journal)
         backend = _open_backend(load, session)
         session.post(backend.describe())
         initialize = session.receive()
