@@ -10,6 +10,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tercet.model_repo.config.source import ConfigSource
 from tercet.model_repo.config.support import check_enums, check_support
+from tercet.model_repo.config.untidy import fill_step_versions, tidy
 from tercet.model_repo.options import DEFAULT_OPTIONS, LoadOptions
 from tercet.model_repo.problems import LoadError, Problem, config_error
 
@@ -79,9 +80,10 @@ def read_folder(
     path: Path, override: str | None = None, options: LoadOptions = DEFAULT_OPTIONS
 ) -> ModelFolder:
     """`override` is JSON that stands in for the folder's config. Raises `LoadError`."""
+    notes: list[Problem] = []
     if override is None:
         source = ConfigSource.read(path, options.config_name)
-        config = source.parse()
+        config = source.parse(notes)
     else:
         source, config = ConfigSource(path / "config.pbtxt", None), _parse_override(override)
         if paths := _outside_paths(config):
@@ -96,11 +98,13 @@ def read_folder(
         _fill_name(config, path.name)
         if config.platform == "ensemble" or config.HasField("ensemble_scheduling"):
             _check_ensemble(config)
+            notes += fill_step_versions(config, path, source, override)
         else:
             _fill_backend(config, path, present, options.backend_directory)
             _fill_instances(config)
-        notes = check_support(config)
-        versions = _choose_versions(config, sorted(present))
+        notes += check_support(config)
+        notes += tidy(config, path)
+        versions = _choose_versions(config, sorted(present), notes)
     return ModelFolder(path, source, config, versions, [*map(source.locate, notes)], options)
 
 
@@ -221,11 +225,11 @@ def _fill_instances(config: Any) -> None:
     if not config.instance_group:
         config.instance_group.add(name=config.name)
     for index, group in enumerate(config.instance_group):
-        if not 0 <= group.count <= _MAX_INSTANCES:
+        if group.count > _MAX_INSTANCES:
             message = f"count must be from 1 to {_MAX_INSTANCES}; got {group.count}"
             raise config_error(message, "instance_group", index, "count")
         group.name = group.name or f"{config.name}_{index}"
-        group.count = group.count or 1
+        group.count = max(1, group.count)
         at = ("instance_group", index)
         if min(group.gpus, default=0) < 0 or (group.gpus and group.kind == group.KIND_CPU):
             raise config_error("gpus are numbered from 0, and KIND_CPU takes none", *at, "gpus")
@@ -240,7 +244,7 @@ def _fill_instances(config: Any) -> None:
             group.kind = group.KIND_CPU
 
 
-def _choose_versions(config: Any, present: list[int]) -> list[int]:
+def _choose_versions(config: Any, present: list[int], notes: list[Problem]) -> list[int]:
     policy = config.version_policy
     if not present:
         if config.backend in _MODEL_FILES:
@@ -258,7 +262,10 @@ def _choose_versions(config: Any, present: list[int]) -> list[int]:
         chosen = list(policy.specific.versions)
     if not chosen:
         raise config_error("the version policy selects no version", "version_policy")
-    if missing := set(chosen) - set(present):
-        message = f"version {min(missing)} is specified, but has no folder"
-        raise config_error(message, "version_policy", "specific")
-    return sorted(set(chosen))
+    at = ("version_policy", "specific")
+    missing = [f"version {n} is specified, but has no folder" for n in chosen if n not in present]
+    if len(missing) == len(chosen):
+        message = "at least one version must be available under the version policy of model"
+        raise config_error(f"{message} '{config.name}': {missing[0]}", *at)
+    notes += [Problem(message, field=at) for message in missing]
+    return sorted(set(chosen) & set(present))

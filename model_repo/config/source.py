@@ -17,6 +17,8 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from tercet.model_repo.link import Config
 from tercet.model_repo.problems import FieldPath, LoadError, Problem
 
+UNREADABLE = "\N{REPLACEMENT CHARACTER}"
+NOT_UTF8 = "this line is not UTF-8, so some of its characters are replaced"
 _TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|[\w.+-]+|[][{}<>]""")
 
 
@@ -32,21 +34,36 @@ class ConfigSource:
         if not (name and path.is_file()):
             path = folder / "config.pbtxt"
         try:
-            return cls(path, path.read_text("utf-8-sig"))
+            return cls(path, path.read_text("utf-8-sig", errors="replace"))
         except FileNotFoundError:
             return cls(path, None)
-        except UnicodeDecodeError as error:
-            line = error.object.count(b"\n", 0, error.start) + 1
-            problem = Problem("the file is not UTF-8 text", "save it as UTF-8", str(path), line)
-            raise LoadError(problem) from None
 
-    def parse(self) -> Any:
+    def parse(self, notes: list[Problem] | None = None) -> Any:
+        """What Triton reads although it is untidy is added to `notes`."""
+        text, notes = self.text or "", [] if notes is None else notes
+        if line := next((line for token, line in _tokens(text) if UNREADABLE in token), None):
+            notes.append(Problem(NOT_UTF8, "save it as UTF-8", str(self.path), line))
         try:
-            return text_format.Parse(self.text or "", ModelConfig())
+            try:
+                return text_format.Parse(text, ModelConfig())
+            except text_format.ParseError as error:
+                if not (found := re.search('should not have multiple "(.+?)"', str(error))):
+                    raise
+                message = f"'{found[1]}' is given twice, and the last one counts"
+                notes.append(Problem(message, "remove one", str(self.path), error.GetLine()))
+                return text_format.Merge(text, ModelConfig())
         except text_format.ParseError as error:
-            message = re.sub(r"^\d+:\d+ : ", "", str(error))
-            problem = Problem(message, _syntax_hint(message), str(self.path), error.GetLine())
-            raise LoadError(problem) from None
+            message, line = re.sub(r"^\d+:\d+ : ", "", str(error)), error.GetLine()
+            hint = _syntax_hint(message)
+            if UNREADABLE in text.split("\n")[(line or 1) - 1].partition("#")[0]:
+                message, hint = "the file is not UTF-8 text", "save it as UTF-8"
+            raise LoadError(Problem(message, hint, str(self.path), line)) from None
+
+    def lines(self) -> dict[FieldPath, int]:
+        """Where each field that is written stands."""
+        lines: dict[FieldPath, int] = {}
+        _index(_tokens(self.text or ""), ModelConfig.DESCRIPTOR, (), lines)
+        return lines
 
     def locate(self, problem: Problem) -> Problem:
         """Give a problem that names only a field the file and line of that field."""
@@ -54,9 +71,7 @@ class ConfigSource:
             return problem
         if self.text is None:
             return msgspec.structs.replace(problem, file=str(self.path.parent))
-        lines: dict[FieldPath, int] = {}
-        _index(_tokens(self.text), ModelConfig.DESCRIPTOR, (), lines)
-        path = problem.field
+        lines, path = self.lines(), problem.field
         while path and path not in lines:
             path = path[:-1]
         return msgspec.structs.replace(problem, file=str(self.path), line=lines.get(path))

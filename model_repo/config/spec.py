@@ -131,7 +131,7 @@ def _labels(folder: Path | None, name: str, *field: str | int) -> tuple[str, ...
     if folder is None or not name:
         return ()
     try:
-        return tuple((folder / name).read_text("utf-8-sig").split("\n"))
+        return tuple((folder / name).read_text("utf-8-sig", errors="replace").split("\n"))
     except (OSError, ValueError) as error:
         raise config_error(f"cannot read the labels: {error}", *field, "label_filename") from None
 
@@ -201,7 +201,6 @@ def _step(index: int, step: Any) -> StepSpec:
         if not getattr(step, field):
             message = f"must specify '{field}' in step {index}"
             raise config_error(message, "ensemble_scheduling", "step", index)
-    # Zero is also what a step without `model_version` says.
-    version = step.model_version if step.model_version > 0 else None
+    version = None if step.model_version == -1 else step.model_version
     inputs, outputs = sorted(step.input_map.items()), sorted(step.output_map.items())
     return StepSpec(step.model_name, version, dict(inputs), dict(outputs))

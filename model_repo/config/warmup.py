@@ -30,6 +30,8 @@ def read_warmups(config: Any, spec: ModelSpec, folder: Path) -> list[Warmup]:
     own = {*states, *(control.name for control in config.sequence_batching.control_input)}
     warmups = []
     for index, sample in enumerate(config.model_warmup):
+        if not sample.batch_size:
+            continue
         field = ("model_warmup", index)
         if sample.batch_size > max(1, spec.max_batch_size):
             message = f"warmup sample '{sample.name}' is larger than the model's max_batch_size"
@@ -43,7 +45,7 @@ def read_warmups(config: Any, spec: ModelSpec, folder: Path) -> list[Warmup]:
         except InferenceError as error:
             raise config_error(f"warmup sample '{sample.name}': {error}", *field) from None
         request.inputs += (states | {t.name: t for t in inputs if t.name in own}).values()
-        batch = [request] * max(1, sample.batch_size)
+        batch = [request] * sample.batch_size
         warmups.append(Warmup(sample.name, batch, max(1, sample.count), field))
     return warmups
 

@@ -13,7 +13,9 @@ TRITON = (
     "class TritonPythonModel:\n    def execute(self, requests):\n        raise OSError('cold')\n"
 )
 ENSEMBLE = 'platform: "ensemble"\n' + X_TO_Y + "ensemble_scheduling {\n%s}"
-WARMUP = 'model_warmup { name: "w" inputs { key: "x" value { data_type: TYPE_FP32 dims: 1 %s } } }'
+WARMUP = (
+    'model_warmup { batch_size: 1 inputs { key: "x" value { data_type: TYPE_FP32 dims: 1 %s }}}'
+)
 IO = 'input [\n{name: "x" data_type: TYPE_FP32 dims: 1},\n{name: "z" data_type: TYPE_FP32\n%s}]'
 
 # Each model's config and code, and a pattern for its row from the file's name on.
@@ -32,7 +34,7 @@ CASES = {
     "negative": (
         X_TO_Y + 'backend: "identity" version_policy { specific { versions: -1 } }',
         None,
-        r"pbtxt:3: version -1 is specified",
+        r"pbtxt:3: .*version -1 is specified",
     ),
     "kind": (X_TO_Y + "instance_group { kind: 9 }", TRITON, r"pbtxt:3: .*value 9.*KIND_CPU"),
     "control": (
@@ -57,7 +59,11 @@ CASES = {
     "reshape": (IO % "dims: 4 reshape { shape: 5 }", TRITON, r"pbtxt:4: .* different size"),
     "preferred": (X_TO_Y + "dynamic_batching {\npreferred_batch_size: 2 }", TRITON, "pbtxt:4: dyn"),
     "grace": (X_TO_Y + parameter("cancel_grace_ms", "-1"), TRITON, r"pbtxt:3: .*got '-1'"),
-    "versions": (X_TO_Y + "version_policy { specific { versions: 2 } }", TRITON, "pbtxt:3: vers"),
+    "versions": (
+        X_TO_Y + "version_policy { specific { versions: 2 } }",
+        TRITON,
+        "pbtxt:3: at least one version",
+    ),
     "no_file": ('backend: "python"', None, r"1/model.py: the file does not exist"),
     "syntax": (X_TO_Y, "\ndef (", r"model.py:2: SyntaxError"),
     "imports": (X_TO_Y, "import absent", r"model.py:1: ModuleNotFoundError.*hint: install"),
