@@ -2,6 +2,7 @@
 
 import base64
 import codecs
+import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from quart import Response
 from quart_trio import QuartTrio
 
 from tercet.scheduler.engine import Engine
-from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Request
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.tensors import Tensor, pack_strings
@@ -27,6 +28,7 @@ _MOST_TEXTS = 2048  # As OpenAI has it.
 _MOST_BYTES = 8 << 20  # Parsing holds the GIL.
 _AT_ONCE = 128  # For a model with no max_batch_size. It is what the bundled pipeline takes.
 _LONG_REPLY = 8192  # Numbers.
+_NAMED_TEXT = re.compile(r"\btext\[([0-9]{1,9})\]")
 _FLOATS = ("FP16", "BF16", "FP32", "FP64")
 
 
@@ -35,6 +37,7 @@ class _Ask(msgspec.Struct):
     input: str | list[Any]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
+    truncate: bool | None = None  # Not OpenAI's. It goes to the model as a parameter.
     user: Any = None
 
 
@@ -54,11 +57,16 @@ def add_embedding_route(app: QuartTrio, engine: Engine, bodies: Bodies, rules: H
         _check_dimensions(ask, model.spec.outputs["embedding"].published_shape[-1])
         vectors: list[NDArray[Any]] = []
         counts: list[int] = []
-        for request in _requests(model.spec, texts):  # In turn, so that others get theirs.
+        for request in _requests(
+            model.spec, texts, bool(ask.truncate)
+        ):  # In turn, so that others get theirs.
             rules.annotate(request, sent.headers.sent)
             bodies.check_unsent()
-            with engine.infer(model, request) as call:
-                outputs = {t.name: t.to_numpy() for t in (await call.result()).outputs or ()}
+            try:
+                with engine.infer(model, request) as call:
+                    outputs = {t.name: t.to_numpy() for t in (await call.result()).outputs or ()}
+            except InferenceError as error:
+                raise _renumbered(error, len(vectors)) from None
             rows, found = request.inputs[0].shape[0], outputs.get("embedding")
             if found is None or found.ndim != 2 or len(found) != rows:
                 raise ApiError(f"model '{ask.model}' did not give a vector for each text", 500)
@@ -121,7 +129,7 @@ def _check_dimensions(ask: _Ask, size: int) -> None:
         raise ApiError(message, param="dimensions")
 
 
-def _requests(spec: ModelSpec, texts: list[bytes]) -> Iterator[Request]:
+def _requests(spec: ModelSpec, texts: list[bytes], truncate: bool) -> Iterator[Request]:
     first, *others = spec.inputs["text"].published_shape
     step = spec.max_batch_size or (_AT_ONCE if first == -1 else first)
     counted = spec.outputs.get("token_count")
@@ -129,7 +137,16 @@ def _requests(spec: ModelSpec, texts: list[bytes]) -> Iterator[Request]:
     for start in range(0, len(texts), step):
         some = texts[start : start + step]
         shape = (len(some), *[1] * len(others))
-        yield Request([Tensor("text", "BYTES", shape, pack_strings(some))], outputs)
+        tensor = Tensor("text", "BYTES", shape, pack_strings(some))
+        yield Request([tensor], outputs, parameters={"truncate": True} if truncate else {})
+
+
+def _renumbered(error: InferenceError, earlier: int) -> InferenceError:
+    """The model names a text by its place in one batch, and the caller by its place in `input`."""
+    if error.code is not Code.INVALID_ARG or not (found := _NAMED_TEXT.search(str(error))):
+        return error
+    message = str(error).replace(found[0], f"input[{int(found[1]) + earlier}]", 1)
+    return ApiError(message, param="input")
 
 
 def _reply(ask: _Ask, vectors: list[NDArray[Any]], counts: list[int]) -> Reply:

@@ -63,6 +63,19 @@ def test_embeddings_equal_the_pipelines(server, client, form):
     assert alone.usage.total_tokens == len(["[CLS]", "a", "cat", "sits", ".", "[SEP]"])
 
 
+def test_a_text_past_the_limit_is_refused_unless_it_may_be_truncated(server, client):
+    fits, long = "cat " * 254, "cat " * 254 + "dog " * 46
+    with pytest.raises(openai.BadRequestError, match=r"input\[129\] has 302 tokens, .* is 256"):
+        client.embeddings.create(model="embed", input=["a"] * 129 + [long])
+    bodies = [{"inputs": [given("text", ["a", text], "BYTES")]} for text in (long, fits)]
+    refused, whole = [p.answer() for p in [server.http.start("embed", body) for body in bodies]]
+    assert (refused.status, "text[1] has 302 tokens" in refused.error) == (400, True)
+    assert whole.data("token_count") == [3, 256]
+    cut = client.embeddings.create(model="embed", input=long, extra_body={"truncate": True})
+    assert cut.usage.total_tokens == 256
+    np.testing.assert_allclose(cut.data[0].embedding, whole.data("embedding")[384:], atol=1e-5)
+
+
 def test_many_texts_go_in_batches_that_the_model_takes(client):
     answer = client.embeddings.create(model="lengths", input=["a", "", "abc", "é", "abcde"])
     assert [item.embedding for item in answer.data] == [[1, 2], [0, 2], [3, 2], [2, 2], [5, 1]]
@@ -83,7 +96,7 @@ def test_many_texts_go_in_batches_that_the_model_takes(client):
         ({"dimensions": 64}, openai.BadRequestError, "dimensions", "gives 384"),
         ({"model": "lengths", "dimensions": 3}, openai.BadRequestError, "dimensions", "gives 2"),
         ({"encoding_format": "int8"}, openai.BadRequestError, None, "encoding_format"),
-        ({"extra_body": {"truncate": 5}}, openai.BadRequestError, "truncate", "not supported"),
+        ({"extra_body": {"pooling": 5}}, openai.BadRequestError, "pooling", "not supported"),
     ],
 )
 def test_embedding_errors(client, asked, kind, param, cause):
