@@ -3,7 +3,9 @@
 import fcntl
 import os
 import signal
-from collections.abc import Sequence
+import stat
+from collections.abc import Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,7 +45,7 @@ class Catalog:
         stamp: Stamp = {}
         for root in self.paths.get(name, ()):
             stamp[Path()] = (*stamp.get(Path(), ()), hash(root))
-            _stamp_folder(root, root, stamp, ())
+            stamp |= stamp_folder(root)
         return stamp
 
     def file_being_written(self, name: str, files: Sequence[Path]) -> Path | None:
@@ -73,7 +75,7 @@ class Scanner:
 def find_models(roots: Sequence[Path]) -> Catalog:
     """Raises `LoadError` for a root that is no repository."""
     catalog = Catalog({}, [])
-    for root in dict.fromkeys(root.resolve() for root in roots):
+    for root in dict.fromkeys(map(_real_path, roots)):
         for path in _entries(root):
             try:
                 if not path.is_dir():
@@ -88,6 +90,19 @@ def find_models(roots: Sequence[Path]) -> Catalog:
     return catalog
 
 
+def stamp_folder(folder: Path) -> Stamp:
+    stamp: Stamp = {}
+    _stamp_folder(folder, folder, stamp, ())
+    return stamp
+
+
+def without(stamp: Stamp, paths: Set[Path]) -> Stamp:
+    """Without those files, and whatever is in those folders."""
+    if not paths:
+        return stamp
+    return {p: marks for p, marks in stamp.items() if paths.isdisjoint([p, *p.parents])}
+
+
 def stamp_of_version(stamp: Stamp, version: int) -> Stamp:
     """Without the other versions' folders."""
     return {
@@ -95,6 +110,14 @@ def stamp_of_version(stamp: Stamp, version: int) -> Stamp:
         for path, marks in stamp.items()
         if not (path.parts and path.parts[0].isdecimal() and path.parts[0] != str(version))
     }
+
+
+def _real_path(root: Path) -> Path:
+    """A link such as /proc/PID/root leads into another mount namespace, which its text does not."""
+    with suppress(OSError, RuntimeError):
+        if (real := root.resolve()).samefile(root):
+            return real
+    return root.absolute()
 
 
 def _entries(root: Path) -> list[Path]:
@@ -111,9 +134,10 @@ def _entries(root: Path) -> list[Path]:
     return entries
 
 
-def _stamp_folder(root: Path, folder: Path, stamp: Stamp, above: tuple[Path, ...]) -> None:
+def _stamp_folder(root: Path, folder: Path, stamp: Stamp, above: tuple[object, ...]) -> None:
     try:
-        if (real := folder.resolve()) in above:
+        found = folder.stat()
+        if (real := (found.st_dev, found.st_ino)) in above:
             return
         entries = list(folder.iterdir())
     except OSError:
@@ -130,6 +154,17 @@ def _stamp_folder(root: Path, folder: Path, stamp: Stamp, above: tuple[Path, ...
             _stamp_folder(root, path, stamp, (*above, real))
         else:  # A copy can keep the time of modification, but not the time of change.
             stamp[path.relative_to(root)] = (found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+def files_open_for_writing(process: int, folder: Path) -> set[Path]:
+    """Those under the folder, relative to it."""
+    files = set()
+    with suppress(OSError):  # The process may have ended.
+        for link in Path(f"/proc/{process}/fd").iterdir():
+            with suppress(OSError, ValueError):
+                if link.lstat().st_mode & stat.S_IWUSR:
+                    files.add(link.readlink().relative_to(folder))
+    return files
 
 
 def _is_being_written(path: Path) -> bool:

@@ -47,11 +47,14 @@ class Control:
         return [row for row in rows if not ready or row.get("state") == "READY"]
 
     async def load(self, name: str, parameters: Mapping[str, object], waiter: str = "") -> None:
-        """Return once it is served. To cancel this cancels the load.
+        """Return once it is served. The load goes on if this is cancelled.
 
         `waiter` is the model whose own load is waiting for this one.
         """
         self._check_mode()
+        parameters = dict(parameters)
+        if not isinstance(force := parameters.pop("force", False), bool):
+            raise InferenceError("parameter 'force' must be true or false")
         override = await self._override(name, parameters)
         catalog, repository = await self._catalog(), self._repository
         if name not in catalog.paths and not (override and override.folder):
@@ -59,16 +62,12 @@ class Control:
             raise InferenceError(f"{message}: no repository holds such a model", Code.INVALID_ARG)
         try:
             with repository.waiting(waiter, name) if waiter else nullcontext():
-                finished = await repository.load_by_name(name, catalog, override)
+                failures = await repository.load_by_name(name, catalog, override, force=force)
         except LoadError as error:
             raise InferenceError(f"failed to load '{name}': {error}", Code.INTERNAL) from None
-        if not finished:
+        if failures is None:
             raise InferenceError(f"failed to load '{name}': it was unloaded", Code.CANCELLED)
-        if failures := [
-            f"load failed for model '{model}': {problem}"
-            for model in (*self._failed_steps(name, catalog), name)
-            if (problem := self.log_outcome(model))
-        ]:
+        if failures:
             raise InferenceError("; ".join(failures))
 
     def unload(self, name: str, parameters: Mapping[str, object], by: Sequence[Call] = ()) -> None:
@@ -90,6 +89,14 @@ class Control:
                         pass
             except LoadError as error:
                 raise InferenceError(str(error), Code.INTERNAL) from None
+
+    def log_failures(self, name: str, catalog: Catalog) -> list[str]:
+        """Return what went wrong in the last load of the model, and of its steps."""
+        return [
+            f"load failed for model '{model}': {problem}"
+            for model in (*self._failed_steps(name, catalog), name)
+            if (problem := self.log_outcome(model))
+        ]
 
     def log_outcome(self, name: str) -> str:
         """Return what went wrong in the model's last load, if anything did."""
@@ -135,12 +142,12 @@ class Control:
         if len(parameters) - ("config" in parameters) > _MAX_FILES:
             raise InferenceError(f"a load may bring at most {_MAX_FILES} files")
         for key, value in parameters.items():
-            if key.startswith(_FILE) and isinstance(value, bytes):
+            if key.startswith(_FILE) and isinstance(value, bytes | memoryview):
                 files[key.removeprefix(_FILE)] = value
             elif key.startswith(_FILE):
                 raise InferenceError(f"parameter {key!r} must hold the file's bytes")
             elif key != "config":
-                raise InferenceError(f"a load takes 'config' and 'file:PATH'; got {key!r}")
+                raise InferenceError(f"a load takes 'config', 'force' and 'file:PATH'; got {key!r}")
         if not files:
             return Override(config) if config else None
         if not self._allow_upload:

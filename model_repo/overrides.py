@@ -21,7 +21,7 @@ class Override:
         return on_disk if self.folder is None else Catalog({name: [self.folder]}, [])
 
 
-def upload(name: str, config: str, files: Mapping[str, bytes]) -> Override:
+def upload(name: str, config: str, files: Mapping[str, bytes | memoryview]) -> Override:
     """Write the files to a folder of their own. Blocks. Raises `InferenceError`."""
     if "/" in name or name in ("", ".") or not is_inside(name):
         raise InferenceError(f"model name {name!r} must be the name of a folder, and no path")

@@ -27,9 +27,9 @@ async def poll(repository: Repository, period: float) -> NoReturn:
                 log.error("cannot poll, so every model stays as it is: %s", error)
                 continue
             for name in sorted({*catalog.paths, *repository.entries}):
-                stamp = await trio.to_thread.run_sync(catalog.stamp, name)
+                stamp = await _stamp(repository, catalog, name)
                 if name in seen:
-                    if seen[name][0] == stamp:
+                    if _sources(repository, name, seen[name][0]) == stamp:
                         continue
                     seen[name][1].cancel()  # That load is of files that have changed since.
                 seen[name] = stamp, trio.CancelScope()
@@ -42,8 +42,11 @@ async def _follow(repository: Repository, name: str, stamp: Stamp, scope: trio.C
         return
     with scope:
         now = None
-        while now != stamp:  # If the files have changed, the next poll starts afresh.
+        # If the files have changed, the next poll starts afresh.
+        while now != (stamp := _sources(repository, name, stamp)):
             catalog, now = await _watch(repository, name, stamp)
+        if stamp == _loaded(repository, name):
+            return
         if stamp:
             await repository.refresh(name, catalog)
             repository.control.log_outcome(name)
@@ -54,7 +57,7 @@ async def _follow(repository: Repository, name: str, stamp: Stamp, scope: trio.C
 
 async def _settle_step(repository: Repository, name: str, catalog: Catalog) -> None:
     """An ensemble's own files are small, so they come to rest before those of its steps."""
-    earlier, stamp = None, await trio.to_thread.run_sync(catalog.stamp, name)
+    earlier, stamp = None, await _stamp(repository, catalog, name)
     while stamp not in (earlier, _loaded(repository, name)):
         earlier = stamp
         _, stamp = await _watch(repository, name, stamp)
@@ -70,7 +73,7 @@ async def _watch(repository: Repository, name: str, stamp: Stamp) -> tuple[Catal
             catalog = await repository.scan()
         except LoadError:
             continue
-        if (now := await trio.to_thread.run_sync(catalog.stamp, name)) != stamp:
+        if (now := await _stamp(repository, catalog, name)) != stamp:
             return catalog, now
         file = await trio.to_thread.run_sync(catalog.file_being_written, name, changed)
         if file is None:
@@ -80,6 +83,15 @@ async def _watch(repository: Repository, name: str, stamp: Stamp) -> tuple[Catal
             log.info("model %r has changed; waiting until %r is closed", name, str(file))
 
 
+async def _stamp(repository: Repository, catalog: Catalog, name: str) -> Stamp:
+    return _sources(repository, name, await trio.to_thread.run_sync(catalog.stamp, name))
+
+
 def _loaded(repository: Repository, name: str) -> Stamp:
     entry = repository.entries.get(name)
-    return (entry and entry.stamp) or {}
+    return entry.sources(entry.stamp or {}) if entry else {}
+
+
+def _sources(repository: Repository, name: str, stamp: Stamp) -> Stamp:
+    entry = repository.entries.get(name)
+    return entry.sources(stamp) if entry else stamp

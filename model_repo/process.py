@@ -7,13 +7,14 @@ import socket
 import subprocess
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import msgspec
 import trio
 
 from tercet.model_repo import lanes, link, logs
 from tercet.model_repo.environments import SERVERS_OWN, Interpreter
+from tercet.model_repo.output import open_child_output
 from tercet.scheduler.errors import Code
 from tercet.scheduler.instance import Reports
 from tercet.scheduler.messages import Job, Response, SequenceId
@@ -79,6 +80,7 @@ class HostProcess:
     ) -> None:
         self.concurrency = 1
         self.terminated = False
+        self.pid = process.pid
         self.orders = _Outbox(work)
         self.signals = _Outbox(signals)
         self.replies = _Outbox(replies)
@@ -189,7 +191,8 @@ class HostProcess:
 @asynccontextmanager
 async def open_host(title: str, python: Interpreter = SERVERS_OWN) -> AsyncIterator[HostProcess]:
     """Start a host. Leaving the block kills it, and all that it started. `title` is for `ps`."""
-    with ExitStack() as resources:
+    async with AsyncExitStack() as resources:
+        stdout, stderr = await resources.enter_async_context(open_child_output())
         work, far_work = map(resources.enter_context, lanes.open_lane())
         signals, far_signals = map(resources.enter_context, lanes.open_lane())
         replies, far_replies = map(resources.enter_context, lanes.open_lane())
@@ -203,6 +206,8 @@ async def open_host(title: str, python: Interpreter = SERVERS_OWN) -> AsyncItera
             [python.executable, "-P", "-u", "-m", "tercet.model_repo.host", *map(str, fds), title],
             env=python.variables,
             stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
             pass_fds=(*fds, lifeline),
             start_new_session=True,  # A terminal's Ctrl-C is for the server alone.
         )
@@ -211,7 +216,7 @@ async def open_host(title: str, python: Interpreter = SERVERS_OWN) -> AsyncItera
             for lane in (far_work, far_signals, far_replies):
                 lane.close()
             host = HostProcess(process, work, signals, replies)
-            host.follow(logs.current)
+            host.follow(logs.for_hosts())
             logs.followers.add(host.follow)
             resources.callback(logs.followers.remove, host.follow)
             async with trio.open_nursery() as nursery:

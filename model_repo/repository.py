@@ -1,7 +1,8 @@
 """The models that are served, and how they are loaded, replaced and unloaded.
 
 A new version is ready before the old one leaves the front door, and both change in one turn of the
-event loop. A load that fails or is cancelled changes nothing that was being served.
+event loop. A load that fails or is cancelled changes nothing that was being served. The repository
+owns each load, so one goes on when its caller leaves.
 """
 
 import os
@@ -9,11 +10,19 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
 
 import trio
 
-from tercet.model_repo.catalog import Catalog, Scanner, Stamp, find_models, stamp_of_version
+from tercet.model_repo.catalog import (
+    Catalog,
+    Scanner,
+    Stamp,
+    find_models,
+    stamp_of_version,
+    without,
+)
 from tercet.model_repo.config.folder import ModelFolder
 from tercet.model_repo.config.spec import build_spec
 from tercet.model_repo.control import Control, Mode
@@ -32,6 +41,23 @@ from tercet.scheduler.spec import ModelSpec
 EXAMPLES = Path(__file__).resolve().with_name("examples")
 
 _FINALIZE = 30  # Seconds in which a retired model may finalize, before it is killed.
+_MOST_QUEUED = 32  # Different loads of one model that wait for their turn.
+
+
+class Redo(IntEnum):
+    """What a load does again, although its files have not changed."""
+
+    NOTHING = 0
+    FAILED = 1
+    ALL = 2
+
+
+@dataclass(slots=True)
+class _Load:
+    """A load that has been asked for by name."""
+
+    done: trio.Event = field(default_factory=trio.Event)
+    failures: list[str] | None = None  # None if it was cut short.
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +91,15 @@ class Entry:
     lock: trio.Lock = field(default_factory=trio.Lock)
     unloaded: list[int] = field(default_factory=list)  # Versions that the index still lists.
     partial: bool = False  # Some versions are served, and others have never loaded.
-    processes: int = 0  # Versions whose processes have not ended.
+    processes: set[Supervisor] = field(default_factory=set)  # Those that have not ended.
+    queued: dict[tuple[Override | None, Redo], _Load] = field(default_factory=dict)
+    written: set[Path] = field(default_factory=set)  # By the model, in its own folder.
+
+    def sources(self, stamp: Stamp) -> Stamp:
+        """Without what the model has written itself, such as a log."""
+        for supervisor in self.processes:
+            self.written |= supervisor.written()
+        return without(stamp, self.written)
 
 
 class Repository:
@@ -86,6 +120,8 @@ class Repository:
         self.control = Control(self, mode, allow_upload=allow_upload)
         # In poll mode: waits until a model's files have come to rest.
         self.settle: Callable[[str, Catalog], Awaitable[None]] | None = None
+        self.killed = False  # At the end, a model was killed while it was still finalizing.
+        self._stopped = False
         self._nursery = nursery
         self._options = options
         self._remote = remote
@@ -140,23 +176,34 @@ class Repository:
         """What the roots hold now. Raises `LoadError`."""
         return await self._scanner.scan()
 
-    async def refresh(self, name: str, catalog: Catalog, *, retry: bool = False) -> None:
+    async def refresh(self, name: str, catalog: Catalog, redo: Redo = Redo.NOTHING) -> None:
         """Bring a model, and an ensemble's steps, up to date with its files and its override.
 
-        The outcome is in `states_of`. Only with `retry` are files that failed tried again.
+        The outcome is in `states_of`.
         """
         async with self._loading(name) as entry:
-            await self._refresh(name, entry, catalog, entry.override, retry)
+            await self._refresh(name, entry, catalog, entry.override, redo)
 
-    async def load_by_name(self, name: str, catalog: Catalog, override: Override | None) -> bool:
-        """Return False if an unload cut it short."""
-        async with self._loading(name) as entry:
-            await self._refresh(name, entry, catalog, override, retry=True)
-            entry.by_name = True
-            if not entry.problems:
-                entry.override = override
-            return True
-        return False
+    async def load_by_name(
+        self, name: str, catalog: Catalog, override: Override | None, *, force: bool = False
+    ) -> list[str] | None:
+        """Return what failed, or None if an unload cut it short. Raises `LoadError`.
+
+        To cancel this ends only the wait. Equal loads that have not begun are run as one.
+        """
+        entry = self.entries.setdefault(name, Entry())
+        key = override, Redo.ALL if force else Redo.FAILED
+        if self._stopped:
+            return None
+        if key not in entry.queued:
+            if len(entry.queued) >= _MOST_QUEUED:
+                raise LoadError(Problem(f"{_MOST_QUEUED} other loads of it are waiting"))
+            entry.queued[key] = _Load()
+            entry.loads.add(scope := trio.CancelScope())
+            self._nursery.start_soon(self._run_load, name, catalog, key, entry.queued[key], scope)
+        load = entry.queued[key]
+        await load.done.wait()
+        return load.failures
 
     def unload(self, name: str, *, dependents: bool = False, by: Sequence[Call] = ()) -> None:
         """Its requests finish, and so do those that may yet call it.
@@ -167,6 +214,7 @@ class Repository:
             return
         for scope in entry.loads:
             scope.cancel()
+        entry.queued.clear()
         steps = self.ensembles.wanted[name].step_names if name in self.ensembles.wanted else []
         entry.unloaded = self.engine.versions(name) or entry.unloaded
         self._replace(name, entry, {}, by)
@@ -219,6 +267,10 @@ class Repository:
         self._relink()
 
     def stop(self) -> None:
+        self._stopped = True
+        for entry in self.entries.values():
+            for scope in entry.loads:
+                scope.cancel()
         for supervisor in self._supervisors:
             supervisor.stop()
 
@@ -233,6 +285,29 @@ class Repository:
                     yield entry
             finally:
                 entry.loads.remove(scope)
+
+    async def _run_load(
+        self,
+        name: str,
+        catalog: Catalog,
+        key: tuple[Override | None, Redo],
+        load: _Load,
+        scope: trio.CancelScope,
+    ) -> None:
+        entry = self.entries[name]
+        try:
+            with scope:
+                async with entry.lock:
+                    if entry.queued.get(key) is load:
+                        del entry.queued[key]
+                    await self._refresh(name, entry, catalog, *key)
+                    entry.by_name = True
+                    if not entry.problems:
+                        entry.override = key[0]
+                    load.failures = self.control.log_failures(name, catalog)
+        finally:
+            entry.loads.remove(scope)
+            load.done.set()
 
     def _may_come(self, name: str) -> bool:
         """Whether a worker could yet make this missing step available."""
@@ -249,7 +324,7 @@ class Repository:
             self.engine.set_failed(name, failed=entry.required and is_missing)
 
     async def _refresh(
-        self, name: str, entry: Entry, catalog: Catalog, override: Override | None, retry: bool
+        self, name: str, entry: Entry, catalog: Catalog, override: Override | None, redo: Redo
     ) -> None:
         catalog_of_model = override.catalog(name, catalog) if override else catalog
         stamp: Stamp = {}
@@ -257,7 +332,7 @@ class Repository:
             stamp = await trio.to_thread.run_sync(
                 catalog_of_model.stamp, name, limiter=self._readers
             )
-        if stamp == entry.stamp and not retry:
+        if not redo and entry.stamp is not None and _is_same(entry, stamp, entry.stamp):
             return
         try:
             if any(self.engine.model(name, n).spec.remote for n in self.engine.versions(name)):
@@ -267,16 +342,16 @@ class Repository:
                 catalog_of_model.read, name, config, self._options, limiter=self._readers
             )
             if folder.is_ensemble:
-                await self._load_ensemble(name, entry, folder, catalog, retry)
+                await self._load_ensemble(name, entry, folder, catalog, redo)
             else:
-                await self._load_versions(name, entry, folder, stamp, override)
+                await self._load_versions(name, entry, folder, stamp, override, redo)
         except LoadError as error:
             entry.problems = {None: error.problem}
         entry.stamp, entry.unloaded = stamp, []
         self._relink()
 
     async def _load_ensemble(
-        self, name: str, entry: Entry, folder: ModelFolder, catalog: Catalog, retry: bool
+        self, name: str, entry: Entry, folder: ModelFolder, catalog: Catalog, redo: Redo
     ) -> None:
         with folder.source.locating():
             specs = [build_spec(folder.config, n, folder=folder.path) for n in folder.versions]
@@ -285,7 +360,7 @@ class Repository:
             if self.settle is not None:
                 await self.settle(step, catalog)
             with suppress(LoadError), self.waiting(name, step):  # A cycle is reported below.
-                await self.refresh(step, catalog, retry=retry)
+                await self.refresh(step, catalog, redo)
 
         try:
             with self.ensembles.holding(name):  # A new step may not fit until the others have come.
@@ -303,15 +378,22 @@ class Repository:
         entry.problems, entry.notes = {}, folder.notes
 
     async def _load_versions(
-        self, name: str, entry: Entry, folder: ModelFolder, stamp: Stamp, override: Override | None
+        self,
+        name: str,
+        entry: Entry,
+        folder: ModelFolder,
+        stamp: Stamp,
+        override: Override | None,
+        redo: Redo,
     ) -> None:
         versions: dict[int, _Version] = {}
         problems: dict[int | None, Problem] = {}
 
         async def load(number: int) -> None:
             source = (override, stamp_of_version(stamp, number))
-            if number in entry.versions and entry.versions[number].source == source:
-                versions[number] = entry.versions[number]
+            old = None if redo is Redo.ALL else entry.versions.get(number)
+            if old and old.source[0] == override and _is_same(entry, old.source[1], source[1]):
+                versions[number] = old
                 return
             try:
                 folder.check_files(number)
@@ -370,7 +452,7 @@ class Repository:
         loads = plan_instances(folder, version)
         supervisor = Supervisor(folder, loads, self._load_limiter, publish, self.control)
         problem = None
-        entry.processes += 1
+        entry.processes.add(supervisor)
         try:
             async with trio.open_nursery() as nursery:
                 try:
@@ -381,14 +463,21 @@ class Repository:
                     self._supervisors.add(supervisor)
                     task_status.started((made[0], loaded))
                     await supervisor.stop_after(made[0].closed)
-                    nursery.cancel_scope.relative_deadline = _FINALIZE
+                    if not self._stopped:  # Otherwise the exit timeout applies.
+                        nursery.cancel_scope.relative_deadline = _FINALIZE
         finally:
             self._supervisors.discard(supervisor)
-            entry.processes -= 1
+            entry.processes.remove(supervisor)
+            entry.written |= supervisor.written()
+            self.killed |= self._stopped and supervisor.killed
             for model in made:
                 self.engine.retire(model)
         if problem is not None:
             raise LoadError(problem)
+
+
+def _is_same(entry: Entry, one: Stamp, other: Stamp) -> bool:
+    return one == other or entry.sources(one) == entry.sources(other)
 
 
 @asynccontextmanager

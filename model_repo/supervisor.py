@@ -8,11 +8,15 @@ from contextlib import (
     AsyncExitStack,
     nullcontext,
 )
+from dataclasses import replace
+from pathlib import Path
 from typing import Protocol
 
+import msgspec
 import trio
 
 from tercet.model_repo import link
+from tercet.model_repo.catalog import files_open_for_writing
 from tercet.model_repo.config.folder import ModelFolder
 from tercet.model_repo.control import Control
 from tercet.model_repo.environments import open_environment
@@ -20,6 +24,7 @@ from tercet.model_repo.errands import open_errands
 from tercet.model_repo.loading import Loaded, load_host
 from tercet.model_repo.problems import LoadError, Problem
 from tercet.model_repo.process import HostGone, HostProcess, open_host
+from tercet.model_repo.snapshot import Snapshot, open_snapshot
 from tercet.scheduler.instance import Reports
 from tercet.scheduler.seat import Seat
 from tercet.scheduler.spec import ModelSpec
@@ -35,6 +40,7 @@ _LASTED = 10
 _STOP_GRACE = 1
 # Processes start a few at a time, but one that is slow to load holds up others only this long.
 _TURN = 2
+_REMIND = 10  # Seconds between the log's lines about a load that goes on.
 
 
 class Post(Reports, Protocol):
@@ -68,6 +74,12 @@ class Supervisor:
 
         A worker has none, and enters `escort` for the life of each process instead.
         """
+        self.killed = False  # An instance was killed while it was still finalizing.
+        self._title = f"model '{folder.config.name}' version {loads[0].version}"
+        self._snapshot: Snapshot | None = None
+        self._hosts: set[HostProcess] = set()
+        self._written: set[Path] = set()
+        self._rebuilding = trio.Lock()
         self._escort = escort
         self._publish = publish
         self._control = control
@@ -84,17 +96,25 @@ class Supervisor:
 
     async def run(self, task_status: trio.TaskStatus[Loaded]) -> None:
         """Starts once every instance is ready. Before that, raises `LoadError`."""
-        async with open_environment(self._folder) as self._python, trio.open_nursery() as nursery:
-            self._nursery = nursery
-            for load in self._loads:
-                nursery.start_soon(self._keep, load, name=load.instance_name)
-            await self._attached.wait()
-            if self._first_problem is None:
-                task_status.started(self._loaded[0])
-                return
-            nursery.cancel_scope.cancel()
-        assert self._first_problem is not None
-        raise LoadError(self._first_problem)
+        log.info("loading %s", self._title)
+        problem = None
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._remind, self._title, self._attached)
+            try:
+                await self._run(task_status)
+            except LoadError as error:
+                problem = error.problem
+            self._attached.set()
+        if problem := problem or self._first_problem:
+            raise LoadError(problem)
+
+    def written(self) -> set[Path]:
+        """What the model has written in its own folder, which is no change to the model."""
+        for host in self._hosts:  # This finds what compiled code holds open, too.
+            self._written |= files_open_for_writing(host.pid, self._folder.path)
+        if self._snapshot is not None:
+            self._written |= self._snapshot.written()
+        return self._written
 
     def stop(self) -> None:
         """Let each instance finalize and exit. To cancel `run` kills them instead."""
@@ -113,6 +133,60 @@ class Supervisor:
             nursery.start_soon(watch)
             await self._stopping.wait()
             nursery.cancel_scope.cancel()
+
+    async def _run(self, task_status: trio.TaskStatus[Loaded]) -> None:
+        async with (
+            open_environment(self._folder) as self._python,
+            open_snapshot(self._folder.path, self._loads[0].version) as self._snapshot,
+        ):
+            try:
+                async with trio.open_nursery() as self._nursery:
+                    for load in self._loads:
+                        self._nursery.start_soon(self._keep, load, name=load.instance_name)
+                    await self._attached.wait()
+                    if self._first_problem is None:
+                        task_status.started(self._loaded[0])
+                    else:
+                        self._nursery.cancel_scope.cancel()
+            finally:
+                self.written()
+                self._snapshot = None
+
+    async def _remind(self, what: str, done: trio.Event) -> None:
+        began = trio.current_time()
+        while True:
+            with trio.move_on_after(_REMIND):
+                await done.wait()
+                return
+            log.info("still loading %s after %d s", what, trio.current_time() - began)
+
+    async def _load(self, host: HostProcess, load: link.Load) -> Loaded:
+        """Raises `LoadError`."""
+        snapshot = self._snapshot
+        assert snapshot is not None
+        load = msgspec.structs.replace(load, **snapshot.addresses)
+        if self._model is None:
+            return await load_host(host, self._folder, load)
+        async with self._rebuilding:
+            path = await trio.to_thread.run_sync(snapshot.folder)
+        if path != self._folder.path:
+            log.warning(
+                "the files of %s have changed since its load, so instance '%s' restarts from "
+                "those of the load, in %s",
+                *(self._title, load.instance_name, path),
+            )
+        done = trio.Event()
+        self._nursery.start_soon(self._remind, f"instance '{load.instance_name}'", done)
+        try:
+            load = msgspec.structs.replace(load, folder=str(path))
+            loaded = await load_host(host, replace(self._folder, path=path), load)
+        finally:
+            done.set()
+        async with self._rebuilding:
+            now = await trio.to_thread.run_sync(snapshot.folder)
+        if path == self._folder.path != now:
+            raise LoadError(Problem("its files changed while it was restarting"))
+        return loaded
 
     async def _keep(self, load: link.Load) -> None:
         backoff = 0.0
@@ -138,6 +212,8 @@ class Supervisor:
                 await self._nursery.start(self._hold_turn, turn)
             stack.callback(turn.cancel)
             host = await stack.enter_async_context(open_host(load.instance_name, self._python))
+            self._hosts.add(host)
+            stack.callback(self._hosts.remove, host)
             await stack.enter_async_context(self._escort(host))
             errands = None
             if self._control is not None:
@@ -145,7 +221,7 @@ class Supervisor:
                 errands = await stack.enter_async_context(opening)
                 host.on_errand = errands.handle
             try:
-                loaded = await load_host(host, self._folder, load)
+                loaded = await self._load(host, load)
             except LoadError as error:
                 self._failed(load, error.problem)
                 return False
@@ -189,6 +265,11 @@ class Supervisor:
                 await host.report_to(seat)
             except HostGone as error:
                 ending = str(error)
+            except trio.Cancelled:
+                if self._stopping.is_set():
+                    self.killed = True
+                    log.error("killing %s, whose finalize has not returned", self._title)
+                raise
             nursery.cancel_scope.cancel()
         return ending
 

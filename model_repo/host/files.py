@@ -64,7 +64,7 @@ def _import_from(sources: dict[str, bytes]) -> None:
                         return spec_from_file_location(name, file)
             return None
 
-    SourceFileLoader.get_code = get_code  # type: ignore[method-assign]
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
     sys.meta_path.append(DeletedModules())
 
 

@@ -228,7 +228,7 @@ def test_an_ensemble_takes_all_of_its_new_steps_at_once(server, root, name):
     assert amount_of(server, name) == 110
 
 
-def test_a_slow_load_blocks_nothing_and_stops_when_its_caller_leaves(server, root, name):
+def test_a_slow_load_blocks_nothing_and_goes_on_when_its_caller_leaves(server, root, name):
     write_adder(root, slow := f"slow_{name}", 1)
     write_identity(root, name)
     pending = order(server, "load", slow)
@@ -236,9 +236,107 @@ def test_a_slow_load_blocks_nothing_and_stops_when_its_caller_leaves(server, roo
     assert state(server, slow) == "LOADING"
     load(server, name)
     pending.hang_up()
-    wait_for(lambda: not psutil.pid_exists(pid))
-    wait_for(lambda: state(server, slow) != "LOADING")
-    assert server.http.get(f"/v2/models/{slow}/ready").status == 400
+    with grpc.connect(server) as client, pytest.raises(InferenceServerException, match="DEADLINE"):
+        client.load_model(slow, client_timeout=0.1)
+    server.let_go("load", slow)
+    wait_for(lambda: state(server, slow) == "READY")
+    assert amount_of(server, slow) == 1
+    assert [event["pid"] for event in server.events("loading", model=slow)] == [pid]
+
+
+def test_only_force_loads_unchanged_files_again(server, root, name):
+    write_adder(root, inner := f"{name}_step", 1)
+    write_chain(root, name, inner)
+    for model, force, starts in [
+        (name, False, 1),
+        (inner, False, 1),
+        (inner, True, 2),
+        (name, True, 3),
+    ]:
+        load(server, model, force=force)
+        assert len(server.events("loading", model=inner)) == starts
+    assert "true or false" in order(server, "load", name, force="yes").answer().error
+
+
+PINNED = """
+import os
+from pathlib import Path
+import numpy as np
+import helper
+from journal import note
+
+HERE = Path(__file__).parent
+WEIGHTS = sum(float(file.read_text()) for file in HERE.glob("*.txt"))
+with (HERE / "large.bin").open("rb") as file:
+    WEIGHTS += 1000 * file.read(1)[0]
+note("loading")
+
+async def infer(x):
+    import late
+    with (HERE / "requests.log").open("a") as log:
+        log.write("served\\n")
+    return x + WEIGHTS + helper.AMOUNT + late.AMOUNT
+"""
+
+
+def write_large(path, first):
+    with path.open("wb") as file:
+        file.write(bytes([first]))
+        file.truncate(300 << 20)  # Sparse, and too large to copy.
+
+
+def write_pinned(root, name):
+    folder = write_model(root, name, X_TO_Y, PINNED)
+    (folder / "helper.py").write_text("AMOUNT = 1")
+    (folder / "late.py").write_text("AMOUNT = 10")
+    (folder / "weights.txt").write_text("100")
+    write_large(folder / "large.bin", 1)
+    return folder
+
+
+def crash(server, model):
+    host = psutil.Process(server.events("loading", model=model)[-1]["pid"])
+    replaced = server.output.count(f"replacing instance '{model}")
+    host.kill()
+    wait_for(lambda: server.output.count(f"replacing instance '{model}") > replaced)
+
+
+def test_one_load_means_one_code(server, root, name):
+    folder = write_pinned(root, name)
+    load(server, name)
+    (folder / "late.py").write_text("AMOUNT = 20")
+    assert amount_of(server, name) == 1111
+    (folder / "model.py").write_text(PINNED.replace("return x", "return 50000 + x"))
+    (folder / "helper.py").write_text("AMOUNT = 2")
+    (folder / "weights.txt").write_text("200")
+    (folder / "more.txt").write_text("100")
+    write_large(folder / "new.bin", 2)
+    (folder / "new.bin").replace(folder / "large.bin")
+    crash(server, name)
+    assert amount_of(server, name) == 1111
+    assert (folder / "requests.log").read_text() == "served\n" * 2
+    load(server, name)
+    (folder / "late.py").unlink()
+    assert amount_of(server, name) == 52322
+    shutil.rmtree(folder.parent)
+    (root / name / "1").mkdir(parents=True)
+    crash(server, name)
+    assert amount_of(server, name) == 52322
+
+
+def test_a_large_file_that_is_overwritten_is_never_served_as_the_old(server, root, name):
+    folder = write_pinned(root, name)
+    load(server, name)
+    assert amount_of(server, name) == 1111
+    crash(server, name)
+    assert amount_of(server, name) == 1111
+    assert f"the files of model '{name}'" not in server.output  # Its own log is no edit.
+    write_large(folder / "large.bin", 2)
+    crash(server, name)
+    wait_for(lambda: "large.bin has been overwritten since the load" in server.output)
+    assert server.http.infer(name, probe_body(x=[0])).status == 503
+    load(server, name)
+    assert amount_of(server, name) == 2111
 
 
 def test_an_unload_cuts_a_load_short(server, root, name):
@@ -331,3 +429,40 @@ def test_polling_follows_the_folder(tmp_path):
             wait_for(lambda: 3 in amounts)
         assert amounts == {1, 3}
         wait_for(lambda: server.http.get("/v2/models/new/ready").status == 400)
+
+
+WRITES = """
+import ctypes, logging, sqlite3
+from pathlib import Path
+from journal import note
+
+HERE = Path(__file__).parent
+logging.getLogger("mine").addHandler(logging.FileHandler(HERE / "open.log"))
+libc = ctypes.CDLL(None)
+compiled = libc.creat(bytes(HERE / "compiled.log"), 0o644)
+(HERE / "cache").mkdir(exist_ok=True)
+note("loading")
+
+async def infer(x):
+    logging.getLogger("mine").error("a request")
+    libc.write(compiled, b"a request", 9)
+    (HERE / "cache" / "last").write_text(str(x))
+    with sqlite3.connect(HERE / "seen.db") as seen:
+        seen.execute("create table if not exists seen (x)")
+        seen.execute("insert into seen values (1)")
+    seen.close()
+    return x + %s
+"""
+
+
+def test_what_a_model_writes_in_its_folder_is_no_change(tmp_path):
+    write_model(tmp_path, "m", X_TO_Y, WRITES % 1)
+    with serve(tmp_path, "--model-control-mode=poll", "--repository-poll-secs=0.05") as server:
+        with steady_load(server, "m") as amounts:
+            wait_for(lambda: amounts)
+            (tmp_path / "m/1/model.py").write_text(WRITES % 2)
+            wait_for(lambda: 2 in amounts)
+        # A reload of `m` would begin before that of a model that is written later.
+        write_identity(tmp_path, "later")
+        wait_for(lambda: "loaded model 'later'" in server.output)
+        assert server.output.count("loading model 'm'") == 2

@@ -1,0 +1,169 @@
+"""A model's files as they were at its load, so that one load means one code.
+
+A model runs in its own folder, where it can find its neighbours and write. Its modules always come
+from the snapshot. An instance that restarts after an edit runs in a folder rebuilt from the
+snapshot. Files that are too large to copy are held open, which keeps them through a rename or a
+removal. If one is overwritten in place, the instance does not restart.
+"""
+
+import os
+import shutil
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import IO
+from zipfile import ZipFile
+
+import trio
+
+from tercet.model_repo.catalog import Stamp, stamp_folder, stamp_of_version, without
+from tercet.model_repo.problems import LoadError, Problem
+
+_MOST_COPIED = 256 << 20  # Bytes. Modules come first, and then the smallest files.
+_MOST_FILES = 4096  # That are copied, apart from modules.
+_MOST_HELD = 128  # Each takes a descriptor.
+
+
+class Snapshot:
+    """The methods block. Nothing has a name on disk until it is needed, so nothing can leak."""
+
+    def __init__(self, folder: Path, version: int) -> None:
+        self._folder = folder
+        self._version = version
+        self._resources = ExitStack()
+        self._journal = self._resources.enter_context(_memory_file())
+        self._archive: IO[bytes] | None = None
+        self._stamp: Stamp = {}
+        self._copied: dict[Path, int] = {}  # The mode of each.
+        self._held: dict[Path, IO[bytes]] = {}
+        self._rebuilt: Path | None = None
+
+    @property
+    def addresses(self) -> dict[str, str]:
+        """The fields of a `link.Load`."""
+        assert self._archive is not None
+        return {"archive": _address(self._archive), "journal": _address(self._journal)}
+
+    def written(self) -> set[Path]:
+        """The files and folders that the model has made or changed itself. Does not block."""
+        descriptor = self._journal.fileno()
+        names = os.pread(descriptor, os.fstat(descriptor).st_size, 0).split(b"\0")
+        return {Path(os.fsdecode(name)) for name in names[:-1]}
+
+    def take(self) -> None:
+        self._stamp = self._stamp_now()
+        files = [path for path, marks in self._stamp.items() if marks]
+        files.sort(key=lambda path: (path.suffix != ".py", self._stamp[path][0]))
+        try:
+            with ExitStack() as attempt:
+                self._copy(attempt.enter_context(tempfile.TemporaryFile()), files)
+                self._resources.push(attempt.pop_all())
+        except OSError:  # There is no room for temporary files, but modules fit in memory.
+            modules = [path for path in files if path.suffix == ".py"]
+            self._copy(self._resources.enter_context(_memory_file()), modules)
+        for path in [path for path in files if path not in self._copied][-_MOST_HELD:]:
+            if (file := _open_regular(self._folder / path)) is not None:
+                self._held[path] = self._resources.enter_context(file)
+
+    def folder(self) -> Path:
+        """A folder that holds the files of the load now. Raises `LoadError`."""
+        now, own = self._stamp_now(), self.written()
+        now, then = without(now, own), without(self._stamp, own)
+        if now == then:
+            return self._folder
+        sources: dict[Path, Path] = {}
+        for path, marks in then.items():
+            if not marks or path in self._copied:
+                continue
+            if now.get(path) == marks and path not in self._held:
+                sources[path] = self._folder / path
+            elif path in self._held and _size_and_time(self._held[path]) == marks[:2]:
+                sources[path] = Path(_address(self._held[path]))
+            else:
+                message = f"{path} has been overwritten since the load, and is too large to keep"
+                hint = "load the model again; to replace a large file, rename a new one over it"
+                raise LoadError(Problem(message, hint, str(self._folder)))
+        self._rebuilt = self._rebuilt or self._rebuild(then, sources, own)
+        return self._rebuilt
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _stamp_now(self) -> Stamp:
+        return stamp_of_version(stamp_folder(self._folder), self._version)
+
+    def _copy(self, archive: IO[bytes], files: list[Path]) -> None:
+        self._archive, self._copied = archive, {}
+        room, others = _MOST_COPIED, 0
+        with ZipFile(archive, "w") as copies:
+            for path in files:
+                room -= self._stamp[path][0]
+                others += path.suffix != ".py"
+                if room < 0 or others > _MOST_FILES:
+                    break
+                if str(path).isprintable() and (file := _open_regular(self._folder / path)):
+                    with file, copies.open(str(path), "w") as copy:
+                        shutil.copyfileobj(file, copy, 1 << 20)
+                        self._copied[path] = os.fstat(file.fileno()).st_mode
+        archive.flush()
+
+    def _rebuild(self, stamp: Stamp, sources: dict[Path, Path], own: set[Path]) -> Path:
+        root = Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="tercet-")))
+        folder = root / self._folder.name
+        folders = [Path(), *(path for path, marks in stamp.items() if not marks)]
+        for path in folders:
+            (folder / path).mkdir(parents=True, exist_ok=True)
+        with ZipFile(self.addresses["archive"]) as copies:
+            for path in self._copied.keys() & stamp.keys():
+                Path(copies.extract(str(path), folder)).chmod(self._copied[path])
+        for path, source in sources.items():
+            (folder / path).symlink_to(source)
+        # The model still reaches its own files, hidden ones, other versions and other models.
+        links = {folder / path: self._folder / path for path in own}
+        for path in folders:
+            links |= {folder / path / p.name: p for p in (self._folder / path).glob(".*")}
+        links |= {folder / p.name: p for p in self._folder.glob("*") if p.name.isdecimal()}
+        links |= {root / p.name: p for p in self._folder.parent.glob("*")}
+        for link, target in sorted(links.items()):
+            with suppress(OSError):  # It is there already.
+                if link.parent.resolve().is_relative_to(root.resolve()):
+                    link.symlink_to(target)
+        return folder
+
+
+@asynccontextmanager
+async def open_snapshot(folder: Path, version: int) -> AsyncIterator[Snapshot]:
+    """Raises `LoadError`."""
+    snapshot = None
+    try:
+        try:
+            snapshot = Snapshot(folder, version)
+            await trio.to_thread.run_sync(snapshot.take)
+        except OSError as error:
+            raise LoadError(Problem(f"cannot keep its files: {error}", file=str(folder))) from None
+        yield snapshot
+    finally:
+        if snapshot is not None:
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(snapshot.close)
+
+
+def _memory_file() -> IO[bytes]:
+    return os.fdopen(os.memfd_create("tercet-snapshot"), "w+b")
+
+
+def _open_regular(path: Path) -> IO[bytes] | None:
+    """None for a pipe or a socket, and for a file that the model could not read either."""
+    with suppress(OSError):
+        return path.open("rb") if path.is_file() else None
+    return None
+
+
+def _address(file: IO[bytes]) -> str:
+    return f"/proc/{os.getpid()}/fd/{file.fileno()}"
+
+
+def _size_and_time(file: IO[bytes]) -> tuple[int, int]:
+    found = os.fstat(file.fileno())
+    return found.st_size, found.st_mtime_ns
