@@ -29,9 +29,10 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     @property
     def footprint(self) -> int:
         """The bytes that it counts for in its model's budget: inputs, id and parameters."""
-        size = _size(self.inputs) + len(self.id)
+        size = _size(self.inputs) + _text_size(self.id)
         for name, value in self.parameters.items():
-            size += _PARAMETER_BYTES + len(name) + (len(value) if type(value) is str else 0)
+            size += _PARAMETER_BYTES + _text_size(name)
+            size += _text_size(value) if type(value) is str else 0
         return size
 
 
@@ -82,3 +83,8 @@ def _size(tensors: Sequence[Tensor]) -> int:
     for tensor in tensors:
         size += len(tensor.data)
     return size
+
+
+def _text_size(text: str) -> int:
+    """One wide character makes Python keep up to four bytes for each."""
+    return len(text) if text.isascii() else 4 * len(text)

@@ -3,6 +3,7 @@
 The scheduler never looks inside a tensor, so a request carries bytes from the socket to the model.
 """
 
+import io
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -106,6 +107,16 @@ def portion(data: Data, start: int, end: int) -> Data:
     return memoryview(data)[start:end] if end - start >= LARGE else bytes(data[start:end])
 
 
+def joined(parts: Iterable[Data]) -> bytes:
+    """`join`, in steps that can be cancelled. It keeps no part after it has copied it."""
+    whole = io.BytesIO()
+    for part in parts:
+        for start in range(0, len(part), STRIDE):
+            check_cancelled()
+            whole.write(memoryview(part)[start : start + STRIDE])
+    return whole.getvalue()  # This makes no copy.
+
+
 @cache
 def dtype_of(datatype: str) -> np.dtype[Any]:
     if datatype == "BF16":
@@ -140,6 +151,11 @@ def pack_strings(strings: Iterable[bytes]) -> bytes:
 
 
 def unpack_strings(data: Data) -> Iterator[bytes]:
+    return map(bytes, split_strings(data))
+
+
+def split_strings(data: Data) -> Iterator[Data]:
+    """The strings of a view are views, so none is copied, however long. Raises `ValueError`."""
     end, check_at = 0, _CHECK_EVERY
     while end < len(data):
         if end > check_at:
@@ -154,7 +170,7 @@ def unpack_strings(data: Data) -> Iterator[bytes]:
                 f"expecting string of length {end - start} "
                 f"but only {len(data) - start} bytes available"
             )
-        yield bytes(data[start:end])
+        yield data[start:end]
 
 
 def format_shape(shape: Sequence[int]) -> str:

@@ -63,6 +63,7 @@ def run_reporting(function: Callable[[], int]) -> int:
 def start_logging(options: Mapping[str, Any]) -> None:
     """Follow the `--log` flags among the options."""
     from tercet.model_repo.logs import LogSettings, configure_logging
+    from tercet.model_repo.output import relay_own_output
 
     given = {name: options[name] for name in LogSettings.__struct_fields__ if name in options}
     given["log_file"] = str(Path(options["log_file"]).absolute()) if "log_file" in given else ""
@@ -71,6 +72,7 @@ def start_logging(options: Mapping[str, Any]) -> None:
         configure_logging(LogSettings(**given, log_verbose_level=level))
     except OSError as error:
         sys.exit(f"error: cannot open the --log-file: {error}")
+    relay_own_output()
 
 
 def _run(command: str, options: dict[str, Any]) -> int:

@@ -23,10 +23,10 @@ def compress(data: Data, encoding: str) -> bytes:
 def compress_parts(parts: Iterable[Data], encoding: str) -> list[bytes]:
     """One stream, in pieces."""
     stream, pieces = zlib.compressobj(1, wbits=_WBITS[encoding]), []
-    for part in map(memoryview, parts):
+    for part in parts:
         for start in range(0, len(part), _STEP):
             check_cancelled()
-            if piece := stream.compress(part[start : start + _STEP]):
+            if piece := stream.compress(memoryview(part)[start : start + _STEP]):
                 pieces.append(piece)
     return [*pieces, stream.flush()]
 

@@ -10,15 +10,21 @@ from tercet.server.extensions.access import Access
 from tercet.server.extensions.headers import HeaderRules
 from tercet.server.grpc.limits import Limits as GrpcLimits
 from tercet.server.grpc.service import GrpcService
+from tercet.server.http.apps import metrics_app
+from tercet.server.http.bodies import Bodies
+from tercet.server.http.browsers import BrowserPolicy
 from tercet.server.http.converters import Converters
-from tercet.server.http.service import AddRoutes, inference_service, metrics_service
+from tercet.server.http.service import AddRoutes, HttpService, inference_service
 from tercet.server.metadata import Metadata
+from tercet.server.net.descriptors import Descriptors
 from tercet.server.net.port import Port, Service
 from tercet.server.net.tls import load_context
 from tercet.server.settings import Settings
 from tercet.server.workers.desk import Desk
 
 log = logging.getLogger("tercet")
+
+_MAX_METRICS_BODY = 64 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,13 +43,21 @@ def bind_endpoints(
     ports: ExitStack,
     add_routes: AddRoutes | None = None,
 ) -> list[Endpoint]:
+    descriptors = Descriptors(settings.max_connections)
+
     def port(flag: str, address: str, number: int, *, reuse: bool = False) -> Port:
         # A stream's own limit comes first, so that its reader is told, and counted, as slow.
         send_timeout = 2 * settings.slow_reader_timeout_secs
         limit = settings.max_connections
         return ports.enter_context(
             Port(
-                flag, address, number, max_connections=limit, send_timeout=send_timeout, reuse=reuse
+                flag,
+                address,
+                number,
+                descriptors,
+                max_connections=limit,
+                send_timeout=send_timeout,
+                reuse=reuse,
             )
         )
 
@@ -54,26 +68,29 @@ def bind_endpoints(
 
     endpoints, traced = [], metadata.tracing.enabled
     access = Access(settings.http_restricted_api)
+    restricted = Access(settings.grpc_restricted_protocol, "triton-grpc-protocol-")
+    origins, memory = settings.cors_origin, metadata.memory
+    converters = ports.enter_context(Converters())
     if settings.allow_http:
+        secure = tls("http/1.1")
+        bound = port(
+            "http", settings.http_address, settings.http_port, reuse=settings.reuse_http_port
+        )
         http = inference_service(
             engine,
             metadata,
             HeaderRules(access, settings.http_header_forward_pattern, traced=traced),
-            ports.enter_context(Converters()),
-            max_input_size=settings.http_max_input_size,
-            max_json_size=settings.http_max_json_size,
+            Bodies(settings.http_max_input_size, settings.http_max_json_size, memory, converters),
+            BrowserPolicy(origins, settings.http_address, is_loopback=bound.is_loopback),
+            allow_upload=settings.allow_model_upload,
             fast_lane=settings.http_fast_lane,
-            tls=tls("http/1.1"),
+            tls=secure,
             add_routes=add_routes,
         )
-        scheme = "https://" if settings.tls_cert else "http://"
-        bound = port(
-            "http", settings.http_address, settings.http_port, reuse=settings.reuse_http_port
-        )
+        scheme = "https://" if secure else "http://"
         endpoints.append(Endpoint("HTTP", "http", scheme, bound, http))
     if settings.allow_grpc:
         limits = GrpcLimits(settings.grpc_max_message_size, settings.slow_reader_timeout_secs)
-        restricted = Access(settings.grpc_restricted_protocol, "triton-grpc-protocol-")
         rules = HeaderRules(restricted, settings.grpc_header_forward_pattern, traced=traced)
         grpc = GrpcService(engine, metadata, rules, limits, _grpc_tls(settings) or tls("h2"))
         bound = port(
@@ -82,7 +99,11 @@ def bind_endpoints(
         endpoints.append(Endpoint("gRPC", "grpc", "", bound, grpc))
     if settings.allow_metrics:
         bound = port("metrics", settings.metrics_address, settings.metrics_port)
-        pages = metrics_service(engine, access, cpu=settings.allow_cpu_metrics)
+        pages = HttpService(
+            metrics_app(engine, access | restricted, cpu=settings.allow_cpu_metrics),
+            Bodies(_MAX_METRICS_BODY, 0, memory, converters),
+            BrowserPolicy(origins, settings.metrics_address, is_loopback=bound.is_loopback),
+        )
         endpoints.append(Endpoint("metrics", "metrics", "http://", bound, pages))
     if settings.worker_port is not None:
         desk = Desk(settings)

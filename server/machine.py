@@ -1,6 +1,25 @@
-"""The machine's CPU and memory, under the names of Triton's metrics."""
+"""The machine's CPU and memory: what this process may use, and Triton's metrics of them."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    """The machine's memory, or the lowest limit of this process's cgroup and those above it."""
+    least = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    groups = root / "proc/self/cgroup"
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"  # Version 1, or 2.
+        # A container may see its own group at the top, whatever that group's path is.
+        for folder in (path := Path(group.lstrip("/")), *path.parents):
+            with suppress(OSError, ValueError):  # There is no such file, or it says "max".
+                file = root / "sys/fs/cgroup" / controllers / folder / name
+                least = min(least, int(file.read_text()))
+    return least
 
 
 class Meter:

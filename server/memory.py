@@ -13,17 +13,27 @@ import trio
 
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.model import Model
+from tercet.server.settings import Settings
 
 LEAST_BUDGET = 64 << 20
 _SMALL = 64 << 10
 _RESERVE = 8 << 20  # Past the limit, for small requests, so that large ones cannot shut them out.
-_STALLED = 1  # Seconds for which a model is paused before its new requests are refused.
+_STALLED = 1  # Seconds in which a paused model's responses have not moved.
 
 
 class Memory:
-    def __init__(self, limit: int = LEAST_BUDGET) -> None:
+    def __init__(self, limit: int = LEAST_BUDGET, response_limit: int | None = None) -> None:
         self.requests = RequestBudget(limit)
-        self.responses = ResponseBudget(limit)
+        self.responses = ResponseBudget(response_limit or limit)
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        limit = max(settings.max_request_bytes, LEAST_BUDGET)
+        return cls(limit, min(limit, http_share(settings.http_max_input_size)))
+
+
+def http_share(max_input_size: int) -> int:
+    return max(4 * max_input_size, LEAST_BUDGET)
 
 
 class RequestBudget:
@@ -59,7 +69,8 @@ class Claim:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self.resize(0)
+        if self.size:
+            self.resize(0)
 
     def resize(self, size: int) -> None:
         """Raises `InferenceError`, and changes nothing, if it grows and there is no room."""
@@ -75,6 +86,7 @@ class ResponseBudget:
         self.held = 0
         self.encoded = Counter[Model | None]()  # How many claims have reserved, for each model.
         self.has_shrunk = trio.lowlevel.ParkingLot()
+        self.huge: set[ResponseClaim] = set()  # Each holds over half of the limit.
         self._by_model: dict[Model, int] = {}
         self._paused_at: dict[Model, float] = {}
 
@@ -84,8 +96,13 @@ class ResponseBudget:
         return claim
 
     def check(self, model: Model) -> None:
-        """Raises `InferenceError` if a new request would wait behind readers that have stalled."""
-        if model in self._paused_at and trio.current_time() > self._paused_at[model] + _STALLED:
+        """Raises `InferenceError` if a new request would wait for other callers to read.
+
+        A model that is paused only because its responses are being encoded goes on queueing.
+        """
+        if model in self._paused_at and (
+            not self.encoded[model] or trio.current_time() > self._paused_at[model] + _STALLED
+        ):
             raise InferenceError(
                 f"over {self.limit} bytes of replies are waiting to be read, so model "
                 f"'{model.spec.name}' is paused: try again",
@@ -100,13 +117,20 @@ class ResponseBudget:
                 del self._by_model[model]
             if by < 0 and model in self._paused_at:  # Its readers have not stalled.
                 self._paused_at[model] = trio.current_time()
-        due = self._by_model.keys() if self.held > self.limit else {}.keys()
+        due = self._by_model.keys() if self._is_exceeded() else {}.keys()
         for other in due - self._paused_at.keys():
             self._paused_at[other] = trio.current_time()
+            other.pause()
         for other in self._paused_at.keys() - due:
             del self._paused_at[other]
+            other.resume()
         if by < 0:
             self.has_shrunk.unpark_all()
+
+    def _is_exceeded(self) -> bool:
+        """One response, however large, leaves half of the limit to the others."""
+        largest = max((claim.size for claim in self.huge), default=0)
+        return self.held > self.limit and self.held - largest > self.limit // 2
 
 
 class ResponseClaim:
@@ -126,12 +150,17 @@ class ResponseClaim:
 
     def resize(self, size: int) -> None:
         by, self.size = size - self.size, size
-        self._budget.change(self._model, by)
+        budget = self._budget
+        (budget.huge.add if size > budget.limit // 2 else budget.huge.discard)(self)
+        budget.change(self._model, by)
 
     async def reserve(self, more: int) -> None:
-        """Wait for room in which to encode it, once. Each model may encode one without room."""
+        """Wait for room in which to encode it, once.
+
+        Each model may encode two without room, so that one stalled reader holds up nobody.
+        """
         budget = self._budget
-        while budget.held + more > budget.limit and budget.encoded[self._model]:
+        while budget.held + more > budget.limit and budget.encoded[self._model] >= 2:
             await budget.has_shrunk.park()
         budget.encoded[self._model] += 1
         self._has_reserved = True

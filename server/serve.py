@@ -21,7 +21,7 @@ from tercet.server.eventlog import open_event_log
 from tercet.server.extensions.shared_memory import Regions
 from tercet.server.extensions.trace_settings import TraceConfig, TraceSettings
 from tercet.server.http.service import AddRoutes
-from tercet.server.memory import LEAST_BUDGET, Memory
+from tercet.server.memory import Memory
 from tercet.server.metadata import Metadata
 from tercet.server.report import print_report
 from tercet.server.settings import Settings
@@ -100,7 +100,7 @@ async def serve(
                 name=settings.id,
                 regions=regions,
                 tracing=tracing,
-                memory=Memory(max(settings.max_request_bytes, LEAST_BUDGET)),
+                memory=Memory.of(settings),
             )
             endpoints = bind_endpoints(settings, engine, metadata, ports, add_routes)
             stopper = Stopper(signals)

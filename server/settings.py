@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Literal
 
 from tercet.server.extensions.access import Rule
+from tercet.server.machine import usable_memory
+
+_MEMORY = usable_memory()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,6 +48,7 @@ class Settings:
     allow_metrics: bool = True
     metrics_address: str = "127.0.0.1"
     metrics_port: int = 8002
+    cors_origin: Sequence[str] = ()
     tls_cert: Path | None = None
     tls_key: Path | None = None
     reuse_http_port: bool = False
@@ -75,10 +79,10 @@ class Settings:
     discovery: str | None = None
     worker_advertise: str | None = None
 
-    http_max_input_size: int = 512 << 20
-    grpc_max_message_size: int = 512 << 20
-    http_max_json_size: int = 128 << 20
+    http_max_input_size: int = min(512 << 20, _MEMORY // 16)
+    grpc_max_message_size: int = min(512 << 20, _MEMORY // 16)
+    http_max_json_size: int = min(128 << 20, _MEMORY // 128)  # Parsed, it takes twenty times more.
     max_connections: int = 16384
     max_requests: int = 16384
-    max_request_bytes: int = 2 << 30
+    max_request_bytes: int = min(2 << 30, _MEMORY // 8)
     slow_reader_timeout_secs: float = 30

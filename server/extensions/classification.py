@@ -1,15 +1,19 @@
 """An output as its highest-scoring classes: `value:index`, and `:label` where there is one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tercet.scheduler.conversions import check_cancelled
 from tercet.scheduler.ensemble import Ensemble
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.model import Model
 from tercet.scheduler.tensors import Tensor, dtype_of, pack_strings
 
 _MAX_ELEMENTS = 1_000_000  # Triton's bound on a row, and ours on the answer too.
+_SORTED_AT_ONCE = 64 << 10
 
 
 def labels_of(model: Model, output: str) -> Sequence[str]:
@@ -38,12 +42,28 @@ def classify(tensor: Tensor, count: int, labels: Sequence[str], *, batched: bool
     count = min(count, width)
     if max(width, rows * count) > _MAX_ELEMENTS:
         raise InferenceError(f"classification output tensor too large: over {_MAX_ELEMENTS}")
-    whole = "INT" in tensor.datatype
-    scores = (scores if whole else scores.astype(float)).reshape(rows, width)
-    best = np.argsort(~scores if whole else -scores, kind="stable")[:, :count]
-    classes = []
-    for row, indices in zip(scores, best.tolist(), strict=True):
-        for index in indices:
-            label = f":{labels[index]}" if index < len(labels) and labels[index] else ""
-            classes.append(f"{row[index]:{'d' if whole else 'f'}}:{index}{label}".encode())
+    classes = _classes(scores.reshape(rows, width), count, labels, whole="INT" in tensor.datatype)
     return Tensor(tensor.name, "BYTES", (*batch, count), pack_strings(classes))
+
+
+def _classes(
+    scores: NDArray[Any], count: int, labels: Sequence[str], *, whole: bool
+) -> Iterator[bytes]:
+    for row in scores:
+        row = row if whole else row.astype(float)
+        for index in _first(~row if whole else -row, count).tolist():
+            check_cancelled()
+            label = f":{labels[index]}" if index < len(labels) and labels[index] else ""
+            yield f"{row[index]:{'d' if whole else 'f'}}:{index}{label}".encode()
+
+
+def _first(keys: NDArray[Any], count: int) -> NDArray[Any]:
+    """The indices of the lowest keys. A sort cannot be cancelled, so it takes a part at a time."""
+    if len(keys) <= _SORTED_AT_ONCE:
+        return np.argsort(keys, kind="stable")[:count]
+    best = np.empty(0, np.intp)
+    for start in range(0, len(keys), _SORTED_AT_ONCE):
+        check_cancelled()
+        both = np.concatenate([best, np.arange(start, min(start + _SORTED_AT_ONCE, len(keys)))])
+        best = both[np.argsort(keys[both], kind="stable")[:count]]
+    return best

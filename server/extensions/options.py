@@ -10,11 +10,13 @@ from tercet.scheduler.model import Model
 from tercet.scheduler.tensors import Tensor
 from tercet.server.extensions.classification import classify, labels_of
 from tercet.server.extensions.shared_memory import Regions, Span
+from tercet.server.memory import Claim
 from tercet.server.offload import offload
 
 REGION = "shared_memory_region"
-_LONG_COPY = 1 << 20
-_LONG_SORT = 64 << 10
+# How many times quicker a copy is, and slower a sort, than what `offload` expects of a byte.
+_COPYING = 16
+_SORTING = 4
 
 _Place = tuple[str, int, int]  # A region's name, an offset and a size.
 
@@ -40,20 +42,22 @@ class TensorOptions:
                     raise InferenceError(f"Output can't set both '{REGION}' and '{other}'")
             self.targets[name] = _place(name, parameters)
 
-    async def fetch(self, request: Request, regions: Regions) -> None:
-        """Read the inputs that are in shared memory, and find where outputs go."""
+    async def fetch(self, request: Request, regions: Regions, claim: Claim | None = None) -> None:
+        """Read the inputs that are in shared memory, into `claim`, and find where outputs go."""
         self._spans = {name: regions.span(*place) for name, place in self.targets.items()}
         spans = {name: regions.span(*place) for name, place in self.sources.items()}
         size = sum(spans[tensor.name].size for tensor in request.inputs if tensor.name in spans)
         if size > regions.max_input:
             limit = f"{regions.max_input} bytes (--max-request-bytes)"
             raise InferenceError(f"the inputs in shared memory are over the limit of {limit}")
+        if claim is not None:
+            claim.resize(claim.size + size)
 
         def read(tensor: Tensor) -> Tensor:
             span = spans.get(tensor.name)
             return tensor if span is None else msgspec.structs.replace(tensor, data=span.read())
 
-        request.inputs = await offload(size > _LONG_COPY, list, map(read, request.inputs))
+        request.inputs = await offload(size // _COPYING, list, map(read, request.inputs))
 
     async def deliver(self, model: Model, response: Response) -> Response:
         """An output that goes to shared memory is left with no data."""
@@ -69,8 +73,8 @@ class TensorOptions:
                 return msgspec.structs.replace(tensor, data=b"")
             return tensor
 
-        is_long = response.size > (_LONG_SORT if self.classes else _LONG_COPY)
-        outputs: list[Tensor] = await offload(is_long, list, map(convert, response.outputs))
+        size = response.size * _SORTING if self.classes else response.size // _COPYING
+        outputs: list[Tensor] = await offload(size, list, map(convert, response.outputs))
         return msgspec.structs.replace(response, outputs=outputs)
 
 

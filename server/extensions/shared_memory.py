@@ -7,14 +7,17 @@ server with SIGBUS.
 import os
 import stat
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from tercet.scheduler.conversions import check_cancelled
 from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.tensors import STRIDE, joined
 
 _MAX_REGIONS = 4096
 _MAX_NAME = 1024
-_MAX_TRANSFER = 0x7FFF_F000  # What Linux reads or writes in one call.
+_MAX_TRANSFER = 0x7FFF_F000
 
 
 class _Region:
@@ -48,7 +51,11 @@ class Span:
     size: int
 
     def read(self) -> bytes:
-        data = os.pread(self.region.fd, self.size, self.region.offset + self.offset)
+        start = self.region.offset + self.offset
+        data = joined(
+            os.pread(self.region.fd, min(STRIDE, self.size - done), start + done)
+            for done in range(0, self.size, STRIDE)
+        )
         if len(data) < self.size:
             raise self._shrunk()
         return data
@@ -62,11 +69,13 @@ class Span:
         fd, start = self.region.fd, self.region.offset + self.offset
         if os.fstat(fd).st_size < start + len(data):
             raise self._shrunk()
-        try:
-            if os.pwrite(fd, data, start) == len(data):
+        with suppress(OSError):
+            written = 0
+            for done in range(0, len(data), STRIDE):
+                check_cancelled()
+                written += os.pwrite(fd, memoryview(data)[done : done + STRIDE], start + done)
+            if written == len(data):
                 return
-        except OSError:
-            pass
         raise InferenceError(f"/dev/shm has no room for output '{output}'", Code.UNAVAILABLE)
 
     def _shrunk(self) -> InferenceError:

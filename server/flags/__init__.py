@@ -10,7 +10,7 @@ from typing import Any
 from tercet.server.extensions.access import Rule
 from tercet.server.flags import triton
 from tercet.server.flags.checks import check_flags
-from tercet.server.flags.values import boolean, flag, number, parsed, repeated, verbosity
+from tercet.server.flags.values import boolean, flag, number, origin, parsed, repeated, verbosity
 from tercet.server.workers.settings import Address, Cluster
 
 __all__ = ["boolean", "check_flags", "flag", "number", "parsed"]  # And the groups below.
@@ -102,6 +102,12 @@ def add_port_flags(parser: argparse.ArgumentParser) -> None:
     flag(ports, "tls-cert", Path, "FILE", "serve inference over TLS, with this PEM certificate")
     flag(ports, "tls-key", Path, "FILE", "the certificate's PEM key")
     flag(ports, "http-fast-lane", boolean, "BOOL", "answer plain inferences without Hypercorn")
+    add_origin_flag(ports)
+
+
+def add_origin_flag(group: Any) -> None:
+    text = "let web pages of this origin call the HTTP ports, such as http://localhost:3000, or '*'"
+    repeated(group, "cors-origin", parsed(origin), "ORIGIN", text)
 
 
 def add_extension_flags(parser: argparse.ArgumentParser) -> None:

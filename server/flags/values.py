@@ -1,11 +1,13 @@
 """One flag, and the kinds of value that it can take."""
 
 import argparse
+import re
 from collections.abc import Callable
 from typing import Any
 
 from tercet.server.settings import Settings
 
+_ORIGIN = re.compile(r"([a-z][\w+.-]*)://([\w.-]+|\[[\da-f:.]+])(?::(\d+))?/?", re.ASCII)
 _BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
@@ -38,6 +40,18 @@ def boolean(text: str) -> bool:
     if text.lower() not in _BOOLEANS:
         raise argparse.ArgumentTypeError(f"expected true or false, got {text!r}")
     return _BOOLEANS[text.lower()]
+
+
+def origin(text: str) -> str:
+    """As a browser would send it. Raises `ValueError`."""
+    if text == "*":
+        return text
+    found = _ORIGIN.fullmatch(text.lower())
+    if found is None:
+        raise ValueError(f"expected SCHEME://HOST[:PORT] in ASCII, with no path, got {text!r}")
+    scheme, host, port = found.groups()
+    is_default = (scheme, port) in (("http", "80"), ("https", "443"))
+    return f"{scheme}://{host}" if port is None or is_default else f"{scheme}://{host}:{port}"
 
 
 def verbosity(text: str) -> float:

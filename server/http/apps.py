@@ -10,7 +10,6 @@ from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import InferenceError
 from tercet.server import debug, machine, metrics
 from tercet.server.extensions.access import Access, Api
-from tercet.server.http.bodies import Bodies
 from tercet.server.http.control import add_control_routes
 from tercet.server.http.inference import Inference
 from tercet.server.http.replies import Reply, health_reply
@@ -27,7 +26,7 @@ from tercet.server.metadata import Metadata
 
 
 def inference_app(
-    engine: Engine, inference: Inference, metadata: Metadata, bodies: Bodies, access: Access
+    engine: Engine, inference: Inference, metadata: Metadata, access: Access, max_upload: int
 ) -> QuartTrio:
     app = new_app(access)
 
@@ -84,27 +83,23 @@ def inference_app(
 
     @model_route("POST", "/infer")
     async def infer(name: str, version: int | None) -> Response:
-        sent = current_exchange()
-        return plain_response(await inference.infer(name, version, sent.headers, sent.body))
+        return plain_response(await inference.infer(name, version, current_exchange()))
 
     @model_route("POST", "/generate")
     async def generate(name: str, version: int | None) -> Response:
-        sent = current_exchange()
-        return plain_response(await inference.generate(name, version, sent.headers, sent.body))
+        return plain_response(await inference.generate(name, version, current_exchange()))
 
     @model_route("POST", "/infer_stream")
     async def infer_stream(name: str, version: int | None) -> Response:
         sent = current_exchange()
-        start = inference.infer_stream
-        return events_response(await start(name, version, sent.headers, sent.body, sent.lifetime))
+        return events_response(await inference.infer_stream(name, version, sent, sent.lifetime))
 
     @model_route("POST", "/generate_stream")
     async def generate_stream(name: str, version: int | None) -> Response:
         sent = current_exchange()
-        start = inference.generate_stream
-        return events_response(await start(name, version, sent.headers, sent.body, sent.lifetime))
+        return events_response(await inference.generate_stream(name, version, sent, sent.lifetime))
 
-    add_control_routes(app, metadata, bodies)
+    add_control_routes(app, metadata, max_upload)
     return app
 
 

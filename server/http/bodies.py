@@ -1,44 +1,53 @@
-"""The limits on bodies, the same on both lanes."""
+"""A request's body on its way in: its limits, its place in the account, and who parses it."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+import msgspec
 import trio
 
 from tercet.scheduler.tensors import Data
-from tercet.scheduler.tokens import ByteBudget
 from tercet.server import compression
-from tercet.server.http.replies import HttpError
+from tercet.server.http.converters import Converters
+from tercet.server.http.replies import Headers, HttpError
+from tercet.server.memory import Claim, Memory, RequestBudget, http_share
+from tercet.server.offload import SHORT, offload
 
-Body = TypeVar("Body", bound=Data)
+T = TypeVar("T")
 
 MAX_HEAD_SIZE = 64 << 10
+MAX_HEAD_LINES = 512
+HEAD_END = re.compile(rb"\n\r?\n")
 READ_TIMEOUT = 60  # For the next piece of a request that has begun.
 IDLE_TIMEOUT = 600  # For the next request.
-LONG_JSON = 64 << 10  # To read or write more takes a millisecond, and is done off the event loop.
-_LEAST_BUDGET = 64 << 20
+LONG_JSON = SHORT
+_HUGE_JSON = 512 << 10  # To parse more would hold the GIL for ten milliseconds.
+
+
+class Received(msgspec.Struct, gc=False):
+    """The only reference to a request's body, so that it can go while its request waits."""
+
+    headers: Headers
+    body: Data
+    claim: Claim
+
+    def drop_body(self, kept: int = 0) -> None:
+        """`kept` is what the request still holds, beyond what its model's budget counts."""
+        self.body = b""
+        if kept < self.claim.size:
+            self.claim.resize(kept)
 
 
 class Bodies:
-    def __init__(self, max_size: int, max_json_size: int) -> None:
+    def __init__(
+        self, max_size: int, max_json_size: int, memory: Memory, converters: Converters
+    ) -> None:
         self.max_json_size = max_json_size
+        self.requests = RequestBudget(http_share(max_size), memory.requests)
+        self.responses = memory.responses
         self._max_size = max_size
-        self._arriving = ByteBudget(max(4 * max_size, _LEAST_BUDGET))
-        self._unsent = 0
-
-    @contextmanager
-    def sending(self, size: int) -> Iterator[None]:
-        """Count a reply, whose request has been released, while its client reads it."""
-        self._unsent += size
-        try:
-            yield
-        finally:
-            self._unsent -= size
-
-    def check_unsent(self) -> None:
-        if self._unsent > (limit := self._arriving.limit):
-            raise HttpError(f"over {limit} bytes of replies are waiting to be read: try again", 503)
+        self._converters = converters
 
     def check_size(self, size: int, what: str = "request body") -> None:
         if size > self._max_size:
@@ -48,29 +57,55 @@ class Bodies:
                 413,
             )
 
-    async def read(self, next_piece: Callable[[], Awaitable[int | None]]) -> None:
-        """The caller gathers pieces, giving each one's size, until None. Raises `HttpError`."""
-        size = 0
-        try:
-            while True:
-                with trio.move_on_after(READ_TIMEOUT) as timeout:
-                    piece = await next_piece()
-                if timeout.cancelled_caught:
-                    raise HttpError(f"the request body stalled for {READ_TIMEOUT} seconds", 408)
-                if piece is None:
-                    return
-                self.check_size(size + piece)
-                if not self._arriving.try_take(piece, own=size):
-                    limit = self._arriving.limit
-                    raise HttpError(f"over {limit} bytes of bodies are arriving: try again", 503)
-                size += piece
-        finally:
-            self._arriving.give_back(size)
+    async def read(self, next_piece: Callable[[], Awaitable[int | None]], claim: Claim) -> None:
+        """The caller gathers pieces, giving each one's size, until None. It may be refused."""
+        while True:
+            with trio.move_on_after(READ_TIMEOUT) as timeout:
+                piece = await next_piece()
+            if timeout.cancelled_caught:
+                raise HttpError(f"the request body stalled for {READ_TIMEOUT} seconds", 408)
+            if piece is None:
+                return
+            self.check_size(claim.size + piece)
+            claim.resize(claim.size + piece)
 
-    def decoded(self, body: Body, content_encoding: bytes) -> Body | bytes:
+    async def decompress(self, sent: Received, limit: int | None = None) -> None:
+        """Replace the body, if it is compressed. Raises `InferenceError`.
+
+        `limit` is a route's own. The body is cut a little past it, for the route to refuse.
+        """
+        encoding = sent.headers.get(b"content-encoding", b"").decode("latin-1").strip().lower()
+        if encoding in ("", "identity"):
+            return
+        if encoding not in compression.ENCODINGS:
+            raise HttpError(f"Unsupported compression type {encoding!r}: use gzip or deflate", 415)
+        most = self._max_size if limit is None else min(limit, self._max_size)
+        try:
+            sent.body = await compression.inflate(sent.body, encoding, most, sent.claim)
+        except ValueError as error:
+            raise HttpError(f"the request body is not valid {encoding}: {error}", 400) from None
+        self.check_size(len(sent.body), "decompressed request body")
+        sent.claim.resize(min(len(sent.body), sent.claim.size))
+
+    async def parse(
+        self, sent: Received, size: int, function: Callable[..., T], *args: object
+    ) -> T:
+        """Call a parser of `size` bytes of the body's JSON, where it holds up no other request.
+
+        That may be another process, so its result must not have many objects.
+        """
+        if size > _HUGE_JSON:
+            return await self._converters.run(len(sent.body), sent.claim, function, *args)
+        # The rest is binary data, which is at most copied.
+        return await offload(size + len(sent.body) // 256, function, *args)
+
+    def check_unsent(self) -> None:
+        pass
+
+    def decoded(self, body: Data, content_encoding: bytes) -> bytes:
         encoding = content_encoding.decode("latin-1").strip().lower()
         if encoding in ("", "identity"):
-            return body
+            return bytes(body)
         if encoding not in compression.ENCODINGS:
             raise HttpError(f"Unsupported compression type {encoding!r}: use gzip or deflate", 415)
         try:

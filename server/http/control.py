@@ -7,15 +7,19 @@ from quart import Response
 from quart_trio import QuartTrio
 
 from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.tensors import Data, joined
 from tercet.server.extensions.access import Api
 from tercet.server.extensions.log_settings import update_logging
-from tercet.server.http.bodies import LONG_JSON, Bodies
-from tercet.server.http.replies import Reply
+from tercet.server.http.guard import Exchange
+from tercet.server.http.replies import HttpError, Reply
 from tercet.server.http.views import current_exchange, json_response, part_of, plain_response
 from tercet.server.metadata import Metadata
 from tercet.server.offload import offload
 
 T = TypeVar("T")
+
+MAX_BODY = 256 << 10  # Parsing holds the GIL.
+_MAX_LOAD = 8 << 20  # It has room for the longest config, with escapes.
 
 
 class _Index(msgspec.Struct):
@@ -25,11 +29,6 @@ class _Index(msgspec.Struct):
 class _Order(msgspec.Struct):
     parameters: dict[str, Any] = {}
 
-    def __post_init__(self) -> None:
-        for name, value in self.parameters.items():
-            if name.startswith("file:") and isinstance(value, str):
-                self.parameters[name] = msgspec.convert("".join(value.split()), bytes)  # Base64.
-
 
 class _Region(msgspec.Struct):
     key: str
@@ -37,23 +36,48 @@ class _Region(msgspec.Struct):
     offset: int = 0
 
 
-def add_control_routes(app: QuartTrio, metadata: Metadata, bodies: Bodies) -> None:
-    async def read(kind: type[T]) -> T:
-        """The body may be empty."""
-        sent = current_exchange()
-        encoding = sent.headers.get(b"content-encoding")
+def _parse(body: Data, kind: type[T]) -> T:
+    """The body may be empty."""
+    try:
+        return msgspec.json.decode(str(body, "utf-8-sig").strip() or "{}", type=kind)
+    except (ValueError, RecursionError) as error:
+        raise InferenceError(f"failed to parse the request JSON buffer: {error}") from None
 
-        def parse() -> T:
-            text = bodies.decoded(sent.body, encoding) if encoding else sent.body
-            if len(text) > bodies.max_json_size:
-                limit = f"{bodies.max_json_size} bytes (--http-max-json-size)"
-                raise InferenceError(f"the request's JSON is over the limit of {limit}")
+
+def _parse_load(body: Data) -> tuple[dict[str, Any], dict[str, Data]]:
+    """Its parameters, and the files among them. Only those and the config may be large."""
+    parameters, files = _parse(body, _Order).parameters, dict[str, Data]()
+    for name, value in parameters.items():
+        if name.startswith("file:") and isinstance(value, str):
             try:
-                return msgspec.json.decode(text.decode("utf-8-sig").strip() or "{}", type=kind)
-            except (ValueError, RecursionError) as error:
+                files[name] = msgspec.convert("".join(value.split()), bytes)  # Base64.
+            except ValueError as error:
                 raise InferenceError(f"failed to parse the request JSON buffer: {error}") from None
+            parameters[name] = ""
+    config = parameters.get("config")
+    others = parameters | {"config": ""} if isinstance(config, str) else parameters
+    if len(msgspec.json.encode(others)) > MAX_BODY or len(str(config)) > _MAX_LOAD:
+        raise _too_large(f"{MAX_BODY} bytes, apart from files and {_MAX_LOAD} for a config")
+    return parameters, files
 
-        return await offload(bool(encoding) or len(sent.body) > LONG_JSON, parse)
+
+def _too_large(limit: str) -> HttpError:
+    return HttpError(f"the request's JSON is over the limit of {limit}", 413)
+
+
+def add_control_routes(app: QuartTrio, metadata: Metadata, max_upload: int) -> None:
+    """`max_upload` bounds a load request that brings files. It is 0 where none may."""
+
+    async def receive(limit: int, note: str = "") -> Exchange:
+        sent = current_exchange()
+        await sent.bodies.decompress(sent, limit)
+        if len(sent.body) > limit:
+            raise _too_large(f"{limit} bytes{note}")
+        return sent
+
+    async def read(kind: type[T]) -> T:
+        body = (await receive(MAX_BODY)).body
+        return await offload(len(body), _parse, body, kind)
 
     def done() -> Response:
         return plain_response(Reply(200))
@@ -66,7 +90,13 @@ def add_control_routes(app: QuartTrio, metadata: Metadata, bodies: Bodies) -> No
     @app.post("/v2/repository/models/<path:name>/load")
     @part_of(Api.MODEL_REPOSITORY)
     async def load(name: str) -> Response:
-        await metadata.control.load(name, (await read(_Order)).parameters)
+        flag = "--http-max-json-size" if max_upload else "files need --allow-model-upload"
+        sent = await receive(max_upload or _MAX_LOAD, f" ({flag})")
+        parameters, files = await sent.bodies.parse(sent, len(sent.body), _parse_load, sent.body)
+        sent.body = b""
+        for file in list(files):
+            parameters[file] = await offload(len(files[file]), joined, [files.pop(file)])
+        await metadata.control.load(name, parameters)
         return done()
 
     @app.post("/v2/repository/models/<path:name>/unload")

@@ -1,4 +1,4 @@
-"""Processes that parse large JSON bodies.
+"""Processes that parse large JSON bodies, and tokenize long prompts.
 
 A JSON parser holds the GIL from start to end, so in a thread it would stop the event loop too. A
 process can also be killed when its caller leaves, and takes its garbage with it.
@@ -14,25 +14,40 @@ import struct
 import subprocess
 import sys
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import trio
 
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.tensors import LARGE, STRIDE, Data, new_buffer
+from tercet.server.http.replies import shortened
+from tercet.server.memory import Claim
+from tercet.server.offload import Limiters
 
 T = TypeVar("T")
 
-_PROCESSES = 2
+_MOST_IDLE = 2
 _RETIRES_AFTER = 16 << 20  # Python may not return the memory that a larger job took.
 _SIZE = struct.Struct("<Q")
+
+
+class _Failure(NamedTuple):
+    """An error cannot be unpickled unless its constructor takes just its message."""
+
+    kind: type[InferenceError]
+    attributes: dict[str, Any]
+
+    def error(self) -> InferenceError:
+        error = self.kind.__new__(self.kind, self.attributes["message"])
+        vars(error).update(self.attributes)
+        return error
 
 
 class Converters:
     """They start when they are first needed, and end with the `with` block or with the server."""
 
     def __init__(self) -> None:
-        self._limiter = trio.CapacityLimiter(_PROCESSES)
+        self._limiters = Limiters()
         self._idle: list[_Converter] = []
 
     def __enter__(self) -> Self:
@@ -42,17 +57,22 @@ class Converters:
         for converter in self._idle:
             converter.close()
 
-    async def run(self, size: int, function: Callable[..., T], *args: object) -> T:
-        """Raises the function's `InferenceError`, or one of its own."""
-        async with self._limiter:
+    async def run(
+        self, size: int, claim: Claim | None, function: Callable[..., T], *args: object
+    ) -> T:
+        """Raises the function's `InferenceError`, or one of its own.
+
+        `claim` grows to the size of the result, if that is larger, before the result is read.
+        """
+        async with self._limiters.for_size(size):
             converter, keep = None, False
             try:
                 converter = self._take()
                 await _send(converter.stream, (function, args))
-                outcome: T | InferenceError = await _receive(converter.stream)
-                keep = size < _RETIRES_AFTER
+                outcome: T | _Failure = await _receive(converter.stream, claim)
+                keep = size < _RETIRES_AFTER and len(self._idle) < _MOST_IDLE
             except (OSError, EOFError):
-                message = "no process could parse the request's JSON: send tensors as binary data"
+                message = "no process could parse the request: send less, or tensors as binary data"
                 raise InferenceError(message, Code.UNAVAILABLE) from None
             finally:
                 if converter is not None and keep:
@@ -60,8 +80,8 @@ class Converters:
                 elif converter is not None:
                     with trio.CancelScope(shield=True):
                         await trio.to_thread.run_sync(converter.close)
-        if isinstance(outcome, InferenceError):
-            raise outcome
+        if isinstance(outcome, _Failure):
+            raise outcome.error()
         return outcome
 
     def _take(self) -> "_Converter":
@@ -76,7 +96,7 @@ class _Converter:
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-P", "-m", __name__]
+            command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()"]
             self.process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
         self.stream = trio.socket.from_stdlib_socket(self._socket)
 
@@ -107,8 +127,14 @@ async def _send(stream: trio.socket.SocketType, value: object) -> None:
             rest = rest[await stream.send(rest[:STRIDE]) :]
 
 
-async def _receive(stream: trio.socket.SocketType) -> Any:
+async def _receive(stream: trio.socket.SocketType, claim: Claim | None = None) -> Any:
+    total = 0
+
     async def read(size: int) -> memoryview:
+        nonlocal total
+        total += size
+        if claim is not None and total > claim.size:
+            claim.resize(total)
         rest = whole = new_buffer(size)
         while rest:
             if not (count := await stream.recv_into(rest[:STRIDE])):
@@ -135,14 +161,18 @@ async def _serve() -> None:
     with trio.socket.socket(fileno=0) as stream:
         while True:
             function, args = await _receive(stream)
-            try:
-                await _send(stream, function(*args))
-            except InferenceError as error:
-                await _send(stream, InferenceError(error.message, error.code))
+            await _send(stream, _outcome(function, args))
             del args
 
 
-if __name__ == "__main__":
+def _outcome(function: Callable[..., T], args: tuple[object, ...]) -> T | _Failure:
+    try:
+        return function(*args)
+    except InferenceError as error:
+        return _Failure(type(error), vars(error) | {"message": shortened(error.message)})
+
+
+def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It must outlast the server's drain.
     try:
         trio.run(_serve)

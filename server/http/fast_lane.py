@@ -16,9 +16,19 @@ import trio
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.tensors import Data, new_buffer
 from tercet.server.extensions.access import Access, Api
-from tercet.server.http.bodies import IDLE_TIMEOUT, MAX_HEAD_SIZE, READ_TIMEOUT, Bodies
+from tercet.server.http.bodies import (
+    HEAD_END,
+    IDLE_TIMEOUT,
+    MAX_HEAD_LINES,
+    MAX_HEAD_SIZE,
+    READ_TIMEOUT,
+    Bodies,
+    Received,
+)
+from tercet.server.http.browsers import is_browser
 from tercet.server.http.inference import Inference
 from tercet.server.http.replies import Headers, HttpError, Reply, error_reply, health_reply
+from tercet.server.memory import Claim
 from tercet.server.metadata import Metadata
 from tercet.server.net.connection import Connection
 
@@ -27,7 +37,6 @@ _PROBES = (b"/v2/health/live", b"/v2/health/ready")
 _NOT_SIMPLE = frozenset([b"expect", b"transfer-encoding", b"upgrade"])
 _LARGE_REPLY = 64 << 10
 _USUAL_HEAD = 1024
-_HEAD_END = re.compile(rb"\n\r?\n")
 
 
 class _Parsed:
@@ -57,13 +66,13 @@ class _Head(NamedTuple):
 
 def match_inference(url: bytes, headers: Headers) -> re.Match[bytes] | None:
     """For an HTTP/1.1 POST: its model and version, if the lane takes it."""
-    if b"content-length" in headers and _NOT_SIMPLE.isdisjoint(headers):
+    if b"content-length" in headers and _NOT_SIMPLE.isdisjoint(headers) and not is_browser(headers):
         return _INFER.fullmatch(url)
     return None
 
 
 def head_of(reply: Reply, *, close: bool) -> bytes:
-    length = len(reply.body) + sum(map(len, reply.rest))
+    length = reply.size if reply.rest else len(reply.body)
     return b"%b%d\r\n\r\n" % (_head_before_length(reply.status, reply.headers, close), length)
 
 
@@ -88,26 +97,32 @@ class FastLane:
     async def serve(self, connection: Connection) -> bool:
         """Return True to hand the connection on, and False to close it."""
         while (end := await self._read_head(connection)) is not None:
-            if (outcome := await self._exchange(connection, end)) is not None:
+            if end and (outcome := await self._exchange(connection, end)) is not None:
                 return outcome
         return bool(connection.unread)
 
     async def _read_head(self, connection: Connection) -> int | None:
-        """Leave a request at the start of `unread`, and return where its head ends."""
+        """Leave a request at the start of `unread`, and return where its head ends, or 0."""
         data = connection.unread
         if data:
             await trio.lowlevel.checkpoint()  # A long pipeline must not hold the event loop.
         elif not self._metadata.draining or connection.has_input():
             connection.idle = True
             connection.close_at = trio.current_time() + IDLE_TIMEOUT
+            connection.is_unused = True
             data = await connection.receive_some()
             connection.idle = False
+        # Some clients send a spare CRLF after a body (RFC 9112, 2.2).
+        if data and not (data := data.lstrip(b"\r\n")):
+            connection.unread = b""
+            return 0
         connection.unread, searched = b"", 0
-        while not (found := _HEAD_END.search(data, searched, MAX_HEAD_SIZE)):
+        while not (found := HEAD_END.search(data, searched, MAX_HEAD_SIZE)):
             if len(data) >= MAX_HEAD_SIZE or not data.startswith((b"POST /", b"GET /")):
                 break
             if not searched:
                 connection.close_at = trio.current_time() + READ_TIMEOUT
+            connection.is_unused = True
             if not (more := await connection.receive_some()):
                 return None
             searched = len(data) - 2
@@ -132,27 +147,33 @@ class FastLane:
             healthy = is_live_probe or self._metadata.is_ready()
             reply = health_reply("live" if is_live_probe else "ready", healthy=healthy)
         else:
-            try:
-                body = await self._read_body(connection, end, length)
-            except HttpError as error:
-                reply, close = error_reply(error), True
-            else:
+            connection.cancel_on_eof()
+            with self._bodies.requests.claim() as claim:
+                sent = None
                 try:
-                    reply = await self._inference.infer(model, version, headers, body)
+                    sent = Received(
+                        headers, await self._read_body(connection, end, length, claim), claim
+                    )
+                    reply = await self._inference.infer(model, version, sent)
                 except InferenceError as error:
-                    reply = error_reply(error)
+                    reply, close = error_reply(error), close or sent is None
+                del sent  # A body that was refused may be large, and the send may take long.
         close = close or self._metadata.draining
-        if len(reply.body) < _LARGE_REPLY and not reply.rest:
-            await connection.send_now(head_of(reply, close=close) + reply.body)
-        else:
-            body = b""  # The request's may be as large, and this send may take long.
-            parts = (head_of(reply, close=close), reply.body, *reply.rest)
-            with self._bodies.sending(sum(map(len, parts))):
-                for part in parts:
-                    await connection.send_now(part)
+        try:
+            if len(reply.body) < _LARGE_REPLY and not reply.rest:
+                await connection.send_now(head_of(reply, close=close) + reply.body)
+            else:
+                for part in (head_of(reply, close=close), reply.body, *reply.rest):
+                    await connection.send_all(part)
+        finally:
+            if reply.claim is not None:
+                reply.claim.release()
+        connection.survives_eof = True
         return False if close else None
 
-    async def _read_body(self, connection: Connection, start: int, length: int) -> Data:
+    async def _read_body(
+        self, connection: Connection, start: int, length: int, claim: Claim
+    ) -> Data:
         self._bodies.check_size(length)
         data = connection.unread
         if len(data) >= start + length:
@@ -175,11 +196,13 @@ class FastLane:
             piece, counted = filled - counted, filled
             return piece
 
-        await self._bodies.read(next_piece)
+        await self._bodies.read(next_piece, claim)
         return body.toreadonly()
 
 
 def _parse(data: bytes) -> _Head | None:
+    if data.count(b"\n") > MAX_HEAD_LINES:
+        return None
     parsed = _Parsed()
     parser = httptools.HttpRequestParser(parsed)
     try:
@@ -201,7 +224,7 @@ def _parse(data: bytes) -> _Head | None:
         version = None if match[2] is None else int(match[2])
         return _Head(headers, close, match[1].decode(), version, int(headers[b"content-length"]))
     simple = b"content-length" not in headers and _NOT_SIMPLE.isdisjoint(headers)
-    if method == b"GET" and simple and parsed.url in _PROBES:
+    if method == b"GET" and simple and parsed.url in _PROBES and not is_browser(headers):
         return _Head(headers, close, None, is_live_probe=parsed.url == _PROBES[0])
     return None
 

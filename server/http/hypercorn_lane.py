@@ -21,11 +21,18 @@ from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ASGIFramework, ConnectionState
 
-from tercet.server.http.bodies import IDLE_TIMEOUT, MAX_HEAD_SIZE, READ_TIMEOUT
+from tercet.server.http.bodies import (
+    HEAD_END,
+    IDLE_TIMEOUT,
+    MAX_HEAD_LINES,
+    MAX_HEAD_SIZE,
+    READ_TIMEOUT,
+)
 from tercet.server.http.replies import error_body
+from tercet.server.net.connection import Connection
 
 _MALFORMED = {
-    431: f"the request's head is larger than {MAX_HEAD_SIZE} bytes",
+    431: f"the request's head is larger than {MAX_HEAD_SIZE} bytes or {MAX_HEAD_LINES} lines",
     501: "the only Transfer-Encoding supported is chunked",
     505: "this port speaks HTTP/1.1 only",
 }
@@ -35,8 +42,55 @@ class _Refused(Exception):
     pass
 
 
+class _Parser(h11.Connection):
+    """It ignores empty lines before a request (RFC 9112, 2.2), and whatever follows the last."""
+
+    def __init__(self) -> None:
+        super().__init__(h11.SERVER, max_incomplete_event_size=MAX_HEAD_SIZE)
+
+    def receive_data(self, data: bytes) -> None:
+        if self.their_state is not h11.MUST_CLOSE or not data:
+            super().receive_data(data)
+
+    def next_event(self) -> Any:
+        if self.their_state is h11.MUST_CLOSE:
+            return h11.NEED_DATA
+        if self.their_state is h11.IDLE:
+            data, has_ended = self.trailing_data
+            if data.startswith((b"\r", b"\n")):
+                _Parser.__init__(self)  # Between requests it has no other state.
+                if data := data.lstrip(b"\r\n"):
+                    self.receive_data(data)
+                if has_ended:
+                    self.receive_data(b"")
+            # h11 and Quart take some microseconds for each line.
+            if len(data) > MAX_HEAD_LINES:
+                end = HEAD_END.search(data)
+                if data.count(b"\n", 0, end.end() if end else None) > MAX_HEAD_LINES:
+                    raise h11.RemoteProtocolError("too many lines", error_status_hint=431)
+        return super().next_event()
+
+
 class _Http11(H11Protocol):
     _head = b""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.connection = _Parser()
+        self._peer: Connection = self.connection_state["connection"]
+
+    async def handle(self, event: Any) -> None:
+        # Hypercorn would take the end of the input for a disconnect.
+        if isinstance(event, RawData) and not event.data:
+            while self.stream is not None and self._peer.survives_eof:
+                await self.can_read.clear()
+                await self.can_read.wait()
+        await super().handle(event)
+        self._peer.is_unused = self.stream is None
+
+    async def _maybe_recycle(self) -> None:
+        self._peer.survives_eof = self._peer.is_unused = True
+        await super()._maybe_recycle()
 
     async def _send_h11_event(self, event: Any) -> None:
         """A head goes out with its body, so a client that ignores a short body has it all."""
@@ -58,6 +112,12 @@ class _Http11(H11Protocol):
             raise _Refused
 
     async def _create_stream(self, request: h11.Request) -> None:
+        self._peer.is_unused = False
+        if request.method not in (b"GET", b"HEAD"):
+            try:
+                self._peer.cancel_on_eof()
+            except trio.BrokenResourceError:
+                raise _Refused from None
         # A server may ignore an offer to upgrade. Without it, no WebSocket is opened either.
         if any(name == b"upgrade" for name, _ in request.headers):
             request = h11.Request(
@@ -82,6 +142,8 @@ class _Http11(H11Protocol):
 
 
 class _Server(TCPServer):
+    first = b""  # What has been received already.
+
     async def _read_data(self) -> None:
         wrapper = self.protocol
         wrapper.protocol = _Http11(
@@ -89,13 +151,15 @@ class _Server(TCPServer):
             self.config,
             self.context,
             wrapper.task_group,
-            ConnectionState({}),
+            ConnectionState(self.state),
             wrapper.ssl,
             wrapper.client,
             wrapper.server,
             self.protocol_send,
         )
         with suppress(_Refused):
+            if self.first:
+                await wrapper.handle(RawData(self.first))
             await super()._read_data()
         await self.idle_task.stop()  # It would keep a closed connection for the whole idle time.
 
@@ -106,7 +170,6 @@ class HypercornLane:
         self._context = WorkerContext(None)
         self._config = config = Config()
         config.errorlog = logging.getLogger("tercet.http")
-        config.h11_max_incomplete_size = MAX_HEAD_SIZE
         config.h11_pass_raw_headers = True  # A forwarded header keeps its spelling.
         config.include_server_header = False
         config.keep_alive_max_requests = sys.maxsize
@@ -116,9 +179,15 @@ class HypercornLane:
         # `Guard` empties the queue as it fills, and bounds the body itself.
         config.max_app_queue_size = math.inf  # type: ignore[assignment]
 
-    async def serve(self, stream: trio.abc.Stream) -> None:
+    async def serve(
+        self, connection: Connection, stream: trio.abc.Stream, first: bytes = b""
+    ) -> None:
+        """`stream` is the connection, or TLS on it. `first` is what has been read from that."""
         any_stream: Any = stream  # Hypercorn takes any stream, though it says otherwise.
-        await _Server(self._app, self._config, self._context, {}, any_stream).run()
+        state = {"connection": connection}
+        server = _Server(self._app, self._config, self._context, state, any_stream)
+        server.first = first
+        await server.run()
 
     async def drain(self) -> None:
         await self._context.terminated.set()

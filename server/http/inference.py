@@ -1,11 +1,12 @@
 """From an HTTP request's body to its reply. Both lanes call this, so they cannot disagree."""
 
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import lru_cache
 
+import msgspec
 from werkzeug.http import parse_accept_header
 
 from tercet.scheduler.call import Call
@@ -15,16 +16,16 @@ from tercet.scheduler.messages import Response
 from tercet.scheduler.model import Model
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.tensors import LARGE, Data
-from tercet.scheduler.validation import Prepared, is_slow_to_prepare, prepare
+from tercet.scheduler.validation import is_slow_to_prepare, prepare
 from tercet.server import compression
 from tercet.server.extensions.headers import HeaderRules
 from tercet.server.extensions.shared_memory import Regions
 from tercet.server.http import generate, json_values, kserve
-from tercet.server.http.bodies import LONG_JSON, Bodies
-from tercet.server.http.converters import Converters
+from tercet.server.http.bodies import Bodies, Received
 from tercet.server.http.kserve import Decoded
 from tercet.server.http.replies import JSON, EventStream, Headers, Reply, error_body, status_of
-from tercet.server.offload import offload
+from tercet.server.memory import ResponseClaim
+from tercet.server.offload import SHORT, offload
 
 log = logging.getLogger("tercet")
 
@@ -32,27 +33,22 @@ Decode = Callable[[ModelSpec, Data, int | None], Decoded]
 Encode = Callable[[ModelSpec, Decoded, Response], list[Data]]
 
 _HEADER_LENGTH = b"inference-header-content-length"
-_HUGE_JSON = 512 << 10  # To parse more would hold the GIL for ten milliseconds.
+_AS_TEXT = 5  # A float of four bytes may take twenty characters.
+_LONGEST_ACCEPT = 256
 
 
 class Inference:
     """Each method raises `InferenceError`. To cancel one cancels its request."""
 
     def __init__(
-        self,
-        engine: Engine,
-        bodies: Bodies,
-        regions: Regions,
-        rules: HeaderRules,
-        converters: Converters,
+        self, engine: Engine, bodies: Bodies, regions: Regions, rules: HeaderRules
     ) -> None:
-        self._converters = converters
         self._regions = regions
         self._rules = rules
         self._engine = engine
         self._bodies = bodies
 
-    async def infer(self, name: str, version: int | None, headers: Headers, body: Data) -> Reply:
+    async def infer(self, name: str, version: int | None, sent: Received) -> Reply:
         model = self._engine.model(name, version)
         if model.spec.decoupled and not model.spec.open_ended:
             raise InferenceError(
@@ -60,26 +56,18 @@ class Inference:
                 f"use /infer_stream or /generate_stream for model '{name}'",
                 Code.UNSUPPORTED,
             )
-        decoded, prepared = await self._decode(kserve.decode, model.spec, headers, body)
-        with self._start(model, prepared) as call:
+        decoded = await self._decode(kserve.decode, model.spec, sent)
+        with await self._start(model, decoded, sent) as call:
             response = await (call.sole_result() if model.spec.decoupled else call.result())
-        if decoded.options is not None:
-            response = await decoded.options.deliver(call.model, response)
-        if response.size <= LONG_JSON:
-            return _reply(kserve.encode, call.model.spec, decoded, response, headers)
-        is_binary = decoded.all_binary or len(decoded.binary_outputs) >= len(response.outputs or ())
-        is_long = not is_binary or _encoding(headers) is not None
-        return await offload(
-            is_long, _reply, kserve.encode, call.model.spec, decoded, response, headers
-        )
+        if decoded.options is None and response.size + len(decoded.request.id) <= SHORT:
+            return _reply(kserve.encode, call.model.spec, decoded, response, sent.headers)
+        return await self._encode(kserve.encode, call.model, decoded, response, sent.headers)
 
-    async def generate(
-        self, name: str, version: int | None, headers: Headers, body: bytes
-    ) -> Reply:
+    async def generate(self, name: str, version: int | None, sent: Received) -> Reply:
         model = self._engine.model(name, version)
-        decoded, prepared = await self._decode(generate.decode, model.spec, headers, body)
+        decoded = await self._decode(generate.decode, model.spec, sent)
         responses = []
-        with self._start(model, prepared) as call:
+        with await self._start(model, decoded, sent) as call:
             async for response in call:
                 response.raise_error()
                 responses += [] if response.empty else [response]
@@ -90,61 +78,100 @@ class Inference:
                 "generate expects model to produce exactly 1 response, use generate stream for "
                 f"model that generates various number of responses (model '{name}')"
             )
-        [response], spec = responses, call.model.spec
-        is_long = response.size > LONG_JSON
-        return await offload(is_long, _reply, generate.encode, spec, decoded, response, headers)
+        return await self._encode(generate.encode, call.model, decoded, responses[0], sent.headers)
 
     async def infer_stream(
-        self, name: str, version: int | None, headers: Headers, body: bytes, lifetime: ExitStack
+        self, name: str, version: int | None, sent: Received, lifetime: ExitStack
     ) -> EventStream:
         """The request outlives this call, and is cancelled when `lifetime` closes."""
         model = self._engine.model(name, version)
-        decoded, prepared = await self._decode(kserve.decode, model.spec, headers, body)
+        decoded = await self._decode(kserve.decode, model.spec, sent)
         if decoded.binary_outputs or decoded.all_binary:
             output = min(decoded.binary_outputs, default="*")
             raise InferenceError(
                 f"events are text, so output '{output}' of model '{name}' "
                 "cannot be binary: leave out binary_data and binary_data_output"
             )
-        call = lifetime.enter_context(self._start(model, prepared))
-        return await _stream(kserve.encode, call, decoded)
+        call = lifetime.enter_context(await self._start(model, decoded, sent))
+        return await self._stream(kserve.encode, call, decoded, lifetime)
 
     async def generate_stream(
-        self, name: str, version: int | None, headers: Headers, body: bytes, lifetime: ExitStack
+        self, name: str, version: int | None, sent: Received, lifetime: ExitStack
     ) -> EventStream:
         model = self._engine.model(name, version)
-        decoded, prepared = await self._decode(generate.decode, model.spec, headers, body)
-        call = lifetime.enter_context(self._start(model, prepared))
-        return await _stream(generate.encode, call, decoded)
+        decoded = await self._decode(generate.decode, model.spec, sent)
+        call = lifetime.enter_context(await self._start(model, decoded, sent))
+        return await self._stream(generate.encode, call, decoded, lifetime)
 
-    def _start(self, model: Model, prepared: Prepared) -> Call:
-        log.debug("request %r for model %r", prepared.request.id, model.spec.name)
-        self._bodies.check_unsent()
-        return self._engine.infer(model, prepared)
-
-    async def _decode(
-        self, decode: Decode, spec: ModelSpec, headers: Headers, body: Data
-    ) -> tuple[Decoded, Prepared]:
-        if encoding := headers.get(b"content-encoding"):
-            body = await offload(True, self._bodies.decoded, body, encoding)
-        length = kserve.json_size(spec, body, headers.get(_HEADER_LENGTH))
+    async def _decode(self, decode: Decode, spec: ModelSpec, sent: Received) -> Decoded:
+        if b"content-encoding" in sent.headers:
+            await self._bodies.decompress(sent)
+        body = sent.body
+        length = kserve.json_size(spec, body, sent.headers.get(_HEADER_LENGTH))
         size = len(body) if length is None else length
         json_values.check_size(size, self._bodies.max_json_size)
-        if size <= LONG_JSON:
-            decoded = decode(spec, body, length)
-        elif size <= _HUGE_JSON:
-            decoded = await offload(True, decode, spec, body, length)
-        else:
-            bare = replace(spec, config=None)
-            decoded = await self._converters.run(len(body), decode, bare, body, length)
+        if len(body) <= SHORT:
+            return decode(spec, body, length)
+        bare = spec if size <= SHORT else replace(spec, config=None)  # Another process may get it.
+        decoded = await self._bodies.parse(sent, size, _decode_within, decode, bare, body, length)
+        sent.body = b""
+        # A tensor that is a view of the body keeps its JSON too.
+        decoded.overhead = length or 0
+        return decoded
+
+    async def _start(self, model: Model, decoded: Decoded, sent: Received) -> Call:
+        """Move the request from the port's budget to its model's."""
         request = decoded.request
         if self._rules.annotates:
-            self._rules.annotate(request, headers.sent)
+            self._rules.annotate(request, sent.headers.sent)
         if decoded.options is not None:
-            await decoded.options.fetch(request, self._regions)
-        elif len(body) <= LONG_JSON:
-            return decoded, prepare(spec, request)
-        return decoded, await offload(is_slow_to_prepare(request), prepare, spec, request)
+            await decoded.options.fetch(request, self._regions, sent.claim)
+        if sent.claim.size > SHORT and is_slow_to_prepare(request):
+            prepared = await offload(request.size, prepare, model.spec, request)
+        else:
+            prepared = prepare(model.spec, request)
+        log.debug("request %r for model %r", request.id, model.spec.name)
+        self._bodies.responses.check(model)
+        request.inputs = []  # Only the call keeps them, and only until it is released.
+        sent.drop_body(decoded.overhead)
+        return self._engine.infer(model, prepared)
+
+    async def _encode(
+        self, encode: Encode, model: Model, decoded: Decoded, response: Response, headers: Headers
+    ) -> Reply:
+        """The reply's sender must release its claim."""
+        claim = self._bodies.responses.claim(model, response.size + len(decoded.request.id))
+        try:
+            if decoded.options is not None:
+                response = await decoded.options.deliver(model, response)
+            size = len(decoded.request.id) + response.size
+            if not _encoding(headers):  # Binary outputs are sent as they are.
+                outputs = response.outputs or ()
+                size -= sum(len(t.data) for t in outputs if decoded.is_binary(t.name))
+            if size > SHORT:
+                await claim.reserve(_AS_TEXT * size)
+            reply = await offload(size, _reply, encode, model.spec, decoded, response, headers)
+        except BaseException:
+            claim.release()
+            raise
+        claim.resize(reply.size)
+        return msgspec.structs.replace(reply, claim=claim)
+
+    async def _stream(
+        self, encode: Encode, call: Call, decoded: Decoded, lifetime: ExitStack
+    ) -> EventStream:
+        """As in Triton, the first response decides the status, and any error is an event."""
+        first = await anext(call)
+        status = 200 if first.error is None else status_of(first.code)
+        claim = lifetime.enter_context(self._bodies.responses.claim(call.model, first.size))
+        return EventStream(status, _events(encode, call, decoded, first, claim))
+
+
+def _decode_within(decode: Decode, spec: ModelSpec, body: Data, length: int | None) -> Decoded:
+    """For a body that is large enough to pass the limits on what is not a tensor's data."""
+    decoded = decode(spec, body, length)
+    json_values.check_extras(decoded.request)
+    return decoded
 
 
 def _reply(
@@ -161,8 +188,11 @@ def _reply(
             ("Inference-Header-Content-Length", str(len(body))),
         )
     if (encoding := _encoding(headers)) is not None:
-        body = compression.compress(b"".join([body, *binary]), encoding)
-        return Reply(200, body, (*extra, ("Content-Encoding", encoding)))
+        pieces = compression.compress_parts([body, *binary], encoding)
+        extra = (*extra, ("Content-Encoding", encoding))
+        if sum(map(len, pieces)) < LARGE:
+            return Reply(200, b"".join(pieces), extra)
+        return Reply(200, b"", extra, pieces)
     if len(body) >= LARGE:
         return Reply(200, b"", extra, [body, *binary])
     if binary and response.size >= LARGE:
@@ -172,7 +202,7 @@ def _reply(
 
 def _encoding(headers: Headers) -> str | None:
     accepted = headers.get(b"accept-encoding")
-    return _choose_encoding(accepted) if accepted else None
+    return _choose_encoding(accepted) if accepted and len(accepted) <= _LONGEST_ACCEPT else None
 
 
 @lru_cache(32)
@@ -182,39 +212,44 @@ def _choose_encoding(accepted: bytes) -> str | None:
     return None if best == "identity" else best
 
 
-async def _stream(encode: Encode, call: Call, decoded: Decoded) -> EventStream:
-    """As in Triton, the first response decides the status, and any error is an event."""
-    first = await anext(call)
-    status = 200 if first.error is None else status_of(first.code)
-    return EventStream(status, _events(encode, call, decoded, first))
-
-
 async def _events(
-    encode: Encode, call: Call, decoded: Decoded, response: Response
-) -> AsyncIterator[bytes]:
+    encode: Encode, call: Call, decoded: Decoded, response: Response, claim: ResponseClaim
+) -> AsyncGenerator[bytes, None]:
     while True:
-        if response.error is not None:
-            yield _event(error_body(response.error))
-        elif not response.empty:
-            is_long = response.size > LONG_JSON
-            try:
-                if decoded.options is not None:
-                    response = await decoded.options.deliver(call.model, response)
-                event = await offload(is_long, _as_event, encode, call, decoded, response)
-            except InferenceError as error:
-                call.fail(error.message, error.code)
-                yield _event(error_body(error.message))
-                return
-            yield event
-        if response.final:
+        data: Data = b""
+        is_last = response.final
+        try:
+            if response.error is not None:
+                data = error_body(response.error)
+            elif not response.empty:
+                data = await _event_data(encode, call.model, decoded, response, claim)
+        except InferenceError as error:
+            call.fail(error.message, error.code)
+            data, is_last = error_body(error.message), True
+        del response  # Only its text waits for the reader.
+        if len(data) >= LARGE:
+            yield b"data: "
+            yield bytes(data)
+            yield b"\n\n"
+        elif data:
+            yield b"data: %b\n\n" % bytes(data)
+        del data
+        if claim.size:
+            claim.release()
+        if is_last:
             return
         response = await anext(call)
 
 
-def _as_event(encode: Encode, call: Call, decoded: Decoded, response: Response) -> bytes:
-    [data] = encode(call.model.spec, decoded, response)
-    return _event(data)
-
-
-def _event(data: Data) -> bytes:
-    return b"".join([b"data: ", data, b"\n\n"])
+async def _event_data(
+    encode: Encode, model: Model, decoded: Decoded, response: Response, claim: ResponseClaim
+) -> Data:
+    if (size := response.size + len(decoded.request.id)) > SHORT:
+        claim.resize(size)
+        await claim.reserve(_AS_TEXT * size)
+    if decoded.options is not None:
+        response = await decoded.options.deliver(model, response)
+    [data] = await offload(max(size, response.size), encode, model.spec, decoded, response)
+    if claim.size:
+        claim.resize(len(data))
+    return data

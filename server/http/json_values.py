@@ -11,20 +11,25 @@ import reprlib
 import struct
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 
-from tercet.scheduler.messages import Parameters
-from tercet.scheduler.tensors import Tensor, dtype_of, pack_strings, unpack_strings
+from tercet.scheduler.conversions import check_cancelled
+from tercet.scheduler.messages import Parameters, Request
+from tercet.scheduler.tensors import Data, Tensor, dtype_of, joined, pack_strings, split_strings
 from tercet.server.http.replies import HttpError
 
 S = TypeVar("S")
+Aside = list[Iterator[bytes]]  # The text of each long tensor, which is made as it is written.
 
 MAX_DEPTH = 100
+MAX_ENTRIES = 16384
+_MAX_EXTRAS = 16 << 20
 _RUN = 16384  # Elements that are written without letting go of the GIL.
+_RUN_BYTES = 256 << 10  # The same, for the bytes of strings.
 _TOO_DEEP = f"JSON nesting depth exceeds maximum allowed limit ({MAX_DEPTH})"
 
 
@@ -59,6 +64,7 @@ _PLAIN = {
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    check_cancelled()
     result = dict(pairs)
     if len(result) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
@@ -74,6 +80,24 @@ def check_size(size: int, limit: int) -> None:
         raise HttpError(
             f"request JSON exceeds the maximum allowed size of {limit} bytes. Send tensors as "
             "binary data, or use --http-max-json-size to increase the limit.",
+            413,
+        )
+
+
+def check_extras(request: Request) -> None:
+    """The event loop handles all of a request but its tensors' data, so that must be small."""
+    entries = {"inputs": request.inputs, "outputs": request.outputs}
+    for what, listed in (entries | {"parameters": request.parameters}).items():
+        if len(listed) > MAX_ENTRIES:
+            raise HttpError(
+                f"the request has {len(listed)} {what}; the limit is {MAX_ENTRIES}", 413
+            )
+    texts = [request.id, *request.outputs, *(tensor.name for tensor in request.inputs)]
+    texts += [f"{name}{value}" for name, value in request.parameters.items()]
+    if sum(map(len, texts)) > _MAX_EXTRAS:
+        raise HttpError(
+            f"the request's id, names and parameters exceed {_MAX_EXTRAS} characters: "
+            "send long values as tensors",
             413,
         )
 
@@ -103,11 +127,24 @@ def parse_object(text: bytes) -> dict[str, Any]:
 
 def flatten(data: Any) -> list[Any]:
     values = data if type(data) is list else [data]
-    for _ in range(MAX_DEPTH):
-        if list not in map(type, values):
-            return values
-        values = list(chain.from_iterable(v if type(v) is list else (v,) for v in values))
-    raise ValueError(_TOO_DEEP)
+    if list not in map(type, values):
+        return values
+    _extend(flat := list[Any](), values, 1)
+    return flat
+
+
+def _extend(flat: list[Any], values: list[Any], depth: int) -> None:
+    if depth == MAX_DEPTH:
+        raise ValueError(_TOO_DEEP)
+    for value in values:
+        if type(value) is not list:
+            flat.append(value)
+            continue
+        check_cancelled()
+        if list in map(type, value):
+            _extend(flat, value, depth + 1)
+        else:
+            flat += value
 
 
 def pack(values: list[Any], datatype: str) -> bytes:
@@ -136,41 +173,75 @@ def pack_plain(data: Any, datatype: str, count: int) -> bytes | None:
     return None
 
 
-def unpack(
-    tensor: Tensor, *, bare_scalar: bool = False, aside: list[bytes] | None = None
-) -> object:
-    """A tensor's elements, flat, ready for msgspec. A long one is put `aside`, for `write`."""
-    if tensor.datatype in _PLAIN and len(tensor.data) <= _RUN:
+def unpack(tensor: Tensor, *, bare_scalar: bool = False) -> object:
+    """A tensor's elements, flat, ready for msgspec."""
+    if is_long(tensor):
+        return msgspec.Raw(joined(long_text(tensor, bare_scalar=bare_scalar)))
+    if tensor.datatype in _PLAIN:
         values = memoryview(tensor.data).cast(_PLAIN[tensor.datatype]).tolist()  # type: ignore[call-overload]
-        return _writable(values, tensor.datatype, bare_scalar)
-    if tensor.datatype == "BYTES":
-        strings = unpack_strings(tensor.data)
-        runs: Iterator[list[Any]] = iter(
-            lambda: [string.decode() for string in islice(strings, _RUN)], []
-        )
+    elif tensor.datatype == "BYTES":
+        values = [str(string, "utf-8") for string in split_strings(tensor.data)]
     else:
-        array = np.frombuffer(tensor.data, dtype_of(tensor.datatype))
-        runs = (array[start : start + _RUN].tolist() for start in range(0, array.size, _RUN))
-    if len(first := next(runs, [])) < _RUN:
-        return _writable(first, tensor.datatype, bare_scalar)
-    parts: list[bytes] = []
-    for run in chain([first], runs):
-        parts += b",", msgspec.json.encode(_writable(run, tensor.datatype, False))[1:-1]
-    text = b"".join([b"[", *parts[1:], b"]"])
-    if aside is None:
-        return msgspec.Raw(text)
+        values = np.frombuffer(tensor.data, dtype_of(tensor.datatype)).tolist()
+    return _writable(values, tensor.datatype, bare_scalar)
+
+
+def is_long(tensor: Tensor) -> bool:
+    return len(tensor.data) > _RUN
+
+
+def long_text(tensor: Tensor, *, bare_scalar: bool = False) -> Iterator[bytes]:
+    """What `unpack` gives, as JSON, in pieces that each take a few milliseconds."""
+    is_bare = bare_scalar and math.prod(tensor.shape) == 1
+    yield b"" if is_bare else b"["
+    separator = b""
+    for run in _string_runs(tensor.data) if tensor.datatype == "BYTES" else _number_runs(tensor):
+        yield separator
+        separator = b","
+        if isinstance(run, list):
+            yield msgspec.json.encode(_writable(run, tensor.datatype, False))[1:-1]
+        else:
+            steps = (run[at : at + _RUN_BYTES] for at in range(0, len(run), _RUN_BYTES))
+            texts = codecs.iterdecode(map(bytes, steps), "utf-8")
+            yield from chain([b'"'], (msgspec.json.encode(text)[1:-1] for text in texts), [b'"'])
+    yield b"" if is_bare else b"]"
+
+
+def _number_runs(tensor: Tensor) -> Iterator[list[Any]]:
+    array = np.frombuffer(tensor.data, dtype_of(tensor.datatype))
+    return (array[start : start + _RUN].tolist() for start in range(0, array.size, _RUN))
+
+
+def _string_runs(data: Data) -> Iterator[list[Any] | Data]:
+    """Lists of short strings, and each long one by itself, still to be decoded."""
+    run: list[str] = []
+    size = 0
+    for string in split_strings(memoryview(data)):
+        if run and (size + len(string) > _RUN_BYTES or len(run) == _RUN):
+            yield run
+            run, size = [], 0
+        if len(string) > _RUN_BYTES:
+            yield string
+        else:
+            run.append(str(string, "utf-8"))
+            size += len(string)
+    if run:
+        yield run
+
+
+def put_aside(text: Iterator[bytes], aside: Aside) -> object:
+    """What stands for a long tensor in the message that `write` gets."""
     aside.append(text)
     return msgspec.Raw(b"\0%d\0" % (len(aside) - 1))  # JSON has no such byte.
 
 
-def write(message: object, aside: list[bytes]) -> bytes:
-    """msgspec would hold the GIL while it copied the long tensors in. `join` lets go of it."""
+def write(message: object, aside: Aside) -> bytes:
+    """msgspec would hold the GIL while it wrote the long tensors, and could not be cancelled."""
     text = msgspec.json.encode(message)
     if not aside:
         return text
-    parts = text.split(b"\0")
-    parts[1::2] = [aside[int(number)] for number in parts[1::2]]
-    return b"".join(parts)
+    parts = enumerate(text.split(b"\0"))
+    return joined(chain.from_iterable(aside[int(p)] if odd % 2 else [p] for odd, p in parts))
 
 
 def _writable(values: list[Any], datatype: str, bare_scalar: bool) -> object:
@@ -182,6 +253,7 @@ def _writable(values: list[Any], datatype: str, bare_scalar: bool) -> object:
 
 def parameters(given: dict[str, Any]) -> Parameters:
     for name, value in given.items():
+        check_cancelled()
         if not isinstance(value, bool | int | float | str):
             raise ValueError(
                 f"parameter '{name}' has invalid type. It should be either 'int', 'bool', or "

@@ -2,10 +2,12 @@
 
 import math
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 
+from tercet.scheduler.conversions import check_cancelled
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.spec import ModelSpec
@@ -15,7 +17,7 @@ from tercet.scheduler.tensors import (
     Data,
     Tensor,
     format_shape,
-    pack_strings,
+    joined,
     portion,
 )
 from tercet.scheduler.validation import MAX_RANK, input_spec
@@ -72,6 +74,10 @@ class Decoded(msgspec.Struct):
     binary_outputs: frozenset[str] = frozenset()
     all_binary: bool = False  # Also those that the config does not list.
     options: TensorOptions | None = None
+    overhead: int = 0  # Bytes that its tensors keep alive, beside their own.
+
+    def is_binary(self, output: str) -> bool:
+        return self.all_binary or output in self.binary_outputs
 
 
 def json_size(spec: ModelSpec, body: Data, header_length: bytes | None) -> int | None:
@@ -103,7 +109,7 @@ def decode(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
 def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[Data]:
     """The JSON, followed by each output that was asked for in binary."""
     outputs, binary = [], []
-    aside: list[bytes] = []
+    aside: json_values.Aside = []
     for tensor in response.outputs or ():
         entry: dict[str, Any] = {
             "name": tensor.name,
@@ -112,7 +118,7 @@ def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[Data]:
         }
         if decoded.options is not None and tensor.name in decoded.options.targets:
             pass
-        elif decoded.all_binary or tensor.name in decoded.binary_outputs:
+        elif decoded.is_binary(tensor.name):
             entry["parameters"] = {"binary_data_size": len(tensor.data)}
             binary.append(tensor.data)
         else:
@@ -131,15 +137,28 @@ def envelope(spec: ModelSpec, request: Request) -> dict[str, Any]:
 
 
 def output_values(
-    spec: ModelSpec, tensor: Tensor, aside: list[bytes], *, bare_scalar: bool = False
+    spec: ModelSpec, tensor: Tensor, aside: json_values.Aside, *, bare_scalar: bool = False
 ) -> object:
+    if json_values.is_long(tensor):
+        return json_values.put_aside(_long_text(spec, tensor, bare_scalar), aside)
     try:
-        return json_values.unpack(tensor, bare_scalar=bare_scalar, aside=aside)
+        return json_values.unpack(tensor, bare_scalar=bare_scalar)
     except UnicodeDecodeError:
-        raise InferenceError(
-            f"output '{tensor.name}' of model '{spec.name}' is not UTF-8 text, so JSON cannot "
-            "carry it: ask /infer for it with the parameter binary_data"
-        ) from None
+        raise _not_text(spec, tensor) from None
+
+
+def _long_text(spec: ModelSpec, tensor: Tensor, bare_scalar: bool) -> Iterator[bytes]:
+    try:
+        yield from json_values.long_text(tensor, bare_scalar=bare_scalar)
+    except UnicodeDecodeError:
+        raise _not_text(spec, tensor) from None
+
+
+def _not_text(spec: ModelSpec, tensor: Tensor) -> InferenceError:
+    return InferenceError(
+        f"output '{tensor.name}' of model '{spec.name}' is not UTF-8 text, so JSON cannot "
+        "carry it: ask /infer for it with the parameter binary_data"
+    )
 
 
 def _parse(text: bytes) -> _Body[_Input, _Output]:
@@ -160,6 +179,7 @@ def _decode(
     inputs = []
     options: TensorOptions | None = None
     for entry in given.inputs:
+        check_cancelled()
         tensor, offset = _input(spec, entry, body, offset, is_plain)
         inputs.append(tensor)
         if entry.parameters and entry.parameters.shared_memory_region is not None:
@@ -249,7 +269,7 @@ def _raw_input(spec: ModelSpec, body: Data) -> Tensor:
     if shape.count(-1) > 1:
         raise ValueError(f"a raw request cannot tell the variable dimensions of '{tensor.name}'")
     if tensor.datatype == "BYTES":
-        data: Data = pack_strings([bytes(body)])
+        data: Data = joined([len(body).to_bytes(4, "little"), body])
         free = 1
     else:
         data, free = body, len(body) // (abs(math.prod(shape)) * ITEM_SIZES[tensor.datatype])

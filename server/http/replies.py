@@ -1,15 +1,21 @@
 """An HTTP answer as both lanes take it, and the status for each error."""
 
 import json
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.tensors import Data
+from tercet.server.memory import ResponseClaim
 
 JSON = (("Content-Type", "application/json"),)
+EVENTS = (
+    ("Content-Type", "text/event-stream; charset=utf-8"),
+    ("Cache-Control", "no-cache"),
+    ("X-Accel-Buffering", "no"),  # Otherwise nginx holds events back until its buffer is full.
+)
 
 # Triton answers 400 for any code that is not here.
 _STATUSES = {
@@ -34,11 +40,16 @@ class Reply(msgspec.Struct, frozen=True):
     body: bytes = b""
     headers: tuple[tuple[str, str], ...] = JSON
     rest: Sequence[Data] = ()  # More of the body, which is too large to join.
+    claim: ResponseClaim | None = None  # Its sender releases it.
+
+    @property
+    def size(self) -> int:
+        return len(self.body) + sum(map(len, self.rest))
 
 
 class EventStream(NamedTuple):
     status: int
-    events: AsyncIterator[bytes]
+    events: AsyncGenerator[bytes, None]
 
 
 class HttpError(InferenceError):
@@ -54,9 +65,12 @@ def status_of(code: Code) -> int:
 
 
 def error_body(message: str) -> bytes:
-    # An error may quote the client, who may have sent a great deal.
-    text = message if len(message) <= 8192 else f"{message[:4096]} ... {message[-4096:]}"
-    return json.dumps({"error": text}, separators=(",", ":")).encode()
+    return json.dumps({"error": shortened(message)}, separators=(",", ":")).encode()
+
+
+def shortened(message: str) -> str:
+    """An error may quote the client, who may have sent a great deal."""
+    return message if len(message) <= 8200 else f"{message[:4096]} ... {message[-4096:]}"
 
 
 def error_reply(error: InferenceError) -> Reply:

@@ -1,17 +1,18 @@
 """HTTP on a port: the fast lane first, where there is one, and then Hypercorn."""
 
+import re
 import ssl
 from collections.abc import Callable
 
+import trio
 from hypercorn.typing import ASGIFramework
 from quart_trio import QuartTrio
 
 from tercet.scheduler.engine import Engine
-from tercet.server.extensions.access import Access
 from tercet.server.extensions.headers import HeaderRules
-from tercet.server.http.apps import inference_app, metrics_app
+from tercet.server.http.apps import inference_app
 from tercet.server.http.bodies import Bodies
-from tercet.server.http.converters import Converters
+from tercet.server.http.browsers import BrowserPolicy
 from tercet.server.http.embeddings import add_embedding_route
 from tercet.server.http.fast_lane import FastLane, head_of
 from tercet.server.http.guard import Guard
@@ -24,26 +25,41 @@ from tercet.server.net.tls import secured
 
 AddRoutes = Callable[[QuartTrio, Engine, Metadata], None]
 
+_PROBE = re.compile(rb"GET /(?:v2/health/(?:live|ready)|health) HTTP/1\.[01]\r\n")
+_PROBE_WAIT = 0.5
+
 
 class HttpService:
     def __init__(
         self,
         app: ASGIFramework,
         bodies: Bodies,
+        browsers: BrowserPolicy,
         fast_lane: FastLane | None = None,
         tls: ssl.SSLContext | None = None,
     ) -> None:
         self._fast_lane = fast_lane
-        self._hypercorn = HypercornLane(Guard(app, bodies, beside_fast_lane=fast_lane is not None))
+        guard = Guard(app, bodies, browsers, beside_fast_lane=fast_lane is not None)
+        self._hypercorn = HypercornLane(guard)
         self._tls = tls
 
     async def serve(self, connection: Connection) -> None:
+        connection.survives_eof = True  # A probe may close its half as soon as it has sent.
         if self._fast_lane is None or await self._fast_lane.serve(connection):
-            await self._hypercorn.serve(secured(connection, self._tls))
+            await self._hypercorn.serve(connection, secured(connection, self._tls))
 
     async def refuse(self, connection: Connection, reason: str) -> None:
-        reply = Reply(503, error_body(reason))
-        await secured(connection, self._tls).send_all(head_of(reply, close=True) + reply.body)
+        stream, first = secured(connection, self._tls), b""
+        if connection.admits_probe:
+            connection.survives_eof = True
+            with trio.move_on_after(_PROBE_WAIT):
+                first = bytes(await stream.receive_some())
+        if probe := _PROBE.match(first):
+            first = probe[0] + b"Connection: close\r\n" + first[probe.end() :]
+            await self._hypercorn.serve(connection, stream, first)
+        else:
+            reply = Reply(503, error_body(reason))
+            await stream.send_all(head_of(reply, close=True) + reply.body)
 
     async def drain(self) -> None:
         await self._hypercorn.drain()
@@ -53,26 +69,22 @@ def inference_service(
     engine: Engine,
     metadata: Metadata,
     rules: HeaderRules,
-    converters: Converters,
+    bodies: Bodies,
+    browsers: BrowserPolicy,
     *,
-    max_input_size: int,
-    max_json_size: int,
+    allow_upload: bool,
     fast_lane: bool,
     tls: ssl.SSLContext | None,
     add_routes: AddRoutes | None = None,
 ) -> HttpService:
-    bodies = Bodies(max_input_size, max_json_size)
-    inference = Inference(engine, bodies, metadata.regions, rules, converters)
+    inference = Inference(engine, bodies, metadata.regions, rules)
     lane = (
         FastLane(inference, metadata, bodies, rules.access) if fast_lane and tls is None else None
     )
-    app = inference_app(engine, inference, metadata, bodies, rules.access)
+    max_upload = bodies.max_json_size if allow_upload else 0
+    app = inference_app(engine, inference, metadata, rules.access, max_upload)
     if add_routes is None:  # Otherwise `/v1` is a language model's.
         add_embedding_route(app, engine, bodies, rules)
     else:
         add_routes(app, engine, metadata)
-    return HttpService(app, bodies, lane, tls)
-
-
-def metrics_service(engine: Engine, access: Access, *, cpu: bool) -> HttpService:
-    return HttpService(metrics_app(engine, access, cpu=cpu), Bodies(1 << 16, 0))
+    return HttpService(app, bodies, browsers, lane, tls)

@@ -1,6 +1,8 @@
 """What every Quart view needs: its app, its request, its access rule, and kinds of response."""
 
-from collections.abc import AsyncIterator, Callable
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -9,14 +11,23 @@ from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException
 
 from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.tensors import Data
 from tercet.server.extensions.access import Access, Api
 from tercet.server.http import openapi
 from tercet.server.http.guard import SCOPE_KEY, Exchange
-from tercet.server.http.replies import EventStream, HttpError, Reply, error_body, error_reply
+from tercet.server.http.replies import (
+    EVENTS,
+    EventStream,
+    HttpError,
+    Reply,
+    error_body,
+    error_reply,
+)
+from tercet.server.offload import SHORT
 
 View = TypeVar("View", bound=Callable[..., Any])
 
-_PIECE = 1 << 20  # Hypercorn copies what it is given several times.
+_PIECE = 256 << 10  # Hypercorn copies what it is given several times.
 
 
 def new_app(access: Access | None = None) -> QuartTrio:
@@ -68,17 +79,20 @@ def current_exchange() -> Exchange:
 
 
 def plain_response(reply: Reply) -> Response:
-    if not reply.rest:
+    if reply.claim is not None or reply.size > SHORT:
+        sent = current_exchange()
+        sent.lifetime.enter_context(reply.claim or sent.bodies.responses.claim(None, reply.size))
+    if reply.size <= SHORT and not reply.rest:
         return current_app.response_class(reply.body, reply.status, dict(reply.headers))
-    parts = (reply.body, *reply.rest)
-    headers = dict(reply.headers) | {"Content-Length": str(sum(map(len, parts)))}
+    parts = deque([reply.body, *reply.rest])
+    current_exchange().lifetime.callback(parts.clear)  # Quart's response is in a cycle.
 
-    async def pieces() -> AsyncIterator[bytes]:
-        for part in parts:
-            for start in range(0, len(part), _PIECE):
-                yield bytes(part[start : start + _PIECE])
+    async def whole() -> AsyncGenerator[Data, None]:
+        while parts:
+            yield parts.popleft()
 
-    return current_app.response_class(pieces(), reply.status, headers)
+    headers = dict(reply.headers) | {"Content-Length": str(reply.size)}
+    return current_app.response_class(_in_pieces(whole()), reply.status, headers)
 
 
 def json_response(value: object) -> Response:
@@ -86,5 +100,12 @@ def json_response(value: object) -> Response:
 
 
 def events_response(stream: EventStream) -> Response:
-    headers = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
-    return current_app.response_class(stream.events, stream.status, headers)
+    return current_app.response_class(_in_pieces(stream.events), stream.status, dict(EVENTS))
+
+
+async def _in_pieces(parts: AsyncGenerator[Data, None]) -> AsyncIterator[bytes]:
+    async with aclosing(parts):
+        async for part in parts:
+            for start in range(0, len(part), _PIECE):
+                yield bytes(part[start : start + _PIECE])
+            del part  # The next may be long in coming.

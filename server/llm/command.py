@@ -38,8 +38,8 @@ def _run(options: dict[str, Any], root: Path) -> int:
     import trio
 
     from tercet.model_repo.backends.llm.checkpoint import Checkpoint
-    from tercet.model_repo.backends.llm.prompts import Prompts
     from tercet.server.llm.local import Served, serve_model
+    from tercet.server.llm.tokenizing import prompts_of
 
     start_logging(options)
     model = options.pop("model")
@@ -49,7 +49,8 @@ def _run(options: dict[str, Any], root: Path) -> int:
     longest = checkpoint.architecture.longest(sizes)
     folder = root / _model_name(shown)
     _write_model(folder, checkpoint.folder, sizes)
-    served = Served(shown, folder, checkpoint, Prompts(checkpoint.folder, longest), longest)
+    prompts_of(checkpoint.folder, longest)  # A fault in them must stop the start.
+    served = Served(shown, folder, checkpoint, longest)
     timeout = options.pop("kv_lease_timeout_secs", _LEASE_TIMEOUT)
     advertised = options.pop("advertise_url", None)
     return trio.run(serve_model, served, Settings(**options), timeout, advertised)

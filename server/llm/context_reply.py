@@ -7,7 +7,7 @@ import msgspec
 
 from tercet.model_repo.backends.llm.order import NOT_FINISHED
 from tercet.server.http.openai_errors import ApiError
-from tercet.server.http.replies import Reply
+from tercet.server.http.replies import EVENTS, Reply
 from tercet.server.llm.replies import json_reply
 from tercet.server.llm.requests import Ask
 from tercet.server.llm.writer import Piece, Writer
@@ -60,7 +60,7 @@ class ContextReply:
         if not ask.options.stream:
             return json_reply(writer.whole(self.piece))
         events = writer.events(self.piece)
-        return Reply(200, events, (("Content-Type", "text/event-stream; charset=utf-8"),))
+        return Reply(200, events, EVENTS)
 
 
 def check_reply(url: str, data: bytes, ask: Ask) -> ContextReply:

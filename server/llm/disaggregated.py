@@ -64,4 +64,5 @@ def _parser() -> argparse.ArgumentParser:
         ("slow-reader-timeout-secs", seconds, "N", "a response left unread"),
     ):
         flags.flag(parser, name, kind, metavar, text)
+    flags.add_origin_flag(parser)
     return parser

@@ -7,6 +7,8 @@ import trio
 
 from tercet.server.endpoints import Endpoint, announce
 from tercet.server.http.bodies import Bodies
+from tercet.server.http.browsers import BrowserPolicy
+from tercet.server.http.converters import Converters
 from tercet.server.http.service import HttpService
 from tercet.server.http.views import new_app
 from tercet.server.llm.client import new_client
@@ -14,12 +16,14 @@ from tercet.server.llm.config import Config
 from tercet.server.llm.launch import run_servers
 from tercet.server.llm.proxy import Proxy
 from tercet.server.llm.routes import add_openai_routes
+from tercet.server.memory import Memory
+from tercet.server.net.descriptors import Descriptors
 from tercet.server.net.port import Port
 from tercet.server.net.tls import load_context
 from tercet.server.settings import Settings
 from tercet.server.stopping import Stopper
 from tercet.server.terminal import printable
-from tercet.server.tuning import allow_many_files
+from tercet.server.tuning import allow_many_files, bound_malloc, settle, tidy
 
 log = logging.getLogger("tercet")
 
@@ -27,6 +31,7 @@ log = logging.getLogger("tercet")
 async def serve_proxy(config: Config, settings: Settings, servers: dict[str, list[str]]) -> int:
     """`servers` are the commands of those that it is to run."""
     allow_many_files()
+    bound_malloc()
     if config.unused:
         log.warning("these keys have no effect here: %s", printable(", ".join(config.unused)))
     cert, key = settings.tls_cert, settings.tls_key
@@ -37,9 +42,11 @@ async def serve_proxy(config: Config, settings: Settings, servers: dict[str, lis
             "http",
             settings.http_address,
             settings.http_port,
+            Descriptors(settings.max_connections),
             max_connections=settings.max_connections,
             send_timeout=settings.slow_reader_timeout_secs,
         ) as port,
+        Converters() as converters,
     ):
         async with new_client() as client, trio.open_nursery() as nursery:
             stopper = Stopper(signals)
@@ -50,9 +57,15 @@ async def serve_proxy(config: Config, settings: Settings, servers: dict[str, lis
                 proxy, app = Proxy(config, settings, client, nursery), new_app()
                 add_openai_routes(app, proxy, settings)
                 # The routes refuse a long body themselves, in OpenAI's shape.
-                service = HttpService(app, Bodies(settings.http_max_input_size, 0), tls=tls)
+                bodies = Bodies(settings.http_max_input_size, 0, Memory.of(settings), converters)
+                browsers = BrowserPolicy(
+                    settings.cors_origin, settings.http_address, is_loopback=port.is_loopback
+                )
+                service = HttpService(app, bodies, browsers, tls=tls)
                 endpoint = Endpoint("HTTP", "http", "https://" if tls else "http://", port, service)
                 proxy.watch()
+                settle()
+                nursery.start_soon(tidy)
                 await _listen(endpoint, stopper, settings.exit_timeout_secs)
             nursery.cancel_scope.cancel()
     return 0

@@ -7,9 +7,10 @@ from tercet.server.llm.requests import Ask, parse
 from tercet.server.offload import offload
 from tercet.server.settings import Settings
 
-_LONG_JSON = 64 << 10
+# Parsing holds the GIL, and the event loop uses all that it gives, so both must be bounded.
+_MOST_BYTES = 16 << 20
 # Two or three bytes of JSON can become a Python object, so a body's size does not tell its cost.
-_MOST_VALUES = 4_000_000
+_MOST_VALUES = 300_000
 _VALUE_BYTES = 128
 
 
@@ -20,14 +21,24 @@ class Intake:
 
     async def read(self, path: str, sent: Exchange) -> Ask:
         """The body counts against the budget until its exchange ends. Raises `ApiError`."""
-        body = sent.body
-        if len(body) > self._max_size:
+        size = len(sent.body)
+        if size > self._max_size:
             raise ApiError(f"the body exceeds {self._max_size} bytes (--http-max-json-size)", 413)
-        if (values := sum(map(body.count, b",[{"))) > _MOST_VALUES:
+        if size > _MOST_BYTES:
+            raise ApiError(f"the body exceeds {_MOST_BYTES} bytes", 413)
+        if (values := await offload(size, _count_values, sent.body)) > _MOST_VALUES:
             raise ApiError(f"the body has over {_MOST_VALUES} commas and opening brackets", 413)
-        size = 2 * len(body) + _VALUE_BYTES * values  # As it was sent, and decoded.
-        if not self._budget.try_take(size):
+        cost = 2 * size + _VALUE_BYTES * values  # As it was sent, and decoded.
+        if not self._budget.try_take(cost):
             limit = f"{self._budget.limit} bytes (--max-request-bytes)"
             raise ApiError(f"the bodies of the requests here would exceed {limit}: try again", 503)
-        sent.lifetime.callback(self._budget.give_back, size)
-        return await offload(len(body) > _LONG_JSON, parse, path, body)
+        sent.lifetime.callback(self._budget.give_back, cost)
+        sent.claim.resize(0)
+        try:
+            return await offload(size, parse, path, sent.body)
+        finally:
+            sent.drop_body()
+
+
+def _count_values(body: bytes) -> int:
+    return sum(body.count(mark) for mark in b",[{")

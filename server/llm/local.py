@@ -3,7 +3,7 @@
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,6 @@ from tercet.model_repo.backends.llm.order import (
     Order,
     tokens_to_make,
 )
-from tercet.model_repo.backends.llm.prompts import Prompts
 from tercet.scheduler.call import WINDOW, Call
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import InferenceError
@@ -31,6 +30,7 @@ from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.tensors import Tensor
 from tercet.scheduler.validation import Prepared
 from tercet.server import metrics
+from tercet.server.http.converters import Converters
 from tercet.server.http.openai_errors import ApiError
 from tercet.server.http.replies import EventStream, Reply
 from tercet.server.llm.client import new_client
@@ -39,15 +39,13 @@ from tercet.server.llm.leases import Leases
 from tercet.server.llm.replies import error_event, json_reply
 from tercet.server.llm.requests import Ask, Chat, DisaggregatedParams, is_called
 from tercet.server.llm.routes import add_openai_routes, add_peer_routes
+from tercet.server.llm.tokenizing import Tokenizing
 from tercet.server.llm.writer import Piece, Writer, usage
 from tercet.server.metadata import Metadata
-from tercet.server.offload import offload
 from tercet.server.serve import serve
 from tercet.server.settings import Settings
 
 log = logging.getLogger("tercet")
-
-_LONG_TEXT = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +53,6 @@ class Served:
     id: str  # What OpenAI's routes call it.
     folder: Path  # In a repository of its own.
     checkpoint: Checkpoint
-    prompts: Prompts
     longest: int
 
     @property
@@ -71,19 +68,26 @@ async def serve_model(
         handover = Handover(served.checkpoint, Leases(nursery, lease_timeout), client)
 
         def add_routes(app: QuartTrio, engine: Engine, metadata: Metadata) -> None:
-            local = Local(served, engine, metadata, handover)
+            local = Local(served, engine, metadata, handover, converters)
             add_openai_routes(app, local, settings, advertised)
             add_peer_routes(app, handover, local.probe, settings)
 
-        status = await serve(settings, [served.folder.parent], add_routes=add_routes)
+        with Converters() as converters:
+            status = await serve(settings, [served.folder.parent], add_routes=add_routes)
         nursery.cancel_scope.cancel()
     return status
 
 
 class Local:
     def __init__(
-        self, served: Served, engine: Engine, metadata: Metadata, handover: Handover
+        self,
+        served: Served,
+        engine: Engine,
+        metadata: Metadata,
+        handover: Handover,
+        converters: Converters,
     ) -> None:
+        self._tokenizing = Tokenizing(served.checkpoint.folder, served.longest, converters)
         self.handover = handover
         self._served = served
         self._engine = engine
@@ -163,11 +167,10 @@ class Local:
             message = f"The model '{body.model}' does not exist; this server has '{served.id}'"
             raise ApiError(message, 404, param="model", code="model_not_found")
         if isinstance(prompt, str):
-            prompt = await offload(len(prompt) > _LONG_TEXT, served.prompts.of_text, prompt)
+            prompt = await self._tokenizing.ids_of(prompt)
         elif prompt is None:
             assert isinstance(body, Chat)
-            messages = [message.for_template() for message in body.messages]
-            prompt = await offload(True, served.prompts.of_chat, messages)
+            prompt = await self._tokenizing.ids_of([each.for_template() for each in body.messages])
         vocabulary = served.checkpoint.architecture.vocab_size
         tokens_to_make(prompt, ask.options.max_tokens, vocabulary, served.longest)
         return prompt
@@ -186,7 +189,7 @@ def _read(response: Response, cached: int | None) -> Piece:
 
 async def _events(
     call: Call, piece: Piece, writer: Writer, cached: int | None
-) -> AsyncIterator[bytes]:
+) -> AsyncGenerator[bytes, None]:
     while True:
         if data := writer.events(piece):
             yield data

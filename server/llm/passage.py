@@ -7,7 +7,7 @@ chose and therefore knows even if it never saw the reply.
 
 import logging
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -156,6 +156,6 @@ def _for_context(ask: Ask, lease: int) -> dict[str, Any]:
     return fields | {"stream": False, "disaggregated_params": params}
 
 
-async def _read(receiver: trio.MemoryReceiveChannel[bytes]) -> AsyncIterator[bytes]:
+async def _read(receiver: trio.MemoryReceiveChannel[bytes]) -> AsyncGenerator[bytes, None]:
     async for data in receiver:
         yield data

@@ -86,6 +86,7 @@ def add_peer_routes(
     @route(app, "GET", f"{LEASES}/<int:number>")
     async def send_blocks(number: int) -> Response:
         sent = current_exchange()
+        sent.connection.cancel_on_eof()
         pieces = handover.send(number, sent.headers.get(b"authorization", b""), sent.lifetime)
         return current_app.response_class(pieces, content_type="application/octet-stream")
 

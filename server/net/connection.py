@@ -14,6 +14,7 @@ A = TypeVar("A")
 T = TypeVar("T")
 
 _CHUNK = 1 << 16
+_AFTER_EOF = 10
 _LINGER = 10
 _LINGER_IDLE = 0.5
 
@@ -26,6 +27,13 @@ class Connection(trio.abc.HalfCloseableStream):
         self.scope = trio.CancelScope()
         self.unread = b""  # Received by one reader and left for the next.
         self.idle = False  # Between requests, so that a drain may close it.
+        # It has no request, so it may be closed for want of descriptors. A receive ends that.
+        self.is_unused = True
+        # A peer that only stops sending looks just like one that has left. While this is set, it is
+        # taken to be still reading.
+        self.survives_eof = False
+        self._has_eof = False
+        self.admits_probe = False  # It is being refused, unless it brings a health probe.
         # A rough deadline, which is far cheaper to move at every request than the scope's.
         self.close_at = math.inf
         self._send_timeout = send_timeout
@@ -84,6 +92,21 @@ class Connection(trio.abc.HalfCloseableStream):
         self.scope.cancel()
         self._close()
 
+    def on_eof(self) -> None:
+        """The peer has closed its end, or half of it."""
+        self._has_eof = True
+        if self.survives_eof:
+            self.close_at = min(self.close_at, trio.current_time() + _AFTER_EOF)
+        else:
+            self.abort()
+
+    def cancel_on_eof(self) -> None:
+        """Work begins that must stop if its caller leaves. Raises if it has left already."""
+        self.survives_eof = False
+        if self._has_eof:
+            self.abort()
+            raise trio.BrokenResourceError
+
     def has_input(self) -> bool:
         try:
             return bool(self.socket.recv(1, socket.MSG_PEEK))
@@ -95,6 +118,7 @@ class Connection(trio.abc.HalfCloseableStream):
         await self.send_eof()
         self._closed = False
         self.unread = b""
+        self.is_unused = True
         end = trio.current_time() + _LINGER
         while True:
             self.scope.deadline = min(end, trio.current_time() + _LINGER_IDLE)
@@ -105,6 +129,7 @@ class Connection(trio.abc.HalfCloseableStream):
         while not self._closed:
             # Waiting first saves a failed call, since a request seldom beats its reader here.
             await trio.lowlevel.wait_readable(self.socket)
+            self.is_unused = False
             try:
                 return call(argument)
             except BlockingIOError:

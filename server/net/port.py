@@ -6,11 +6,12 @@ import logging
 import select
 import socket
 from contextlib import suppress
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import trio
 
 from tercet.server.net.connection import Connection
+from tercet.server.net.descriptors import Descriptors
 
 log = logging.getLogger("tercet")
 
@@ -20,11 +21,17 @@ _PER_TURN = 16  # Connections that begin or end, before other tasks get their tu
 _MAX_REFUSALS = 256  # Connections past the limit that are being told so. Any more are just closed.
 # Unsent bytes that the kernel holds for a peer that is behind. Left alone it takes megabytes.
 _UNSENT_BYTES = 256 << 10
+_TCP_NOTSENT_LOWAT = 25  # Linux's number. A Python built with old headers lacks the name.
 _OUT_OF_ROOM = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class PortError(Exception):
     pass
+
+
+class Refusal(NamedTuple):
+    reason: str
+    admits_probe: bool = False
 
 
 class Service(Protocol):
@@ -45,6 +52,7 @@ class Port:
         flag: str,
         address: str,
         number: int,
+        descriptors: Descriptors,
         *,
         max_connections: int,
         send_timeout: float,
@@ -52,6 +60,7 @@ class Port:
     ) -> None:
         """Binds at once, so that a taken port is known before models load. Raises `PortError`."""
         self._flag = flag
+        self._descriptors = descriptors
         self._wanted = f"{address}:{number}"
         self._max_connections = max_connections
         self._send_timeout = send_timeout
@@ -79,6 +88,7 @@ class Port:
         return ipaddress.ip_address(self._socket.getsockname()[0]).is_loopback
 
     def listen(self) -> None:
+        self._descriptors.measure()
         try:
             self._socket.listen(_BACKLOG)
         except OSError as error:
@@ -115,34 +125,50 @@ class Port:
                 break
             except OSError as error:
                 if error.errno in _OUT_OF_ROOM:
-                    log.error("cannot accept a connection: %s", error)
+                    if not self._descriptors.close_idle():
+                        log.error("cannot accept a connection: %s", error)
                     return False
                 continue  # That peer's network error, which Linux reports here.
-            refused = len(self._connections) - self._refusals >= self._max_connections
-            if refused and self._refusals >= _MAX_REFUSALS:
+            descriptors, refusal = self._descriptors, None
+            is_short = descriptors.are_short
+            if len(self._connections) - self._refusals >= self._max_connections:
+                refusal = Refusal(f"the limit is {self._max_connections} (--max-connections)")
+            elif is_short and not descriptors.close_idle():
+                why = f"the limit on open files allows {descriptors.capacity} (ulimit -n)"
+                refusal = Refusal(why, admits_probe=True)
+            if refusal and (self._refusals >= _MAX_REFUSALS or descriptors.are_exhausted):
                 sock.close()
                 continue
             sock.setblocking(False)
             connection = self._connections[sock.fileno()] = Connection(sock, self._send_timeout)
-            self._hangups.register(sock, select.EPOLLRDHUP | select.EPOLLONESHOT)
-            self._refusals += refused
-            nursery.start_soon(self._own, connection, service, refused, name="connection")
+            if refusal is None:
+                descriptors.connections[connection] = None
+            else:
+                descriptors.refused.add(connection)
+            self._refusals += refusal is not None
+            nursery.start_soon(self._own, connection, service, refusal, name="connection")
+            if is_short:  # The idle one gives up its descriptor in the next turn.
+                break
         return True
 
-    async def _own(self, connection: Connection, service: Service, refused: bool) -> None:
+    async def _own(self, connection: Connection, service: Service, refusal: Refusal | None) -> None:
+        # Only now, so that the service has said how it takes a hang-up before one is seen.
+        self._hangups.register(connection.socket, select.EPOLLRDHUP | select.EPOLLONESHOT)
         try:
             with connection.scope, suppress(trio.BrokenResourceError, trio.ClosedResourceError):
-                if refused:
+                if refusal is not None:
                     connection.scope.relative_deadline = 1
-                    limit = f"{self._max_connections} (--max-connections)"
-                    await service.refuse(connection, f"too many connections: the limit is {limit}")
+                    connection.admits_probe = refusal.admits_probe
+                    await service.refuse(connection, f"too many connections: {refusal.reason}")
                 else:
                     await service.serve(connection)
                 await connection.linger()
         except Exception:  # Whatever one peer provokes ends only its own connection.
             log.exception("error on a connection")
         finally:
-            self._refusals -= refused
+            self._refusals -= refusal is not None
+            self._descriptors.connections.pop(connection, None)
+            self._descriptors.refused.discard(connection)
             del self._connections[connection.socket.fileno()]
             self._hangups.unregister(connection.socket)
             connection.socket.close()
@@ -152,8 +178,11 @@ class Port:
         try:
             while True:
                 await trio.lowlevel.wait_readable(self._hangups)
-                for fd, _ in self._hangups.poll(0, _PER_TURN):
-                    self._connections[fd].abort()
+                for fd, events in self._hangups.poll(0, _PER_TURN):
+                    if events & select.EPOLLERR:
+                        self._connections[fd].abort()
+                    else:
+                        self._connections[fd].on_eof()
         finally:
             for connection in self._connections.values():
                 connection.abort()
@@ -186,7 +215,7 @@ def _bind(address: str, number: int, reuse: bool) -> socket.socket:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         sock.setblocking(False)
         sock.bind(place)
     except OSError:

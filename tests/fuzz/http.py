@@ -20,6 +20,7 @@ from tercet.server.http import generate, json_values, kserve
 from tercet.server.http.bodies import Bodies
 from tercet.server.http.fast_lane import FastLane
 from tercet.server.http.replies import Reply
+from tercet.server.memory import Memory
 from tercet.server.net.connection import Connection
 from tests.fuzz.support import SPECS, Target, same
 
@@ -38,15 +39,17 @@ async def _through_the_lane(stream, step):
     """The inferences that it ran, the statuses that it sent, and what it left for Hypercorn."""
     taken, statuses, left = [], [], None
 
-    async def infer(model, version, headers, body):
-        taken.append((model, version, bytes(body)))
-        return Reply(200, b"." * len(body))
+    async def infer(model, version, sent):
+        taken.append((model, version, bytes(sent.body)))
+        return Reply(200, b"." * len(sent.body))
 
     async def note(data):
         statuses.extend(re.findall(rb"\AHTTP/1.1 (\d+)", data))
 
     metadata = SimpleNamespace(draining=False, is_ready=lambda: True)
-    lane = FastLane(SimpleNamespace(infer=infer), metadata, Bodies(2048, 2048), Access())
+    lane = FastLane(
+        SimpleNamespace(infer=infer), metadata, Bodies(2048, 2048, Memory(), None), Access()
+    )
     ours, theirs = socket.socketpair()
     with ours, _Drip(fileno=theirs.detach()) as drip, suppress(trio.BrokenResourceError):
         ours.sendall(stream)
@@ -67,7 +70,7 @@ def check_lane(data):
     taken, statuses, left = trio.run(_through_the_lane, stream, 8 * data[0] + 1)
     for _ in range(statuses.count(b"200")):
         parser = h11.Connection(h11.SERVER)
-        parser.receive_data(stream)
+        parser.receive_data(stream.lstrip(b"\r\n"))
         request, body = parser.next_event(), b""
         while isinstance(event := parser.next_event(), h11.Data):
             body += event.data
@@ -77,7 +80,7 @@ def check_lane(data):
             assert taken.pop(0) == (model, int(version[1]) if version else None, body)
         stream = parser.trailing_data[0]
     assert not taken
-    assert left in (None, stream)
+    assert left in (None, stream.lstrip(b"\r\n"))
     return b"200" in statuses
 
 

@@ -198,6 +198,17 @@ def test_a_long_output_is_written_in_runs(count, last):
     tensor, aside = Tensor.from_numpy("x", array), []
     expected = json.dumps(values, default=bytes.decode, separators=(",", ":"))
     assert msgspec.json.encode(json_values.unpack(tensor)).decode() == expected
-    other = json_values.unpack(Tensor.from_numpy("x", np.zeros(count, int)), aside=aside)
-    text = json_values.write([json_values.unpack(tensor, aside=aside), "\0", other], aside)
+    tensors = tensor, Tensor.from_numpy("x", np.zeros(count, int))
+    one, other = (json_values.put_aside(json_values.long_text(t), aside) for t in tensors)
+    text = json_values.write([one, "\0", other], aside)
     assert text.decode() == f'[{expected},"\\u0000",[{",".join("0" * count)}]]'
+
+
+@pytest.mark.parametrize(
+    "strings", [["é\n€" * 200_000], ["a", "€" * 300_000, "", "b" * 200_000] * 2]
+)
+def test_long_strings_are_written_in_steps(strings):
+    tensor = Tensor.from_numpy("x", np.array(strings, object))
+    pieces = list(json_values.long_text(tensor, bare_scalar=True))
+    assert json.loads(b"".join(pieces)) == (strings if len(strings) > 1 else strings[0])
+    assert max(map(len, pieces)) < 400_000

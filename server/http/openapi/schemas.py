@@ -156,7 +156,9 @@ SCHEMAS: dict[str, Schema] = {
         reason=_TEXT,
     ),
     "Load": _object(
-        parameters=_object(config=_said(_TEXT, "A config in JSON, to use in place of the file"))
+        parameters=_object(
+            config=_said(_TEXT, "A config in JSON, to use in place of the file"), force=_BOOL
+        )
         | {"patternProperties": {"^file:": _TEXT | {"contentEncoding": "base64"}}}
     ),
     "Unload": _object(parameters=_object(unload_dependents=_BOOL)),
@@ -200,6 +202,7 @@ SCHEMAS: dict[str, Schema] = {
         input={"oneOf": [_TEXT, array(_TEXT, minItems=1, maxItems=2048)]},
         encoding_format=_TEXT | {"enum": ["float", "base64"]},
         dimensions=_said(_COUNT, "Only the model's own"),
+        truncate=_BOOL,
         user=_TEXT,
     ),
     "Embeddings": _object(

@@ -1,0 +1,56 @@
+"""Prompts to token ids, where that holds up no other request.
+
+A tokenizer cannot be stopped in the middle of a text. So a long prompt goes to another process,
+which is killed if its caller leaves.
+"""
+
+from functools import cache
+from pathlib import Path
+
+from tercet.model_repo.backends.llm.order import TooLong
+from tercet.model_repo.backends.llm.prompts import Prompts
+from tercet.server.http.converters import Converters
+from tercet.server.offload import offload
+
+Prompt = str | list[dict[str, str]]
+
+_COST = 16  # How many times slower a character is than what `offload` expects of a byte.
+_MESSAGE = 256  # Characters that take as long as a template does for one message.
+_LONG = 64 << 10
+
+
+class Tokenizing:
+    def __init__(self, folder: Path, longest: int, converters: Converters) -> None:
+        self._source = folder, longest
+        self._converters = converters
+
+    async def ids_of(self, prompt: Prompt) -> list[int]:
+        """Raises `InferenceError`."""
+        if isinstance(prompt, str):
+            size = len(prompt)
+        else:
+            size = len(prompt) * _MESSAGE
+            if size <= _LONG:
+                size += sum(len(text) for message in prompt for text in message.values())
+        if size <= _LONG:
+            return await offload(_COST * size, _tokenize, *self._source, prompt)
+        return await self._converters.run(_COST * size, None, _tokenize_long, *self._source, prompt)
+
+
+@cache
+def prompts_of(folder: Path, longest: int) -> Prompts:
+    """Raises `LoadError`."""
+    return Prompts(folder, longest)
+
+
+def _tokenize(folder: Path, longest: int, prompt: Prompt) -> list[int]:
+    prompts = prompts_of(folder, longest)
+    return prompts.of_text(prompt) if isinstance(prompt, str) else prompts.of_chat(prompt)
+
+
+def _tokenize_long(folder: Path, longest: int, prompt: Prompt) -> list[int]:
+    """Millions of ids would hold up the event loop that received them."""
+    ids = _tokenize(folder, longest, prompt)
+    if len(ids) > longest:
+        raise TooLong(longest, f"the prompt has {len(ids)}")
+    return ids
