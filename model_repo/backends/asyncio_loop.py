@@ -89,7 +89,8 @@ async def _serve(
     async with asyncio.TaskGroup() as tasks:
         if begun is not None:
             await slots.acquire()
-            tasks.create_task(run(*begun))
+            first = tasks.create_task(run(*begun))
+            first.add_done_callback(lambda _: begun[0].works.clear())  # Callers still hold it.
         while await slots.acquire() and isinstance(order := await receive(), link.Submit):
             tasks.create_task(begin(order))
             del order

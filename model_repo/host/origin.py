@@ -64,9 +64,10 @@ def follow_threads(session: Session) -> None:
     @wraps(get)
     def get_item(source: Any, block: bool = True, timeout: float | None = None) -> Any:
         item = get(source, block, timeout)
-        if tickets := _tickets_in(item, depth=2):
+        thread = threading.current_thread()
+        # The main thread's tasks each have their own requests, so it takes on none for them all.
+        if thread is not threading.main_thread() and (tickets := _tickets_in(item, depth=2)):
             # A thread that takes several requests may make one call for them all.
-            thread = threading.current_thread()
             earlier = session.unreleased(_of_threads.get(thread, _NONE).tickets)
             _of_threads[thread] = Origin(list({*earlier, *tickets}))
         return item

@@ -7,9 +7,7 @@ from tests.support import triton_habits as habits
 
 
 @pytest.fixture(scope="module")
-def port(request, tmp_path_factory):
-    if not (triton := request.config.getoption("--triton")):
-        pytest.skip("it needs --triton")
+def port(triton, tmp_path_factory):
     habits.write_habits(root := tmp_path_factory.mktemp("habits"))
     with running(triton, root) as server:
         yield server.grpc_port
