@@ -14,7 +14,7 @@ from tercet.scheduler.tensors import (
     Shape,
     Tensor,
     format_shape,
-    unpack_strings,
+    split_strings,
 )
 
 MAX_RANK = 32
@@ -228,7 +228,7 @@ def _check_strings(spec: ModelSpec, tensor: Tensor, count: int) -> None:
     where = f"inference input '{tensor.name}' for model '{spec.name}'"
     found = 0
     try:
-        for _ in unpack_strings(tensor.data):
+        for _ in split_strings(memoryview(tensor.data)):
             found += 1
             if found > count:
                 break
