@@ -15,9 +15,10 @@ from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Request
 from tercet.scheduler.spec import ModelSpec
-from tercet.scheduler.tensors import Tensor, pack_strings
+from tercet.scheduler.tensors import Data, Tensor, pack_strings
 from tercet.server.extensions.headers import HeaderRules
-from tercet.server.http.bodies import LONG_JSON, Bodies
+from tercet.server.http import json_values
+from tercet.server.http.bodies import Bodies
 from tercet.server.http.guard import Exchange
 from tercet.server.http.openai_errors import ApiError, error_reply
 from tercet.server.http.replies import Reply
@@ -25,9 +26,8 @@ from tercet.server.http.views import current_exchange, plain_response
 from tercet.server.offload import offload
 
 _MOST_TEXTS = 2048  # As OpenAI has it.
-_MOST_BYTES = 8 << 20  # Parsing holds the GIL.
+_MOST_BYTES = 8 << 20
 _AT_ONCE = 128  # For a model with no max_batch_size. It is what the bundled pipeline takes.
-_LONG_REPLY = 8192  # Numbers.
 _NAMED_TEXT = re.compile(r"\btext\[([0-9]{1,9})\]")
 _FLOATS = ("FP16", "BF16", "FP32", "FP64")
 
@@ -50,18 +50,20 @@ def add_embedding_route(app: QuartTrio, engine: Engine, bodies: Bodies, rules: H
             return plain_response(error_reply(error))
 
     async def embed(sent: Exchange) -> Reply:
-        encoding = sent.headers.get(b"content-encoding", b"")
-        is_long = bool(encoding) or len(sent.body) > LONG_JSON
-        ask, texts = await offload(is_long, _parse, sent.body, encoding, bodies)
+        await bodies.decompress(sent, limit := min(bodies.max_json_size, _MOST_BYTES))
+        if (size := len(sent.body)) > limit:
+            raise ApiError(f"the body exceeds {limit} bytes: send fewer texts at once", 413)
+        ask, texts = await bodies.parse(sent, size, _parse, sent.body)
+        sent.body = b""  # Its claim now stands for the texts, which wait for their turns.
         model = engine.model(_find(engine, ask.model))
         _check_dimensions(ask, model.spec.outputs["embedding"].published_shape[-1])
         vectors: list[NDArray[Any]] = []
         counts: list[int] = []
-        for request in _requests(
-            model.spec, texts, bool(ask.truncate)
-        ):  # In turn, so that others get theirs.
+        claim = sent.lifetime.enter_context(bodies.responses.claim(None, 0))
+        # In turn, so that others get theirs.
+        for request in _requests(model.spec, texts, bool(ask.truncate)):
             rules.annotate(request, sent.headers.sent)
-            bodies.check_unsent()
+            bodies.responses.check(model)
             try:
                 with engine.infer(model, request) as call:
                     outputs = {t.name: t.to_numpy() for t in (await call.result()).outputs or ()}
@@ -72,17 +74,17 @@ def add_embedding_route(app: QuartTrio, engine: Engine, bodies: Bodies, rules: H
                 raise ApiError(f"model '{ask.model}' did not give a vector for each text", 500)
             _check_dimensions(ask, found.shape[1])
             vectors.extend(found.astype("<f4"))
+            claim.resize(claim.size + 4 * found.size)
             counts += [int(outputs["token_count"].sum())] if "token_count" in outputs else []
-        is_long = len(vectors) * vectors[0].size > _LONG_REPLY
-        return await offload(is_long, _reply, ask, vectors, counts)
+        sent.drop_body()
+        reply = await offload(claim.size, _reply, ask, vectors, counts)
+        claim.release()
+        return msgspec.structs.replace(reply, claim=bodies.responses.claim(model, reply.size))
 
 
-def _parse(body: bytes, encoding: bytes, bodies: Bodies) -> tuple[_Ask, list[bytes]]:
-    body = bodies.decoded(body, encoding).removeprefix(codecs.BOM_UTF8)
-    if len(body) > (limit := min(bodies.max_json_size, _MOST_BYTES)):
-        raise ApiError(f"the body exceeds {limit} bytes: send fewer texts at once", 413)
+def _parse(body: Data) -> tuple[_Ask, list[Data]]:
     try:
-        fields = msgspec.json.decode(body, type=dict[str, Any])
+        fields = msgspec.json.decode(bytes(body).removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
         ask = msgspec.convert(fields, _Ask)
     except (ValueError, RecursionError) as error:
         raise ApiError(f"invalid request: {error}") from None
@@ -101,6 +103,7 @@ def _parse(body: bytes, encoding: bytes, bodies: Bodies) -> tuple[_Ask, list[byt
         raise ApiError(
             f"'input' must hold 1 to {_MOST_TEXTS} texts; got {len(texts)}", param="input"
         )
+    ask.input, ask.user = "", None  # They may be large, and this may be another process.
     return ask, [text.encode() for text in texts]
 
 
@@ -129,7 +132,7 @@ def _check_dimensions(ask: _Ask, size: int) -> None:
         raise ApiError(message, param="dimensions")
 
 
-def _requests(spec: ModelSpec, texts: list[bytes], truncate: bool) -> Iterator[Request]:
+def _requests(spec: ModelSpec, texts: list[Data], truncate: bool) -> Iterator[Request]:
     first, *others = spec.inputs["text"].published_shape
     step = spec.max_batch_size or (_AT_ONCE if first == -1 else first)
     counted = spec.outputs.get("token_count")
@@ -137,7 +140,7 @@ def _requests(spec: ModelSpec, texts: list[bytes], truncate: bool) -> Iterator[R
     for start in range(0, len(texts), step):
         some = texts[start : start + step]
         shape = (len(some), *[1] * len(others))
-        tensor = Tensor("text", "BYTES", shape, pack_strings(some))
+        tensor = Tensor("text", "BYTES", shape, pack_strings(map(bytes, some)))
         yield Request([tensor], outputs, parameters={"truncate": True} if truncate else {})
 
 
@@ -155,10 +158,14 @@ def _reply(ask: _Ask, vectors: list[NDArray[Any]], counts: list[int]) -> Reply:
             return base64.b64encode(vector.tobytes()).decode()
         return vector.tolist()
 
-    data = [
-        {"object": "embedding", "index": index, "embedding": encoded(vector)}
-        for index, vector in enumerate(vectors)
-    ]
+    def rows() -> Iterator[bytes]:
+        for index, vector in enumerate(vectors):
+            row = {"object": "embedding", "index": index, "embedding": encoded(vector)}
+            yield (b"," if index else b"[") + msgspec.json.encode(row)
+        yield b"]"
+
+    aside: json_values.Aside = []
+    data = json_values.put_aside(rows(), aside)
     usage = {"prompt_tokens": sum(counts), "total_tokens": sum(counts)}
     answer = {"object": "list", "model": ask.model, "data": data}
-    return Reply(200, msgspec.json.encode(answer | {"usage": usage} if counts else answer))
+    return Reply(200, json_values.write(answer | {"usage": usage} if counts else answer, aside))

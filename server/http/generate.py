@@ -60,7 +60,7 @@ def decode(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
 
 def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[Data]:
     message = envelope(spec, decoded.request) | response.parameters
-    aside: list[bytes] = []
+    aside: json_values.Aside = []
     for tensor in response.outputs or ():
         message[tensor.name] = output_values(spec, tensor, aside, bare_scalar=True)
     return [json_values.write(message, aside)]
