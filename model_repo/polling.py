@@ -13,6 +13,7 @@ from tercet.model_repo.repository import Repository
 log = logging.getLogger("tercet")
 
 _QUIET = 1  # Seconds for which a model's files must not change.
+_NEVER_OUTPUT = ("*.py", "*.pbtxt", "model.onnx", "model.cu")
 
 
 async def poll(repository: Repository, period: float) -> NoReturn:
@@ -48,11 +49,32 @@ async def _follow(repository: Repository, name: str, stamp: Stamp, scope: trio.C
         if stamp == _loaded(repository, name):
             return
         if stamp:
-            await repository.refresh(name, catalog)
+            try:
+                await repository.refresh(name, catalog)
+            finally:
+                with trio.CancelScope(shield=True):
+                    _note_changes(repository, name, stamp, await _stamp(repository, catalog, name))
             repository.control.log_outcome(name)
         else:
             log.info("unloading model %r, whose folder has gone", name)
             repository.unload(name)
+
+
+def _note_changes(repository: Repository, name: str, before: Stamp, after: Stamp) -> None:
+    """A host cannot report what compiled code or another program writes and closes.
+
+    So a data file that changes during two loads in a row is taken for the model's own.
+    """
+    entry = repository.entries[name]
+    changed = {
+        path
+        for path, marks in after.items()
+        if path.name and marks != before.get(path) and not any(map(path.match, _NEVER_OUTPUT))
+    }
+    for path in sorted(changed & entry.changed_by_load):
+        log.warning("model %r writes %r at each load, so it is no longer watched", name, str(path))
+        entry.written.add(path)
+    entry.changed_by_load = changed
 
 
 async def _settle_step(repository: Repository, name: str, catalog: Catalog) -> None:

@@ -94,6 +94,7 @@ class Entry:
     processes: set[Supervisor] = field(default_factory=set)  # Those that have not ended.
     queued: dict[tuple[Override | None, Redo], _Load] = field(default_factory=dict)
     written: set[Path] = field(default_factory=set)  # By the model, in its own folder.
+    changed_by_load: set[Path] = field(default_factory=set)  # During the last, in poll mode.
 
     def sources(self, stamp: Stamp) -> Stamp:
         """Without what the model has written itself, such as a log."""
@@ -219,6 +220,7 @@ class Repository:
         entry.unloaded = self.engine.versions(name) or entry.unloaded
         self._replace(name, entry, {}, by)
         entry.problems, entry.notes, entry.override, entry.stamp = {}, [], None, None
+        entry.written.clear()
         entry.by_name = entry.required = entry.partial = False
         self._relink()
         for step in steps if dependents else ():

@@ -9,7 +9,7 @@ removal. If one is overwritten in place, the instance does not restart.
 import os
 import shutil
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Set
 from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -18,6 +18,7 @@ from zipfile import ZipFile
 import trio
 
 from tercet.model_repo.catalog import Stamp, stamp_folder, stamp_of_version, without
+from tercet.model_repo.config.folder import ModelFolder
 from tercet.model_repo.problems import LoadError, Problem
 
 _MOST_COPIED = 256 << 20  # Bytes. Modules come first, and then the smallest files.
@@ -28,8 +29,9 @@ _MOST_HELD = 128  # Each takes a descriptor.
 class Snapshot:
     """The methods block. Nothing has a name on disk until it is needed, so nothing can leak."""
 
-    def __init__(self, folder: Path, version: int) -> None:
-        self._folder = folder
+    def __init__(self, folder: ModelFolder, version: int) -> None:
+        self._folder = folder.path
+        self._backend = folder.backend_file
         self._version = version
         self._resources = ExitStack()
         self._journal = self._resources.enter_context(_memory_file())
@@ -53,7 +55,8 @@ class Snapshot:
 
     def take(self) -> None:
         self._stamp = self._stamp_now()
-        files = [path for path, marks in self._stamp.items() if marks]
+        # A Python environment in the folder has too many files, and is not edited by hand.
+        files = [p for p, marks in self._stamp.items() if marks and "site-packages" not in p.parts]
         files.sort(key=lambda path: (path.suffix != ".py", self._stamp[path][0]))
         try:
             with ExitStack() as attempt:
@@ -66,10 +69,12 @@ class Snapshot:
             if (file := _open_regular(self._folder / path)) is not None:
                 self._held[path] = self._resources.enter_context(file)
 
-    def folder(self) -> Path:
-        """A folder that holds the files of the load now. Raises `LoadError`."""
-        now, own = self._stamp_now(), self.written()
-        now, then = without(now, own), without(self._stamp, own)
+    def folder(self, own: Set[Path]) -> Path:
+        """A folder that holds the files of the load now. Raises `LoadError`.
+
+        `own` is what the model has written, which stays as it is.
+        """
+        now, then = without(self._stamp_now(), own), without(self._stamp, own)
         if now == then:
             return self._folder
         sources: dict[Path, Path] = {}
@@ -81,7 +86,7 @@ class Snapshot:
             elif path in self._held and _size_and_time(self._held[path]) == marks[:2]:
                 sources[path] = Path(_address(self._held[path]))
             else:
-                message = f"{path} has been overwritten since the load, and is too large to keep"
+                message = f"{path} has been overwritten since the load, and no copy was kept"
                 hint = "load the model again; to replace a large file, rename a new one over it"
                 raise LoadError(Problem(message, hint, str(self._folder)))
         self._rebuilt = self._rebuilt or self._rebuild(then, sources, own)
@@ -106,9 +111,11 @@ class Snapshot:
                     with file, copies.open(str(path), "w") as copy:
                         shutil.copyfileobj(file, copy, 1 << 20)
                         self._copied[path] = os.fstat(file.fileno()).st_mode
+            for module in self._backend.parent.rglob("*.py") if self._backend else ():
+                copies.writestr(str(module), module.read_bytes())
         archive.flush()
 
-    def _rebuild(self, stamp: Stamp, sources: dict[Path, Path], own: set[Path]) -> Path:
+    def _rebuild(self, stamp: Stamp, sources: dict[Path, Path], own: Set[Path]) -> Path:
         root = Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="tercet-")))
         folder = root / self._folder.name
         folders = [Path(), *(path for path, marks in stamp.items() if not marks)]
@@ -133,7 +140,7 @@ class Snapshot:
 
 
 @asynccontextmanager
-async def open_snapshot(folder: Path, version: int) -> AsyncIterator[Snapshot]:
+async def open_snapshot(folder: ModelFolder, version: int) -> AsyncIterator[Snapshot]:
     """Raises `LoadError`."""
     snapshot = None
     try:
@@ -141,7 +148,8 @@ async def open_snapshot(folder: Path, version: int) -> AsyncIterator[Snapshot]:
             snapshot = Snapshot(folder, version)
             await trio.to_thread.run_sync(snapshot.take)
         except OSError as error:
-            raise LoadError(Problem(f"cannot keep its files: {error}", file=str(folder))) from None
+            problem = Problem(f"cannot keep its files: {error}", file=str(folder.path))
+            raise LoadError(problem) from None
         yield snapshot
     finally:
         if snapshot is not None:

@@ -137,7 +137,7 @@ class Supervisor:
     async def _run(self, task_status: trio.TaskStatus[Loaded]) -> None:
         async with (
             open_environment(self._folder) as self._python,
-            open_snapshot(self._folder.path, self._loads[0].version) as self._snapshot,
+            open_snapshot(self._folder, self._loads[0].version) as self._snapshot,
         ):
             try:
                 async with trio.open_nursery() as self._nursery:
@@ -168,7 +168,7 @@ class Supervisor:
         if self._model is None:
             return await load_host(host, self._folder, load)
         async with self._rebuilding:
-            path = await trio.to_thread.run_sync(snapshot.folder)
+            path = await trio.to_thread.run_sync(snapshot.folder, set(self.written()))
         if path != self._folder.path:
             log.warning(
                 "the files of %s have changed since its load, so instance '%s' restarts from "
@@ -183,7 +183,7 @@ class Supervisor:
         finally:
             done.set()
         async with self._rebuilding:
-            now = await trio.to_thread.run_sync(snapshot.folder)
+            now = await trio.to_thread.run_sync(snapshot.folder, set(self.written()))
         if path == self._folder.path != now:
             raise LoadError(Problem("its files changed while it was restarting"))
         return loaded
@@ -226,6 +226,7 @@ class Supervisor:
                 self._failed(load, error.problem)
                 return False
             turn.cancel()
+            self.written()  # What it holds open cannot be seen after a crash.
             model = await self._join(loaded) if self._model is None else self._model
             self._restarts.remove(restart)
             born = trio.current_time()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from importlib.util import decode_source, spec_from_file_location
+from importlib.util import cache_from_source, decode_source, spec_from_file_location
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -31,13 +31,22 @@ def pin_files(folder: str, archive: str, journal: str) -> None:
         return
     with ZipFile(archive) as files:
         names = (name for name in files.namelist() if name.endswith(".py"))
-        sources = {f"{folder}/{name}": files.read(name) for name in names}
+        sources = {str(Path(folder, name)): files.read(name) for name in names}
     _import_from(sources)
     _report_writes(f"{folder}/", os.open(journal, os.O_WRONLY | os.O_APPEND), sources)
 
 
 def _absolute(path: str | bytes | os.PathLike[str]) -> str:
     return os.path.abspath(os.fsdecode(path))  # noqa: PTH100 (`resolve` would follow links.)
+
+
+def _is_as_on_disk(file: Path, source: bytes) -> bool:
+    """Python's own check of its bytecode misses an edit that keeps a file's size and second."""
+    cached = Path(cache_from_source(file))
+    with suppress(OSError):
+        is_stale = cached.exists() and cached.stat().st_ctime_ns <= file.stat().st_ctime_ns
+        return not is_stale and file.read_bytes() == source
+    return False
 
 
 def _import_from(sources: dict[str, bytes]) -> None:
@@ -47,11 +56,12 @@ def _import_from(sources: dict[str, bytes]) -> None:
     def get_code(self: SourceFileLoader, fullname: str) -> CodeType | None:
         if (source := sources.get(_absolute(self.path))) is None:
             return from_disk(self, fullname)
-        code = compile(source, self.path, "exec", dont_inherit=True)
         # Tracebacks and `inspect.getsource` read these lines.
         lines = [f"{line}\n" for line in decode_source(source).removesuffix("\n").split("\n")]
         linecache.cache[self.path] = (len(source), None, lines, self.path)
-        return code
+        if _is_as_on_disk(Path(self.path), source):  # Cached bytecode is much quicker.
+            return from_disk(self, fullname)
+        return compile(source, self.path, "exec", dont_inherit=True)
 
     class DeletedModules(MetaPathFinder):
         def find_spec(

@@ -141,3 +141,12 @@ def test_a_flag_is_refused_by_name(flags, message):
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (result.returncode, message in result.stderr) == (2, True)
     assert "hush" not in result.stderr
+
+
+def test_a_restriction_of_grpc_alone_guards_the_debug_pages(tmp_path):
+    with serve(tmp_path, "--grpc-restricted-protocol=inference:key=secret") as server:
+        pages = Client(server.ports["metrics"])
+        for path in ("/", "/debug", "/debug/tree"):
+            assert pages.get(path).status == 403
+            allowed = pages.send("GET", path, None, {"triton-grpc-protocol-key": "secret"})
+            assert allowed.answer().status == 200

@@ -3,6 +3,7 @@
 import signal
 import socket
 import ssl
+import subprocess
 from contextlib import ExitStack, closing
 
 import psutil
@@ -119,9 +120,46 @@ def test_a_signal_ends_a_slow_load(tmp_path):
     repos.write_model(tmp_path, "slow", repos.X_TO_Y, code)
     with serve(tmp_path, ready=False) as server:
         host = psutil.Process(server.wait_event("start", "load")["pid"])
+        assert "loading model 'slow' version 1" in server.output
+        wait_for(lambda: "still loading model 'slow' version 1 after 1" in server.output)
         server.process.terminate()
         assert server.process.wait(PATIENCE) == 0
         assert all_gone([host])
+
+
+def test_a_finalize_that_is_killed_is_a_failure(tmp_path):
+    code = """
+        import time
+
+        class TritonPythonModel:
+            def execute(self, requests): ...
+
+            def finalize(self):
+                time.sleep(600)
+    """
+    repos.write_model(tmp_path, "stuck", repos.X_TO_Y, code)
+    repos.write_identity(tmp_path, "quick")
+    with serve(tmp_path, "--exit-timeout-secs=0") as server:
+        server.process.terminate()
+        assert server.process.wait(PATIENCE) == 1
+        assert "killing model 'stuck' version 1, whose finalize" in server.output
+        assert "killing model 'quick'" not in server.output
+
+
+def test_a_repository_may_be_a_link_into_another_processs_root(tmp_path):
+    """KServe's modelcar does this. The folder exists only in the sidecar's mount namespace."""
+    repos.write_probe(tmp_path / "image", "probe")
+    (inside := tmp_path / "inside").mkdir()
+    script = 'mount -t tmpfs none "$1" && cp -r "$0"/. "$1" && echo ready && exec cat'
+    command = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", script]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*command, tmp_path / "image", inside], **pipes) as sidecar:
+        if not sidecar.stdout.readline():
+            pytest.skip("this machine allows no mount namespace")
+        (link := tmp_path / "models").symlink_to(f"/proc/{sidecar.pid}/root{inside}")
+        assert not (link.resolve() / "probe").exists()
+        with serve(link) as server:
+            assert server.http.infer("probe", probe_body()).status == 200
 
 
 def test_a_failed_model_stops_the_start_unless_told_otherwise(root, tmp_path):
@@ -137,12 +175,14 @@ def test_a_failed_model_stops_the_start_unless_told_otherwise(root, tmp_path):
             assert "has no available versions" in server.http.infer("broken", probe_body()).error
 
 
-def test_an_instance_that_cannot_come_back_refuses_work_until_it_can(root):
-    with serve(root) as server:
+def test_an_instance_that_cannot_come_back_refuses_work_until_it_can(tmp_path):
+    down = tmp_path / "database is down"
+    file = repos.write_probe(tmp_path / "models", "probe") / "model.py"
+    check = f"import os\nif os.path.exists({str(down)!r}): raise ValueError('not now')\n"
+    file.write_text(file.read_text() + check)
+    with serve(tmp_path / "models") as server:
         server.http.infer("probe", probe_body("r"))
-        file = root / "probe/1/model.py"
-        code = file.read_text()
-        file.write_text("raise ValueError('not now')")
+        down.touch()
         psutil.Process(server.wait_event("start", "r")["pid"]).kill()
         answer = server.http.infer("probe", probe_body())
         assert (answer.status, answer.error) == (
@@ -150,7 +190,7 @@ def test_an_instance_that_cannot_come_back_refuses_work_until_it_can(root):
             "model 'probe' is not ready: ValueError: not now",
         )
         assert server.http.get("/v2/models/probe/ready").status == 400
-        file.write_text(code)
+        down.unlink()
         wait_for(lambda: server.http.get("/v2/health/ready").status == 200)
         assert server.http.infer("probe", probe_body()).status == 200
 

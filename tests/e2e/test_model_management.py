@@ -466,3 +466,22 @@ def test_what_a_model_writes_in_its_folder_is_no_change(tmp_path):
         write_identity(tmp_path, "later")
         wait_for(lambda: "loaded model 'later'" in server.output)
         assert server.output.count("loading model 'm'") == 2
+
+
+def test_a_file_that_another_program_writes_at_each_load_stops_counting(tmp_path):
+    code = """
+        import os, subprocess
+        subprocess.run(["touch", os.path.dirname(__file__) + "/compiled.bin"])
+
+        async def infer(x):
+            return x
+    """
+    write_model(tmp_path, "m", X_TO_Y, code)
+    with serve(tmp_path, "--model-control-mode=poll", "--repository-poll-secs=0.05") as server:
+        wait_for(lambda: "writes '1/compiled.bin' at each load" in server.output)
+        write_identity(tmp_path, "later")
+        wait_for(lambda: "loaded model 'later'" in server.output)
+        loads = server.output.count(" loading model 'm'")
+        write_identity(tmp_path, "last")
+        wait_for(lambda: "loaded model 'last'" in server.output)
+        assert server.output.count(" loading model 'm'") == loads > 2
