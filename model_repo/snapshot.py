@@ -39,6 +39,7 @@ class Snapshot:
         self._stamp: Stamp = {}
         self._copied: dict[Path, int] = {}  # The mode of each.
         self._held: dict[Path, IO[bytes]] = {}
+        self._made_by_load: set[Path] = set()
         self._rebuilt: Path | None = None
 
     @property
@@ -69,11 +70,20 @@ class Snapshot:
             if (file := _open_regular(self._folder / path)) is not None:
                 self._held[path] = self._resources.enter_context(file)
 
+    def note_loaded(self) -> None:
+        """A data file that has changed during the load is taken for one that the model writes.
+
+        A host cannot report what compiled code writes, such as a cache of a compiled graph.
+        """
+        changed = (p for p, marks in self._stamp_now().items() if marks != self._stamp.get(p))
+        self._made_by_load = {path for path in changed if path.suffix != ".py"}
+
     def folder(self, own: Set[Path]) -> Path:
         """A folder that holds the files of the load now. Raises `LoadError`.
 
         `own` is what the model has written, which stays as it is.
         """
+        own = self._made_by_load | own
         now, then = without(self._stamp_now(), own), without(self._stamp, own)
         if now == then:
             return self._folder

@@ -166,7 +166,9 @@ class Supervisor:
         assert snapshot is not None
         load = msgspec.structs.replace(load, **snapshot.addresses)
         if self._model is None:
-            return await load_host(host, self._folder, load)
+            loaded = await load_host(host, self._folder, load)
+            await trio.to_thread.run_sync(snapshot.note_loaded)
+            return loaded
         async with self._rebuilding:
             path = await trio.to_thread.run_sync(snapshot.folder, set(self.written()))
         if path != self._folder.path:

@@ -259,9 +259,8 @@ def test_only_force_loads_unchanged_files_again(server, root, name):
 
 
 PINNED = """
-import os
+import subprocess
 from pathlib import Path
-import numpy as np
 import helper
 from journal import note
 
@@ -269,6 +268,7 @@ HERE = Path(__file__).parent
 WEIGHTS = sum(float(file.read_text()) for file in HERE.glob("*.txt"))
 with (HERE / "large.bin").open("rb") as file:
     WEIGHTS += 1000 * file.read(1)[0]
+subprocess.run(["touch", HERE / "compiled.bin"])
 note("loading")
 
 async def infer(x):
@@ -324,13 +324,26 @@ def test_one_load_means_one_code(server, root, name):
     assert amount_of(server, name) == 52322
 
 
+def test_a_python_based_backend_is_part_of_the_load(tmp_path):
+    (backend := tmp_path / "backends/adder").mkdir(parents=True)
+    (backend / "model.py").write_text(ADDS % 1)
+    shutil.copy(
+        write_model(tmp_path / "models", "m", 'backend: "adder"' + X_TO_Y) / "journal.py", backend
+    )
+    with serve(tmp_path / "models", f"--backend-directory={backend.parent}") as server:
+        (backend / "model.py").write_text(ADDS % 2)
+        psutil.Process(server.events("loading")[0]["pid"]).kill()
+        wait_for(lambda: len(server.events("loading")) == 2)
+        assert amount_of(server, "m") == 1
+
+
 def test_a_large_file_that_is_overwritten_is_never_served_as_the_old(server, root, name):
     folder = write_pinned(root, name)
     load(server, name)
     assert amount_of(server, name) == 1111
     crash(server, name)
     assert amount_of(server, name) == 1111
-    assert f"the files of model '{name}'" not in server.output  # Its own log is no edit.
+    assert f"the files of model '{name}'" not in server.output  # Its own files are no edit.
     write_large(folder / "large.bin", 2)
     crash(server, name)
     wait_for(lambda: "large.bin has been overwritten since the load" in server.output)
