@@ -13,11 +13,17 @@ from tercet.scheduler.tensors import Data, Shape, Tensor, format_shape
 from tercet.server.http import json_values
 from tercet.server.http.kserve import Decoded, envelope, output_values
 
-Members = tuple[tuple[str, Any], ...]  # A JSON object's, in order, and with any repeats.
+
+class Members(tuple[tuple[str, Any], ...]):
+    """A JSON object's, in order, and with any repeats."""
+
+    def __repr__(self) -> str:
+        return "an object"
+
 
 _NESTED = "parameters"
 _TOO_DEEP = f"JSON nesting depth exceeds maximum allowed limit ({json_values.MAX_DEPTH})"
-_decoder = json.JSONDecoder(parse_constant=json_values.Spelled, object_pairs_hook=tuple)
+_decoder = json.JSONDecoder(parse_constant=json_values.Spelled, object_pairs_hook=Members)
 
 
 def decode(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
@@ -73,7 +79,7 @@ def _parse_members(text: bytes) -> Members:
         raise ValueError(_TOO_DEEP) from None
     except ValueError as error:
         raise ValueError(f"failed to parse the request JSON buffer: {error}") from None
-    if not isinstance(value, tuple):
+    if not isinstance(value, Members):
         raise ValueError("the request must be a JSON object")
     return value
 
@@ -88,7 +94,7 @@ def _request_id(given: list[Any]) -> str:
 
 
 def _add_nested(members: Any, add: Callable[[str, Any], None]) -> None:
-    if not isinstance(members, tuple):
+    if not isinstance(members, Members):
         raise ValueError(
             f"Expected JSON object for keyword: '{_NESTED}': "
             "attempt to access JSON non-object as object"

@@ -50,6 +50,7 @@ def test_nested_lists_give_their_shape(server, x, shape):
         (b'{"p": 1, "p": 2, "id": "k"}', "[request id: k] parameter 'p' already exists"),
         (b'{"x": "a", "s": 1}', "Unable to parse 'data': attempt to access JSON non-number as"),
         (b'{"s": 1, "x": "a"}', "Unable to parse JSON bytes array: attempt to access JSON non-s"),
+        (b'{"x": {"a": 1}}', "element 0 is an object, in input 'x'"),
         (b'{"p": [], "x": "a"}', "parameter 'p' has invalid type"),
         (b'{"parameters": {"p": {}}}', "Converting keyword: 'parameters': parameter 'p' has inv"),
         (b'{"parameters": []}', "Expected JSON object for keyword: 'parameters': attempt to"),
