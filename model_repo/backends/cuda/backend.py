@@ -14,7 +14,7 @@ from tercet.model_repo.backends.arrays import batch_size
 from tercet.model_repo.backends.base import log
 from tercet.model_repo.backends.cuda import api
 from tercet.model_repo.backends.cuda.driver import Device
-from tercet.model_repo.backends.cuda.lease import DeviceFault, OutOfMemory, Pool
+from tercet.model_repo.backends.cuda.lease import DeviceFault, Pool
 from tercet.model_repo.backends.native import NativeBackend
 from tercet.model_repo.backends.signature import Signature
 from tercet.model_repo.host.session import Session, Work
@@ -65,21 +65,9 @@ class CudaBackend(InferBackend):
         )
         super().serve(session)
 
-    async def _call(self, works: list[Work]) -> None:
-        await super()._call(works)
-        if not all(work.closed for work in works):
-            # The batch did not fit in device memory. Each of its requests still may.
-            await self._call(works[: len(works) // 2])
-            await self._call(works[len(works) // 2 :])
-
     async def _answer(self, works: list[Work]) -> None:
-        """A batch that does not fit is left unanswered, for `_call` to halve."""
-        try:
-            async with self._leased(works):
-                await super()._answer(works)
-        except* OutOfMemory:
-            if len(works) == 1 or self._session.controls:  # A sequence must keep its row.
-                raise
+        async with self._leased(works):
+            await super()._answer(works)
 
     async def _produce(self, work: Work, credit: trio.lowlevel.ParkingLot) -> None:
         async with self._leased([work]):
