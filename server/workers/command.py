@@ -86,7 +86,7 @@ async def _run(options: argparse.Namespace, dialer: Dialer) -> int:
                     stopper.aim(whole)
                     loader.stop()
             background.cancel_scope.cancel()
-    return status
+    return 1 if loader.killed else status
 
 
 async def _serve(

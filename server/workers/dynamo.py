@@ -44,7 +44,7 @@ async def _run(options: argparse.Namespace) -> int:
             if report_loads(repository.states, repository.notes, options):
                 status = await _serve(engine, options)
             models.relative_deadline = max(options.exit_timeout_secs, MIN_FINALIZE)
-    return status
+    return 1 if repository.killed else status
 
 
 async def _serve(engine: Engine, options: argparse.Namespace) -> int:

@@ -55,6 +55,11 @@ class Loader:
         self.states.sort(key=lambda state: (state.name, state.version or 0))
         self.notes = list(dict.fromkeys(self.notes))
 
+    @property
+    def killed(self) -> bool:
+        """Whether an instance had to be killed before it had finalized."""
+        return any(supervisor.killed for supervisor in self._supervisors)
+
     def stop(self) -> None:
         for supervisor in self._supervisors:
             supervisor.stop()
