@@ -88,7 +88,6 @@ class Ensembles:
         except GraphError as error:
             return draft.locate(Problem(str(error), field=error.where))
         wanted.in_use, first = draft, wanted.models[0]
-        wanted.notes = [draft.locate(Problem(str(d), field=d.where)) for d in first.graph.doubts]
         config: Any = first.spec.config
         config.model_transaction_policy.decoupled = first.spec.decoupled
         return None

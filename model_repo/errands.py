@@ -64,8 +64,8 @@ class Errands:
         """Not async, so that calls are admitted in the order that they came, as sequences need."""
         engine, seat = self._control.engine, self.seat
         try:
-            sponsors = seat.sponsors(invoke.tickets) if seat else []
-            if seat and invoke.tickets and not sponsors:
+            sponsors = seat.sponsors(invoke.tickets, cleanup=invoke.cleanup) if seat else []
+            if seat and invoke.tickets and not (sponsors or invoke.cleanup):
                 message = f"Request was cancelled: its caller left (model '{invoke.model}')"
                 raise InferenceError(message, Code.CANCELLED)
             call = engine.call_from_model(
@@ -75,6 +75,7 @@ class Errands:
                 invoke.request,
                 stream=invoke.stream,
                 blocks=seat if invoke.blocking else None,
+                cleanup=invoke.cleanup,
             )
         except InferenceError as error:
             self._reply(link.Reply(invoke.number, Response.failure(error.message, error.code)))

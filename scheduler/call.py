@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -68,6 +68,8 @@ class Call:
     depth = 0  # How many times a model has called a model, on the way from the root to here.
     brood: Brood | None = None  # The calls that its model has made for it.
     sponsors: Sequence[Call] = ()  # On a model's call: the requests that it was made for.
+    on_cancel: tuple[Callable[[Call, float], None], ...] = ()  # Each gets the call and the time.
+    on_response: Callable[[Response], None] | None = None  # Sees each one before it is read.
     _is_released = False
     _on_release: trio.Event | None = None
     _has_failed = False
@@ -84,6 +86,7 @@ class Call:
         deadline: float = math.inf,
         window: int = WINDOW,
         ordered: bool = False,
+        cleanup: bool = False,
     ) -> None:
         self.number = model.runtime.admitted = model.runtime.admitted + 1
         self.model = model
@@ -95,8 +98,10 @@ class Call:
         self.children: dict[Call, None] = {}
         self.admitted_at = model.runtime.now()
         self.deadline = deadline
+        # A model made it to undo its work, so of its parent's cancels only a shutdown reaches it.
+        self.cleanup = cleanup
         if parent is not None:
-            self.deadline = min(deadline, parent.deadline)
+            self.deadline = deadline if cleanup else min(deadline, parent.deadline)
             self.depth = parent.depth
         self._own_deadline = deadline
         # An ensemble's steps have windows of their own, and its credit needs no round trip.
@@ -107,11 +112,41 @@ class Call:
     @cached_property
     def scope(self) -> trio.CancelScope:
         """Most calls never need one."""
+        if self.in_sequence:  # It may outlive its parent's scope, as `leave_children` decides.
+            return trio.CancelScope(deadline=self.deadline, shield=self.parent is not None)
         return trio.CancelScope(deadline=self._own_deadline)
 
     @property
     def root(self) -> Call:
         return self if self.parent is None else self.parent.root
+
+    @property
+    def deadline_owner(self) -> Call:
+        """The highest unanswered request that has this one's deadline."""
+        call = self
+        while (up := call.parent) and up.cause is None and up.deadline <= call.deadline:
+            call = up
+        return call
+
+    @property
+    def in_sequence(self) -> bool:
+        """Whether to cancel it would end a sequence that has other requests."""
+        sequencing = self.model.spec.sequencing
+        return sequencing is not None and not sequencing.iterative
+
+    @property
+    def ends_sequence(self) -> bool:
+        """A cancel ends the request's sequence, but another step's error does not."""
+        return self.cancelled_at is not None and self.cause is not Cause.SIBLING_FAILED
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether it has succeeded, and has at most the end of its stream left to read."""
+        return self.cause is Cause.DONE and all(response.empty for response in self._responses)
+
+    @property
+    def unread_bytes(self) -> int:
+        return sum(response.size for response in self._responses)
 
     @property
     def full(self) -> bool:
@@ -182,7 +217,7 @@ class Call:
             raise StopAsyncIteration
         if self._responses:
             await trio.lowlevel.checkpoint()
-        else:
+        while not self._responses:
             self._has_response = trio.Event()
             await self._has_response.wait()
         response = self._responses.popleft()
@@ -225,16 +260,14 @@ class Call:
                 self.model.runtime.recent_cancels.append(self.recent)
             failure = Response.failure(f"{message}{detail} (model '{self.model.spec.name}')", code)
             self._abandon(failure, cause, Reason.CANCELED)
+            for callback in self.on_cancel:
+                callback(self, self.cancelled_at)
         elif self.children or self.parent is not None:  # Its model may go on calling others.
             self.scope.cancel()
             self.leave_children(cause)
 
     def miss_deadline(self, detail: str = "") -> None:
-        """Cancel the highest request that has this one's deadline."""
-        call = self
-        while (up := call.parent) and up.cause is None and up.deadline <= call.deadline:
-            call = up
-        call.cancel(Cause.DEADLINE, detail)
+        self.deadline_owner.cancel(Cause.DEADLINE, detail)
 
     async def wait_until_released(self) -> None:
         if self._is_released:
@@ -283,8 +316,8 @@ class Call:
         if self.cause is None:
             self._abandon(Response.failure(message, code), Cause.ERROR, reason)
 
-    def expire(self) -> None:
-        message = f"Request timeout expired in the queue of model '{self.model.spec.name}'"
+    def expire(self, model: str) -> None:
+        message = f"Request timeout expired in the queue of model '{model}'"
         self.fail(message, Code.UNAVAILABLE, Reason.REJECTED)
 
     async def wait_for_room(self) -> None:
@@ -301,12 +334,19 @@ class Call:
         """Hand each child to another request that it was made for, or else cancel it."""
         for child in list(self.children):
             present = [s for s in child.sponsors if s.cause is None and s.model.can_sponsor(s)]
+            if child.cleanup and cause is not Cause.SHUTDOWN:
+                continue
             if present and child.cause is None:
                 del self.children[child]
                 child.parent = heir = max(present, key=lambda sponsor: sponsor.deadline)
                 heir.children[child] = None
                 child.sponsors = present
                 child.note(Kind.ADOPTED)
+            elif cause is Cause.SIBLING_FAILED and child.in_sequence and child.cause is None:
+                # The child runs to its end, because to cancel it would end its sequence.
+                if not child.sponsors:  # It is a step, and nothing reads it any more.
+                    child.deserted = True
+                    child._discard_responses()
             elif cause is not None:
                 child.cancel(cause)
 
@@ -321,6 +361,8 @@ class Call:
 
     def _deliver(self, response: Response) -> None:
         self._responses.append(response)
+        if self.on_response is not None:
+            self.on_response(response)
         if self._has_response is not None:
             self._has_response.set()
 

@@ -24,7 +24,7 @@ from tercet.scheduler.policies import Moment
 from tercet.scheduler.runtime import Runtime
 from tercet.scheduler.seat import Seat
 from tercet.scheduler.series import UNREADY, Series, carry_over
-from tercet.scheduler.shedding import ServiceTimes
+from tercet.scheduler.shedding import Shedder
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.statistics import Cause, Reason
 
@@ -35,9 +35,9 @@ _MAX_ATTEMPTS = 3  # A request may be what kills its instances.
 class Dispatcher(Model):
     def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
-        self.service_times = ServiceTimes()
         self.seat_numbers = count()
-        self._calls_models = spec.calls_models
+        self.limiter = runtime.rate_limiter if spec.rate_limits and not spec.remote else None
+        self.calls_models = spec.calls_models
         self._plain = spec.batching is None and runtime.cancel_policy is None
         self._turn_numbers = count(1)
         self._seats: list[Seat] = []
@@ -48,9 +48,11 @@ class Dispatcher(Model):
         self._alarm = trio.CancelScope()
         self._past_series: list[Series] = []
         # With `preserve_ordering`: calls in dispatch order, and the responses that came early.
-        self._ordered = spec.batching is not None and spec.batching.preserve_ordering
+        batching = spec.sequencing.batching if spec.sequencing else spec.batching
+        self._ordered = batching is not None and batching.preserve_ordering
         self._turns: OrderedDict[Call, Response | None] = OrderedDict()
         self._line = Line(None if self._ordered else runtime.queue_order)
+        self.shedder = Shedder(self._line)
 
     @property
     def ready(self) -> bool:
@@ -70,17 +72,21 @@ class Dispatcher(Model):
 
     @property
     def estimate(self) -> float:
-        return self.service_times.estimate
+        return self.shedder.estimate
 
     @contextmanager
-    def attach(self, instance: Instance) -> Iterator[Seat]:
+    def attach(self, instance: Instance, index: int | None = None) -> Iterator[Seat]:
         """Serve on the instance until the block ends, by when the instance must have stopped.
 
-        What it had started then fails, and the rest goes back to the head of the line.
+        What it may have started then fails, and the rest goes back to the head of the line.
+        `index` is its place among the instances that the model's config lists.
         """
         seat = Seat(self, instance, next(self.seat_numbers))
         self._seats.append(seat)
         self._outage = None
+        if index is not None and self.limiter is not None:
+            seat.limiter, seat.rate_limit = self.limiter, self.spec.rate_limits[index]
+            seat.limiter.add(seat)
         self.dispatch()
         try:
             yield seat
@@ -90,11 +96,13 @@ class Dispatcher(Model):
                 self._past_series = carry_over(self._past_series, seat.series.values())
             self._vacate(seat)
             self.dispatch()
+            if seat.limiter is not None:
+                seat.limiter.remove(seat)
             self.refuse_cycles()
 
     def refuse_cycles(self) -> None:
         """An instance has left, and may have been the last that a waiting call could hope for."""
-        if self._calls_models:
+        if self.calls_models or self.limiter:
             for call in [call for call in self._stopped if call.depth]:
                 if call.cause is None:
                     refuse_cycle(call)
@@ -149,11 +157,12 @@ class Dispatcher(Model):
 
     def finish(self, batch: list[Call]) -> None:
         """The batch's slot is free."""
+        if not self._line:
+            self.shedder.overloaded = False
         self.dispatch()
 
     def brood_of(self, call: Call) -> Brood:
         """Where the calls that the model makes for this request live."""
-        self._calls_models = True
         if call.brood is None:
             call.brood = Brood()
             self._stopped[call].set()  # Its task wakes, and opens the nursery.
@@ -164,7 +173,7 @@ class Dispatcher(Model):
         return call in self._seat_of and not (call.scope.cancel_called or call.overdue)
 
     def may_call(self, other: Model) -> bool:
-        return self._calls_models
+        return self.calls_models
 
     def waits_for(self, call: Call) -> Sequence[Model]:
         seat = self._seat_of.get(call)
@@ -172,7 +181,8 @@ class Dispatcher(Model):
 
     def slot_holders(self) -> list[list[Call]]:
         holders = [seat.slot_holders() for seat in self._seats if not seat.draining]
-        if not self._calls_models or len(self._seats) < self.spec.instances or not all(holders):
+        can_wait = self.calls_models or self.limiter
+        if not can_wait or len(self._seats) < self.spec.instances or not all(holders):
             return []
         return [children for slots in holders for children in slots]
 
@@ -191,7 +201,8 @@ class Dispatcher(Model):
         if self._turns.get(call) is None:
             self._stopped.pop(call).set()
             if call.cause is None:
-                message = f"an instance of model '{self.spec.name}' died while running the request"
+                ran = "while running" if call.started_at is not None else "and may have started"
+                message = f"an instance of model '{self.spec.name}' died {ran} the request"
                 call.fail(message, Code.UNAVAILABLE, Reason.BACKEND)
         if call.children:  # As in any nursery, only a failure cancels them.
             held = self._turns.get(call)
@@ -208,6 +219,8 @@ class Dispatcher(Model):
         elif call in self._stopped:
             if call in self._line:
                 self._line.remove(call)
+                if call.cancelled_at is not None and call.deadline != math.inf:
+                    self.shedder.watch(call, call.cancelled_at)
                 # Not `dispatch`: the next in line may be a sibling that is about to be cancelled.
                 self._alarm.cancel()
             self._stopped.pop(call).set()
@@ -230,24 +243,32 @@ class Dispatcher(Model):
             return None
         return [stream for streams in blocked for stream in streams or ()]
 
-    def _submit(self, batch: list[Call], seat: Seat, now: float) -> None:
+    def blockers(self) -> list[Call]:
+        blockers = []
+        for seat in self._seats:
+            calls = seat.blocked_by() or []
+            if self.waiting or any(c.cause is None and c not in calls for c in seat.tickets):
+                blockers += calls
+        return blockers
+
+    def _submit(self, batch: list[Call], seat: Seat, now: float, slots: Sequence[int] = ()) -> None:
         for call in batch:
             self._seat_of[call] = seat
             if self._ordered and not call.depth:  # Its caller's turn may be the earlier.
                 self._turns[call] = None
         seat.turn = next(self._turn_numbers)
-        seat.submit(batch, now)
+        seat.submit(batch, now, slots)
 
     def _vacate(self, seat: Seat) -> None:
         for call in reversed(seat.tickets):
             del self._seat_of[call]
-            if call.cause is None and call.started_at is None:
+            if call.cause is None and not seat.may_have_started(call):
                 call.note(Kind.QUEUED)
             elif self._may_retry(call):
                 call.leave_children(Cause.CLIENT_LEFT)
                 call.attempts += 1
+                call.note(Kind.QUEUED if call.started_at is None else Kind.REQUEUED)
                 call.started_at = None
-                call.note(Kind.REQUEUED)
             else:
                 self.release(call)
                 continue
@@ -321,7 +342,7 @@ class Dispatcher(Model):
             self._line.add(call, level, late=True)
             self.dispatch()
         else:
-            call.expire()
+            call.expire(self.spec.name)
 
     async def _stop(self, call: Call) -> None:
         grace = self.spec.cancel_grace
@@ -337,11 +358,13 @@ class Dispatcher(Model):
 
     def _drop_if_futile(self, call: Call, now: float) -> None:
         """Cancel a call that is about to be submitted, if it is no longer worth running."""
+        if call.deadline != math.inf:
+            self.shedder.watch(call, now)
         if call.deadline <= now:  # The deadline's own task has not had its turn yet.
             call.miss_deadline()
         elif (
             call.deadline != math.inf
-            and self.service_times.is_hopeless(call, now)
+            and self.shedder.should_shed(call, now)
             # The newest go regardless, as the probe that heals a wrong estimate.
             and call not in self._line.newest(self._room(call))
         ):
@@ -357,9 +380,11 @@ class Dispatcher(Model):
             # Work goes ahead only where no batch, priority or other instance could have had it.
             spec = self.spec
             ahead = spec.batching is None and spec.instances == 1 and not spec.decoupled
-            ahead = ahead and not self._calls_models
+            ahead = ahead and not (self.calls_models or self.limiter)
             return self._seats[0] if self._seats[0].can_take(now, ahead=ahead) else None
         free = [s for s in self._seats if not s.draining and s.can_take(now, ahead=False)]
+        if self.limiter is not None and all(seat.limiter for seat in free):
+            return min(free, key=self.limiter.rank, default=None)
         return self.runtime.routing.choose(free) if free else None
 
     def _level(self, call: Call) -> int:

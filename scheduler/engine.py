@@ -66,11 +66,13 @@ class Engine(Roster):
         *,
         stream: bool,
         blocks: Seat | None = None,
+        cleanup: bool = False,
     ) -> Call:
         """Admit what a model asks of another, for the requests that it is running.
 
         With none, as while it loads, the call is a request of its own. `blocks` is an instance
-        that can do nothing until the first response. Raises `InferenceError`.
+        that can do nothing until the first response. A `cleanup` call runs although those requests
+        are cancelled. Raises `InferenceError`.
         """
         parent = max(sponsors, key=lambda sponsor: sponsor.deadline, default=None)
         model = self._callee(name, version, sponsors)
@@ -86,11 +88,18 @@ class Engine(Roster):
             message = f"model '{parent.model.spec.name}' cannot call '{name}': calls between models"
             raise InferenceError(f"{message} are nested more than {MAX_DEPTH} deep", Code.INTERNAL)
         assert isinstance(parent.model, Dispatcher)
-        call, on_release = self._admit(model, request, parent.deadline, parent)
+        call, on_release = self._admit(
+            model, request, math.inf if cleanup else parent.deadline, parent, cleanup=cleanup
+        )
         call.sponsors, call.depth = sponsors, parent.depth + 1
         if blocks is not None:
             blocks.block_on(call)
-        call.model.launch(call, parent.model.brood_of(parent), on_release)
+        parent.model.calls_models = True
+        # A clean-up call cannot live in its parent's nursery, whose scope may have been left.
+        owner = self._nursery if cleanup else parent.model.brood_of(parent)
+        call.model.launch(call, owner, on_release)
+        if self._runtime.rate_limiter is not None:
+            self._runtime.rate_limiter.wake()
         return call
 
     def shut_down(self) -> None:
@@ -126,6 +135,7 @@ class Engine(Roster):
         parent: Call | None,
         window: int = WINDOW,
         ordered: bool = False,
+        cleanup: bool = False,
     ) -> tuple[Call, Callable[[], None]]:
         """The call, and what gives its token back."""
         request, batch_size = (
@@ -141,7 +151,8 @@ class Engine(Roster):
             model.tokens.give_back()
             model.budget.give_back(size)
 
-        return Call(model, request, batch_size, parent, deadline, window, ordered), on_release
+        call = Call(model, request, batch_size, parent, deadline, window, ordered, cleanup)
+        return call, on_release
 
     def _redirect(
         self, old: Model, request: Request | Prepared

@@ -13,7 +13,6 @@ the gate and bring tokens of their own: the next of a sequence that holds a slot
 call to an ensemble whose own steps call models.
 """
 
-import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -32,6 +31,7 @@ from tercet.scheduler.passage import Passage, Step
 from tercet.scheduler.runtime import Runtime
 from tercet.scheduler.sequences import Sequencer
 from tercet.scheduler.spec import ModelSpec
+from tercet.scheduler.statistics import Cause
 from tercet.scheduler.tokens import Tokens
 
 # A step's limit where the config gives none, unless its model can run more than half of it.
@@ -51,7 +51,7 @@ class Ensemble(Model):
         ]
         limits = [step.tokens.limit for step in self._steps if step.model.spec.decoupled]
         self._gate = Tokens(min(limits, default=sum(step.tokens.limit for step in self._steps)))
-        # To wait at the gate is to wait for the steps, so their priorities and timeouts hold.
+        # To wait at the gate is to wait for the steps, so their priorities hold.
         self._batchings = [model.spec.batching for model in models if model.spec.batching]
         # The gate keeps a line of its own, because tasks would reach its channel in any order.
         self._line = Line(runtime.queue_order)
@@ -112,7 +112,7 @@ class Ensemble(Model):
 
     def withdraw(self, call: Call) -> None:
         key = self._key(call)
-        if key and call.cancelled_at is not None and self._sequences[key][0] is call:
+        if key and call.ends_sequence and self._sequences[key][0] is call:
             self._end_sequence(key)
         # Once it is inside, its scope and its children are enough.
         if self._outside.pop(call, None) is not None and call in self._line:
@@ -131,6 +131,9 @@ class Ensemble(Model):
         if passage.waiting_for_tokens:  # A step that calls no model always gives its token back.
             return self._holders() if self.may_call(self) else None
         return []
+
+    def blockers(self) -> list[Call]:
+        return self._holders() if self._outside else []
 
     def _holders(self) -> list[Call]:
         return [call for call in self._inside if call not in self._guests]
@@ -161,16 +164,27 @@ class Ensemble(Model):
 
     async def _run(self, call: Call) -> None:
         if call in self._outside:
-            policies = [
-                batching.policy(batching.level(call.priority)) for batching in self._batchings
-            ]
-            timeouts = [call.queue_timeout(policy) for policy in policies if not policy.delay_late]
-            with trio.move_on_at(call.admitted_at + min(timeouts, default=math.inf)):
-                await self._outside[call].wait()
-        if call in self._outside:
-            call.expire()
+            await self._wait_at_gate(call, self._outside[call])
         if call in self._inside:
             await self._inside[call].run()
+
+    async def _wait_at_gate(self, call: Call, entered: trio.Event) -> None:
+        """A first step's queue timeout applies here, if that step is why the request waits."""
+        route, timeouts = self._route(call.request.outputs), []
+        for index in route.steps:
+            model = self._steps[index].model
+            if route.sources[index] == (CALLER,) and (batching := model.spec.batching):
+                policy = batching.policy(batching.level(call.priority))
+                if not policy.delay_late:
+                    timeouts.append((call.queue_timeout(policy), model))
+        for timeout, model in sorted(timeouts, key=lambda pair: pair[0]):
+            with trio.move_on_at(call.admitted_at + timeout):
+                await entered.wait()
+                return
+            at_step = sum(passage.is_at(model) for passage in self._inside.values())
+            if call in self._line and 2 * at_step > self._gate.limit:
+                call.expire(model.spec.name)
+        await entered.wait()
 
     def _key(self, call: Call) -> SequenceId | None:
         """Its sequence, if a step cares."""
@@ -187,6 +201,8 @@ class Ensemble(Model):
 
     async def _stop(self, call: Call) -> None:
         was_inside = self._inside.pop(call, None) is not None
+        if call.cause is Cause.DONE and call.started_at is not None:
+            self.tally.observe_batch(call.batch_size, trio.current_time() - call.started_at)
         if call in self._guests:
             self._guests.remove(call)
         elif was_inside and self._line:  # The token passes to the first in line.
@@ -203,7 +219,7 @@ class Ensemble(Model):
         calls = self._sequences[key]
         place = calls.index(call)
         del calls[place]
-        if call.cancelled_at is not None or call in self._last_of_sequence:
+        if call.ends_sequence or call in self._last_of_sequence:
             self._last_of_sequence.discard(call)
             if place:
                 self._last_of_sequence.add(calls[place - 1])

@@ -38,6 +38,7 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     deadline: float | None = None
     ensemble: bool = False
     sequence: int | str | None = None
+    cleanup: bool = False  # A model's clean-up call, which its parent's cancel does not reach.
     # On `admitted`, the inputs' size. On `response`, the outputs'.
     bytes: int | None = None
     # On `submitted`: which of the model's processes, and the batch's number there.

@@ -73,11 +73,13 @@ def refuse_cycle(call: Call) -> None:
     while path[-1] not in path[:-1]:
         path.append(next(model for model in slots[path[-1]][0] if model in stuck))
     cycle = " -> ".join(f"'{name}'" for name in _ancestry(call, first) or _names(path))
-    call.fail(
-        f"models wait for each other: {cycle}. Every instance of '{first.spec.name}' is busy "
-        "with a request that waits for such a call. Give it more instances, or break the cycle",
-        Code.INTERNAL,
+    problem = (
+        f"Every instance of '{first.spec.name}' is busy with a request that waits for such a call. "
+        "Give it more instances, or break the cycle"
     )
+    if first.spec.rate_limits and first.runtime.rate_limiter is not None:
+        problem += ". If they wait for a resource of the rate limiter, raise --rate-limit-resource"
+    call.fail(f"models wait for each other: {cycle}. {problem}", Code.INTERNAL)
 
 
 def refuse_own_turn(call: Call, ahead: Container[Call]) -> None:

@@ -42,7 +42,6 @@ class Graph:
         """`models` has one entry for each step. Raises `GraphError`."""
         self._spec = spec
         self._models = models
-        self.doubts: list[GraphError] = []  # What is allowed, but seldom meant.
         self.writers = dict.fromkeys(spec.inputs, CALLER)
         # Each tensor as its writer declares it.
         self._declared = {name: (spec, _inner(tensor)) for name, tensor in spec.inputs.items()}
@@ -187,11 +186,6 @@ class Graph:
                         raise self._about_join(index, problem)
             if joined:
                 streamed.add(index)
-                if not all(paths[source] for source in self._sources.get(index, ends)):
-                    problem = (
-                        "joins a stream with a single response, so all but its first are dropped"
-                    )
-                    self.doubts.append(self._about_join(index, problem))
             if index != CALLER and self._models[index].decoupled:
                 joined = {stream: (*since, index) for stream, since in joined.items()}
                 joined = joined or {index: ()}

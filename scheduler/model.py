@@ -44,7 +44,7 @@ class Model(ABC):
         self.reshapes = any(tensor.reshape is not None for tensor in spec.outputs.values())
         self.ragged = frozenset(name for name, tensor in spec.inputs.items() if tensor.ragged)
         self._load = next(runtime.loads)  # Its entries in the cache are no other load's.
-        self._acts_on_cancel = bool(spec.steps) or spec.cancel_grace is not None
+        self._acts_on_cancel = bool(spec.steps or spec.sequencing) or spec.cancel_grace is not None
         self.retired_at: int | None = None  # Requests with lower numbers came before.
         self.reloaded = False  # It is retired, and its own version has been loaded again.
         self.spared: Sequence[Call] = ()  # Those of them that asked for it.
@@ -126,6 +126,10 @@ class Model(ABC):
         """The streams that must move before this call can, or None if it needs none to."""
 
     @abstractmethod
+    def blockers(self) -> list[Call]:
+        """The calls that other requests are waiting for, if those calls may be held up."""
+
+    @abstractmethod
     def _accept(self, call: Call) -> None:
         """Give the call its place. This runs in arrival order, which tasks do not."""
 
@@ -201,6 +205,7 @@ class Model(ABC):
             deadline=None if deadline == math.inf else deadline,
             ensemble=bool(self.spec.steps),
             sequence=self._sequence_of(call),
+            cleanup=call.cleanup,
             bytes=call.request.size,
         )
 

@@ -1,31 +1,30 @@
 """One request's way through an ensemble: a task for each step, joined by channels.
 
-Each channel carries whole responses from one step to one reader, one at a time, so a slow reader
-slows its sources. A reader pairs the nth response of each source with the nth of the others. When
-one of its sources ends it closes them all, and what the others still send to it is dropped.
-
 Steps that can only run one after another need neither: the request's own task calls them in turn.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import msgspec
 import trio
 
+from tercet.scheduler import missing
 from tercet.scheduler.call import WINDOW, Call
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.family import refuse_cycle
 from tercet.scheduler.graph import CALLER, Graph, Route
-from tercet.scheduler.messages import Parameters, Request, Response
+from tercet.scheduler.join import Join, StepResult, UnequalStreams, merge
+from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.model import Model
 from tercet.scheduler.policies import Moment
 from tercet.scheduler.spec import StepSpec
 from tercet.scheduler.tensors import Shape, Tensor, shapes_agree
 from tercet.scheduler.tokens import Tokens
 from tercet.scheduler.validation import prepare
+
+_NOTHING = StepResult({}, {}, {})  # What a step gives once its request has failed.
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,17 +34,9 @@ class Step:
     tokens: Tokens
 
 
-class Bundle(msgspec.Struct, frozen=True, gc=False):
-    tensors: Mapping[str, Tensor]  # By the ensemble's names.
-    parameters: Parameters
-
-
 class Passage:
     def __init__(self, call: Call, graph: Graph, route: Route, steps: Sequence[Step]) -> None:
         self.waiting_for_tokens: list[Model] = []
-        # Tensors that will never come because their step is skipped, and the omission to blame.
-        self._skipped: dict[str, str] = {}
-        self._absent: dict[str, str] = {}  # Those, and the omitted ones.
         self._call = call
         self._graph = graph
         self._route = route
@@ -53,110 +44,141 @@ class Passage:
         self._time_after: Mapping[int, float] = {}
         if call.deadline != math.inf:
             self._time_after = route.time_after([step.model.estimate for step in steps])
-        self._inlets: dict[int, list[trio.MemoryReceiveChannel[Bundle]]] = {}
-        self._outlets: dict[int, list[trio.MemorySendChannel[Bundle]]] = {}
+        self._never: dict[str, str] = {}  # Tensors that are certain to be missing.
+        self._joins: dict[int, Join] = {}
+        # For each step: what it has started, and has not yet passed on whole.
+        self._unread: dict[int, deque[Call | StepResult]] = defaultdict(deque)
+        self._unequal: str | None = None
+        self._has_responded = False  # The caller has all the responses that it will get.
+
+    def is_at(self, model: Model) -> bool:
+        """Whether the request is in a step of this model, or waits for its token."""
+        return model in self.waiting_for_tokens or any(
+            child.model is model for child in self._call.children
+        )
 
     async def run(self) -> None:
         call = self._call
-        inputs = Bundle({tensor.name: tensor for tensor in call.request.inputs}, {})
-        if len(inputs.tensors) < len(call.model.spec.inputs):
-            self._note_absent("the request", call.model.spec.inputs.keys() - inputs.tensors.keys())
+        tensors = {tensor.name: tensor for tensor in call.request.inputs}
+        absent = {}
+        if len(tensors) < len(call.model.spec.inputs):
+            absent = missing.left_out("the request", call.model.spec.inputs.keys() - tensors.keys())
+            self._fail_if_hopeless(absent)
+        inputs = StepResult(tensors, {}, absent)
         async with trio.open_nursery() as self._nursery:
             if self._route.spent is not None:
                 await self._run_in_turn({CALLER: inputs}, self._route.spent)
             else:
                 await self._run_together(inputs)
-        call.respond(Response())  # The end of a stream. Any other call has been answered.
+        call.respond(Response())  # The end of a stream, unless its last response was final.
 
     async def _run_in_turn(
-        self, made: dict[int, Bundle], spent: Mapping[int, Sequence[int]]
+        self, made: dict[int, StepResult], spent: Mapping[int, Sequence[int]]
     ) -> None:
         sources = self._route.sources
         for index in self._route.steps:
-            child = await self._start(index, _merged([made[source] for source in sources[index]]))
+            child = await self._start(index, merge([made[source] for source in sources[index]]))
             for source in spent[index]:
                 del made[source]
             if isinstance(child, Call):
-                child = self._bundle(index, await anext(child)) or Bundle({}, {})
+                child = self._result(index, await anext(child), single=True) or _NOTHING
             made[index] = child
-        self._respond(_merged([made[source] for source in sources[CALLER]]))
+        self._respond(merge([made[source] for source in sources[CALLER]]), final=True)
 
-    async def _run_together(self, inputs: Bundle) -> None:
-        for reader, sources in self._route.sources.items():
-            for source in sources:
-                outlet, inlet = trio.open_memory_channel[Bundle](1)
-                self._outlets.setdefault(source, []).append(outlet)
-                self._inlets.setdefault(reader, []).append(inlet)
-        for outlet in self._outlets.get(CALLER, ()):
-            with outlet:
-                outlet.send_nowait(inputs)
+    async def _run_together(self, inputs: StepResult) -> None:
+        self._joins = {reader: Join(sources) for reader, sources in self._route.sources.items()}
+        await self._send(CALLER, inputs)
         for index in self._route.steps:
             self._nursery.start_soon(self._run_step, index, name=self._steps[index].spec.model)
-        while (bundle := await self._join(CALLER)) is not None:
-            self._respond(bundle)
-            if not self._call.model.spec.decoupled:
-                return
+        while (result := await self._receive(CALLER)) is not None:
+            self._joins[CALLER].acknowledge()
+            self._respond(result, final=not self._call.model.spec.decoupled or self._is_over())
             await self._call.wait_for_room()
+        self._has_responded = True
+        self._fail_if_unequal()
 
-    def _respond(self, bundle: Bundle) -> None:
-        call, outputs = self._call, []
+    def _is_over(self) -> bool:
+        """Whether it is already certain that no response and no error can follow."""
+        return not any(join.pending for join in self._joins.values()) and all(
+            isinstance(child, Call) and child.exhausted
+            for children in self._unread.values()
+            for child in children
+        )
+
+    def _respond(self, result: StepResult, *, final: bool) -> None:
+        call, outputs, parameters = self._call, [], result.parameters
         spec = call.model.spec
         for name in call.request.outputs:
-            if name in bundle.tensors:
+            if name in result.tensors:
                 declared = spec.outputs[name]
                 shape = declared.shape if declared.reshape is None else declared.reshape
-                outputs.append(_fitted(bundle.tensors[name], name, shape))
+                outputs.append(_fitted(result.tensors[name], name, shape))
+        if len(outputs) < len(call.request.outputs):
+            reasons = missing.encode(result.missing, call.request.outputs)
+            parameters = parameters | {missing.PARAMETER: reasons}
         if outputs or not spec.decoupled:
-            call.respond(Response(outputs, not spec.decoupled, bundle.parameters))
+            call.respond(Response(outputs, final, parameters))
 
     async def _run_step(self, index: int) -> None:
         if index in self._graph.streamed:
             await self._run_streamed_step(index)
-        elif (bundle := await self._join(index)) is not None:
-            await self._forward(index, await self._start(index, bundle))
-        for outlet in self._outlets.get(index, ()):
-            outlet.close()
+        elif (result := await self._receive(index)) is not None:
+            await self._start_joined(index, result)
+            single = result.single
+            del result
+            await self._forward(index, single=single)
+        for join in self._readers(index):
+            join.end(index)
 
     async def _run_streamed_step(self, index: int) -> None:
-        """Start a call for each bundle, several at once, and forward the results in order."""
+        """Start a call for each result, several at once, and forward their responses in order."""
         step = self._steps[index]
         places = Tokens(1 if step.model.spec.decoupled else step.tokens.limit)
-        started, to_forward = trio.open_memory_channel[Call | Bundle](places.limit)
+        started, to_forward = trio.open_memory_channel[bool](places.limit)
 
         async def forward_all() -> None:
-            async for child in to_forward:
-                await self._forward(index, child)
-                del child  # Its tensors would stay until the next came.
+            async for single in to_forward:
+                await self._forward(index, single=single)
                 places.give_back()
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(forward_all)
             with started:
                 await places.take()
-                while (bundle := await self._join(index)) is not None:
-                    started.send_nowait(await self._start(index, bundle))
+                while (result := await self._receive(index)) is not None:
+                    await self._start_joined(index, result)
+                    started.send_nowait(result.single)
                     await places.take()
 
-    async def _join(self, reader: int) -> Bundle | None:
-        inlets = self._inlets[reader]
+    async def _receive(self, reader: int) -> StepResult | None:
         try:
-            bundles = [await inlet.receive() for inlet in inlets]
-        except trio.EndOfChannel:
-            for inlet in inlets:
-                inlet.close()
+            return await self._joins[reader].receive()
+        except UnequalStreams as error:
+            # The error waits until the responses that were paired have reached the caller.
+            name = "the response" if reader == CALLER else self._name(reader)
+            self._unequal = self._unequal or (
+                f"{name} joins streams of unequal length: {self._name(error.shorter)} ended after "
+                f"{error.length} responses, and {self._name(error.longer)} gave more"
+            )
+            self._fail_if_unequal()
             return None
-        return _merged(bundles)
 
-    async def _start(self, index: int, bundle: Bundle) -> Call | Bundle:
-        """Call the step's model. If it is not called, return the bundle to send in its place."""
+    async def _start_joined(self, index: int, result: StepResult) -> None:
+        self._unread[index].append(await self._start(index, result))
+        self._joins[index].acknowledge()
+
+    async def _start(self, index: int, result: StepResult) -> Call | StepResult:
+        """Call the step's model. If it is not called, return the result to send in its place."""
         call, step = self._call, self._steps[index]
-        inputs = []
-        for name, source in step.spec.inputs.items():
-            declared = step.model.spec.inputs[name]
-            if source in bundle.tensors:
-                inputs.append(_fitted(bundle.tensors[source], name, declared.shape))
-            elif not declared.optional:
-                return Bundle({}, {})
+        if result.missing and (lost := missing.skipped(step.spec, step.model.spec, result.missing)):
+            return StepResult({}, {}, lost, result.single)
+        if call.cause is not None:
+            return _NOTHING
+        inputs = [
+            _fitted(result.tensors[source], name, step.model.spec.inputs[name].shape)
+            for name, source in step.spec.inputs.items()
+            if source in result.tensors
+        ]
         request = Request(
             inputs, tuple(step.spec.outputs), call.request.id, call.request.parameters
         )
@@ -164,7 +186,7 @@ class Passage:
             request, batch_size = prepare(step.model.spec, request)
         except InferenceError as error:
             self._fail(error.message, error.code)
-            return Bundle({}, {})
+            return _NOTHING
 
         request.insists = False  # What it leaves out is for this ensemble to judge.
         if not step.tokens.try_take():
@@ -176,9 +198,9 @@ class Passage:
         if call.overdue:
             call.miss_deadline()
         call.root.reconsider(Moment.NEXT_STEP)
-        if call.cause is not None:  # It came since this task was woken.
+        if call.cause is not None:  # The request was cancelled while this step waited.
             step.tokens.give_back()
-            return Bundle({}, {})
+            return _NOTHING
         window = max(1, min(WINDOW, step.tokens.limit // 2))
         ordered = call.ordered or index in self._graph.streamed
         model = step.model.home_of(request)
@@ -187,75 +209,79 @@ class Passage:
         model.launch(child, self._nursery, step.tokens.give_back)
         return child
 
-    async def _forward(self, index: int, child: Call | Bundle) -> None:
-        outlets = self._outlets.get(index, ())
-        if isinstance(child, Bundle):
-            await _send(outlets, child)
+    async def _forward(self, index: int, *, single: bool) -> None:
+        """Pass on all the responses of the oldest call that the step has started."""
+        unread = self._unread[index]
+        if isinstance(child := unread[0], StepResult):
+            unread.popleft()
+            await self._send(index, child)
             return
+        single = single and not child.model.spec.decoupled
         while True:
             response = await anext(child)
-            if (bundle := self._bundle(index, response)) is not None:
-                await _send(outlets, bundle)
+            if response.final:
+                unread.popleft()
+            if (result := self._result(index, response, single=single)) is not None:
+                await self._send(index, result)
             if response.final:
                 return
 
-    def _bundle(self, index: int, response: Response) -> Bundle | None:
-        """An error fails the request."""
+    async def _send(self, source: int, result: StepResult) -> None:
+        joins = self._readers(source)
+        for join in joins:
+            join.pending += 1
+        for join in joins:
+            await join.send(source, result)
+
+    def _readers(self, source: int) -> list[Join]:
+        sources = self._route.sources
+        return [join for reader, join in self._joins.items() if source in sources[reader]]
+
+    def _result(self, index: int, response: Response, *, single: bool) -> StepResult | None:
+        """Return None for the end of a stream, and for an error, which fails the request."""
+        step, parameters, absent = self._steps[index], response.parameters, {}
         if response.error is not None:
             self._fail(response.error, response.code)
-        if response.error is not None or response.outputs is None:
             return None
-        step = self._steps[index].spec
-        tensors = {step.outputs[tensor.name]: tensor for tensor in response.outputs}
-        if len(tensors) < len(step.outputs):
-            self._note_absent(f"step '{step.model}'", set(step.outputs.values()) - tensors.keys())
-        return Bundle(tensors, response.parameters)
+        if response.outputs is None and step.model.spec.decoupled:
+            return None
+        names = step.spec.outputs
+        tensors = {names[tensor.name]: tensor for tensor in response.outputs or ()}
+        if len(tensors) < len(names):
+            absent = missing.left_out(self._name(index), set(names.values()) - tensors.keys())
+            self._fail_if_hopeless(absent)
+        if step.model.spec.steps and missing.PARAMETER in parameters:  # Those are not our outputs.
+            parameters = {k: v for k, v in parameters.items() if k != missing.PARAMETER}
+        return StepResult(tensors, parameters, absent, single)
 
-    def _note_absent(self, by: str, tensors: Iterable[str]) -> None:
+    def _fail_if_hopeless(self, absent: Mapping[str, str]) -> None:
         """Follow an omission through the steps that it skips, and fail now if that is certain."""
-        call = self._call
+        call, never = self._call, self._never
         if call.model.spec.decoupled:  # The next response may have them.
             return
-        absent = self._absent
-        absent |= {name: f"{by} left out '{name}'" for name in tensors}
+        never |= absent
         for step in (self._steps[index] for index in self._route.steps):
-            for name, source in step.spec.inputs.items():
-                if source in absent and not step.model.spec.inputs[name].optional:
-                    why = absent[source].partition(", so ")[0]
-                    why += f", so step '{step.spec.model}' was skipped"
-                    self._skipped |= dict.fromkeys(step.spec.outputs.values(), why)
-                    absent |= self._skipped
-                    break
+            never |= missing.skipped(step.spec, step.model.spec, never)
         wanted = call.request.outputs
         is_step = call.parent is not None and call.parent.model.spec.steps
-        hopeless = call.request.insists or (not is_step and absent.keys() >= set(wanted))
-        if hopeless and (lost := next((n for n in wanted if n in self._skipped), None)):
+        hopeless = call.request.insists or (not is_step and never.keys() >= set(wanted))
+        lost = [name for name in wanted if missing.was_skipped(never.get(name, ""))]
+        if hopeless and lost:
             self._fail(
                 "unexpected deadlock, at least one output is not set while no more ensemble steps "
-                f"can be made: output '{lost}' cannot arrive: {self._skipped[lost]}",
+                f"can be made: output '{lost[0]}' cannot arrive: {never[lost[0]]}",
                 Code.INVALID_ARG,
             )
+
+    def _fail_if_unequal(self) -> None:
+        if self._unequal is not None and self._has_responded:
+            self._fail(self._unequal, Code.INTERNAL)
 
     def _fail(self, message: str, code: Code) -> None:
         self._call.fail(f"in ensemble '{self._call.model.spec.name}', {message}", code)
 
-
-def _merged(bundles: list[Bundle]) -> Bundle:
-    if len(bundles) == 1:
-        return bundles[0]
-    return Bundle(
-        {name: tensor for bundle in bundles for name, tensor in bundle.tensors.items()},
-        {name: value for bundle in bundles for name, value in bundle.parameters.items()},
-    )
-
-
-async def _send(outlets: Iterable[trio.MemorySendChannel[Bundle]], bundle: Bundle) -> None:
-    for outlet in outlets:
-        with suppress(trio.BrokenResourceError):  # This reader has finished.
-            try:
-                outlet.send_nowait(bundle)
-            except trio.WouldBlock:
-                await outlet.send(bundle)
+    def _name(self, index: int) -> str:
+        return f"step '{self._steps[index].spec.model}'"
 
 
 def _fitted(tensor: Tensor, name: str, declared: Shape | None) -> Tensor:

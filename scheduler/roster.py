@@ -57,8 +57,13 @@ class Roster:
         return tuple(steps)
 
     def create_model(self, spec: ModelSpec) -> Dispatcher:
-        """It is not served until it is installed. Either way, it lasts until it is retired."""
+        """It is not served until it is installed. Either way, it lasts until it is retired.
+
+        Raises `ResourceError` if the rate limiter could never let it execute.
+        """
         model = (Sequencer if spec.sequencing else Dispatcher)(spec, self._runtime)
+        if model.limiter is not None:
+            model.limiter.add_model(model)
         self._inherit(model)
         self._nursery.start_soon(self._keep_time, model)
         return model
@@ -138,6 +143,8 @@ class Roster:
             nursery.start_soon(model.keep_time)
             await model.closed.wait()
             nursery.cancel_scope.cancel()
+        if model.limiter is not None:
+            model.limiter.remove_model(model)
 
     async def _see_off(self, model: Model) -> None:
         while True:
@@ -174,7 +181,8 @@ class Roster:
             return self.model(name, version)
         except InferenceError:
             for old in reversed(self._runtime.retired):
-                if (old.spec.name, version or old.spec.version) == (name, old.spec.version) and any(
+                is_wanted = old.spec.name == name and version in (None, old.spec.version)
+                if is_wanted and any(
                     call.root.number < (old.retired_at or 0) and call not in old.spared
                     for call in sponsors
                 ):

@@ -1,7 +1,7 @@
 """What all the models of one engine share."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING, Protocol
@@ -11,7 +11,9 @@ import trio
 from tercet.scheduler.cache import ResponseCache
 from tercet.scheduler.events import Event
 from tercet.scheduler.policies import CancelPolicy, QueueOrder
+from tercet.scheduler.rate_limiter import RateLimiter
 from tercet.scheduler.routing import Routing
+from tercet.scheduler.spec import Resource
 from tercet.scheduler.stalls import Stalls
 from tercet.scheduler.statistics import RecentCancel
 
@@ -29,6 +31,9 @@ class Limits:
     max_request_bytes: int = 2 << 30
     slow_reader_timeout: float = 30
     cache_bytes: int = 0
+    spill_bytes: int = 256 << 20  # For all the streams that run ahead of stalled readers.
+    # The counts that the operator set for the rate limiter. None turns the rate limiter off.
+    resources: Mapping[Resource, int] | None = None
 
 
 class Tracer(Protocol):
@@ -62,5 +67,6 @@ class Runtime:
         self.now = trio.lowlevel.current_clock().current_time  # `trio.current_time`, but quicker.
         self.opened_at = self.now()
         self.admitted = 0
-        self.stalls = Stalls(limits.slow_reader_timeout)
+        self.stalls = Stalls(limits.slow_reader_timeout, limits.spill_bytes)
+        self.rate_limiter = None if limits.resources is None else RateLimiter(limits.resources)
         self.recent_cancels: deque[RecentCancel] = deque(maxlen=_RECENT_CANCELS)

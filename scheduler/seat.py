@@ -13,10 +13,12 @@ from tercet.scheduler.events import Kind
 from tercet.scheduler.instance import Instance
 from tercet.scheduler.messages import Job, Response
 from tercet.scheduler.series import Key, Series, keep
+from tercet.scheduler.spec import RateLimit
 from tercet.scheduler.tensors import LARGE
 
 if TYPE_CHECKING:
     from tercet.scheduler.dispatcher import Dispatcher
+    from tercet.scheduler.rate_limiter import RateLimiter
 
 # A model whose calls are this short is sent work ahead, so that it never waits for the server.
 SHORT_CALL = 0.001
@@ -36,9 +38,12 @@ class Seat:
         self.gauges: dict[tuple[str, str], float] = {}
         self.series: dict[Key, Series] = {}
         self.draining = False
+        self.cut_off = False  # Its last reports may have been lost on their way.
+        self.limiter: RateLimiter | None = None
+        self.rate_limit = RateLimit()
         self._drained = trio.Event()
         self._blocking_call: Call | None = None
-        self._dispatcher = dispatcher
+        self.dispatcher = dispatcher
         self._calls: dict[int, Call] = {}
         self._next_ticket = count(1)
         self._short_calls = False
@@ -64,7 +69,7 @@ class Seat:
     def drain(self) -> trio.Event:
         """Give it nothing more, but for its sequences' requests. The event says when it is idle."""
         self.draining = True
-        self._dispatcher.refuse_cycles()
+        self.dispatcher.refuse_cycles()
         self.check_drained()
         return self._drained
 
@@ -73,12 +78,15 @@ class Seat:
             self._drained.set()
 
     def can_take(self, now: float, *, ahead: bool) -> bool:
-        if self._overdue or self._terminated or self._blocking_call or self._dispatcher.pauses:
+        if self._overdue or self._terminated or self._blocking_call or self.dispatcher.pauses:
             return False
         slots = self.instance.concurrency
         if ahead and slots == 1 and self._short_calls and now - self._last_start < 10 * SHORT_CALL:
             slots += MAX_AHEAD
-        return len(self.batches) < slots
+        return len(self.batches) < slots and (self.limiter is None or self.limiter.allows(self))
+
+    def may_have_started(self, call: Call) -> bool:
+        return call.started_at is not None or self.cut_off
 
     def submit(self, batch: list[Call], now: float, slots: Sequence[int] = ()) -> None:
         jobs = []
@@ -90,7 +98,9 @@ class Seat:
             for job, slot in zip(jobs, slots, strict=True):
                 job.slot = slot
         self.batches[jobs[0].ticket] = batch
-        if self._dispatcher.runtime.record is not None:
+        if self.limiter is not None:
+            self.limiter.take(self, jobs[0].ticket, batch)
+        if self.dispatcher.runtime.record is not None:
             for call in batch:
                 call.note(Kind.SUBMITTED, instance=self.number, batch=jobs[0].ticket)
         self.instance.submit(jobs)
@@ -110,7 +120,7 @@ class Seat:
             self.instance.interrupt()
             return
         patience = max(grace, MIN_UNWIND)
-        if self.sequences and (sequencing := self._dispatcher.spec.sequencing):
+        if self.sequences and (sequencing := self.dispatcher.spec.sequencing):
             patience = max(patience, sequencing.idle)  # By when each of them has timed out.
         if now >= self._interrupted_at + patience and not self._terminated:
             self._terminated = True
@@ -128,9 +138,8 @@ class Seat:
         """The calls that keep it from starting anything, or None if a slot will come free."""
         if frozen := self.frozen_by():
             return frozen
-        running = islice(self.batches.values(), self.instance.concurrency)
-        waits = [[call for call in batch if call.full] + _awaited(batch) for batch in running]
-        if len(waits) < self.instance.concurrency or not all(waits):
+        waits = [[c for c in batch if c.full] + _awaited(batch) for batch in self._in_the_way()]
+        if not waits or not all(waits):
             return None
         return [call for calls in waits for call in calls]
 
@@ -142,10 +151,13 @@ class Seat:
         """For each slot, the calls that its model has made there. Empty if a slot is free."""
         if self._blocking_call is not None:
             return [[self._blocking_call]]
-        if len(self.batches) < (slots := self.instance.concurrency):
-            return []
-        running = islice(self.batches.values(), slots)
-        return [[child for call in batch for child in call.children] for batch in running]
+        return [[c for call in batch for c in call.children] for batch in self._in_the_way()]
+
+    def _in_the_way(self) -> list[list[Call]]:
+        """The batches of which one must finish before it can start another."""
+        if len(self.batches) >= (slots := self.instance.concurrency):
+            return list(islice(self.batches.values(), slots))
+        return [] if self.limiter is None else self.limiter.holders(self)
 
     def is_ahead(self, call: Call) -> bool:
         """Whether the call was sent ahead, and so waits for a slot here."""
@@ -153,20 +165,22 @@ class Seat:
             call in b for b in islice(self.batches.values(), self.instance.concurrency, None)
         )
 
-    def sponsors(self, tickets: list[int]) -> list[Call]:
-        """The requests with these tickets that still want their work."""
+    def sponsors(self, tickets: list[int], *, cleanup: bool = False) -> list[Call]:
+        """The requests with these tickets that still want their work. For a clean-up, all do."""
         calls = [self._calls[ticket] for ticket in tickets if ticket in self._calls]
+        if cleanup:
+            return calls
         for call in calls:
             if call.cause is None and call.overdue:  # Or the refusal could become its answer.
                 call.miss_deadline()
-        present = [call for call in calls if self._dispatcher.can_sponsor(call)]
+        present = [call for call in calls if self.dispatcher.can_sponsor(call)]
         return [call for call in present if call.cause is None] or present
 
     def block_on(self, child: Call | None) -> None:
         """The instance's only thread waits for this call's first response, or no longer does."""
         self._blocking_call = child
         if child is None:
-            self._dispatcher.dispatch()
+            self.dispatcher.dispatch()
 
     # The instance's reports.
 
@@ -177,12 +191,12 @@ class Seat:
         keep(self.series, series)
 
     def started(self, tickets: list[int]) -> None:
-        self._last_start = now = self._dispatcher.runtime.now()
-        self._dispatcher.tally.executions += 1
+        self._last_start = now = self.dispatcher.runtime.now()
+        self.dispatcher.tally.executions += 1
         for ticket in tickets:
             call = self._calls[ticket]
             call.started_at = now
-            if self._dispatcher.runtime.record is not None:
+            if self.dispatcher.runtime.record is not None:
                 call.note(Kind.STARTED)
 
     def responded(self, ticket: int, response: Response) -> None:
@@ -190,7 +204,7 @@ class Seat:
         if call is self._jammed_by:
             self._jammed_by = None
         self._large_responses = response.size >= LARGE
-        self._dispatcher.deliver(call, response)
+        self.dispatcher.deliver(call, response)
 
     def jammed(self, ticket: int) -> None:
         """The model is waiting to send on this job, and does nothing else meanwhile."""
@@ -199,7 +213,7 @@ class Seat:
     def released(self, ticket: int, *, rescheduled: bool = False) -> None:
         call = self._calls.pop(ticket)
         del self.tickets[call]
-        self._dispatcher.release(call, rescheduled=rescheduled)
+        self.dispatcher.release(call, rescheduled=rescheduled)
         if self.draining:
             self.check_drained()
         if call is self._jammed_by:
@@ -208,7 +222,7 @@ class Seat:
             self._overdue.pop(call, None)
             if not self._overdue:
                 self._interrupted_at = None
-                self._dispatcher.dispatch()
+                self.dispatcher.dispatch()
 
     def finished(self, first_ticket: int, seconds: float | None) -> None:
         """`seconds` is how long the model ran, or None if the whole batch was cancelled first."""
@@ -219,10 +233,12 @@ class Seat:
             for call in batch:
                 size += call.batch_size
                 cut_short &= call.cancelled_at is not None
-            self._dispatcher.tally.observe_batch(size, seconds)
-            if not self._dispatcher.spec.decoupled:  # A stream's length says little of the next.
-                self._dispatcher.service_times.observe(seconds, cut_short=cut_short)
-        self._dispatcher.finish(batch)
+            self.dispatcher.tally.observe_batch(size, seconds)
+            if not self.dispatcher.spec.decoupled:  # A stream's length says little of the next.
+                self.dispatcher.shedder.observe(seconds, cut_short=cut_short)
+        self.dispatcher.finish(batch)
+        if self.limiter is not None:  # By now it has joined those that wait, if it has more work.
+            self.limiter.give_back(self, first_ticket)
         if self.draining:
             self.check_drained()
 

@@ -9,7 +9,7 @@ Models keep their state by id, so a sequence waits until any earlier one with it
 
 import math
 from collections import OrderedDict, deque
-from itertools import count
+from itertools import count, takewhile
 
 import msgspec
 import trio
@@ -133,7 +133,7 @@ class Sequencer(Dispatcher):
                 if (first := self._rules.states.get(tensor.name)) is not None:
                     sequence.states[tensor.name] = tensor.viewed(first.name, tensor.shape)
             response.outputs = [t for t in response.outputs if t.name in request.outputs]
-        call.respond(response)
+        super().deliver(call, response)
 
     def finish(self, batch: list[Call]) -> None:
         for slots in self._slots.values():
@@ -152,6 +152,8 @@ class Sequencer(Dispatcher):
             call.note(Kind.REQUEUED)
             sequence.queue.appendleft(call)
             sequence.begun = True
+        elif self._turns.get(call) is not None:  # It is released again when its turn comes.
+            super().release(call)
         else:
             del self._members[call]
             if call.cause is None:  # Its instance has died, and `withdraw` will not know it.
@@ -178,6 +180,8 @@ class Sequencer(Dispatcher):
             if dropped not in self._seat_of:
                 del self._members[dropped]
         super().withdraw(call)
+        if sequence.running is call and not (sequence.in_batch or call in self._seat_of):
+            sequence.running, sequence.begun = None, True  # Its response was waiting for its turn.
         self._close(sequence, "cancelled")
         for dropped in reversed(later):
             super().withdraw(dropped)
@@ -235,6 +239,8 @@ class Sequencer(Dispatcher):
         if call.depth and call in sequence.queue:
             first = next(iter(self._namesakes[sequence.id]))
             ahead = [first.running] if first.running else []
+            if first.running in self._turns:
+                ahead += takewhile(lambda other: other is not first.running, self._turns)
             if first.seat is not None and first.seat.instance.concurrency == 1:
                 ahead += [c for batch in first.seat.batches.values() for c in batch]
             refuse_own_turn(call, ahead)
@@ -320,8 +326,7 @@ class Sequencer(Dispatcher):
                 sequence = heads[call]
                 sequence.running, sequence.in_batch = sequence.queue.popleft(), True
                 call.attempts += 1
-                self._seat_of[call] = seat
-            seat.submit(batch, now, () if rules.batching else [heads[c].slot for c in batch])
+            self._submit(batch, seat, now, () if rules.batching else [heads[c].slot for c in batch])
         return math.inf
 
     def _dress(self, sequence: _Sequence) -> Call:
@@ -341,6 +346,8 @@ class Sequencer(Dispatcher):
     def _advance(self, sequence: _Sequence) -> None:
         """Its running request's batch has finished. The next needs its state too, if any."""
         if sequence.running in self._seat_of and (self._rules.states or self._rules.iterative):
+            return
+        if sequence.running in self._turns:
             return
         sequence.running, sequence.begun = None, True
         self._settle(sequence)
@@ -387,9 +394,10 @@ class Sequencer(Dispatcher):
     def _vacate(self, seat: Seat) -> None:
         for sequence in reversed(list(self._slots.get(seat, {}).values())):
             first, sequence.running, sequence.in_batch = sequence.running, None, False
-            if not sequence.begun and not (first and (first.started_at is not None or first.cause)):
+            if not sequence.begun and not (first and (seat.may_have_started(first) or first.cause)):
                 if first is not None:  # No model has seen it, so it can start anywhere.
                     del self._seat_of[first], seat.tickets[first]
+                    self._turns.pop(first, None)
                     sequence.queue.appendleft(first)
                     first.note(Kind.QUEUED)
                 self._unplace(sequence, seat)
@@ -402,4 +410,5 @@ class Sequencer(Dispatcher):
                 call.fail(message + _ENDINGS["lost"], Code.UNAVAILABLE, Reason.BACKEND)
         for call in seat.tickets:
             self.release(call)
+        self._take_turns()
         self._slots.pop(seat, None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tercet.scheduler.tensors import Shape, Tensor, shapes_agree
 
@@ -64,6 +65,19 @@ class Sequencing:
     states: Mapping[str, Tensor] = field(default_factory=dict)
 
 
+class Resource(NamedTuple):
+    name: str
+    device: int | None  # None for a resource that all devices share.
+
+
+@dataclass(frozen=True, slots=True)
+class RateLimit:
+    """What one instance must hold to execute, if the server has a rate limiter."""
+
+    resources: Mapping[Resource, int] = field(default_factory=dict)
+    priority: int = 1  # An instance of priority 2 gets half the turns of one of priority 1.
+
+
 @dataclass(frozen=True, slots=True)
 class StepSpec:
     model: str
@@ -84,6 +98,7 @@ class ModelSpec:
     batching: Batching | None = None
     sequencing: Sequencing | None = None
     instances: int = 1
+    rate_limits: tuple[RateLimit, ...] = ()  # For each instance, unless no instance has one.
     concurrency: int = 1  # Batches that each instance runs at once.
     cancel_grace: float | None = None
     steps: tuple[StepSpec, ...] = ()

@@ -1,11 +1,16 @@
 """Streams that have stopped moving: slow readers, and requests that wait for themselves.
 
-Bounded windows can deadlock. A model that blocks in `send` holds its instance, and the step that
-would read the stream may need that same instance, in this request or by way of another. Whether it
-does depends on how the model is written, so it shows only at run time. Such a stream is first let
-run further ahead, once and within a bound, which ends most cycles. If that is not enough its
-request fails, and the error names the models.
+A stream whose reader has stalled may hold an instance that others wait for. It is then let run
+ahead of its reader into a bounded spill, so that it can end and free the instance.
+
+Bounded windows can also deadlock. A model that blocks in `send` holds its instance, and the step
+that would read the stream may need that same instance, in this request or by way of another.
+Whether it does depends on how the model is written, so it shows only at run time. Such a stream
+gets a spill too, which ends most cycles. If that is not enough its request fails, and the error
+names the models.
 """
+
+from weakref import WeakSet
 
 import trio
 
@@ -17,8 +22,11 @@ _SWEEP = 0.025
 
 
 class Stalls:
-    def __init__(self, slow_reader_timeout: float) -> None:
+    def __init__(self, slow_reader_timeout: float, spill_bytes: int) -> None:
         self._timeout = slow_reader_timeout
+        self._spill_bytes = spill_bytes
+        self._spilled: WeakSet[Call] = WeakSet()  # Their responses last as long as they do.
+        self._were_behind: set[int] = set()
         self._backlogged: dict[Call, None] = {}
         self._has_backlog = trio.Event()
 
@@ -38,6 +46,7 @@ class Stalls:
                 await self._has_backlog.wait()
             await trio.sleep(_SWEEP)
             self._cancel_slow_readers()
+            self._spill_for_others()
             stuck = self._stuck()
             if stuck and all(suspects.get(root) == root.moves for root in stuck):
                 _break_cycle(stuck)
@@ -50,6 +59,21 @@ class Stalls:
             is_read_outside = call.parent is None or (call.sponsors and call.parent.cause)
             if is_read_outside and call.unread_since is not None and call.unread_since <= limit:
                 call.cancel(Cause.SLOW_READER)
+
+    def _spill_for_others(self) -> None:
+        # A healthy reader is behind for an instant too, so it takes two looks.
+        behind = [c for c in self._backlogged if c.parent is None and c.full and not c.spilled]
+        stalled = [call for call in behind if call.number in self._were_behind]
+        self._were_behind = {call.number for call in behind}
+        models = dict.fromkeys(call.model for root in stalled for call in root.tree())
+        blocking = {call.root for model in models for call in model.blockers()}
+        for root in stalled:
+            if root in blocking:
+                held = sum(c.unread_bytes if c.cause else SPILL_BYTES for c in self._spilled)
+                if held and held + SPILL_BYTES > self._spill_bytes:
+                    return
+                self._spilled.add(root)
+                root.spill()
 
     def _stuck(self) -> list[Call]:
         """Requests whose callers are waiting, and whose work waits only for each other, if any."""

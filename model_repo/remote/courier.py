@@ -35,12 +35,15 @@ class Courier:
         self, errand: link.Invoke | link.Manage, rides: list[Ride], shares: Collection[Share]
     ) -> None:
         """`rides` are the jobs that it is for. With none, any front end will do."""
+        cleanup = isinstance(errand, link.Invoke) and errand.cleanup
+        if cleanup:  # It runs whatever has become of its jobs, and even of their front end.
+            rides = [ride for ride in rides if ride.share.is_open]
         rides = [ride for ride in rides if not ride.cancelled] or rides
         owners = [*dict.fromkeys(ride.share for ride in rides)] or [*shares][:1]
         if not (owners and owners[0].is_open):
             self._fail(errand.number, _GONE, Code.UNAVAILABLE)
             return
-        is_shared = len(owners) > 1 and not rides[0].cancelled
+        is_shared = len(owners) > 1 and not (rides[0].cancelled or cleanup)
         own = [ride.their_ticket for ride in rides if ride.share is owners[0]]
         errand.tickets = [] if is_shared else own
         try:

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Self
 
+import trio
+
 from tercet.model_repo import link
 from tercet.model_repo.backends.arrays import Arrays
 from tercet.scheduler.messages import Request, Response
@@ -29,9 +31,10 @@ class Calls:
 
 
 class Caller:
-    def __init__(self, calls: Calls, ticket: int) -> None:
+    def __init__(self, calls: Calls, ticket: int, scope: trio.CancelScope) -> None:
         self._calls = calls
         self._ticket = ticket
+        self._scope = scope
 
     async def checkpoint(self) -> None:
         await self._calls.loop.checkpoint()
@@ -42,6 +45,7 @@ class Caller:
     ) -> Iterator[AsyncIterator[Arrays]]:
         calls, number = self._calls, next(self._calls.numbers)
         invoke = link.Invoke(number, [self._ticket], model, version, request, stream, False)
+        invoke.cleanup = calls.loop.is_cleaning_up(self._scope)
         link.check(invoke)
         responses = calls.open[number] = _Responses(calls, number)
         calls.send(invoke)

@@ -63,7 +63,7 @@ class Offered:
         self._problem: str | None = None
 
     @contextmanager
-    def attach(self, instance: Runner) -> Iterator[Relay]:
+    def attach(self, instance: Runner, index: int = 0) -> Iterator[Relay]:
         catalog, scope = self._catalog, trio.CancelScope()
         channel = next(catalog.channels)
         relay = self.relays[channel] = Relay(instance, self.spec)

@@ -97,6 +97,7 @@ class Downlink:
 
     def _close(self) -> None:
         for place in self._places.values():
+            place.seat.cut_off = True
             place.seat.drain()  # What one of them gives up must not go to another.
         for holding in self._holdings.values():
             holding.is_leaving = True

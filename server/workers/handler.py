@@ -154,7 +154,7 @@ class HandlerInstance:
             log.exception("sequence_ended failed")
 
     async def _generate(self, work: _Work) -> None:
-        request, caller = work.job.request, Caller(self._calls, work.job.ticket)
+        request, caller = work.job.request, Caller(self._calls, work.job.ticket, work.scope)
         try:
             if self._controls is not None:
                 self._controls.add_to(request)

@@ -1,12 +1,16 @@
 """Trio beside asyncio: each in its own thread, with cancels that cross over and are waited for."""
 
 import asyncio
+import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 import trio
+
+from tercet.model_repo.backends.native_calls import is_shielded
+from tercet.model_repo.host.cleanup import in_cleanup
 
 T = TypeVar("T")
 
@@ -29,6 +33,10 @@ class TrioLoop:
     async def checkpoint(self) -> None:
         await trio.lowlevel.checkpoint()
 
+    def is_cleaning_up(self, scope: trio.CancelScope) -> bool:
+        """Whether the running code must go on even if its request, in `scope`, is cancelled."""
+        return is_shielded(scope)
+
     def call_there(self, function: Callable[[], object]) -> None:
         function()
 
@@ -50,6 +58,9 @@ class AsyncioLoop(TrioLoop):
 
     async def checkpoint(self) -> None:
         await asyncio.sleep(0)
+
+    def is_cleaning_up(self, scope: trio.CancelScope) -> bool:
+        return in_cleanup(inspect.currentframe())
 
     def call_there(self, function: Callable[[], object]) -> None:
         self._loop.call_soon_threadsafe(function)

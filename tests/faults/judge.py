@@ -8,6 +8,7 @@ import math
 import re
 from collections import Counter
 from itertools import pairwise
+from types import SimpleNamespace
 
 from tercet.scheduler.call import WINDOW
 from tercet.scheduler.events import Kind
@@ -17,6 +18,8 @@ from tercet.server.tools.trace.invariants import Checker, Invariant
 from tercet.server.tools.trace.report import describe
 from tests.faults.repositories import IDLE
 from tests.support.sim import text_of
+
+_NO_SEAT = SimpleNamespace(cut_off=False)
 
 
 def at_door(model):
@@ -33,6 +36,8 @@ class Judge:
         self._repository = setting.repository
         self._callers = callers
         self._checker = Checker()
+        self._bytes = {}
+        self._seats = {}  # Where each request was last submitted.
         self._unstarted = set()  # Requests that an instance has, and has not started.
 
     def record(self, event):
@@ -40,6 +45,7 @@ class Judge:
         self.problems += map(describe, self._checker.feed(event))
         if event.event is Kind.ADMITTED:
             self.live[event.request] = event
+            self._bytes[event.request] = self._call(event).request.footprint
             if event.parent in self.live and self.live[event.parent].ensemble:
                 self._check_limit(self._call(event))
         elif event.event is Kind.RESPONSE:
@@ -48,6 +54,8 @@ class Judge:
             self.live.pop(event.request, None)
         elif event.event is Kind.CANCELLED and event.cause is Cause.ERROR:
             self._check_loss(self._call(event))
+        elif event.event is Kind.SUBMITTED:
+            self._check_submission(self._call(event))
         if event.event in (Kind.QUEUED, Kind.STARTED):
             self._unstarted.discard(event.request)
         elif event.event is Kind.SUBMITTED:
@@ -83,6 +91,9 @@ class Judge:
                 self._check_sequence(caller)
             self._check_outcome(caller)
         self._check_starts()
+        for error in self.world.cleanups:
+            problem = f"a clean-up call failed: {error}"
+            self._expect("Request was cancelled" not in (error or ""), Invariant.ISOLATION, problem)
         self._check_enforcement()
 
     def _call(self, event):
@@ -113,9 +124,25 @@ class Judge:
         earlier = [caller for caller in self._callers if caller.call.number < call.number]
         return [caller for caller in earlier if caller.parameters.get("sequence_id") == sequence]
 
+    def _check_submission(self, call):
+        """An instance that was cut off may have started all that it was sent."""
+        if self._seats.get(call.number, _NO_SEAT).cut_off:
+            problem = f"request {call.number} may run twice"
+            self._expect(call.model.spec.retry, Invariant.ONE_OUTCOME, problem)
+        self._seats[call.number] = call.model._seat_of[call]
+        running = [
+            batch
+            for instance in self.world.serving
+            if instance.spec.rate_limits and instance.seat.limiter
+            for batch in instance.seat.batches
+        ]
+        problem = f"{len(running)} batches hold the one resource"
+        self._expect(len(running) <= 1, Invariant.HONEST_CAPACITY, problem)
+
     def _check_loss(self, call):
         """Only a sequence is tied to its instance before it starts there."""
-        if call.number in self._unstarted and not call.model.spec.sequencing:
+        is_tied = call.model.spec.sequencing or self._seats.get(call.number, _NO_SEAT).cut_off
+        if call.number in self._unstarted and not is_tied:
             problem = f"request {call.number} was lost with an instance that had not started it"
             self._expect(call in call.model._seat_of, Invariant.ISOLATION, problem)
 
@@ -125,7 +152,7 @@ class Judge:
         self._expect(not has_work, Invariant.OWNERSHIP, f"the old '{name}' was closed with work")
         held, owed = (
             (model.tokens.held, model.budget.held),
-            (len(roots), sum(e.bytes for e in roots)),
+            (len(roots), sum(self._bytes[e.request] for e in roots)),
         )
         problem = f"'{name}' holds (tokens, bytes) = {held}, and its live requests have {owed}"
         self._expect(held == owed, Invariant.HONEST_CAPACITY, problem)
@@ -172,10 +199,10 @@ class Judge:
     def _excuses(self, errors):
         """A model's call may meet a full front door, or a cycle if the script has one."""
         calls = [
-            (key.removesuffix(".calls"), value)
+            (key.partition(".")[0], value)
             for caller in self._callers
             for key, value in caller.parameters.items()
-            if key.endswith(".calls")
+            if key.endswith((".calls", ".cleans"))
         ]
         fair = ["(--max-requests)"] * bool(calls)
         fair += ["models wait for each other"] * self._repository.has_cycle(calls)

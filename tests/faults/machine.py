@@ -33,6 +33,8 @@ _CALLS = [
     {"a.calls": "e"},
     {"b.calls": "a"},
     {"c.calls": "b"},
+    {"a.cleans": "b"},
+    {"a.cleans": "e", "a.calls": "b"},
 ]
 _DEADLINES = st.sampled_from([None, None, None, 1, 1, 0, 2, 4])
 _COUNTS = st.sampled_from([1, 0, 2, 20, 20, 20])

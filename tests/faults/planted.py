@@ -193,9 +193,23 @@ def hasty_drain(check_drained, seat):
         seat._drained.set()
 
 
+@fault(Seat, "may_have_started", Invariant.ONE_OUTCOME, "everything")
+def resent_after_partition(may_have_started, seat, call):
+    """Work whose start may have gone unreported is sent to another instance."""
+    return call.started_at is not None
+
+
+@fault(Call, "leave_children", Invariant.ISOLATION, "calls")
+def cancelled_cleanup(leave_children, call, cause):
+    """A cancel reaches the call with which a model gives back what it had reserved."""
+    for child in call.children:
+        child.cleanup = False
+    leave_children(call, cause)
+
+
 @fault(Dispatcher, "_vacate", Invariant.ISOLATION, "everything")
-def lost_in_partition(vacate, dispatcher, seat):
-    """A worker that is dropped loses work that it never started."""
+def lost_unstarted(vacate, dispatcher, seat):
+    """An instance that dies loses work that it is known not to have started."""
     for call in seat.tickets:
         call.started_at = call.started_at or 0
     vacate(dispatcher, seat)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from hypothesis import strategies as st
 
 from tercet.scheduler.graph import GraphError
-from tercet.scheduler.spec import Batching, QueuePolicy, Sequencing
+from tercet.scheduler.spec import Batching, QueuePolicy, RateLimit, Resource, Sequencing
 from tests.support.sim import STATES
 
 # All times are multiples of this, so that cancels often meet starts and ends in the same instant.
@@ -18,10 +18,12 @@ _MOST_RESPONSES = 50
 class Repository(NamedTuple):
     models: dict  # Each name's arguments to `World.add_model`.
     ensembles: dict  # Each name's steps, and its limit.
+    exclusive: str = ""  # The models that share one copy of a resource.
 
     def add_to(self, world):
         for name, fields in self.models.items():
-            world.add_model(name, **fields)
+            limits = (RateLimit({Resource("r", None): 1}),) * fields.get("instances", 1)
+            world.add_model(name, rate_limits=limits * (name in self.exclusive), **fields)
         for name, (steps, limit) in self.ensembles.items():
             try:
                 world.add_ensemble(name, *steps, limit=limit)
@@ -37,11 +39,31 @@ class Repository(NamedTuple):
                 text = self.owed(callee, [text], 1, trouble | {f"{name}.calls": None})[-1]
             text += f">{name}"
             return [f"{text}{n}" for n in range(count)] if self._depth(name) else [text]
-        streams = {"x": inputs[:1]}
+        return self._streams(name, inputs, count, trouble)[0]["y"]
+
+    def joins_unequal_streams(self, name, count):
+        return name in self.ensembles and any(
+            len(set(lengths)) > 1
+            or any(self.joins_unequal_streams(step[0], count) for step in self.ensembles[name][0])
+            for lengths in self._streams(name, ["r"], count, {})[1]
+        )
+
+    def _streams(self, name, inputs, count, trouble):
+        """Each tensor's values, and for each step the lengths of the streams that it joins."""
+        values, streams, joins = {"x": inputs[:1]}, set(), []
         for model, sources, target in self.ensembles[name][0]:
-            joined = zip(*(streams[source] for source in sources), strict=False)
-            streams[target] = [t for pair in joined for t in self.owed(model, pair, count, trouble)]
-        return streams["y"]
+            joins.append([len(values[source]) for source in sources if source in streams])
+            rounds = range(min(joins[-1], default=1))
+            joined = [[values[s][n if s in streams else 0] for s in sources] for n in rounds]
+            values[target] = [t for pair in joined for t in self.owed(model, pair, count, trouble)]
+            if joins[-1] or self._streams_at_all(model):
+                streams.add(target)
+        return values, joins
+
+    def _streams_at_all(self, name):
+        if name in self.models:
+            return "decoupled" in self.models[name]
+        return any(self._streams_at_all(step[0]) for step in self.ensembles[name][0])
 
     def affordable(self, name, count):
         """Streams of streams multiply, so shorten them."""
@@ -54,6 +76,9 @@ class Repository(NamedTuple):
         graph = TopologicalSorter({n: [s[0] for s in e[0]] for n, e in self.ensembles.items()})
         for caller, callee in calls:
             graph.add(caller, callee)
+        for caller, _ in calls:  # It keeps the resource while it waits.
+            if caller in self.exclusive:
+                return True
         try:
             graph.prepare()
         except CycleError:
@@ -115,7 +140,9 @@ _STATEFUL = _some(
         Sequencing,
         slots=st.sampled_from([1, 2]),
         idle=st.just(IDLE),
-        batching=st.sampled_from([None, Batching(), Batching(delay=TICK)]),
+        batching=st.sampled_from(
+            [None, Batching(), Batching(delay=TICK), Batching(preserve_ordering=True)]
+        ),
         states=st.sampled_from([{}, STATES]),
     ),
 )
@@ -154,6 +181,7 @@ def _repositories(others, graphs):
                 "g": st.sampled_from(["as", "sa"]).map(chain),
             }
         ),
+        st.sampled_from(["", "", "", "ab", "abcs"]),
     )
 
 

@@ -78,6 +78,7 @@ class Stage(trio.abc.Instrument):
     async def perform(self, script):
         setting = self._setting
         limits = {"slow_reader_timeout": _SLOW_READER, "max_requests": setting.max_requests}
+        limits["resources"] = {}
         order = AdaptiveOrder() if setting.adaptive else None
         async with (
             open_world(limits, record=self.judge.record, queue_order=order) as self._world,
@@ -103,7 +104,7 @@ class Stage(trio.abc.Instrument):
     def submit(self, model, count=1, trouble=(), deadline=None):
         """`deadline` is in ticks from now."""
         trouble = dict(trouble)
-        callees = [value for key, value in trouble.items() if key.endswith(".calls")]
+        callees = [value for key, value in trouble.items() if key.endswith((".calls", ".cleans"))]
         if not all(map(self._world.engine.versions, [model, *callees])):
             return
         name, count = f"r{len(self.callers)}", self._repository.affordable(model, count)
@@ -124,6 +125,8 @@ class Stage(trio.abc.Instrument):
                 caller.fair_causes.add(Cause.DEADLINE)
             if self._repository.may_refuse or any(key.endswith(".fail") for key in parameters):
                 caller.fair_causes.add(Cause.ERROR)
+            if self._repository.joins_unequal_streams(model, count):
+                caller.fair_causes = caller.fair_causes - {Cause.DONE} | {Cause.ERROR}
             self.callers.append(caller)
             self._nursery.start_soon(caller.read)
 

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import trio
 
@@ -70,6 +72,26 @@ async def test_a_skipped_branch_leaves_a_partial_answer(autojump_clock, world, m
     response = await world.call("e", "r", {"a.omit": 1}).result()
     assert [tensor.name for tensor in response.outputs] == ["w"]
     assert world.seen("submit", "b") == []
+    reasons = json.loads(response.parameters["missing_outputs"])
+    assert reasons == {"y": "step 'a' left out 't', so step 'b' was skipped"}
+    assert (await world.call("e", "r").result()).parameters == {}
+
+
+async def test_only_the_outer_ensembles_outputs_are_named_as_missing(autojump_clock, world, models):
+    world.add_ensemble("inner", ("a", "x", "t"), ("b", "t", "y"))
+    world.add_ensemble("whole", ("inner", "x", "u"), ("c", ("x", "u"), "y"))
+    world.add_ensemble("part", ("inner", "x", "w"), ("c", "x", "y"), outputs=("y", "w"))
+    assert (await world.call("whole", "r", {"a.omit": 1}).result()).parameters == {}
+    response = await world.call("part", "r", {"a.omit": 1}).result()
+    assert json.loads(response.parameters["missing_outputs"]) == {"w": "step 'inner' left out 'w'"}
+
+
+async def test_an_ensemble_counts_its_batches(autojump_clock, world):
+    world.add_model("m", 2)
+    ensemble = world.add_ensemble("e", ("m", "x", "y"))
+    for parameters in ({}, {}, {"m.fail": 1}):
+        await world.call("e", "r", parameters).wait_until_released()
+    assert ensemble.statistics().tally.batches == {1: (2, 4)}
 
 
 async def test_an_output_that_was_named_is_required(autojump_clock, world, models):
@@ -131,6 +153,18 @@ async def test_a_steps_queue_policy_holds_behind_the_gate(autojump_clock, world,
     await trio.sleep(50)
     assert all(call.cause for call in calls)
     assert 31 <= len(world.seen("start")) < 50
+
+
+@pytest.mark.parametrize("limit", [0, 1])
+@pytest.mark.parametrize("steps", [("slow", "timed"), ("timed", "slow")])
+async def test_a_steps_timeout_does_not_count_the_wait_for_another(
+    autojump_clock, world, steps, limit
+):
+    world.add_model("slow", 1)
+    world.add_model("timed", 0.001, batching=Batching(default_policy=QueuePolicy(timeout=0.5)))
+    world.add_ensemble("e", (steps[0], "x", "t"), (steps[1], "t", "y"), limit=limit)
+    for call in [world.call("e", str(number)) for number in range(100)]:
+        await call.result()
 
 
 async def test_a_steps_priorities_hold_at_the_gate(autojump_clock, world):

@@ -244,3 +244,31 @@ async def test_a_reader_may_call_the_model_that_streams_to_it(autojump_clock, wo
         call = world.call("e", "r", A_CALLS_B | {"b.count": 9})
         texts = [text_of(response) async for response in call if response.outputs]
     assert texts == [f"r>b{number}>b0>a" for number in range(9)]
+
+
+@pytest.mark.parametrize("left_at", [0.5, 1.5], ids=["before", "during"])
+@pytest.mark.parametrize("how", ["cancel", "deadline"])
+@pytest.mark.parametrize("callee", ["undo", "e"])
+async def test_a_cleanup_call_outlives_its_requests_cancel(
+    autojump_clock, world, callee, how, left_at
+):
+    world.add_model("m", decoupled=True)
+    world.add_model("undo", 2)
+    world.add_ensemble("e", ("undo", "x", "y"))
+    deadline = {"deadline_ms": 1000 * left_at} if how == "deadline" else {}
+    with world.call("m", "r", {"m.cleans": callee, "m.count": 1} | deadline) as call:
+        await trio.sleep(left_at + 0.1 * bool(deadline))
+    await call.wait_until_released()
+    assert world.cleanups == [None]
+    assert trio.current_time() == min(left_at, 1) + 2
+
+
+async def test_a_shutdown_cancels_a_cleanup_call(autojump_clock, world):
+    world.add_model("m")
+    world.add_model("undo", 50)
+    with world.call("m", "r", {"m.cleans": "undo"}) as call:
+        await trio.sleep(0.5)
+    await trio.sleep(1)
+    world.engine.shut_down()
+    await call.wait_until_released()
+    assert (world.times("told"), trio.current_time()) == ([0.5, 1.5], 1.5)

@@ -53,18 +53,24 @@ async def test_a_draining_instance_finishes_and_gets_no_more(autojump_clock, wor
     await waiting.result()
 
 
-async def test_a_partition_loses_only_what_had_started(autojump_clock, world):
-    world.add_model("m", 5, concurrency=2)
+@pytest.mark.parametrize(("retry", "submitted"), [(False, "pqr"), (True, "pqpqr")])
+async def test_what_was_sent_across_a_partition_is_sent_again_only_if_that_is_safe(
+    autojump_clock, world, retry, submitted
+):
+    world.add_model("m", 5, concurrency=2, retry=retry)
     started = world.call("m", "p")
     await trio.sleep(1)
     world.partition(world.instances["m", 0], 10)
-    assert text_of(await world.call("m", "q").result()) == "q>m"
-    assert world.seen("submit") == ["p", "q", "q"]
-    assert (await anext(started)).code is Code.UNAVAILABLE
+    unreported, queued = world.call("m", "q"), world.call("m", "r")
+    assert text_of(await queued.result()) == "r>m"
+    assert "".join(world.seen("submit")) == submitted
+    for call in (started, unreported):
+        response = await anext(call)
+        assert response.error is None if retry else response.code is Code.UNAVAILABLE
 
 
 async def test_an_outage_fails_what_was_put_back_in_line(autojump_clock, world):
-    model = world.add_model("m", instances=0, batching=Batching(preserve_ordering=True))
+    model = world.add_model("m", instances=0, retry=True, batching=Batching(preserve_ordering=True))
     index = world.join("m")
     await wait_all_tasks_blocked()
     world.partition(world.instances["m", index], 1)

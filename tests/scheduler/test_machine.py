@@ -50,7 +50,12 @@ RARE = {
     ),
     "closed-too-soon": (Repository({"a": {}}, {}), [("submit", "a"), ("reload", "a")]),
     "hasty-drain": (Repository({"a": {}}, {}), [("submit", "a"), ("wait", 1), ("leave", "a")]),
-    "lost-in-partition": (Repository({"a": {}}, {}), [("partition", "a"), ("submit", "a")]),
+    "lost-unstarted": (Repository({"a": {}}, {}), [("crash", "a"), ("submit", "a")]),
+    "resent-after-partition": (Repository({"a": {}}, {}), [("partition", "a"), ("submit", "a")]),
+    "cancelled-cleanup": (
+        Repository({"a": {"seconds": 0}, "b": {}}, {}),
+        [("submit", "a", 1, {"a.cleans": "b", "a.fail": 1}), ("wait", 1), ("cancel", 0)],
+    ),
 }
 
 

@@ -79,13 +79,34 @@ async def test_only_a_hopeless_request_with_another_behind_it_is_shed(autojump_c
     for _ in range(3):
         await world.call("m", "r").result()
     world.call("m", "running")
+    missed = world.call("m", "missed", {"deadline_ms": 500})
     hopeless = world.call("m", "hopeless", {"deadline_ms": 1500})
     world.call("m", "tight", {"deadline_ms": 2200})
     world.call("m", "probe", {"deadline_ms": 2500})
     assert "shed" in (await anext(hopeless)).error
+    assert "shed" not in (await anext(missed)).error
     assert (hopeless.cause, trio.current_time()) == (Cause.DEADLINE, 4)
     await trio.sleep(10)
     assert world.seen("start")[3:] == ["running", "tight", "probe"]
+
+
+@pytest.mark.parametrize("slow", [{}, {"deadline_ms": 1000, "m.deaf": 1}])
+@pytest.mark.parametrize("together", [False, True])
+async def test_quick_requests_after_slow_ones_are_not_shed(autojump_clock, world, slow, together):
+    world.add_model("m", 0.001)
+    for _ in range(3):
+        calls = [
+            world.call("m", "slow", slow | {"m.seconds": 1.2}) for _ in range(1 + 2 * together)
+        ]
+        for call in calls:
+            await call.wait_until_released()
+    for call in [world.call("m", "quick", {"deadline_ms": 1000}) for _ in range(5)]:
+        await call.result()
+
+
+async def test_a_caller_whose_own_timer_fires_first_counts_as_a_miss(autojump_clock, world):
+    world.add_model("m", 0.02)
+    assert await goodput(world, 2, {"deadline_ms": 201}) > 0.95
 
 
 @pytest.mark.parametrize(
@@ -111,6 +132,6 @@ async def test_a_streams_responses_reach_the_next_step_in_order(autojump_clock):
         world.add_model("p", 0, decoupled=True)
         world.add_model("c")
         world.add_ensemble("e", ("p", "x", "t"), ("c", "t", "y"))
-        assert len([response async for response in world.call("e", "r", {"p.count": 9})]) == 10
+        assert len([response async for response in world.call("e", "r", {"p.count": 9})]) == 9
     started = [event.request for event in events if (event.event, event.model) == ("started", "c")]
     assert started == sorted(started)

@@ -190,9 +190,67 @@ async def test_the_death_of_its_instance_is_reported(autojump_clock, world, via,
 async def test_a_sequence_that_no_model_has_seen_moves_on(autojump_clock, world):
     add(world)
     await wait_all_tasks_blocked()
-    world.partition(world.instances["s", 0], 5)
+    world.instances["s", 0].terminate()
     send(world, "p", 1, "S")
     assert await state(send(world, "q", 1, "E")) == "p+q"
+    assert world.seen("submit") == ["p", "p", "q"]
+
+
+async def test_a_sequence_that_was_sent_across_a_partition_does_not_start_again(
+    autojump_clock, world
+):
+    add(world)
+    await wait_all_tasks_blocked()
+    world.partition(world.instances["s", 0], 5)
+    assert (await anext(send(world, "p", 1, "S"))).code is Code.UNAVAILABLE
+    assert world.seen("submit") == ["p"]
+
+
+@pytest.mark.parametrize("inner", ["s", "e"])
+@pytest.mark.parametrize("busy", [0, 5], ids=["running", "queued"])
+async def test_another_steps_error_does_not_end_the_sequence(autojump_clock, world, inner, busy):
+    add(world, slots=2)
+    world.add_model("b", 0.5)
+    world.add_ensemble("f", (inner, "x", "y"), ("b", "x", "w"), outputs=("y", "w"))
+    await send(world, "p", 1, "S", "f").result()
+    send(world, "z", 2, "SE", s_seconds=busy)
+    failed_by = trio.current_time() + 0.5
+    with pytest.raises(InferenceError, match="b failed"):
+        await send(world, "q", 1, "", "f", b_fail=1).result()
+    assert trio.current_time() == failed_by
+    response = await send(world, "r", 1, "E", "f").result()
+    assert text_of(response).replace(">a", "") == "p+q+r>s"
+    assert world.seen("told") == []
+
+
+async def test_a_step_that_outlives_its_failed_request_keeps_its_deadline(autojump_clock, world):
+    add(world)
+    world.add_model("b", 0.5)
+    world.add_ensemble("f", ("s", "x", "y"), ("b", "x", "w"), outputs=("y", "w"))
+    world.call("f", "p", in_sequence(1, "S") | {"b.fail": 1, "s.seconds": 9, "deadline_ms": 2000})
+    await trio.sleep(10)
+    assert world.times("told") == [2]
+
+
+async def test_a_stream_that_outlives_its_failed_request_needs_no_reader(autojump_clock, world):
+    world.add_model("s", 0.1, sequencing=Sequencing(idle=50), decoupled=True, blocking=True)
+    world.add_model("b", 0.5)
+    world.add_ensemble("f", ("s", "x", "y"), ("b", "x", "w"), outputs=("y", "w"))
+    call = world.call("f", "p", in_sequence(1, "S") | {"b.fail": 1, "s.count": 99})
+    await call.wait_until_released()
+    assert (len(world.seen("sent")), world.seen("told")) == (99, [])
+
+
+@pytest.mark.parametrize(("ordered", "order"), [(False, "qp"), (True, "pq")])
+async def test_the_oldest_strategy_preserves_ordering(autojump_clock, world, ordered, order):
+    add(world, slots=2, concurrency=2, batching=Batching(preserve_ordering=ordered))
+    await wait_all_tasks_blocked()
+    calls = {"p": send(world, "p", 1, "S", s_seconds=5), "q": send(world, "q", 2, "S")}
+    await trio.sleep(2)
+    first = "".join(name for name, call in calls.items() if call.cause)
+    await trio.sleep(5)
+    assert first + "".join(name for name in calls if name not in first) == order
+    assert await state(send(world, "r", 2, "E")) == "q+r"
 
 
 async def test_a_draining_instance_finishes_its_sequences_and_takes_no_more(autojump_clock, world):

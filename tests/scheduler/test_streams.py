@@ -4,7 +4,7 @@ import trio
 from tercet.scheduler.call import WINDOW
 from tercet.scheduler.graph import GraphError
 from tercet.scheduler.statistics import Cause
-from tests.support.sim import text_of
+from tests.support.sim import open_world, text_of
 
 MIB = 1 << 20
 
@@ -29,8 +29,32 @@ async def test_the_window_counts_responses_and_bytes(autojump_clock, world, prod
             await anext(call)
 
 
-async def test_a_stalled_reader_delays_others_only_until_the_limit(autojump_clock, world, producer):
-    stalled = world.call("p", "stalled", {"p.count": 100})
+@pytest.mark.parametrize("model", ["p", "e"])
+async def test_a_stalled_stream_runs_ahead_while_others_wait(
+    autojump_clock, world, producer, model
+):
+    world.add_model("c", 0)
+    world.add_ensemble("e", ("p", "x", "t"), ("c", "t", "y"), limit=1)
+    stalled = world.call(model, "stalled", {"p.count": 100})
+    await trio.sleep(5)
+    assert len(world.seen("sent")) <= WINDOW
+    assert len(await texts(world.call(model, "r"))) == 3
+    assert trio.current_time() < 5.1
+    assert len(await texts(stalled)) == 100
+
+
+async def test_all_spills_together_are_bounded(autojump_clock):
+    async with open_world({"spill_bytes": 64 * MIB}) as world:
+        world.add_model("p", 0, decoupled=True, blocking=True)
+        calls = [world.call("p", "r", {"p.count": 20, "p.size": MIB}) for _ in range(10)]
+        await trio.sleep(5)
+        assert 40 <= sum(call.unread_bytes for call in calls) / MIB <= 64 + 4
+
+
+async def test_a_stream_too_long_to_spill_delays_others_only_until_the_limit(
+    autojump_clock, world, producer
+):
+    stalled = world.call("p", "stalled", {"p.count": 100, "p.size": MIB})
     assert await texts(world.call("p", "r")) == ["r>p0", "r>p1", "r>p2"]
     assert 30 <= trio.current_time() < 30.1
     assert stalled.cause is Cause.SLOW_READER
@@ -75,12 +99,39 @@ async def test_order_is_kept_through_a_step_with_many_instances(autojump_clock, 
     assert trio.current_time() == 2
 
 
-async def test_a_join_pairs_nth_with_nth_and_drops_the_rest(autojump_clock, world, producer):
+@pytest.mark.parametrize("count", [3, 10**9])
+async def test_unequal_streams_are_paired_and_then_fail(autojump_clock, world, producer, count):
     world.add_model("q", 1, decoupled=True)
     world.add_model("j")
     world.add_ensemble("e", ("p", "x", "t"), ("q", "x", "u"), ("j", ("t", "u"), "y"), limit=1)
-    call = world.call("e", "r", {"p.count": 50, "q.count": 2})
-    assert await texts(call) == ["r>p0&r>q0>j", "r>p1&r>q1>j"]
+    call = world.call("e", "r", {"p.count": count, "p.seconds": 0.1, "q.count": 2})
+    *paired, error = await texts(call)
+    assert paired == ["r>p0&r>q0>j", "r>p1&r>q1>j"]
+    assert "step 'q' ended after 2 responses, and step 'p' gave more" in error
+
+
+async def flags(call):
+    return [(bool(response.outputs), response.final) async for response in call]
+
+
+@pytest.mark.parametrize("limit", [0, 1, 4])
+@pytest.mark.parametrize("model", ["e", "outer", "after"])
+async def test_the_last_response_is_final(autojump_clock, world, producer, model, limit):
+    world.add_model("c", 0.1)
+    world.add_ensemble("e", ("p", "x", "t"), ("c", "t", "y"), limit=limit)
+    world.add_ensemble("outer", ("e", "x", "y"), limit=limit)
+    world.add_ensemble("inner", ("p", "x", "y"), limit=limit)
+    world.add_ensemble("after", ("inner", "x", "t"), ("c", ("t", "x"), "y"), limit=limit)
+    assert await flags(world.call(model, "r")) == [(True, False), (True, False), (True, True)]
+
+
+async def test_no_response_waits_to_learn_whether_it_is_the_last(autojump_clock, world):
+    world.add_model("p", 1, decoupled=True)
+    world.add_model("c", 0.1)
+    world.add_model("audit", 5)
+    world.add_ensemble("e", ("p", "x", "t"), ("c", "t", "y"), ("audit", "x", "unread"))
+    seen = [(trio.current_time(), response.final) async for response in world.call("e", "r")]
+    assert seen == [(1.1, False), (2.1, False), (3.1, False), (5, True)]
 
 
 async def test_an_empty_stream_ends_the_ensemble(autojump_clock, world, producer):
@@ -136,11 +187,33 @@ async def test_a_cycle_through_a_request_whose_stream_has_ended(autojump_clock, 
     assert counts == {2: 4, 40: 1600}
 
 
-async def test_a_stream_joined_with_one_response_is_doubted(autojump_clock, world, producer):
+@pytest.mark.parametrize("count", [0, 1, 40])
+@pytest.mark.parametrize(("single", "text"), [("x", "r"), ("u", "r>a")])
+async def test_a_single_response_joins_each_of_a_stream(
+    autojump_clock, world, producer, single, text, count
+):
+    world.add_model("a")
     world.add_model("j")
-    [doubt] = world.add_ensemble("e", ("p", "x", "t"), ("j", ("t", "x"), "y")).graph.doubts
-    assert "all but its first are dropped" in str(doubt)
-    assert await texts(world.call("e", "r")) == ["r>p0&r>j"]
+    world.add_ensemble("e", ("p", "x", "t"), ("a", "x", "u"), ("j", ("t", single), "y"))
+    found = await texts(world.call("e", "r", {"p.count": count}))
+    assert found == [f"r>p{number}&{text}>j" for number in range(count)]
+
+
+async def test_a_single_output_comes_with_each_response(autojump_clock, world, producer):
+    world.add_model("a")
+    world.add_ensemble("e", ("p", "x", "y"), ("a", "x", "w"), outputs=("y", "w"))
+    found = [[bytes(t.data) for t in r.outputs] async for r in world.call("e", "r") if r.outputs]
+    assert found == [[b"r>p%d" % number, b"r>a"] for number in range(3)]
+
+
+async def test_a_skipped_stream_is_missing_from_each_response(autojump_clock, world, producer):
+    world.add_model("a")
+    world.add_model("q", 0, decoupled=True)
+    steps = ("p", "x", "y"), ("a", "x", "t"), ("q", "t", "w")
+    world.add_ensemble("e", *steps, outputs=("y", "w"))
+    found = [r.parameters async for r in world.call("e", "r", {"a.omit": 1}) if r.outputs]
+    why = """{"w":"step 'a' left out 't', so step 'q' was skipped"}"""
+    assert found == [{"missing_outputs": why}] * 3
 
 
 async def test_one_stream_cannot_be_joined_at_two_rates(autojump_clock, world, producer):

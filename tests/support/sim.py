@@ -5,6 +5,7 @@ A request's parameters, named `MODEL.key`, say how it behaves there:
 seconds, count and size (a stream's), fail and code, omit, and deaf (1 ignores cancels, 2 interrupts
 too). With `calls`, the model first passes x through the model of that name, in a call made for its
 whole batch, and `depth` times over if it is reached again. With `forgets` it does not wait for it.
+With `cleans`, it calls the model of that name in a clean-up call before it gives up a request.
 
 A model with sequences puts all the sequence's earlier inputs before x. As real models do, it goes
 on with no state if it has none.
@@ -69,7 +70,7 @@ class SimInstance(SimulatedInstance):
 
     def fall_silent(self):
         """As across a partition: it keeps its seat, and reports nothing more."""
-        self.silent = True
+        self.silent = self.seat.cut_off = True
         for voice in self._voices:
             voice.cancel()
 
@@ -112,6 +113,7 @@ class SimInstance(SimulatedInstance):
         for work in batch:
             again = work.started and await self._answer(work, started)
             if work.started:
+                await self._clean_up(work)
                 self._note("end", work)
             self.release(work, rescheduled=bool(again))
 
@@ -165,6 +167,20 @@ class SimInstance(SimulatedInstance):
             self.respond(work, Response([text_tensor("y", padded)], False))
         self.respond(work, Response())
         return False
+
+    async def _clean_up(self, work):
+        if callee := work.request.parameters.get(f"{self.spec.name}.cleans"):
+            rows = 1 if self._world.specs[callee].max_batch_size else None
+            name, parameters = f"{work.request.id}/clean", self._world.child_parameters
+            request = Request([text_tensor("x", "undo", rows)], (), name, dict(parameters))
+            try:
+                engine = self._world.engine
+                child = self.invoke(engine, [work], callee, request, blocks=False, cleanup=True)
+            except InferenceError as error:
+                self._world.cleanups.append(error.message)
+                return
+            with child:
+                self._world.cleanups += [r.error async for r in child if r.final]
 
     def _remember(self, parameters, text, memory):
         sequence = parameters["sequence_id"]
@@ -223,6 +239,7 @@ class World:
         self.serving = []  # All that have a seat.
         self.models = []  # All that there have been.
         self.closed_with_work = []
+        self.cleanups = []  # The error of each clean-up call, or None.
         self.specs = {}
         self.child_parameters = {}  # What every model adds to the calls that it makes.
         self._recipes = {}
@@ -301,7 +318,7 @@ class World:
             self.instances[name, index] = instance
         self.serving.append(instance)
         try:
-            await instance.run(model)
+            await instance.run(model, index if index < model.spec.instances else None)
         finally:
             self.serving.remove(instance)
 

@@ -48,9 +48,9 @@ class SimulatedInstance(ABC):
     async def execute(self, batch: list[Work]) -> None:
         """Run the members that have `started`. All are released on its return, if not sooner."""
 
-    async def run(self, model: Dispatcher) -> None:
+    async def run(self, model: Dispatcher, index: int | None = None) -> None:
         """Serve until terminated."""
-        with model.attach(self) as self.seat, self._life:
+        with model.attach(self, index) as self.seat, self._life:
             async with trio.open_nursery() as nursery:
                 for _ in range(self.concurrency):
                     nursery.start_soon(self._run_batches)
@@ -105,13 +105,22 @@ class SimulatedInstance(ABC):
             self.seat.released(work.ticket, rescheduled=rescheduled)
 
     def invoke(
-        self, engine: Engine, batch: list[Work], name: str, request: Request, *, blocks: bool
+        self,
+        engine: Engine,
+        batch: list[Work],
+        name: str,
+        request: Request,
+        *,
+        blocks: bool,
+        cleanup: bool = False,
     ) -> Call:
         """Call a model for the batch, as a host would. Raises `InferenceError`."""
-        if not (sponsors := self.seat.sponsors([work.ticket for work in batch])):
+        if not (sponsors := self.seat.sponsors([work.ticket for work in batch], cleanup=cleanup)):
             raise InferenceError("Request was cancelled: its caller left", Code.CANCELLED)
         seat = self.seat if blocks else None
-        return engine.call_from_model(sponsors, name, None, request, stream=True, blocks=seat)
+        return engine.call_from_model(
+            sponsors, name, None, request, stream=True, blocks=seat, cleanup=cleanup
+        )
 
     def _wake(self) -> None:
         for met, condition in self._waiters.items():

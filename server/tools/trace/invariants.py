@@ -82,11 +82,19 @@ class _Life:
         history.append(event)
 
     def cancel_above(self) -> Event | None:
-        """Its own cancel, or that of the nearest request that it is a part of."""
-        life: _Life | None = self
-        while life is not None and life.cancel is None:
+        """Its own cancel, or that of the nearest request above it whose cancel must reach it."""
+        life = self
+        while life.cancel is None and life.parent is not None and not life.is_spared():
             life = life.parent
-        return None if life is None else life.cancel
+        return life.cancel
+
+    def is_spared(self) -> bool:
+        """Whether it may go on although its parent is cancelled."""
+        cancel = None if self.parent is None else self.parent.cancel
+        if cancel is not None and cancel.cause is Cause.SHUTDOWN:
+            return False
+        failed = cancel is not None and cancel.cause in (Cause.ERROR, Cause.SIBLING_FAILED)
+        return self.first.cleanup or (failed and self.first.sequence is not None)
 
 
 class Checker:
@@ -217,7 +225,9 @@ class Checker:
             self._report_time(life, event)
         if parent is not None:
             parent.steps[life] = None
-            if cancel := parent.cancel_above():
+            if event.cleanup and parent.first.ensemble:
+                self._report(Invariant.OWNERSHIP, life, "is an ensemble's step, not a clean-up")
+            elif cancel := None if event.cleanup else parent.cancel_above():
                 self._report(Invariant.NO_LATE_START, life, "was admitted after a cancel", cancel)
             elif parent.first.event is Kind.ADMITTED and parent.place not in _RUNNING:
                 problem = f"is a step of request {event.parent}, which has not started"
@@ -274,6 +284,10 @@ class Checker:
             return
         if event.cause is Cause.SEQUENCE_ENDED:
             justified = life.first.sequence is not None
+        elif life.first.cleanup:  # Its model may give it up, and it may have its own deadline.
+            justified = event.cause is not Cause.SIBLING_FAILED
+        elif life.is_spared() and event.cause in (Cause.DEADLINE, Cause.SHUTDOWN):
+            justified = True
         elif life.parent is not None and life.parent.first.ensemble:
             above = life.parent.cancel and life.parent.cancel.cause
             justified = event.cause == (Cause.SIBLING_FAILED if above is Cause.ERROR else above)
@@ -295,7 +309,7 @@ class Checker:
             if running and not life.told and life.cancel.cause is not Cause.ERROR:
                 self._report(Invariant.REACH, life, "was cancelled, but its instance was not told")
             for step in life.steps:
-                if not step.answer and not step.cancel:
+                if not (step.answer or step.cancel or step.is_spared()):
                     problem = "went on after its parent was cancelled"
                     self._report(Invariant.REACH, step, problem, life.cancel)
         self._just_cancelled.clear()
