@@ -36,6 +36,7 @@ from tercet.scheduler.call import Call
 from tercet.scheduler.dispatcher import Dispatcher
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.model import Model
+from tercet.scheduler.rate_limiter import ResourceError
 from tercet.scheduler.spec import ModelSpec
 
 EXAMPLES = Path(__file__).resolve().with_name("examples")
@@ -140,7 +141,6 @@ class Repository:
     @property
     def notes(self) -> list[Problem]:
         notes = [*self._notes, *(note for entry in self.entries.values() for note in entry.notes)]
-        notes += [note for wanted in self.ensembles.wanted.values() for note in wanted.notes]
         return list(dict.fromkeys(notes))
 
     def states_of(self, name: str) -> list[LoadState]:
@@ -448,7 +448,11 @@ class Repository:
         made: list[Dispatcher] = []
 
         def publish(spec: ModelSpec) -> Dispatcher:
-            made.append(self.engine.create_model(spec))
+            try:
+                made.append(self.engine.create_model(spec))
+            except ResourceError as error:
+                problem = Problem(str(error), field=("instance_group",))
+                raise LoadError(folder.source.locate(problem)) from None
             return made[0]
 
         loads = plan_instances(folder, version)

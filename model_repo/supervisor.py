@@ -55,7 +55,7 @@ class Employer(Protocol):
 
     tally: Tally
 
-    def attach(self, instance: HostProcess, /) -> AbstractContextManager[Post]: ...
+    def attach(self, instance: HostProcess, index: int, /) -> AbstractContextManager[Post]: ...
 
     def report_outage(self, reason: str) -> None: ...
 
@@ -224,15 +224,15 @@ class Supervisor:
                 host.on_errand = errands.handle
             try:
                 loaded = await self._load(host, load)
+                turn.cancel()
+                self.written()  # What it holds open cannot be seen after a crash.
+                model = await self._join(loaded) if self._model is None else self._model
             except LoadError as error:
                 self._failed(load, error.problem)
                 return False
-            turn.cancel()
-            self.written()  # What it holds open cannot be seen after a crash.
-            model = await self._join(loaded) if self._model is None else self._model
             self._restarts.remove(restart)
             born = trio.current_time()
-            with model.attach(host) as seat:
+            with model.attach(host, load.instance_index) as seat:
                 if errands is not None and isinstance(seat, Seat):
                     errands.seat = seat
                 host.report_early(seat)

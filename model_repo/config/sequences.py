@@ -38,11 +38,9 @@ def read_sequencing(config: Any, folder: Path | None) -> Sequencing:
             raise config_error(message, _AT, "oldest", "preferred_batch_size")
         if config.max_batch_size and not oldest.preferred_batch_size:
             oldest.preferred_batch_size.append(config.max_batch_size)
-        if oldest.preserve_ordering and config.model_transaction_policy.decoupled:
-            message = "preserve_ordering cannot be used with a decoupled model"
-            raise config_error(message, _AT, "oldest", "preserve_ordering")
+        ordered = oldest.preserve_ordering and not config.model_transaction_policy.decoupled
         delay = oldest.max_queue_delay_microseconds / 1e6
-        batching = Batching(frozenset(oldest.preferred_batch_size), delay, oldest.preserve_ordering)
+        batching = Batching(frozenset(oldest.preferred_batch_size), delay, ordered)
         slots = oldest.max_candidate_sequences if oldest.max_candidate_sequences > 0 else most
     if not 0 <= given.direct.minimum_slot_utilization <= 1:
         message = "sequence batching minimum slot utilization must be in range (0.0, 1.0]"

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from tercet.model_repo.config.rate_limits import read_rate_limits
 from tercet.model_repo.config.sequences import read_sequencing
 from tercet.model_repo.config.source import to_json
 from tercet.model_repo.config.support import check_enums
@@ -64,6 +65,7 @@ def build_spec(
         batching=_batching(config) if config.HasField("dynamic_batching") else None,
         sequencing=read_sequencing(config, folder) if sequences else None,
         instances=sum(group.count * max(1, len(group.gpus)) for group in config.instance_group),
+        rate_limits=read_rate_limits(config),
         concurrency=concurrency,
         cancel_grace=grace,
         steps=tuple(itertools.starmap(_step, enumerate(config.ensemble_scheduling.step))),

@@ -27,7 +27,6 @@ _WITHOUT_EFFECT = {
     ("model_metrics",),
     ("sequence_batching", "state", "use_same_buffer_for_input_output"),
     ("sequence_batching", "state", "use_growable_memory"),
-    ("instance_group", "rate_limiter"),
     ("instance_group", "profile"),
     ("instance_group", "host_policy"),
 }

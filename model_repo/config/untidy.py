@@ -15,6 +15,10 @@ def tidy(config: Any, folder: Path) -> list[Problem]:
         if not sample.batch_size:
             message = f"warmup sample '{sample.name}' is skipped, as it has no batch_size"
             notes.append(Problem(message, "add `batch_size: 1`", field=("model_warmup", index)))
+    oldest = config.sequence_batching.oldest
+    if oldest.preserve_ordering and config.model_transaction_policy.decoupled:
+        at = ("sequence_batching", "oldest", "preserve_ordering")
+        notes.append(Problem("'preserve_ordering' has no effect on a decoupled model", field=at))
     for kind in ("input", "output"):
         tensors = getattr(config, kind)
         names = [tensor.name for tensor in tensors]

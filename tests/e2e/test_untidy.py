@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.http import probe_body
-from tests.support.repos import X_TO_Y, step, tensor, write_ensemble, write_model
+from tests.support.repos import DECOUPLED, X_TO_Y, step, tensor, write_ensemble, write_model
 from tests.support.server import serve
 
 CODE = "import numpy as np\nasync def infer(x):\n    return np.array([%d, -1], np.float32)"
@@ -38,6 +38,8 @@ def server(tmp_path_factory):
     (folder / "labels").write_bytes(b"tea\r\ncaf\xe9\r\n")
     for version in (0, 1):
         write_model(root, "both", X_TO_Y + "version_policy { all {} }", CODE % version, version)
+    ordered = DECOUPLED + "sequence_batching { oldest { preserve_ordering: true } }"
+    write_model(root, "ordered", X_TO_Y + ordered, "async def infer(x):\n    yield x")
     for name, (model, version) in STEPS.items():
         write_ensemble(root, name, [step(model, "x", "y").replace("model_version: -1", version)])
     with serve(root, "--exit-on-error=false") as server:
@@ -59,6 +61,7 @@ def test_an_untidy_model_is_served(server):
         "pbtxt:8: 'max_batch_size' is given twice",
         "pbtxt:9: warmup sample 'w' is skipped",
         "pbtxt:10: version 3 is specified, but has no folder",
+        "'preserve_ordering' has no effect on a decoupled model",
         "labels:2: this line is not UTF-8",
         "step 0 has no model_version, so it runs the latest 'untidy'",
     ],
