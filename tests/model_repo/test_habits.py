@@ -1,6 +1,7 @@
 """Models written as people write them: with decorators, scratch arrays and a command line."""
 
 import sys
+import uuid
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from tercet.testing import load_model
 from tests.support import triton_habits as habits
 from tests.support.http import probe_body
 from tests.support.repos import DECOUPLED, X_TO_Y, write_model
-from tests.support.server import serve
+from tests.support.server import serve, wait_for
 
 OVERLAPPING = """
 class TritonPythonModel:
@@ -25,6 +26,9 @@ class TritonPythonModel:
         await self.pair.wait()
         requests[0].get_response_sender().send(answer([1]), 1)
 """
+LOGGING_INI = (
+    "[loggers]\nkeys=root\n[handlers]\nkeys=\n[formatters]\nkeys=\n[logger_root]\nhandlers="
+)
 NATIVES = {
     "returns": "@no_grad\nasync def infer(x):\n    return x + 1",
     "yields": "@no_grad\nasync def infer(x):\n    for _ in 'ab':\n        x += 1\n        yield x",
@@ -83,6 +87,23 @@ def test_decorated_decoupled_coroutines_overlap(server, model):
     assert server.http.get(f"/v2/models/{model}/ready").status == 200
     pending = [server.http.start(model, {"x": [0]}, route="generate") for _ in range(2)]
     assert [request.answer().json["y"] for request in pending] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "basicConfig(force=True, level=50)",
+        "config.dictConfig({'version': 1})",
+        f"config.fileConfig(io.StringIO({LOGGING_INI!r}))",
+        "disable()",
+    ],
+    ids=["basicConfig", "dictConfig", "fileConfig", "disable"],
+)
+def test_a_models_own_logging_setup_silences_nothing(server, setup):
+    mark = uuid.uuid4().hex
+    do = f"import io, logging.config; logging.{setup}; pb_utils.Logger.log_info('said {mark}')"
+    habits.outcome(server.ports["grpc"], "scripted", f"{do}; raise KeyError('{mark}')")
+    wait_for(lambda: f"said {mark}" in server.output and f"KeyError: '{mark}'" in server.output)
 
 
 def test_a_decorated_native_model(server):
