@@ -16,6 +16,7 @@ from tercet.scheduler.engine import Engine, open_engine
 from tercet.scheduler.policies import AdaptiveOrder
 from tercet.scheduler.routing import Routing
 from tercet.scheduler.runtime import Limits, Tracer
+from tercet.scheduler.spec import Resource
 from tercet.server.endpoints import Endpoint, announce, bind_endpoints
 from tercet.server.eventlog import open_event_log
 from tercet.server.extensions.shared_memory import Regions
@@ -70,11 +71,15 @@ async def serve(
     owner: Owner = _COMMAND,
 ) -> int:
     """Return the exit status. Raises the errors that `cli` reports, perhaps in a group."""
+    resources = {Resource(name, device): n for name, n, device in settings.rate_limit_resource}
+    memory = Memory.of(settings)
     limits = Limits(
         settings.max_requests,
         settings.max_request_bytes,
         settings.slow_reader_timeout_secs,
         settings.response_cache_byte_size,
+        spill_bytes=min(Limits().spill_bytes, memory.responses.limit),
+        resources=None if settings.rate_limit == "off" else resources,
     )
     for note in settings.notes:
         log.warning("%s", note)
@@ -100,7 +105,7 @@ async def serve(
                 name=settings.id,
                 regions=regions,
                 tracing=tracing,
-                memory=Memory.of(settings),
+                memory=memory,
             )
             endpoints = bind_endpoints(settings, engine, metadata, ports, add_routes)
             stopper = Stopper(signals)
@@ -165,7 +170,7 @@ async def _run(
                     background.cancel_scope.cancel()
             whole.relative_deadline = max(settings.exit_timeout_secs, MIN_FINALIZE)
             stopper.aim(whole)
-    return status
+    return 1 if repository.killed else status
 
 
 async def _serve_ports(

@@ -28,6 +28,8 @@ class Settings:
     event_log: Path | None = None
     queue_order: str = "fifo"
     routing: str = "least_loaded"
+    rate_limit: str = "off"
+    rate_limit_resource: Sequence[tuple[str, int, int | None]] = ()  # Name, count and device.
     model_control_mode: str = "none"
     load_model: Sequence[str] = ()
     repository_poll_secs: float = 15

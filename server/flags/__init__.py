@@ -10,7 +10,16 @@ from typing import Any
 from tercet.server.extensions.access import Rule
 from tercet.server.flags import triton
 from tercet.server.flags.checks import check_flags
-from tercet.server.flags.values import boolean, flag, number, origin, parsed, repeated, verbosity
+from tercet.server.flags.values import (
+    boolean,
+    flag,
+    number,
+    origin,
+    parsed,
+    repeated,
+    resource,
+    verbosity,
+)
 from tercet.server.workers.settings import Address, Cluster
 
 __all__ = ["boolean", "check_flags", "flag", "number", "parsed"]  # And the groups below.
@@ -64,6 +73,13 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         choices=("least_loaded", "round_robin", "random", "power_of_two"),
         help="which free instance or worker gets the next batch (default: least_loaded)",
     )
+    models.add_argument(
+        "--rate-limit",
+        type=str.lower,
+        choices=("off", "execution_count"),
+        help="run an instance only while it holds its `rate_limiter` resources (default: off)",
+    )
+    repeated(models, "rate-limit-resource", resource, "NAME:COUNT[:DEVICE]", "a resource's copies")
     add_load_flags(models)
 
 

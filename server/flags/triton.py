@@ -17,7 +17,7 @@ _WITHOUT_EFFECT = """
     sagemaker-port sagemaker-safe-port-range sagemaker-thread-count
     vertex-ai-port vertex-ai-thread-count vertex-ai-default-model
     allow-gpu-metrics metrics-interval-ms metrics-config trace-file trace-log-frequency
-    cache-directory repoagent-directory rate-limit rate-limit-resource host-policy
+    cache-directory repoagent-directory host-policy
     pinned-memory-pool-byte-size cuda-memory-pool-byte-size cuda-virtual-address-size
     min-supported-compute-capability buffer-manager-thread-count
 """.split()  # noqa: SIM905

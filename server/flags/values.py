@@ -36,6 +36,15 @@ def parsed(parse: Callable[[str], object]) -> Callable[[str], object]:
     return parsed
 
 
+def resource(text: str) -> tuple[str, int, int | None]:
+    if not (found := re.fullmatch(r"([^:]+):([0-9]{1,10})(?::([0-9]{1,10}))?", text)):
+        raise argparse.ArgumentTypeError(
+            "--rate-limit-resource option format is '<resource_name>:<count>:<device>' or "
+            f"'<resource_name>:<count>'. Got {text!r}"
+        )
+    return found[1], int(found[2]), None if found[3] is None else int(found[3])
+
+
 def boolean(text: str) -> bool:
     if text.lower() not in _BOOLEANS:
         raise argparse.ArgumentTypeError(f"expected true or false, got {text!r}")

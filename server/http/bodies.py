@@ -12,7 +12,7 @@ from tercet.server import compression
 from tercet.server.http.converters import Converters
 from tercet.server.http.replies import Headers, HttpError
 from tercet.server.memory import Claim, Memory, RequestBudget, http_share
-from tercet.server.offload import SHORT, offload
+from tercet.server.offload import offload
 
 T = TypeVar("T")
 
@@ -21,7 +21,6 @@ MAX_HEAD_LINES = 512
 HEAD_END = re.compile(rb"\n\r?\n")
 READ_TIMEOUT = 60  # For the next piece of a request that has begun.
 IDLE_TIMEOUT = 600  # For the next request.
-LONG_JSON = SHORT
 _HUGE_JSON = 512 << 10  # To parse more would hold the GIL for ten milliseconds.
 
 
@@ -98,19 +97,3 @@ class Bodies:
             return await self._converters.run(len(sent.body), sent.claim, function, *args)
         # The rest is binary data, which is at most copied.
         return await offload(size + len(sent.body) // 256, function, *args)
-
-    def check_unsent(self) -> None:
-        pass
-
-    def decoded(self, body: Data, content_encoding: bytes) -> bytes:
-        encoding = content_encoding.decode("latin-1").strip().lower()
-        if encoding in ("", "identity"):
-            return bytes(body)
-        if encoding not in compression.ENCODINGS:
-            raise HttpError(f"Unsupported compression type {encoding!r}: use gzip or deflate", 415)
-        try:
-            plain = compression.decompress(body, encoding, self._max_size)
-        except ValueError as error:
-            raise HttpError(f"the request body is not valid {encoding}: {error}", 400) from None
-        self.check_size(len(plain), "decompressed request body")
-        return plain

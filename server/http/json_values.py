@@ -151,7 +151,7 @@ def pack(values: list[Any], datatype: str) -> bytes:
     code, allowed, kind = _FORMS[datatype]
     if not allowed.issuperset(map(type, values)):
         index = next(index for index, value in enumerate(values) if type(value) not in allowed)
-        problem = f"attempt to access JSON non-{kind} as {kind}"
+        problem = f"attempt to access JSON non-{kind} as {'double' if kind == 'number' else kind}"
         raise ValueError(f"{problem}: element {index} is {_shown(values[index])}")
     if datatype == "BYTES":
         return pack_strings([value.encode() for value in values])

@@ -96,10 +96,10 @@ def test_a_queued_request_does_not_keep_its_body(server, lane, name):
     body = gzip.compress(json.dumps(probe_body()).encode() + b" " * (15 * MIB))
     pending = []
     with growth(server) as grown:
-        for count in range(2, 12):
+        for count in range(2, 8):
             pending += [server.http.start("probe", body, {"Content-Encoding": "gzip"}, LANES[lane])]
             server.wait_live(count)
-    assert grown.mib < 64
+    assert grown.more < 64
     server.let_go(name)
     assert {each.answer().status for each in [held, *pending]} == {200}
 

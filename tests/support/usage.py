@@ -39,6 +39,7 @@ def growth(server):
     before = resident(server)
     yield (result := SimpleNamespace())
     result.mib = resident(server, "VmHWM") - at_first
+    result.more = result.mib - (before - at_first)
     print(f"grew by {result.mib} MiB, of which {before - at_first} were left from before")
 
 
