@@ -5,10 +5,15 @@ from typing import Any
 from tritonclient.grpc import service_pb2 as messages
 
 from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.tensors import Data
 from tercet.server.extensions.log_settings import update_logging
 from tercet.server.extensions.shared_memory import Regions
+from tercet.server.grpc.limits import MAX_DESCRIPTION, MAX_FIELDS
 from tercet.server.grpc.rpc import Rpc
+from tercet.server.grpc.wire import Splitter
 from tercet.server.metadata import Metadata
+
+_FILE = messages.ModelRepositoryParameter.DESCRIPTOR.fields_by_name["bytes_param"]
 
 
 async def index(metadata: Metadata, rpc: Rpc) -> None:
@@ -18,8 +23,8 @@ async def index(metadata: Metadata, rpc: Rpc) -> None:
 
 
 async def load(metadata: Metadata, rpc: Rpc) -> None:
-    request = await _receive(rpc, messages.RepositoryModelLoadRequest)
-    await metadata.control.load(request.model_name, _values(request.parameters))
+    name, parameters = await rpc.receive_one(lambda _: None, _parse_load)
+    await metadata.control.load(name, parameters)
     await rpc.send(b"")
 
 
@@ -60,7 +65,19 @@ def unregister_region(regions: Regions, request: Any) -> dict[str, Any]:
 
 
 async def _receive(rpc: Rpc, kind: Any) -> Any:
-    request = await rpc.receive_one(kind.FromString)
+    return _checked(await rpc.receive_one(kind.FromString))
+
+
+def _parse_load(payload: Data) -> tuple[str, dict[str, object]]:
+    splitter = Splitter([_FILE], MAX_FIELDS, MAX_DESCRIPTION)
+    request = _checked(splitter.parse(messages.RepositoryModelLoadRequest, payload))
+    return request.model_name, {
+        name: splitter.views[value] if isinstance(value, bytes) else value
+        for name, value in _values(request.parameters).items()
+    }
+
+
+def _checked(request: Any) -> Any:
     if request.repository_name:
         raise InferenceError("'repository_name' specification is not supported", Code.UNSUPPORTED)
     return request

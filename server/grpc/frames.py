@@ -7,7 +7,7 @@ from typing import cast
 
 import hpack
 
-from tercet.server.grpc.limits import MAX_HEADER_BLOCK
+from tercet.server.grpc.limits import MAX_HEADER_BLOCK, UNCOUNTED
 from tercet.server.grpc.status import Headers
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -75,7 +75,8 @@ class HeaderReader:
                 raise too_many_headers() from None
             except hpack.HPACKError as error:
                 raise Http2Error(f"a malformed header block: {error}", Fault.COMPRESSION) from None
-            self._block = block if self._table() == before else None
+            is_kept = len(block) <= UNCOUNTED and self._table() == before
+            self._block = block if is_kept else None
         return self._headers
 
     def _table(self) -> tuple[object, ...]:

@@ -7,10 +7,11 @@ from itertools import chain
 
 import msgspec
 
-from tercet.scheduler.tensors import LARGE, Data, portion
+from tercet.scheduler.tensors import LARGE, Data
 from tercet.server import compression
-from tercet.server.grpc.limits import MAX_METADATA
+from tercet.server.grpc.limits import MAX_CONTROL_MESSAGE, MAX_METADATA
 from tercet.server.grpc.status import Headers, RpcError, Status
+from tercet.server.memory import Claim
 
 _PREFIX = struct.Struct(">BI")  # Whether the message is compressed, and its length.
 _UNITS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
@@ -23,6 +24,7 @@ class Head(msgspec.Struct, gc=False):
     timeout: float
     encoding: str | None
     metadata: dict[bytes, bytes]
+    size: int
 
 
 def parse_head(headers: Headers) -> Head:
@@ -47,6 +49,7 @@ def parse_head(headers: Headers) -> Head:
         math.inf if timeout is None else parse_timeout(timeout),
         None if encoding == "identity" else encoding,
         fields,
+        size,
     )
 
 
@@ -64,7 +67,7 @@ def parse_timeout(value: bytes) -> float:
 def frame(parts: Sequence[Data], encoding: str | None = None) -> Sequence[Data]:
     """One message, in pieces if it is large."""
     if encoding is not None:
-        parts = [compression.compress(b"".join(parts), encoding)]
+        parts = compression.compress_parts(parts, encoding)
     size = sum(map(len, parts))
     parts = [_PREFIX.pack(encoding is not None, size), *parts]
     return parts if size >= LARGE else [b"".join(parts)]
@@ -78,8 +81,7 @@ class Frame(msgspec.Struct, gc=False):
 class Deframer:
     """Cuts a stream's bytes into messages, however they were split on the way."""
 
-    def __init__(self, max_message: int) -> None:
-        self._max_message = max_message
+    def __init__(self) -> None:
         self._buffer = bytearray()
         self.taken = 0  # Where in the stream the next message starts.
         self.missing = 0  # What that message lacked, when `take` last returned None.
@@ -92,9 +94,9 @@ class Deframer:
         self._buffer += data
 
     def clear(self) -> None:
-        self._buffer.clear()
+        self._buffer = bytearray()
 
-    def take(self) -> Frame | None:
+    def take(self, max_message: int) -> Frame | None:
         """Raises `RpcError` as soon as a prefix is wrong, without waiting for its message."""
         buffer, end = self._buffer, _PREFIX.size
         if len(buffer) >= end:
@@ -103,39 +105,41 @@ class Deframer:
                 raise RpcError(
                     Status.INTERNAL, f"a message's compressed flag is {flag}, not 0 or 1"
                 )
-            if length > self._max_message:
-                raise _too_large(f"{length} vs. {self._max_message}")
+            if length > max_message:
+                raise too_large(f"{length} vs. {max_message}", max_message)
             end += length
             if len(buffer) >= end:
-                payload = portion(memoryview(buffer).toreadonly(), _PREFIX.size, end)
-                if isinstance(payload, bytes):
-                    del buffer[:end]
-                else:
+                payload: Data = memoryview(buffer).toreadonly()[_PREFIX.size : end]
+                if length >= LARGE and len(buffer) - end <= length // 8:
                     self._buffer = buffer[end:]
+                else:  # A view would keep all that the client has sent ahead.
+                    payload = bytes(payload)
+                    del buffer[:end]
                 self.taken += end
                 return Frame(flag == 1, payload)
         self.missing = end - len(buffer)
         return None
 
 
-def inflate(payload: Data, encoding: str | None, max_message: int) -> bytes:
-    """Raises `RpcError`."""
+async def inflate(payload: Data, encoding: str | None, max_message: int, claim: Claim) -> bytes:
+    """Raises `RpcError`, or `InferenceError` if the claim cannot grow."""
     if encoding is None:
         raise RpcError(
             Status.INTERNAL, "a message is compressed, but the call has no grpc-encoding"
         )
     try:
-        plain = compression.decompress(payload, encoding, max_message)
+        plain = await compression.inflate(payload, encoding, max_message, claim)
     except ValueError as error:
         raise RpcError(Status.INTERNAL, f"a message is not valid {encoding}: {error}") from None
     if len(plain) > max_message:
-        raise _too_large(f"over {max_message} once decompressed")
+        raise too_large(f"over {max_message} once decompressed", max_message)
     return plain
 
 
-def _too_large(sizes: str) -> RpcError:
+def too_large(sizes: str, limit: int) -> RpcError:
+    hint = "Use --grpc-max-message-size to increase the limit."
+    if limit == MAX_CONTROL_MESSAGE:
+        hint = "Only inference and the upload of a model may be larger."
     return RpcError(
-        Status.RESOURCE_EXHAUSTED,
-        f"Received message larger than max ({sizes}). "
-        "Use --grpc-max-message-size to increase the limit.",
+        Status.RESOURCE_EXHAUSTED, f"Received message larger than max ({sizes}). {hint}"
     )

@@ -21,18 +21,36 @@ async def check(metadata: Metadata, rpc: Rpc) -> None:
     await rpc.send(_status(metadata))
 
 
-async def watch(metadata: Metadata, draining: trio.Event, rpc: Rpc) -> None:
-    await rpc.receive_one(StringValue.FromString)
-    said = None
-    while True:
-        is_last = draining.is_set()
-        if (status := _status(metadata)) != said:
-            await rpc.send(said := status)
-            rpc.stream.flush()
-        if is_last:
-            raise RpcError(Status.UNAVAILABLE, "Server is stopping")
-        with trio.move_on_after(_WATCH_PERIOD):
-            await draining.wait()
+class Watchers:
+    """One watcher at a time polls, and the others wait in line, so that any number cost as one."""
+
+    def __init__(self, metadata: Metadata, draining: trio.Event) -> None:
+        self._metadata = metadata
+        self._draining = draining
+        self._polling = trio.StrictFIFOLock()
+        self._status = b""
+        self._changes = 0
+
+    async def watch(self, rpc: Rpc) -> None:
+        await rpc.receive_one(StringValue.FromString)
+        said = None
+        while True:
+            is_last, changes = self._draining.is_set(), self._poll()
+            if self._status != said:
+                await rpc.send(said := self._status)
+                rpc.stream.flush()
+            if is_last:
+                raise RpcError(Status.UNAVAILABLE, "Server is stopping")
+            async with self._polling:
+                while self._poll() == changes and not self._draining.is_set():
+                    with trio.move_on_after(_WATCH_PERIOD):
+                        await self._draining.wait()
+
+    def _poll(self) -> int:
+        """How many times the status has changed."""
+        if (status := _status(self._metadata)) != self._status:
+            self._status, self._changes = status, self._changes + 1
+        return self._changes
 
 
 def _status(metadata: Metadata) -> bytes:

@@ -23,9 +23,11 @@ from tercet.server.grpc.status import Headers
 
 _FRAMES_PER_TURN = 128
 _HEADER_BYTES = 32  # So many take as long to decode as a frame does.
-_BLOCK_PARTS = (frames.HEADERS, frames.CONTINUATION)
+_HEADER_FRAMES = 4  # Starting or refusing a call takes as long as so many frames.
+_LONG_KINDS = (frames.HEADERS, frames.CONTINUATION, frames.SETTINGS)
 _OURS = {
     frames.MAX_CONCURRENT_STREAMS: limits.MAX_STREAMS,
+    frames.INITIAL_WINDOW_SIZE: limits.CALL_WINDOW,
     frames.MAX_FRAME_SIZE: limits.MAX_FRAME,
     frames.MAX_HEADER_LIST_SIZE: limits.MAX_HEADER_BLOCK,
 }
@@ -135,7 +137,9 @@ class Http2:
             start = middle + length
             if kind in _HANDLERS:
                 _HANDLERS[kind](self, flags, stream_id & LARGEST, unread[middle:start])
-            count += 1 + length // _HEADER_BYTES if kind in _BLOCK_PARTS else 1
+            count += _HEADER_FRAMES + length // _HEADER_BYTES if kind in _LONG_KINDS else 1
+            if kind == frames.SETTINGS:
+                count += len(self.streams)  # It may have changed the window of each.
             if count >= _FRAMES_PER_TURN:
                 count = 0
                 yield

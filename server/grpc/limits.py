@@ -1,16 +1,32 @@
 """Every bound of the gRPC port. docs/grpc.md states them."""
 
-from tercet.scheduler.tokens import ByteBudget
+from dataclasses import dataclass
 
 MAX_STREAMS = 1024  # On one connection.
+# An idle call has no request in a model. When all connections together have this many, each may
+# open more only up to its equal part of the reserve.
+MAX_IDLE_CALLS = 4096
+IDLE_CALL_RESERVE = 2048
+LEAST_IDLE_CALLS = 4
+
 MAX_METADATA = 64 << 10  # Past this a call fails,
-MAX_HEADER_BLOCK = 256 << 10  # and past this its connection does.
+MAX_HEADER_BLOCK = 80 << 10  # and past this its connection does.
+MAX_ALL_METADATA = 16 << 20
 MAX_FRAME = 128 << 10
 MAX_STATUS_MESSAGE = 4096  # Encoded. By default clients refuse trailers over 8 KiB.
 
-MESSAGE_WINDOW = 4 << 20  # How far a client may send ahead in a message that is being waited for.
+MAX_CONTROL_MESSAGE = 64 << 10  # For the methods that carry neither tensors nor files.
+# What is left of a message without its tensors and files. Protobuf parses that in one step, which
+# cannot be cancelled, and makes an object of each field, which may have taken two bytes.
+MAX_FIELDS = 65536
+MAX_DESCRIPTION = 8 << 20
+
+# How far a client may send ahead: on any call, on a stream of requests, and within one message.
+CALL_WINDOW = 1 << 20
+STREAM_WINDOW = 4 << 20
+MESSAGE_WINDOW = 16 << 20
 # This one holds nothing back, or a stream that is not being read would starve the others.
-CONNECTION_WINDOW = 16 << 20
+CONNECTION_WINDOW = 32 << 20
 
 # What a connection may have waiting for its socket before responses wait, and before it stops
 # reading. Responses alone never reach the second, so they never keep a cancel from being read.
@@ -21,16 +37,18 @@ MAX_UNSENT = 1 << 20
 MAX_STREAM_REQUESTS = 256
 MAX_STREAM_REQUEST_BYTES = 128 << 20
 
+# A call's metadata, request or response of this size is left out of the memory account. The bounds
+# on calls bound these, and a health check passes when the account is full.
+UNCOUNTED = 2048
+
 # A message on its way, in or out, has a timeout for each step of this many bytes.
 PROGRESS = 64 << 10
 
 
+@dataclass(frozen=True)
 class Limits:
-    """The bounds that come from flags, and what all connections hold between them."""
+    """The bounds that come from flags."""
 
-    def __init__(self, max_message: int, send_timeout: float, receive_timeout: float = 60) -> None:
-        self.max_message = max_message
-        self.send_timeout = send_timeout
-        self.receive_timeout = receive_timeout
-        self.arriving = ByteBudget(max(4 * max_message, 256 << 20))
-        self.leaving = ByteBudget(self.arriving.limit)
+    max_message: int
+    send_timeout: float
+    receive_timeout: float = 60

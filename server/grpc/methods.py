@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import trio
@@ -36,7 +37,7 @@ def router(engine: Engine, metadata: Metadata, rules: HeaderRules, draining: tri
         methods |= {name: (api, _unary(name, query)) for name, query in queries.items()}
     paths = {_INFERENCE + name: method for name, method in methods.items()}
     paths[_HEALTH + "Check"] = Api.HEALTH, partial(health.check, metadata)
-    paths[_HEALTH + "Watch"] = Api.HEALTH, partial(health.watch, metadata, draining)
+    paths[_HEALTH + "Watch"] = Api.HEALTH, health.Watchers(metadata, draining).watch
 
     def route(rpc: Rpc) -> Awaitable[None]:
         if rpc.head.path not in paths:
@@ -91,7 +92,12 @@ def _unary(name: str, query: Query) -> Handler:
     response_type = getattr(service_pb2, f"{name}Response")
 
     async def handler(rpc: Rpc) -> None:
-        fields = query(await rpc.receive_one(parse))
-        await rpc.send(response_type(**fields).SerializeToString())
+        request, start = await rpc.receive_one(parse), perf_counter()
+        try:
+            response = response_type(**query(request)).SerializeToString()
+        finally:
+            rpc.stream.quota.time.spend(perf_counter() - start)
+        del request
+        await rpc.send(response)
 
     return handler

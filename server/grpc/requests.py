@@ -1,22 +1,74 @@
 """Triton's inference requests as the engine's. Errors start with Triton's words."""
 
+import io
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import msgspec
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
+from tercet.scheduler.conversions import check_cancelled
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Parameters, Request
-from tercet.scheduler.tensors import LARGE, Data, Tensor, portion
+from tercet.scheduler.tensors import LARGE, Data, Tensor
 from tercet.server.extensions.options import REGION, TensorOptions
 from tercet.server.grpc import contents
+from tercet.server.grpc.limits import MAX_DESCRIPTION, MAX_FIELDS
+from tercet.server.grpc.status import RpcError
+from tercet.server.grpc.wire import Splitter
 
 _EMPTY_FINAL = "triton_enable_empty_final_response"
-_RAW_TAG: int = ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | 2
-_FIELD = re.compile(rb"(?s)(.)([\x80-\xff]{0,4}[\x00-\x7f])")  # A tag, and a length as a varint.
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
-# A message can hold millions of entries at two bytes each, and here each would become an object.
 _MAX_ENTRIES = 4096
+_SHOWN_NAME = 256
+_BULK = (
+    ModelInferRequest.DESCRIPTOR.fields_by_name["raw_input_contents"],
+    ModelInferRequest.InferInputTensor.DESCRIPTOR.fields_by_name["contents"],
+)
+# A request within these takes a few milliseconds at most to decode.
+_SHORT_FIELDS = 256
+_SHORT_DESCRIPTION = 16 << 10
+_SHORT_COPY = 1 << 20
+
+
+def decode_if_short(payload: Data) -> "Decoded | None":
+    """None if it needs a thread. Raises `DecodeError`."""
+    size = len(payload)
+    if size >= LARGE:
+        splitter = Splitter(_BULK, _SHORT_FIELDS, _SHORT_DESCRIPTION)
+        try:
+            message = splitter.parse(ModelInferRequest, payload)
+        except RpcError:
+            return None
+        raw = [splitter.views[key] for key in message.raw_input_contents]
+        if size > _SHORT_COPY and _must_copy(raw[: len(message.inputs)], size):
+            return None
+        return Decoded(message, raw, size, splitter.views)
+    message = ModelInferRequest.FromString(payload)
+    raw = message.raw_input_contents[:_MAX_ENTRIES]
+    if size > 4 * _SHORT_FIELDS and (
+        len(message.inputs) > _SHORT_FIELDS or size - sum(map(len, raw)) > _SHORT_DESCRIPTION
+    ):
+        return None
+    return Decoded(message, raw, size)
+
+
+def decode(payload: Data) -> "Decoded":
+    """Raises `DecodeError` or `RpcError`."""
+    splitter = Splitter(_BULK, MAX_FIELDS, MAX_DESCRIPTION)
+    message = splitter.parse(ModelInferRequest, payload)
+    raw = [splitter.views[key] for key in message.raw_input_contents]
+    return Decoded(message, raw, len(payload), splitter.views)
+
+
+class _Typed(NamedTuple):
+    """An input whose contents are still encoded."""
+
+    position: int
+    messages: list[memoryview]
+    where: str
+    most: int
 
 
 class Decoded:
@@ -24,6 +76,8 @@ class Decoded:
 
     __slots__ = (
         "_request",
+        "_typed",
+        "growth",
         "id",
         "model_name",
         "model_version",
@@ -32,58 +86,86 @@ class Decoded:
         "wants_empty_final",
     )
 
-    def __init__(self, payload: Data) -> None:
-        rest, raw = _without_raw_contents(payload) if len(payload) >= LARGE else (payload, [])
-        message = ModelInferRequest.FromString(rest)
+    def __init__(
+        self,
+        message: Any,
+        raw: Sequence[Data],
+        size: int,
+        views: dict[bytes, memoryview] | None = None,
+    ) -> None:
+        """`views` are those of the `Splitter` that parsed the message, if one did."""
         self.id: str = message.id
         self.model_name: str = message.model_name
         self.model_version: str = message.model_version
-        self.size = len(payload)
+        self.size = size
+        self.growth: int | None = None  # If `take_request` is long, the most that it allocates.
         self.wants_empty_final = False
         self.options: TensorOptions | None = None
+        self._typed: list[_Typed] = []
         self._request: Request | str
         try:
             parameters = _parameters(message) if message.parameters else {}
             self.wants_empty_final = parameters.pop(_EMPTY_FINAL, False) is True
             self._request = Request(
-                self._inputs(message, raw), self._outputs(message), self.id, parameters
+                self._inputs(message, raw, views), self._outputs(message), self.id, parameters
             )
         except InferenceError as error:
-            self._request = error.message
+            self._request, self._typed, self.growth = error.message, [], None
 
-    def request(self) -> Request:
-        """Raises `InferenceError`."""
-        if isinstance(self._request, str):
-            raise InferenceError(self._request)
-        return self._request
+    def take_request(self) -> Request:
+        """After this it holds no tensor. Raises `InferenceError` or `DecodeError`."""
+        request, typed = self._request, self._typed
+        self.drop_request()
+        if isinstance(request, str):
+            raise InferenceError(request)
+        for position, messages, where, most in typed:
+            tensor = request.inputs[position]
+            data = contents.pack_encoded(messages, tensor.datatype, where, most)
+            request.inputs[position] = msgspec.structs.replace(tensor, data=data)
+        return request
 
-    def _inputs(self, message: Any, raw: list[Data]) -> list[Tensor]:
-        raw, tensors = raw or message.raw_input_contents[:_MAX_ENTRIES], []
+    def drop_request(self) -> None:
+        self._request, self._typed = "", []
+
+    def _inputs(
+        self, message: Any, raw: Sequence[Data], views: dict[bytes, memoryview] | None
+    ) -> list[Tensor]:
+        tensors: list[Tensor] = []
         unread = iter(raw)
         for given in _entries(message.inputs, "inputs"):
             name, datatype = given.name, given.datatype
-            data: Data | None
+            shape = tuple(_entries(given.shape, "dimensions in a shape")[:])
+            data: Data | None = b""
             is_shared = REGION in given.parameters
             if given.HasField("contents"):
-                where = f"'{name}' for model '{message.model_name}'"
+                where = f"'{name}' for model '{self.model_name[:_SHOWN_NAME]}'"
                 if raw or is_shared:
                     other = "shared memory" if is_shared else "raw_input_contents"
                     raise InferenceError(
                         f"contents field must not be specified when using {other} for {where}"
                     )
-                data = contents.pack(given.contents, datatype, f"input tensor {where}")
+                where = f"input tensor {where}"
+                if views is None:
+                    data = contents.pack(given.contents, datatype, where)
+                else:
+                    encoded = [views[key] for key in given.contents.bytes_contents]
+                    most = contents.most_packed(sum(map(len, encoded)), datatype, shape)
+                    self._typed.append(_Typed(len(tensors), encoded, where, most))
+                    self.growth = (self.growth or 0) + most
             elif is_shared:
                 self.options = self.options or TensorOptions()
                 self.options.note_input(name, _parameters(given))
-                data = b""
-            elif (data := next(unread, None)) is None:
+            else:
+                data = next(unread, None)
+            if data is None:
                 raise InferenceError(
                     f"unable to find data for input tensor '{name}' for model "
                     f"'{message.model_name}' in request."
                 )
-            shape = tuple(_entries(given.shape, "dimensions in a shape")[:])
             tensors.append(Tensor(name, datatype, shape, data))
-        return tensors
+            if views is not None:
+                check_cancelled()
+        return tensors if views is None else _detached(tensors, self.size)
 
     def _outputs(self, message: Any) -> tuple[str, ...]:
         names: dict[str, None] = {}
@@ -108,22 +190,22 @@ def parse_version(text: str) -> int | None:
     raise InferenceError(f"{problem} version should be an integral value > 0")
 
 
-def _without_raw_contents(payload: Data) -> tuple[Data, list[Data]]:
-    """Take tensors out as views, which protobuf would copy twice. Anything odd is left to it."""
-    others: list[Data] = []
-    raw: list[Data] = []
-    end = 0
-    while end < len(payload):
-        found = _FIELD.match(payload, end)
-        if not found or found[1][0] & 0x87 != 2 or len(others) + len(raw) > _MAX_ENTRIES:
-            return payload, []
-        start, tag = found.end(), found[1][0]
-        end = start + sum((byte & 0x7F) << 7 * place for place, byte in enumerate(found[2]))
-        if tag == _RAW_TAG and end <= len(payload):
-            raw.append(portion(payload, start, end))
-        else:
-            others.append(memoryview(payload)[found.start() : end])
-    return (b"".join(others), raw) if raw else (payload, [])
+def _must_copy(used: Sequence[Data], size: int) -> bool:
+    """Whether views would keep a message that is much larger than what a model's budget counts."""
+    return 0 < sum(map(len, used)) < size - size // 8
+
+
+def _detached(tensors: list[Tensor], size: int) -> list[Tensor]:
+    """Large tensors stay views of a message that they nearly fill. Any other is copied."""
+    must_copy = _must_copy([tensor.data for tensor in tensors], size)
+    for position, tensor in enumerate(tensors):
+        if must_copy or len(tensor.data) < LARGE:
+            copy = io.BytesIO()
+            for piece in contents.slices(memoryview(tensor.data)):
+                check_cancelled()
+                copy.write(piece)
+            tensors[position] = msgspec.structs.replace(tensor, data=copy.getvalue())
+    return tensors
 
 
 def _parameters(message: Any) -> Parameters:

@@ -11,9 +11,9 @@ from tritonclient.grpc.service_pb2 import ModelInferResponse, ModelStreamInferRe
 from tercet.scheduler.messages import Parameters, Response
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.tensors import Data, Shape
+from tercet.server.grpc.wire import opening
 
 _INT64_MAX = 2**63 - 1
-_LENGTH_DELIMITED = 2
 _ID: int = ModelInferResponse.ID_FIELD_NUMBER
 _RAW_OUTPUT: int = ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _ERROR: int = ModelStreamInferResponse.ERROR_MESSAGE_FIELD_NUMBER
@@ -23,7 +23,7 @@ _INNER: int = ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
 def encode_for_stream(spec: ModelSpec | None, request_id: str, response: Response) -> list[Data]:
     """A `ModelStreamInferResponse`. `spec` is None for a request that was not admitted."""
     parts = [*encode(spec, request_id, response), _FINAL[response.final]]
-    parts.insert(0, _opening(_INNER, sum(map(len, parts))))
+    parts.insert(0, opening(_INNER, sum(map(len, parts))))
     if response.error is not None:
         # To a client, an empty error_message means success.
         parts.append(_text(_ERROR, response.error or "the model failed, and gave no message"))
@@ -38,7 +38,7 @@ def encode(spec: ModelSpec | None, request_id: str, response: Response) -> list[
         layout = tuple([(tensor.name, tensor.datatype, tensor.shape) for tensor in outputs])
         parts.append(_description(spec.name, spec.version, layout))
         for tensor in outputs:
-            parts += _opening(_RAW_OUTPUT, len(tensor.data)), tensor.data
+            parts += opening(_RAW_OUTPUT, len(tensor.data)), tensor.data
     if response.parameters:
         parts.append(_parameters(response.parameters))
     return parts
@@ -76,14 +76,4 @@ _FINAL = {final: _parameters({"triton_final_response": final}) for final in (Fal
 
 def _text(field: int, text: str) -> bytes:
     data = text.encode()
-    return _opening(field, len(data)) + data
-
-
-@lru_cache(1024)
-def _opening(field: int, length: int) -> bytes:
-    """The tag of a field numbered under 16, and its length as a varint."""
-    opening = [field << 3 | _LENGTH_DELIMITED]
-    while length > 0x7F:
-        opening.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*opening, length])
+    return opening(field, len(data)) + data

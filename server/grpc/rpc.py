@@ -6,6 +6,7 @@ cause that ended it.
 
 import logging
 from collections.abc import Awaitable, Callable
+from time import perf_counter
 from typing import Any, TypeVar
 
 import trio
@@ -13,21 +14,28 @@ from google.protobuf.message import DecodeError
 
 from tercet.scheduler.call import Call
 from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.model import Model
 from tercet.scheduler.statistics import Cause
 from tercet.scheduler.tensors import Data
 from tercet.server import compression
 from tercet.server.grpc import framing
 from tercet.server.grpc.frames import header_block
+from tercet.server.grpc.limits import MAX_CONTROL_MESSAGE, UNCOUNTED
 from tercet.server.grpc.status import Headers, RpcError, Status, trailers_of
 from tercet.server.grpc.stream import SlowReaderError, Stream
-from tercet.server.offload import offload
+from tercet.server.memory import Claim
+from tercet.server.offload import SHORT, offload
 
 log = logging.getLogger("tercet")
 
 T = TypeVar("T")
 Handler = Callable[["Rpc"], Awaitable[None]]
 
-_LONG = 256 << 10  # Past this, typed contents take milliseconds to convert.
+# What a message costs the event loop besides the steps that are timed, and so does a byte of gzip.
+_MESSAGE_SECONDS = 50e-6
+_COMPRESSED_BYTE_SECONDS = 0.1e-6
+_METADATA_OVERHEAD = 4  # A small field's objects take so many times the size that HTTP/2 counts.
+UNPARSABLE = "Unable to parse request"
 _WORTH_COMPRESSING = 1024
 _ACCEPTED = ",".join(("identity", *compression.ENCODINGS)).encode()
 _HEADERS: Headers = [
@@ -44,13 +52,20 @@ _OK = header_block([(b"grpc-status", b"0")])
 
 class Rpc:
     _has_begun = False
+    _metadata_claim: Claim | None = None
 
     def __init__(self, stream: Stream, head: framing.Head) -> None:
+        """Raises `InferenceError` if there is no room for its metadata."""
+        if head.size > UNCOUNTED:
+            self._metadata_claim = stream.quota.resources.metadata.claim()
+            self._metadata_claim.resize(_METADATA_OVERHEAD * head.size)
+        stream.quota.count_idle(1)
         self.stream = stream
         self.head = head
         self.deadline = trio.current_time() + head.timeout
         self.calls: dict[Call, None] = {}
-        self._scope = trio.CancelScope(deadline=self.deadline)
+        # The session cancels it, so that a connection's calls need not all end in one turn.
+        self._scope = trio.CancelScope(deadline=self.deadline, shield=True)
         # A client that compresses is answered in kind.
         self._encoding = head.encoding
         if head.encoding and (accepted := head.metadata.get(b"grpc-accept-encoding")):
@@ -70,6 +85,7 @@ class Rpc:
             cause = Cause.SLOW_READER if isinstance(failure, SlowReaderError) else Cause.ERROR
         finally:
             self._end_calls(Cause.STREAM_FAILED if cause is Cause.ERROR else cause)
+            self.stream.settle()
         if failure is None:
             self.stream.end(_OK)
         elif not self.stream.closed:
@@ -81,24 +97,64 @@ class Rpc:
         self._end_calls(Cause.CLIENT_LEFT)
         self._scope.cancel()
 
-    async def receive(self, parse: Callable[[Any], T], *, may_idle: bool = True) -> T | None:
-        """The next request, or None when no more will be read. Raises `RpcError`."""
-        stream = self.stream
-        if (frame := await stream.receive(may_idle=may_idle)) is None:
-            return None
-        try:
-            if not frame.compressed and len(frame.payload) <= _LONG:
-                return self._parse(parse, frame)
-            stream.charge(len(frame.payload))  # It may have to wait for a thread.
-            return await offload(True, self._parse, parse, frame)
-        finally:
-            stream.settle()
+    def close(self) -> None:
+        """Once, when it has ended or been cancelled."""
+        self.stream.close()
+        self.stream.quota.count_idle(-1)
+        if self._metadata_claim is not None:
+            self._metadata_claim.resize(0)
 
-    async def receive_one(self, parse: Callable[[Any], T]) -> T:
+    def own(self, call: Call) -> None:
+        if not self.calls:
+            self.stream.quota.count_idle(-1)
+        self.calls[call] = None
+
+    def disown(self, call: Call) -> None:
+        if call in self.calls:
+            del self.calls[call]
+            if not self.calls:
+                self.stream.quota.count_idle(1)
+
+    async def receive(
+        self,
+        parse: Callable[[Any], T | None],
+        parse_long: Callable[[Any], T] | None = None,
+        *,
+        may_idle: bool = True,
+    ) -> T | None:
+        """The next request, or None when no more will be read. Raises `RpcError`.
+
+        Only a method with `parse_long` takes large messages. That runs in a thread, if `parse`
+        returns None. The message is counted until the next is asked for, or the stream's `settle`.
+        """
+        stream = self.stream
+        stream.settle()
+        limit = stream.limits.max_message
+        if parse_long is None:
+            limit = min(limit, MAX_CONTROL_MESSAGE)
+        if (frame := await stream.receive(limit, may_idle=may_idle)) is None:
+            return None
+        payload = await self._inflate(frame, limit) if frame.compressed else frame.payload
+        start = perf_counter()
+        try:
+            try:
+                request = parse(payload)
+            finally:
+                stream.quota.time.spend(perf_counter() - start + _MESSAGE_SECONDS)
+            if request is None and parse_long is not None:
+                return await offload(max(len(payload), SHORT + 1), parse_long, payload)
+        except DecodeError as error:
+            raise RpcError(Status.INTERNAL, f"{UNPARSABLE}: {error}") from None
+        return request
+
+    async def receive_one(
+        self, parse: Callable[[Any], T | None], parse_long: Callable[[Any], T] | None = None
+    ) -> T:
         """The request of a method that takes just one."""
-        request = await self.receive(parse, may_idle=False)
+        request = await self.receive(parse, parse_long, may_idle=False)
         if request is None:
-            raise RpcError(Status.INTERNAL, "the call ended without a request message")
+            message = "the call ended without a request message"
+            raise self.stream.refusal or RpcError(Status.INTERNAL, message)
         return request
 
     def begin(self) -> None:
@@ -106,28 +162,44 @@ class Rpc:
             self._has_begun = True
             self.stream.send_headers(_BEGINNINGS[self._encoding])
 
-    async def send(self, *parts: Data) -> None:
-        """One task at a time. It leaves with the status, or on a `flush`. Raises `RpcError`."""
-        if self._encoding is None or sum(map(len, parts)) < _WORTH_COMPRESSING:
-            pieces = framing.frame(parts)
-        else:
-            pieces = await offload(True, framing.frame, parts, self._encoding)
-        self.begin()
-        await self.stream.send(pieces)
+    async def send(
+        self, *parts: Data, is_counted: bool = False, model: Model | None = None
+    ) -> None:
+        """One task at a time. It leaves with the status, or on a `flush`. Raises `RpcError`.
 
-    def _parse(self, parse: Callable[[Any], T], frame: framing.Frame) -> T:
-        payload = frame.payload
-        if frame.compressed:
-            payload = framing.inflate(payload, self.head.encoding, self.stream.limits.max_message)
-        try:
-            return parse(payload)
-        except DecodeError as error:
-            raise RpcError(Status.INTERNAL, f"Unable to parse request: {error}") from None
+        `is_counted` says that the caller has put the parts in the memory account, as `model`'s.
+        """
+        self.begin()
+        if self._encoding is None or (size := sum(map(len, parts))) < _WORTH_COMPRESSING:
+            await self.stream.send(framing.frame(parts), is_counted=is_counted)
+        elif size <= SHORT:
+            pieces = await offload(size, framing.frame, parts, self._encoding)
+            await self.stream.send(pieces, is_counted=is_counted)
+        else:
+            with self.stream.quota.resources.memory.responses.claim(model, 0) as copy:
+                await copy.reserve(size)
+                pieces = await offload(size, framing.frame, parts, self._encoding)
+                copy.resize(sum(map(len, pieces)))
+                await self.stream.send(pieces, is_counted=True)
+
+    async def _inflate(self, frame: framing.Frame, limit: int) -> bytes:
+        stream, size = self.stream, len(frame.payload)
+        stream.quota.time.spend(min(size, SHORT) * _COMPRESSED_BYTE_SECONDS)
+        with stream.quota.resources.memory.requests.claim() as claim:
+            # One claim has both forms, since only a lone claim may be larger than the budget.
+            stream.settle()
+            claim.resize(size)
+            plain = await framing.inflate(frame.payload, self.head.encoding, limit, claim)
+        frame.payload = b""
+        stream.charge(len(plain))
+        return plain
 
     def _end_calls(self, cause: Cause) -> None:
-        for call in self.calls:
-            call.cancel(cause)
-        self.calls.clear()
+        if self.calls:
+            for call in self.calls:
+                call.cancel(cause)
+            self.calls.clear()
+            self.stream.quota.count_idle(1)
 
     def _explain(self, error: Exception) -> RpcError | InferenceError:
         while isinstance(error, ExceptionGroup):
@@ -138,7 +210,7 @@ class Rpc:
         return RpcError(Status.INTERNAL, "internal error; the server's log has the details")
 
 
-def refuse(stream: Stream, error: RpcError) -> None:
-    """End a call whose headers are wrong."""
-    status = (b":status", b"%d" % error.http_status)
+def refuse(stream: Stream, error: RpcError | InferenceError) -> None:
+    """End a call whose headers are wrong, or for which there is no room."""
+    status = (b":status", b"%d" % (error.http_status if isinstance(error, RpcError) else 200))
     stream.end(header_block([status, *_HEADERS[1:], *trailers_of(error)]))

@@ -8,6 +8,7 @@ from tercet.scheduler.engine import Engine
 from tercet.server.extensions.headers import HeaderRules
 from tercet.server.grpc.limits import Limits
 from tercet.server.grpc.methods import router
+from tercet.server.grpc.quota import Resources
 from tercet.server.grpc.rpc import Handler, Rpc
 from tercet.server.grpc.session import Session
 from tercet.server.grpc.status import RpcError, Status
@@ -25,7 +26,7 @@ class GrpcService:
         limits: Limits,
         tls: ssl.SSLContext | None,
     ) -> None:
-        self._limits = limits
+        self._resources = Resources(limits, metadata.memory)
         self._tls = tls
         self._draining = trio.Event()
         self._router = router(engine, metadata, rules, self._draining)
@@ -47,4 +48,4 @@ class GrpcService:
         self._draining.set()
 
     async def _run(self, connection: Connection, handler: Handler, draining: trio.Event) -> None:
-        await Session(secured(connection, self._tls), handler, self._limits).run(draining)
+        await Session(secured(connection, self._tls), handler, self._resources).run(draining)

@@ -6,14 +6,17 @@ The reader never waits for a call, so pings and cancels pass whatever the calls 
 import logging
 import math
 from collections import OrderedDict
+from time import perf_counter
 
 import trio
 
+from tercet.scheduler.errors import InferenceError
 from tercet.server.grpc.frames import LARGEST, Fault, Http2Error
 from tercet.server.grpc.framing import Head, parse_head
 from tercet.server.grpc.http2 import Http2
-from tercet.server.grpc.limits import MAX_STREAMS, Limits
+from tercet.server.grpc.limits import MAX_STREAMS, UNCOUNTED
 from tercet.server.grpc.outlet import Outlet
+from tercet.server.grpc.quota import Quota, Resources
 from tercet.server.grpc.rpc import Handler, Rpc, refuse
 from tercet.server.grpc.status import Headers, RpcError
 from tercet.server.grpc.stream import Stream
@@ -21,21 +24,26 @@ from tercet.server.grpc.stream import Stream
 log = logging.getLogger("tercet")
 
 _CHUNK = 256 << 10
+_CROWDED_CHUNK = 32 << 10  # A connection holds its chunk while it waits for its turn.
+# What a call's task costs the event loop, in a later turn, to start and to end.
+_START_SECONDS = 30e-6
+_END_SECONDS = 100e-6
+_CALL_BYTES = 100  # As much input takes as long as to start or end a call.
 _ROUND_TRIP = 0.5  # How long a drain waits for the answer to its ping.
 _DRAIN_PING = b"draining"
 
 
 class Session:
-    def __init__(self, transport: trio.abc.Stream, handler: Handler, limits: Limits) -> None:
+    def __init__(self, transport: trio.abc.Stream, handler: Handler, resources: Resources) -> None:
         self._receive_some = transport.receive_some
         self._handler = handler
-        self._limits = limits
+        self._quota = Quota(resources)
         self._http2 = Http2(self)
         self._outlet = Outlet(self._http2, transport)
         self._open: dict[int, Rpc] = {}
         self._unstarted: OrderedDict[int, Rpc] = OrderedDict()
         self._last_id = LARGEST  # The last that will be served.
-        self._greeting = trio.move_on_after(limits.receive_timeout)
+        self._greeting = trio.move_on_after(resources.limits.receive_timeout)
         self._last_head: tuple[Headers, Head] | None = None
         self._has_greeted = False
         self._has_pong = trio.Event()
@@ -48,7 +56,10 @@ class Session:
                     writer.start_soon(self._outlet.run)
                     async with trio.open_nursery() as self._tasks:
                         self._tasks.start_soon(self._drain, draining)
-                        await self._read()
+                        try:
+                            await self._read()
+                        finally:
+                            await self._end_calls()
                         self._tasks.cancel_scope.cancel()
                     self._outlet.close()
         except* (trio.BrokenResourceError, trio.ClosedResourceError):
@@ -58,21 +69,23 @@ class Session:
         if len(self._open) >= MAX_STREAMS or stream_id > self._last_id:
             self._http2.reset(stream_id, Fault.REFUSED_STREAM)
             return
-        stream = Stream(stream_id, self._http2, self._outlet, self._limits, ended=ended)
+        stream = Stream(stream_id, self._http2, self._outlet, self._quota, ended=ended)
         try:
-            if self._last_head is None or self._last_head[0] is not headers:
-                self._last_head = headers, parse_head(headers)
-        except RpcError as error:
+            self._quota.check_new_call()
+            rpc = Rpc(stream, self._head_of(headers))
+        except (RpcError, InferenceError) as error:
             refuse(stream, error)
             stream.close()
             return
-        self._open[stream_id] = self._unstarted[stream_id] = Rpc(stream, self._last_head[1])
+        self._open[stream_id] = self._unstarted[stream_id] = rpc
+        self._quota.time.spend(_START_SECONDS)
         self._tasks.start_soon(self._serve_next, name="gRPC call")
 
     def on_reset(self, stream_id: int) -> None:
         rpc = self._open[stream_id]
+        self._quota.time.spend(_END_SECONDS * (1 + len(rpc.calls)))
         rpc.cancel()
-        self._close(rpc.stream)
+        self._close(rpc)
 
     def on_settings(self) -> None:
         self._has_greeted, self._greeting.deadline = True, math.inf
@@ -84,36 +97,67 @@ class Session:
         if data == _DRAIN_PING:
             self._has_pong.set()
 
+    def _head_of(self, headers: Headers) -> Head:
+        if self._last_head is not None and self._last_head[0] is headers:
+            return self._last_head[1]
+        head = parse_head(headers)
+        self._last_head = (headers, head) if head.size <= UNCOUNTED else None
+        return head
+
     async def _read(self) -> None:
-        http2, outlet = self._http2, self._outlet
+        http2, outlet, time = self._http2, self._outlet, self._quota.time
         try:
-            while data := await self._receive_some(_CHUNK):
+            while data := await self._receive_some(
+                _CROWDED_CHUNK if time.pacer.waiting else _CHUNK
+            ):
+                if time.must_wait or time.tasks:
+                    await time.wait(len(data))
+                start = perf_counter()
                 for _ in http2.receive(data):
+                    time.spend(perf_counter() - start)
                     outlet.flush()
                     await trio.lowlevel.checkpoint()
                     await outlet.keep_up()
+                    if time.must_wait or time.tasks:
+                        await time.wait(len(data))
+                    start = perf_counter()
+                time.spend(perf_counter() - start)
+                del data  # An idle connection holds none.
                 if http2.unsent:
                     outlet.flush()
                     await outlet.keep_up()
         except Http2Error as error:
+            time.spend(perf_counter() - start)
             log.debug("closing a gRPC connection: %r", error)
             http2.go_away(min(self._last_id, http2.newest), str(error), error.fault)
-            for stream_id in list(self._open):
-                self.on_reset(stream_id)
 
     async def _serve_next(self) -> None:
+        time = self._quota.time
+        if time.must_wait:
+            await time.wait(_CALL_BYTES * len(self._unstarted))
         # Trio starts tasks in any order. Each takes the oldest call, so calls start in theirs.
         if self._unstarted:
             _, rpc = self._unstarted.popitem(last=False)
             try:
                 await rpc.run(self._handler)
             finally:
-                self._close(rpc.stream)
+                self._close(rpc)
 
-    def _close(self, stream: Stream) -> None:
-        if self._open.pop(stream.id, None) is not None:
-            self._unstarted.pop(stream.id, None)
-            stream.close()
+    async def _end_calls(self) -> None:
+        """The newest go first, so that no queued request starts in place of a running one."""
+        self._quota.has_left = True
+        self._unstarted.clear()
+        with trio.CancelScope(shield=True):
+            while self._open:
+                if self._quota.time.must_wait:
+                    await self._quota.time.wait(_CALL_BYTES * len(self._open))
+                if self._open:
+                    self.on_reset(next(reversed(self._open)))
+
+    def _close(self, rpc: Rpc) -> None:
+        if self._open.pop(rpc.stream.id, None) is not None:
+            self._unstarted.pop(rpc.stream.id, None)
+            rpc.close()
             if not self._open:
                 self._has_no_calls.unpark_all()
 

@@ -1,7 +1,7 @@
 """One HTTP/2 stream, with flow control both ways.
 
-The client is granted window only while the handler waits for a message. A message that has to
-wait, in or out, is counted against the server's budget and must keep moving.
+The client is granted more window only while the handler waits for a message. What it has sent is
+in the memory account from its arrival, and a message on its way, in or out, must keep moving.
 """
 
 import math
@@ -9,14 +9,16 @@ from collections.abc import Sequence
 
 import trio
 
+from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.tensors import Data
-from tercet.scheduler.tokens import ByteBudget
 from tercet.server.grpc.frames import FIRST_WINDOW, Fault
 from tercet.server.grpc.framing import Deframer, Frame
 from tercet.server.grpc.http2 import Http2
-from tercet.server.grpc.limits import MESSAGE_WINDOW, PROGRESS, Limits
+from tercet.server.grpc.limits import CALL_WINDOW, MESSAGE_WINDOW, PROGRESS, UNCOUNTED
 from tercet.server.grpc.outlet import Outlet
+from tercet.server.grpc.quota import Quota
 from tercet.server.grpc.status import RpcError, Status
+from tercet.server.memory import Claim
 
 
 class SlowReaderError(RpcError):
@@ -26,27 +28,37 @@ class SlowReaderError(RpcError):
 class Stream:
     closed = False
     _cutoff = math.inf  # Messages that start from here on came after a drain, and are not read.
-    _charged = 0
-    receive_window = FIRST_WINDOW  # How far the client may send ahead of the handler.
+    refusal: RpcError | None = None  # Why what the client sent was dropped.
+    _claim: Claim | None = None
+    _converting = 0  # The bytes of the message that the handler took last, until `settle`.
+    receive_window = CALL_WINDOW  # How far the client may send ahead of the handler.
     _has_data: trio.Event | None = None
     _has_window: trio.Event | None = None
 
     def __init__(
-        self, stream_id: int, http2: Http2, outlet: Outlet, limits: Limits, *, ended: bool
+        self, stream_id: int, http2: Http2, outlet: Outlet, quota: Quota, *, ended: bool
     ) -> None:
         self.id = stream_id
-        self.limits = limits
+        self.quota = quota
+        self.limits = quota.resources.limits
         self.ended = ended
         self.send_window = http2.first_send_window
         self._http2 = http2
         self._outlet = outlet
-        self._inbox = Deframer(limits.max_message)
+        self._inbox = Deframer()
         http2.streams[stream_id] = self
 
     # The session's side.
 
     def on_data(self, data: bytearray) -> None:
-        self._inbox.feed(data)
+        if self.refusal is None:
+            self._inbox.feed(data)
+            try:
+                self._count()
+            except InferenceError as error:
+                self.refusal = RpcError(Status.UNAVAILABLE, error.message)
+                self._inbox.clear()
+                self._count()
         self._wake_reader()
 
     def on_window(self) -> None:
@@ -62,46 +74,53 @@ class Stream:
         self.closed, self.send_window = True, 0
         del self._http2.streams[self.id]
         self._inbox.clear()
-        self.settle()
+        self._count()
 
     # The handler's side. Its coroutines are checkpoints only when they have to wait.
 
     @property
     def exhausted(self) -> bool:
-        return self.ended and not self._inbox.held
+        return self.ended and not self._inbox.held and self.refusal is None
 
-    async def receive(self, *, may_idle: bool) -> Frame | None:
-        """The next message, which stays charged until `settle`. None after the last one.
+    async def receive(self, max_message: int, *, may_idle: bool) -> Frame | None:
+        """The next message, which stays counted until `settle`. None after the last or a `refusal`.
 
         With `may_idle` it waits for a message to begin without a timeout, but not past a drain.
         """
-        inbox, mark, deadline = self._inbox, -PROGRESS, math.inf
-        while not (may_idle and inbox.taken >= self._cutoff):
-            if (frame := inbox.take()) is not None:
+        inbox, mark, deadline, time = self._inbox, -PROGRESS, math.inf, self.quota.time
+        must_pace = may_idle  # The session has paced a call's start.
+        while self.refusal is None and not (may_idle and inbox.taken >= self._cutoff):
+            if must_pace and inbox.held and time.must_wait:
+                await time.wait(inbox.held)
+                must_pace = False
+                continue
+            if (frame := inbox.take(max_message)) is not None:
+                self._converting = len(frame.payload)
                 return frame
             if self.ended:
                 if inbox.held:
                     raise RpcError(Status.INTERNAL, "the client's stream ended inside a message")
                 break
-            self.charge(inbox.held)
-            self._grant(inbox.missing)
+            self._grant(inbox.missing, is_stream=may_idle)
             if (inbox.held or not may_idle) and inbox.held >= mark + PROGRESS:
                 mark, deadline = inbox.held, trio.current_time() + self.limits.receive_timeout
             await self._wait_for_data(deadline)
+            must_pace = True
         return None
 
     def charge(self, size: int) -> None:
-        """Count so many bytes for the message being received. Raises `RpcError`."""
-        if size > self._charged:
-            budget = self.limits.arriving
-            if not budget.try_take(size - self._charged, own=self._charged):
-                raise _over_budget(budget, "requests are arriving")
-            self._charged = size
+        """Count so many more bytes for the message that was taken. Raises `InferenceError`."""
+        self._converting += size
+        try:
+            self._count()
+        except InferenceError:
+            self._converting -= size
+            raise
 
     def settle(self) -> None:
-        if self._charged:
-            self.limits.arriving.give_back(self._charged)
-            self._charged = 0
+        self._converting = 0
+        if self._claim is not None:
+            self._count()
 
     def flush(self, *, at_once: bool = False) -> None:
         self._outlet.flush(at_once=at_once)
@@ -110,7 +129,7 @@ class Stream:
         if not self.closed:
             self._http2.send_headers(self.id, block)
 
-    async def send(self, pieces: Sequence[Data]) -> None:
+    async def send(self, pieces: Sequence[Data], *, is_counted: bool) -> None:
         """Return once all of it is queued, within the client's window. `flush` or `end` next."""
         rest = [memoryview(piece) for piece in reversed(pieces)]
         while rest and not self._outlet.has_line:
@@ -119,14 +138,15 @@ class Stream:
                 break
         if not rest:
             return
-        budget, size = self.limits.leaving, sum(map(len, pieces))
-        if not budget.try_take(size):
-            raise _over_budget(budget, "responses are waiting for their readers")
-        try:
+        budget = self.quota.resources.memory.responses
+        if is_counted or (size := sum(map(len, pieces))) <= UNCOUNTED:
+            size = 0
+        elif budget.held > budget.limit:  # It is no model's, so nothing can be paused for it.
+            message = f"over {budget.limit} bytes of responses are waiting to be read: try again"
+            raise RpcError(Status.UNAVAILABLE, message)
+        with budget.claim(None, size):
             while rest:
                 await self._send_slowly(rest.pop())
-        finally:
-            budget.give_back(size)
 
     def end(self, trailers: bytes) -> None:
         if not self.closed:
@@ -139,9 +159,22 @@ class Stream:
         if self._has_data is not None:
             self._has_data.set()
 
-    def _grant(self, missing: int) -> None:
-        wanted = max(FIRST_WINDOW, min(missing, MESSAGE_WINDOW))
-        if self.receive_window <= wanted // 2 and not self.closed:
+    def _count(self) -> None:
+        size = self._inbox.held + self._converting
+        if self._claim is None:
+            if size <= UNCOUNTED:
+                return
+            self._claim = self.quota.resources.memory.requests.claim()
+        self._claim.resize(size if size > UNCOUNTED else 0)
+
+    def _grant(self, missing: int, *, is_stream: bool) -> None:
+        ahead = self.quota.resources.stream_window if is_stream else 0
+        wanted = max(FIRST_WINDOW, min(missing, MESSAGE_WINDOW) + ahead)
+        is_short = (
+            self.receive_window < min(missing, MESSAGE_WINDOW // 2)
+            or self.receive_window < ahead // 2
+        )
+        if is_short and not self.closed:
             self._http2.grant(self.id, wanted - self.receive_window)
             self._outlet.flush()
 
@@ -182,7 +215,3 @@ class Stream:
             f"Request was cancelled: slow reader. A response was left unread for {timeout:g} "
             "seconds (--slow-reader-timeout-secs)",
         )
-
-
-def _over_budget(budget: ByteBudget, what: str) -> RpcError:
-    return RpcError(Status.UNAVAILABLE, f"over {budget.limit} bytes of {what}: try again")

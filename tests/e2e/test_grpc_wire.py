@@ -37,7 +37,6 @@ MALFORMED = {
     "short ping": frame(h2.PING, 0, 0, b"x"),
     "bad padding": headers(1, "ServerLive") + frame(h2.DATA, 8, 1, b"\x09x"),
     "window overflow": frame(h2.WINDOW_UPDATE, 0, 0, number(2**31 - 1)),
-    "past the window": call(1, "ModelInfer", bytes(70_000)),
     "huge frame begun": b"\xff\xff\xff" + frame(h2.DATA, 0, 1)[3:],
     "stray continuation": frame(h2.CONTINUATION, 0, 1, b"x"),
     "endless headers": frame(h2.HEADERS, 0, 1) + frame(h2.CONTINUATION, 0, 1, bytes(99_000)) * 3,
@@ -130,13 +129,11 @@ def test_a_stream_with_many_unanswered_requests_is_not_read(server, wire, name):
     server.wait_live(256)
     wire.sync()
     assert server.metric("tercet_requests_live") == 256
-    assert wire.granted[1] == 0
     wire.send(
         frame(h2.WINDOW_UPDATE, 0, 0, number(1 << 20))
         + frame(h2.WINDOW_UPDATE, 0, 1, number(1 << 20))
     )
     server.let_go(name)
-    wire.until(lambda: wire.granted[1])
     wire.send(frame(h2.DATA, h2.END_STREAM, 1))
     assert wire.status(1) == OK
     assert wire.data[1].count(b"triton_final_response") == 1501

@@ -1,7 +1,6 @@
 """gRPC from the bottom up: HTTP/2's frames, a whole connection, messages, and requests."""
 
 import logging
-import math
 from contextlib import suppress
 from unittest.mock import patch
 
@@ -13,10 +12,12 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Response
 from tercet.scheduler.validation import prepare
-from tercet.server.grpc import framing, requests, responses
+from tercet.server.grpc import contents, framing, requests, responses
 from tercet.server.grpc.limits import Limits
+from tercet.server.grpc.quota import Resources
 from tercet.server.grpc.session import Session
 from tercet.server.grpc.status import RpcError
+from tercet.server.memory import Memory
 from tests.fuzz import http2
 from tests.fuzz.http import examples
 from tests.fuzz.support import SPECS, Target, pieces, same
@@ -59,7 +60,7 @@ def frame_seeds():
             yield between.join([frame, h2.frame(h2.DATA, h2.END_STREAM, 1, h2.message(b"end"))])
 
 
-async def _converse(reads, limits):
+async def _converse(reads, resources):
     echoed = []
 
     async def echo(rpc):
@@ -70,7 +71,7 @@ async def _converse(reads, limits):
     ours, theirs = trio.testing.memory_stream_pair()
     with trio.fail_after(3600):
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(Session(theirs, echo, limits).run, trio.Event())
+            nursery.start_soon(Session(theirs, echo, resources).run, trio.Event())
             for read in reads:
                 with suppress(trio.BrokenResourceError):
                     await ours.send_all(read)
@@ -81,19 +82,17 @@ async def _converse(reads, limits):
 
 def check_connection(data):
     """Whatever a client sends, its connection ends without a logged bug, and holds nothing."""
-    limits, clock = Limits(_MAX_MESSAGE, 2), trio.testing.MockClock(autojump_threshold=0)
-
-    async def inline(is_long, function, *arguments):  # The mock clock would not wait for a thread.
-        return function(*arguments)
-
-    with (
-        patch.object(logging.getLogger("tercet"), "error") as log,
-        patch("tercet.server.grpc.rpc.offload", inline),
-    ):
-        echoed = trio.run(_converse, _reads(data), limits, clock=clock)
+    resources = Resources(Limits(_MAX_MESSAGE, 2), memory := Memory())
+    clock = trio.testing.MockClock(autojump_threshold=0)
+    with patch.object(logging.getLogger("tercet"), "error") as log:
+        echoed = trio.run(_converse, _reads(data), resources, clock=clock)
     log.assert_not_called()
-    assert (limits.arriving.held, limits.leaving.held) == (0, 0)
+    assert (memory.requests.held, memory.responses.held, resources.idle_calls) == (0, 0, 0)
     return bool(echoed)
+
+
+def inflate(payload, encoding, limit):
+    return trio.run(framing.inflate, payload, encoding, limit, Memory().requests.claim())
 
 
 def check_messages(data):
@@ -109,11 +108,11 @@ def check_messages(data):
         expected.append((rest[0] == 1, rest[5 : 5 + size]))
         rest = rest[5 + size :]
 
-    deframer, frames, refused = framing.Deframer(_MAX_MESSAGE), [], []
+    deframer, frames, refused = framing.Deframer(), [], []
     try:
         for piece in pieces(data):
             deframer.feed(piece)
-            while frame := deframer.take():
+            while frame := deframer.take(_MAX_MESSAGE):
                 frames.append(frame)
             assert deframer.held + deframer.missing <= _MAX_MESSAGE + 5
     except RpcError:
@@ -123,7 +122,7 @@ def check_messages(data):
     for frame in frames:
         for encoding in ("gzip", "deflate") if frame.compressed else ():
             with suppress(RpcError):
-                assert len(framing.inflate(frame.payload, encoding, _MAX_MESSAGE)) <= _MAX_MESSAGE
+                assert len(inflate(frame.payload, encoding, _MAX_MESSAGE)) <= _MAX_MESSAGE
     return bool(frames)
 
 
@@ -134,10 +133,15 @@ def message_seeds():
             yield step + b"".join(part for message in parts for part in message)
 
 
-def _request_outcome(payload):
+def _parse_whole(payload):
+    message = ModelInferRequest.FromString(payload)
+    return requests.Decoded(message, message.raw_input_contents[:], len(payload))
+
+
+def _request_outcome(decode, payload):
     try:
-        decoded = requests.Decoded(payload)
-        request = decoded.request()
+        decoded = decode(payload)
+        request = decoded.take_request()
     except DecodeError:
         return None, None
     except InferenceError as error:
@@ -148,19 +152,19 @@ def _request_outcome(payload):
 
 
 def check_request(data):
-    """Taking the raw contents out changes nothing that protobuf alone would have found."""
-    decoded, split = _request_outcome(memoryview(data))
-    with patch.object(requests, "LARGE", math.inf):
-        whole = _request_outcome(data)[1]
-    if isinstance(split, str):  # A map has no order, so either of two mistakes may be named.
-        assert isinstance(whole, str)
-    else:
+    """Taking the tensors out changes nothing that protobuf alone would have found."""
+    with patch.object(contents, "_SLICE", 3):
+        decoded, split = _request_outcome(requests.decode, data)
+    unsplit, whole = _request_outcome(_parse_whole, data)
+    if decoded is not None:
         same(split, whole)
+    elif unsplit is not None:  # Too many values are found sooner, and either may name any mistake.
+        assert "more values than its shape" in split
     if decoded is None or decoded.options is not None:
         return False
     try:
         requests.parse_version(decoded.model_version)
-        tensors = prepare(SPECS[0], decoded.request()).request.inputs
+        tensors = prepare(SPECS[0], requests.decode(data).take_request()).request.inputs
     except InferenceError:
         return False
     assert [tensor.to_numpy().shape for tensor in tensors] == [tensor.shape for tensor in tensors]

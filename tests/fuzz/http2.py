@@ -9,7 +9,7 @@ import h2.exceptions
 
 from tercet.server.grpc.frames import FIRST_WINDOW, Http2Error
 from tercet.server.grpc.http2 import Http2
-from tercet.server.grpc.limits import CONNECTION_WINDOW, MAX_FRAME
+from tercet.server.grpc.limits import CALL_WINDOW, CONNECTION_WINDOW, MAX_FRAME
 
 
 class Outcome(NamedTuple):
@@ -19,7 +19,7 @@ class Outcome(NamedTuple):
 
 
 class _Stream:
-    receive_window = FIRST_WINDOW
+    receive_window = CALL_WINDOW
 
     def __init__(self, headers, window=0, ended=False):
         self.headers, self.data, self.ended, self.send_window = headers, b"", ended, window

@@ -19,8 +19,9 @@ from tercet.scheduler.tensors import Tensor
 from tercet.server.grpc import framing, responses
 from tercet.server.grpc.frames import header_block
 from tercet.server.grpc.limits import MAX_STATUS_MESSAGE
-from tercet.server.grpc.requests import Decoded
+from tercet.server.grpc.requests import decode
 from tercet.server.grpc.status import RpcError, Status, encode_message
+from tests.fuzz.grpc import inflate
 
 encodings = st.sampled_from([None, "gzip", "deflate"])
 
@@ -28,31 +29,31 @@ encodings = st.sampled_from([None, "gzip", "deflate"])
 @given(st.lists(st.tuples(st.binary(max_size=200), encodings)), st.integers(1, 300))
 def test_messages_survive_any_split(messages, step):
     data = b"".join(part for text, how in messages for part in framing.frame([text], how))
-    deframer, frames = framing.Deframer(1000), []
+    deframer, frames = framing.Deframer(), []
     for start in range(0, len(data), step):
         deframer.feed(data[start : start + step])
-        frames += iter(deframer.take, None)
+        frames += iter(lambda: deframer.take(1000), None)
         assert deframer.missing > 0
     assert (deframer.held, deframer.taken) == (0, len(data))
     for frame, (sent, encoding) in zip(frames, messages, strict=True):
         got = frame.payload
-        assert (framing.inflate(got, encoding, 200) if frame.compressed else got) == sent
+        assert (inflate(got, encoding, 200) if frame.compressed else got) == sent
 
 
 @given(st.lists(st.binary(max_size=9) | st.integers(0, 40).map(lambda n: b"\0" + n.to_bytes(4))))
 def test_any_bytes_are_messages_or_an_error_and_little_is_held(pieces):
-    deframer = framing.Deframer(20)
+    deframer = framing.Deframer()
     with suppress(RpcError):
         for piece in pieces:
             deframer.feed(piece)
-            assert all(len(frame.payload) <= 20 for frame in iter(deframer.take, None))
+            assert all(len(frame.payload) <= 20 for frame in iter(lambda: deframer.take(20), None))
             assert deframer.held + deframer.missing <= 25
 
 
 @given(st.sampled_from(["gzip", "deflate"]), st.integers(101, 10**6))
 def test_decompression_is_bounded(encoding, size):
     with pytest.raises(RpcError) as caught:
-        framing.inflate(b"".join(framing.frame([bytes(size)], encoding))[5:], encoding, 100)
+        inflate(b"".join(framing.frame([bytes(size)], encoding))[5:], encoding, 100)
     assert caught.value.status is Status.RESOURCE_EXHAUSTED
 
 
@@ -100,7 +101,7 @@ def test_messages_agree_with_protobufs_own(tensors, request_id, parameters):
         "parameters": {name: {KINDS[type(value)]: value} for name, value in parameters.items()},
     }
     sent = ModelInferRequest(**shared, inputs=described, raw_input_contents=data)
-    request = Decoded(sent.SerializeToString()).request()
+    request = decode(sent.SerializeToString()).take_request()
     assert (request.inputs, request.id, request.parameters) == (tensors, request_id, parameters)
 
     response = Response(tensors, parameters=parameters)

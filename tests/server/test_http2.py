@@ -68,6 +68,7 @@ def setting(name, value):
 BREACHES = {
     "data on an idle stream": (frame(h2.DATA, 0, 3), Fault.PROTOCOL),
     "data after the end": (frame(h2.DATA, 1, 1) + frame(h2.DATA, 0, 1), Fault.STREAM_CLOSED),
+    "past the window": (frame(h2.DATA, 0, 1, bytes(120_000)) * 9, Fault.FLOW_CONTROL),
     "no room for the pad's length": (frame(h2.DATA, 8, 1), Fault.FRAME_SIZE),
     "no room for a priority": (frame(h2.HEADERS, 0x24, 3, b"abc"), Fault.FRAME_SIZE),
     "ids that fall": (h2.headers(5, "A") + h2.headers(3, "A"), Fault.PROTOCOL),
