@@ -64,7 +64,7 @@ def pack_encoded(messages: Sequence[memoryview], datatype: str, where: str, most
     return packed.getvalue()
 
 
-def slices(data: memoryview) -> Iterator[memoryview]:
+def _slices(data: memoryview) -> Iterator[memoryview]:
     return (data[start : start + 64 * _SLICE] for start in range(0, len(data), 64 * _SLICE))
 
 
@@ -82,11 +82,11 @@ def _pieces(message: memoryview, datatype: str, where: str) -> Iterator[Data]:
             _check_field(_NAMES[tag >> 3], datatype, where)
             if datatype == "BYTES":
                 yield (end - value).to_bytes(4, "little")
-                yield from slices(message[value:end])
+                yield from _slices(message[value:end])
             elif datatype in ("FP32", "FP64"):  # Their encoding is already the raw one.
                 if (end - value) % ITEM_SIZES[datatype]:
                     raise DecodeError("packed numbers end in the middle of one")
-                yield from slices(message[value:end])
+                yield from _slices(message[value:end])
             else:
                 for run in _runs_of_varints(message[value:end]):
                     yield parsed(wire.opening(tag >> 3, len(run)) + run)

@@ -60,7 +60,10 @@ class Exchange:
         try:
             async with trio.open_nursery() as self._nursery:
                 while await self._start_next():
-                    while self._is_full():
+                    while (
+                        len(self._unanswered) >= MAX_STREAM_REQUESTS
+                        or self._unanswered_bytes >= MAX_STREAM_REQUEST_BYTES
+                    ):
                         await self._has_room.park()
                 self._has_ended = True
                 self._has_next.unpark_all()
@@ -69,19 +72,14 @@ class Exchange:
             for pending in self._unanswered:
                 self._release(pending)
 
-    def _is_full(self) -> bool:
-        return (
-            len(self._unanswered) >= MAX_STREAM_REQUESTS
-            or self._unanswered_bytes >= MAX_STREAM_REQUEST_BYTES
-            or (
-                self._budget.held > self._budget.limit
-                and any(pending.claim for pending in self._unanswered)
-            )
-        )
+    def _has_unread(self) -> bool:
+        return any(p.claim is not None and p.claim.size > UNCOUNTED for p in self._unanswered)
 
     async def _start_next(self) -> bool:
         if (decoded := await self._rpc.receive(decode_if_short, decode)) is None:
             return False
+        while self._budget.held > self._budget.limit and self._has_unread():
+            await self._budget.has_shrunk.park()
         decoupled = False
         try:
             model = self._inference.find(decoded)
@@ -183,7 +181,6 @@ class Exchange:
             await self._send(call.model, decoded, response)
         if pending.claim is not None and not response.final:
             pending.claim.resize(max(0, pending.claim.size - given.size))
-            self._has_room.unpark_all()
         return response.final
 
     async def _send(self, model: Model | None, decoded: Decoded, response: Response) -> None:

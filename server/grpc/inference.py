@@ -64,7 +64,10 @@ class Inference:
         stream.quota.resources.memory.responses.check(model)
         request = decoded.take_request() if decoded.growth is None else await _unpack(rpc, decoded)
         if decoded.options is not None:
-            await decoded.options.fetch(request, self._regions)
+            with stream.quota.resources.memory.requests.claim() as claim:
+                await decoded.options.fetch(request, self._regions, claim)
+                fetched = claim.size
+            stream.charge(fetched)
         if self._rules.annotates:
             self._rules.annotate(request, rpc.head.metadata.items())
         prepared: Request | Prepared = request

@@ -4,6 +4,7 @@ Other tasks queue whole frames and never wait on the socket. So a cancel cannot 
 and all that was queued in one turn of the event loop leaves in one write.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 
 import trio
@@ -14,7 +15,10 @@ from tercet.server.net.connection import Connection
 
 
 class Outlet:
-    def __init__(self, http2: Http2, transport: trio.abc.Stream) -> None:
+    def __init__(
+        self, http2: Http2, transport: trio.abc.Stream, on_written: Callable[[], None]
+    ) -> None:
+        self._on_written = on_written
         self._http2 = http2
         self._unsent = http2.unsent
         self._socket = transport.socket if isinstance(transport, Connection) else None
@@ -31,6 +35,10 @@ class Outlet:
     def room(self) -> int:
         """How much DATA may be queued now."""
         return min(self._http2.send_window, MAX_UNSENT_DATA - len(self._unsent) - self._writing)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._unsent or self._writing)
 
     @property
     def has_line(self) -> bool:
@@ -83,3 +91,4 @@ class Outlet:
         await self._send_all(data)
         self._writing = 0
         self.room_changed()
+        self._on_written()

@@ -1,6 +1,5 @@
 """Triton's inference requests as the engine's. Errors start with Triton's words."""
 
-import io
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest
 from tercet.scheduler.conversions import check_cancelled
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Parameters, Request
-from tercet.scheduler.tensors import LARGE, Data, Tensor
+from tercet.scheduler.tensors import LARGE, Data, Tensor, joined
 from tercet.server.extensions.options import REGION, TensorOptions
 from tercet.server.grpc import contents
 from tercet.server.grpc.limits import MAX_DESCRIPTION, MAX_FIELDS
@@ -200,11 +199,7 @@ def _detached(tensors: list[Tensor], size: int) -> list[Tensor]:
     must_copy = _must_copy([tensor.data for tensor in tensors], size)
     for position, tensor in enumerate(tensors):
         if must_copy or len(tensor.data) < LARGE:
-            copy = io.BytesIO()
-            for piece in contents.slices(memoryview(tensor.data)):
-                check_cancelled()
-                copy.write(piece)
-            tensors[position] = msgspec.structs.replace(tensor, data=copy.getvalue())
+            tensors[position] = msgspec.structs.replace(tensor, data=joined([tensor.data]))
     return tensors
 
 

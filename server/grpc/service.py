@@ -48,4 +48,6 @@ class GrpcService:
         self._draining.set()
 
     async def _run(self, connection: Connection, handler: Handler, draining: trio.Event) -> None:
-        await Session(secured(connection, self._tls), handler, self._resources).run(draining)
+        await Session(secured(connection, self._tls), handler, self._resources, connection).run(
+            draining
+        )

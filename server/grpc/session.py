@@ -20,6 +20,7 @@ from tercet.server.grpc.quota import Quota, Resources
 from tercet.server.grpc.rpc import Handler, Rpc, refuse
 from tercet.server.grpc.status import Headers, RpcError
 from tercet.server.grpc.stream import Stream
+from tercet.server.net.connection import Connection
 
 log = logging.getLogger("tercet")
 
@@ -34,12 +35,21 @@ _DRAIN_PING = b"draining"
 
 
 class Session:
-    def __init__(self, transport: trio.abc.Stream, handler: Handler, resources: Resources) -> None:
+    def __init__(
+        self,
+        transport: trio.abc.Stream,
+        handler: Handler,
+        resources: Resources,
+        connection: Connection | None = None,
+    ) -> None:
+        """`connection` is what `transport` is, or what it runs on."""
+        self._connection = connection
+        self._is_reading = False
         self._receive_some = transport.receive_some
         self._handler = handler
         self._quota = Quota(resources)
         self._http2 = Http2(self)
-        self._outlet = Outlet(self._http2, transport)
+        self._outlet = Outlet(self._http2, transport, self._note_use)
         self._open: dict[int, Rpc] = {}
         self._unstarted: OrderedDict[int, Rpc] = OrderedDict()
         self._last_id = LARGEST  # The last that will be served.
@@ -107,9 +117,13 @@ class Session:
     async def _read(self) -> None:
         http2, outlet, time = self._http2, self._outlet, self._quota.time
         try:
-            while data := await self._receive_some(
-                _CROWDED_CHUNK if time.pacer.waiting else _CHUNK
-            ):
+            while True:
+                self._is_reading = True
+                self._note_use()
+                data = await self._receive_some(_CROWDED_CHUNK if time.pacer.waiting else _CHUNK)
+                self._is_reading = False
+                if not data:
+                    return
                 if time.must_wait or time.tasks:
                     await time.wait(len(data))
                 start = perf_counter()
@@ -160,6 +174,12 @@ class Session:
             rpc.close()
             if not self._open:
                 self._has_no_calls.unpark_all()
+                self._note_use()
+
+    def _note_use(self) -> None:
+        """A port that is short of descriptors closes connections that are unused."""
+        if not self._open and self._connection is not None:
+            self._connection.is_unused = self._is_reading and self._outlet.is_empty
 
     async def _drain(self, draining: trio.Event) -> None:
         """RFC 9113, 6.8: a first GOAWAY stops new calls, and a second names the last to arrive."""

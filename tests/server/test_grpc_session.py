@@ -123,3 +123,25 @@ async def test_a_bug_in_a_handler_ends_only_its_call(autojump_clock, nursery, re
     assert b"internal error" in heard
     assert b"3 apples" in heard
     assert "ZeroDivisionError" in caplog.text
+
+
+async def test_metadata_is_counted_while_its_call_is_open(autojump_clock, peer, resources):
+    resources.metadata.limit = 300_000
+    note = {"note": "x" * 60_000}
+    await peer.say(h2.headers(1, "Echo", note) + h2.headers(3, "Echo", note))
+    await peer.say(h2.call(5, "Echo", h2.message(b"small")))
+    heard = await peer.hear()
+    assert heard.count(b"over 300000 bytes") == 1
+    assert b"small" in heard
+    assert resources.memory.requests.held > 60_000
+    await peer.say(h2.frame(h2.RST_STREAM, 0, 1, h2.number(8)))
+    assert resources.memory.requests.held == 0
+
+
+async def test_what_is_sent_ahead_of_a_handler_is_counted(autojump_clock, nursery, resources):
+    async def deaf(rpc):
+        await trio.sleep_forever()
+
+    peer = Peer(nursery, resources, deaf)
+    await peer.say(h2.GREETING + h2.call(1, "Deaf", bytes(100_000), end=False))
+    assert resources.memory.requests.held == 100_000

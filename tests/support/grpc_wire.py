@@ -76,6 +76,7 @@ class Wire:
         self.resets = {}
         self.goaways = []
         self.pongs = 0
+        self.first_window = 65535
         self.send(greeting)
 
     def __enter__(self):
@@ -101,6 +102,8 @@ class Wire:
             self.goaways.append((*struct.unpack(">II", body[:8]), body[8:].decode()))
         elif kind == WINDOW_UPDATE:
             self.granted[stream] += int.from_bytes(body)
+        elif kind == SETTINGS:
+            self.first_window = dict(struct.iter_unpack(">HI", body)).get(4, self.first_window)
         elif kind == PING:
             self.pongs += flags & ACK
         return True
