@@ -90,8 +90,10 @@ class Deframer:
     def held(self) -> int:
         return len(self._buffer)
 
-    def feed(self, data: bytes | bytearray) -> None:
+    def feed(self, data: bytes | bytearray) -> int:
+        """Return how much is held."""
         self._buffer += data
+        return len(self._buffer)
 
     def clear(self) -> None:
         self._buffer = bytearray()

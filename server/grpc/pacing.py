@@ -18,6 +18,7 @@ _WAKES = 32  # Tasks in each turn. Those that find the slice used up wait again.
 class Pacer:
     def __init__(self) -> None:
         self.spent = 0.0  # Of the current slice.
+        self.slices = 0
         self.floor = 0.0  # A quiet connection's use counts as this, so that it cannot save up.
         self.first: TimeShare | None = None  # It may take one step even if the slice is used up.
         self.waiting: dict[TimeShare, None] = {}
@@ -46,12 +47,20 @@ class TimeShare:
     def __init__(self, pacer: Pacer) -> None:
         self.pacer = pacer
         self.used = 0.0
+        self._last_slice = -1  # That of its last read.
         self.due = 0.0  # While it waits: what it may have used after its next slice.
         self.tasks = trio.lowlevel.ParkingLot()
 
     @property
     def must_wait(self) -> bool:
         return self.pacer.spent > _SLICE and self.pacer.first is not self
+
+    def note_read(self) -> None:
+        """A second read in one slice shows that the loop turned, so the slice begins again."""
+        pacer = self.pacer
+        if self._last_slice == pacer.slices and pacer.spent < _SLICE and not pacer.waiting:
+            pacer.spent, pacer.slices = 0, pacer.slices + 1
+        self._last_slice = pacer.slices
 
     def spend(self, seconds: float) -> None:
         pacer = self.pacer

@@ -114,7 +114,7 @@ class Decoded:
     def take_request(self) -> Request:
         """After this it holds no tensor. Raises `InferenceError` or `DecodeError`."""
         request, typed = self._request, self._typed
-        self.drop_request()
+        self._request, self._typed = "", []
         if isinstance(request, str):
             raise InferenceError(request)
         for position, messages, where, most in typed:

@@ -5,6 +5,7 @@ cause that ended it.
 """
 
 import logging
+import math
 from collections.abc import Awaitable, Callable
 from time import perf_counter
 from typing import Any, TypeVar
@@ -62,7 +63,7 @@ class Rpc:
         stream.quota.count_idle(1)
         self.stream = stream
         self.head = head
-        self.deadline = trio.current_time() + head.timeout
+        self.deadline = math.inf if head.timeout == math.inf else trio.current_time() + head.timeout
         self.calls: dict[Call, None] = {}
         # The session cancels it, so that a connection's calls need not all end in one turn.
         self._scope = trio.CancelScope(deadline=self.deadline, shield=True)
@@ -125,10 +126,9 @@ class Rpc:
         """The next request, or None when no more will be read. Raises `RpcError`.
 
         Only a method with `parse_long` takes large messages. That runs in a thread, if `parse`
-        returns None. The message is counted until the next is asked for, or the stream's `settle`.
+        returns None. The message is counted until the stream's `settle`, or its next one.
         """
         stream = self.stream
-        stream.settle()
         limit = stream.limits.max_message
         if parse_long is None:
             limit = min(limit, MAX_CONTROL_MESSAGE)

@@ -52,9 +52,9 @@ class Stream:
 
     def on_data(self, data: bytearray) -> None:
         if self.refusal is None:
-            self._inbox.feed(data)
             try:
-                self._count()
+                if self._inbox.feed(data) + self._converting > UNCOUNTED:
+                    self._count()
             except InferenceError as error:
                 self.refusal = RpcError(Status.UNAVAILABLE, error.message)
                 self._inbox.clear()
@@ -74,7 +74,8 @@ class Stream:
         self.closed, self.send_window = True, 0
         del self._http2.streams[self.id]
         self._inbox.clear()
-        self._count()
+        if self._claim is not None:
+            self._count()
 
     # The handler's side. Its coroutines are checkpoints only when they have to wait.
 
