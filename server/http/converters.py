@@ -114,6 +114,9 @@ async def _send(stream: trio.socket.SocketType, value: object) -> None:
             if isinstance(item, memoryview) or (isinstance(item, bytes) and len(item) >= LARGE):
                 buffers.append(item)
                 return len(buffers)
+            if isinstance(item, str) and len(item) >= LARGE:  # In a pickle it is copied thrice.
+                buffers.append(item.encode(errors="surrogatepass"))
+                return -len(buffers)
             return None
 
     Pickler(head := io.BytesIO()).dump(value)
@@ -148,8 +151,9 @@ async def _receive(stream: trio.socket.SocketType, claim: Claim | None = None) -
     buffers = [await read(await read_size()) for _ in range(await read_size())]
 
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, number: int) -> memoryview:
-            return buffers[number]
+        def persistent_load(self, number: int) -> memoryview | str:
+            buffer = buffers[abs(number)]
+            return buffer if number > 0 else str(buffer, "utf-8", "surrogatepass")
 
     try:
         return Unpickler(io.BytesIO(buffers[0])).load()
