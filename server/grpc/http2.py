@@ -25,6 +25,7 @@ _FRAMES_PER_TURN = 128
 _HEADER_BYTES = 32  # So many take as long to decode as a frame does.
 _HEADER_FRAMES = 4  # Starting or refusing a call takes as long as so many frames.
 _LONG_KINDS = (frames.HEADERS, frames.CONTINUATION, frames.SETTINGS)
+_TYPE_OFFSET, _DATA_TYPE = 3, bytes([frames.DATA])  # In a frame's head.
 _OURS = {
     frames.MAX_CONCURRENT_STREAMS: limits.MAX_STREAMS,
     frames.INITIAL_WINDOW_SIZE: limits.CALL_WINDOW,
@@ -140,7 +141,10 @@ class Http2:
             count += _HEADER_FRAMES + length // _HEADER_BYTES if kind in _LONG_KINDS else 1
             if kind == frames.SETTINGS:
                 count += len(self.streams)  # It may have changed the window of each.
-            if count >= _FRAMES_PER_TURN:
+            # A call that had to wait for its message could be overtaken by the next call.
+            if count >= _FRAMES_PER_TURN and not (
+                kind == frames.HEADERS and unread.startswith(_DATA_TYPE, start + _TYPE_OFFSET)
+            ):
                 count = 0
                 yield
         del unread[:start]

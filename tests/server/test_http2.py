@@ -131,3 +131,10 @@ def test_others_get_a_turn_after_each_long_header_block():
     http2 = _Listener().http2
     calls = [h2.headers(stream, "A", {"note": str(stream) * 8000}) for stream in (1, 3, 5)]
     assert [http2.newest for _ in http2.receive(h2.GREETING + b"".join(calls))] == [1, 3, 5]
+
+
+def test_no_turn_ends_between_a_call_s_headers_and_its_message():
+    http2 = _Listener().http2
+    calls = b"".join(h2.call(stream, "A") for stream in range(1, 400, 2))
+    ended = [http2.streams[http2.newest].ended for _ in http2.receive(h2.GREETING + calls)]
+    assert set(ended) == {True}
