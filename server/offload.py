@@ -6,6 +6,7 @@ request ends when the thread has stopped. It waits for a thread only behind othe
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import trio
@@ -39,9 +40,22 @@ async def offload(size: int, function: Callable[..., T], *args: object) -> T:
         return function(*args)
     if (limiters := _limiters.get()) is None:
         _limiters.set(limiters := Limiters())
-    return await trio.to_thread.run_sync(_run, function, args, limiter=limiters.for_size(size))
+    # An exception that Trio carries out of a thread is left in a cycle. That would keep every frame
+    # that it passes, with their bodies and tensors, until the next full collection.
+    results: list[T] = []
+    errors: list[Exception] = []
 
+    def run() -> None:
+        cancel_check.set(trio.from_thread.check_cancelled)  # Each call has a context of its own.
+        try:
+            with suppress(trio.Cancelled):
+                results.append(function(*args))
+        except Exception as error:
+            errors.append(error)
 
-def _run(function: Callable[..., T], args: tuple[object, ...]) -> T:
-    cancel_check.set(trio.from_thread.check_cancelled)  # Each call has a context of its own.
-    return function(*args)
+    await trio.to_thread.run_sync(run, limiter=limiters.for_size(size))
+    if errors:
+        raise errors.pop()
+    if not results:
+        await trio.sleep_forever()  # This raises the cancel that stopped the thread.
+    return results.pop()

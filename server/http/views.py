@@ -1,8 +1,9 @@
 """What every Quart view needs: its app, its request, its access rule, and kinds of response."""
 
+import traceback
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import aclosing, contextmanager
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -30,8 +31,24 @@ View = TypeVar("View", bound=Callable[..., Any])
 _PIECE = 256 << 10  # Hypercorn copies what it is given several times.
 
 
+class _App(QuartTrio):
+    async def dispatch_request(self, *args: Any, **kwargs: Any) -> Any:
+        with _forgetting():
+            return await super().dispatch_request(*args, **kwargs)
+
+
+@contextmanager
+def _forgetting() -> Iterator[None]:
+    """Quart leaves an error or a cancel in a cycle, where its frames would keep their tensors."""
+    try:
+        yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)
+        raise
+
+
 def new_app(access: Access | None = None) -> QuartTrio:
-    app = QuartTrio("tercet.server.http", static_folder=None)
+    app = _App("tercet.server.http", static_folder=None)
     app.config.update(MAX_CONTENT_LENGTH=None, BODY_TIMEOUT=None, RESPONSE_TIMEOUT=None)
     app.url_map.merge_slashes = False
     app.url_map.redirect_defaults = False
@@ -105,7 +122,10 @@ def events_response(stream: EventStream) -> Response:
 
 async def _in_pieces(parts: AsyncGenerator[Data, None]) -> AsyncIterator[bytes]:
     async with aclosing(parts):
-        async for part in parts:
-            for start in range(0, len(part), _PIECE):
-                yield bytes(part[start : start + _PIECE])
-            del part  # The next may be long in coming.
+        with _forgetting():
+            async for part in parts:
+                try:
+                    for start in range(0, len(part), _PIECE):
+                        yield bytes(part[start : start + _PIECE])
+                finally:
+                    del part  # The next may be long in coming.

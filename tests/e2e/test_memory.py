@@ -10,7 +10,7 @@ import pytest
 from tests.support import repos
 from tests.support.http import given, probe_body
 from tests.support.server import serve, wait_for
-from tests.support.usage import MIB, growth, wait_until_quiet
+from tests.support.usage import MIB, cpu, growth, wait_until_quiet
 
 LIMITS = (f"--http-max-input-size={16 * MIB}", f"--max-request-bytes={64 * MIB}")
 MOST_GROWTH = 200
@@ -124,6 +124,17 @@ def test_a_hundred_answers_that_nobody_reads(server, model, binary, route, heade
     assert server.http.infer("probe", probe_body()).status == 200  # Other models go on.
     for each in pending:
         each.hang_up()
+
+
+@pytest.mark.parametrize("route", [*LANES.values(), "infer_stream"])
+def test_callers_that_leave_while_their_answers_are_encoded_leave_nothing(server, route):
+    with growth(server) as grown:
+        for _ in range(15):
+            began = cpu(server)
+            pending = server.http.start("large", ask_large(binary=False), route=route)
+            wait_for(lambda: cpu(server) > began + 0.03)  # noqa: B023
+            pending.hang_up()
+    assert grown.more < 80
 
 
 def test_no_answer_is_lost_to_callers_that_read_late(server):
