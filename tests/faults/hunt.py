@@ -22,12 +22,14 @@ class Catch:
     problem: str = ""
 
     def describe(self):
-        models, ensembles = self.setting.repository
+        models, ensembles, exclusive = self.setting.repository
         used = {step[1] for step in self.script if step[0] in ("submit", "converse")}
-        used |= set(re.findall(r"calls': '(\w)'", str(self.script)))
+        used |= set(re.findall(r"(?:calls|cleans)': '(\w)'", str(self.script)))
         for name in reversed(ensembles):
             used |= {step[0] for step in ensembles[name][0] if name in used}
         shown = {name: spec for name, spec in (models | ensembles).items() if name in used}
+        if exclusive:
+            shown["exclusive"] = exclusive
         for name, default in Setting._field_defaults.items():
             if (value := getattr(self.setting, name)) != default:
                 shown[name] = value

@@ -133,7 +133,9 @@ class Judge:
         running = [
             batch
             for instance in self.world.serving
-            if instance.spec.rate_limits and instance.seat.limiter
+            if instance.spec.rate_limits
+            and instance.seat in instance.model._seats
+            and instance.seat.limiter
             for batch in instance.seat.batches
         ]
         problem = f"{len(running)} batches hold the one resource"

@@ -166,6 +166,10 @@ def chain(pair):
     return [(pair[0], ("x",), "t"), (pair[1], ("t",), "y")], 1
 
 
+# A step that may fail while a sequence's step is running.
+_BESIDE = [("s", ("x",), "y"), ("a", ("x",), "t")], 1
+
+
 def _chains(models):
     return st.tuples(st.sampled_from(models), st.sampled_from(models)).map(chain)
 
@@ -178,7 +182,7 @@ def _repositories(others, graphs):
             {
                 "e": graphs("bca"),
                 "f": graphs("eebca"),
-                "g": st.sampled_from(["as", "sa"]).map(chain),
+                "g": st.sampled_from([chain("as"), chain("sa"), _BESIDE]),
             }
         ),
         st.sampled_from(["", "", "", "ab", "abcs"]),

@@ -146,7 +146,8 @@ class Stage(trio.abc.Instrument):
     def cancel(self, index):
         for caller in self._pick(index):
             caller.leave()
-            self._world.note("left", "", caller.call.request.id)
+            if caller.call.cause is not Cause.ERROR:  # A sequence's step outlives an error.
+                self._world.note("left", "", caller.call.request.id)
 
     def crash(self, model):
         for instance in self._oldest(model):

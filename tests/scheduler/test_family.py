@@ -252,14 +252,14 @@ async def test_a_reader_may_call_the_model_that_streams_to_it(autojump_clock, wo
 async def test_a_cleanup_call_outlives_its_requests_cancel(
     autojump_clock, world, callee, how, left_at
 ):
-    world.add_model("m", decoupled=True)
+    world.add_model("m")
     world.add_model("undo", 2)
     world.add_ensemble("e", ("undo", "x", "y"))
     deadline = {"deadline_ms": 1000 * left_at} if how == "deadline" else {}
-    with world.call("m", "r", {"m.cleans": callee, "m.count": 1} | deadline) as call:
+    with world.call("m", "r", {"m.cleans": callee} | deadline) as call:
         await trio.sleep(left_at + 0.1 * bool(deadline))
     await call.wait_until_released()
-    assert world.cleanups == [None]
+    assert (call.cancelled_at, world.cleanups) == (left_at, [None])
     assert trio.current_time() == min(left_at, 1) + 2
 
 

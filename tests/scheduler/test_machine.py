@@ -54,7 +54,7 @@ RARE = {
     "resent-after-partition": (Repository({"a": {}}, {}), [("partition", "a"), ("submit", "a")]),
     "cancelled-cleanup": (
         Repository({"a": {"seconds": 0}, "b": {}}, {}),
-        [("submit", "a", 1, {"a.cleans": "b", "a.fail": 1}), ("wait", 1), ("cancel", 0)],
+        [("submit", "a", 1, {"a.cleans": "b"}), ("wait", 1), ("cancel", 0)],
     ),
 }
 

@@ -5,7 +5,7 @@ A request's parameters, named `MODEL.key`, say how it behaves there:
 seconds, count and size (a stream's), fail and code, omit, and deaf (1 ignores cancels, 2 interrupts
 too). With `calls`, the model first passes x through the model of that name, in a call made for its
 whole batch, and `depth` times over if it is reached again. With `forgets` it does not wait for it.
-With `cleans`, it calls the model of that name in a clean-up call before it gives up a request.
+With `cleans`, it calls the model of that name in a clean-up call before it answers, come what may.
 
 A model with sequences puts all the sequence's earlier inputs before x. As real models do, it goes
 on with no state if it has none.
@@ -113,7 +113,6 @@ class SimInstance(SimulatedInstance):
         for work in batch:
             again = work.started and await self._answer(work, started)
             if work.started:
-                await self._clean_up(work)
                 self._note("end", work)
             self.release(work, rescheduled=bool(again))
 
@@ -149,6 +148,8 @@ class SimInstance(SimulatedInstance):
         for number in range(option("count", 3) if self.spec.decoupled else 1):
             with trio.move_on_after(option("seconds", self._seconds)):
                 await self.until(must_stop)
+            if not number:
+                await self._clean_up(work)
             if option("fail") or must_stop():
                 self.respond(
                     work, Response.failure(f"{name} failed", option("code", Code.INTERNAL))

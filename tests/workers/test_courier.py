@@ -41,6 +41,16 @@ def test_it_belongs_to_the_one_front_end_that_still_wants_it():
         courier.deliver(one, link.Reply(1, Response()))
 
 
+def test_a_cleanup_call_goes_to_another_front_end_if_its_own_has_gone():
+    gone, other = Share(Posts(), 1), Share(Posts(), 1)
+    gone.is_open, (cleanup := invoke()).cleanup = False, True
+    (courier := Courier([].append)).begin(
+        cleanup, [Ride(gone, 7, math.inf, cancelled=True)], [other]
+    )
+    courier.abandon_unwanted()
+    assert (other.wire, cleanup.tickets) == ([cleanup], [])
+
+
 def test_a_stream_whose_front_end_went_between_reads_ends_at_the_next():
     share, replies = Share(Posts(), 1), []
     (courier := Courier(replies.append)).begin(invoke(), [], [share])

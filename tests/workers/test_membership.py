@@ -218,9 +218,11 @@ def test_a_worker_that_is_cut_off_is_dropped_cancels_its_work_and_comes_back(has
         network.cut()
         unstarted = hasty.http.start(name, probe_body("unstarted"))
         wait_for(lambda: hasty.metric("nv_inference_pending_request_count", model=name))
-        with probing(name, hasty, name="near"):
+        with probing(name, hasty, name="near") as near:
             assert (late.answer().status, started.answer().status) == (504, 503)
-            assert by(unstarted) == "near"
+            # The front end cannot know that it never arrived.
+            assert b"may have started" in unstarted.answer().body
+            assert near.started == []
         far.wait_cancelled("started")
         assert far.cancelled == ["late", "started"]  # It kept the deadline by itself.
         wait_instances(hasty, name, 0)

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -90,6 +91,34 @@ def test_a_handler_calls_other_models_and_its_cancel_reaches_them(front, name, l
         leaf.wait_started("held")
         pending.hang_up()
         leaf.wait_cancelled("held")
+
+
+@LOOPS
+def test_a_handler_can_clean_up_after_its_cancel(front, name, loop):
+    cleaned = []
+
+    async def call(context, **parameters):
+        async with context.stream(f"{name}_leaf", {"x": ONE}, parameters=parameters) as responses:
+            return [outputs async for outputs in responses]
+
+    async def caller(request, context):
+        try:
+            yield await call(context, hold=True)
+        finally:
+            with trio.CancelScope(shield=True) if loop == "trio" else nullcontext():
+                cleaned.append(await call(context))
+
+    with program(front, loop=loop) as worker:
+        worker.register(caller, model=name)
+        worker.register(leaf := Probe(), model=f"{name}_leaf")
+        worker.start()
+        for model in (name, f"{name}_leaf"):
+            wait_instances(front, model, 1)
+        pending = front.http.start(name, probe_body("held"))
+        wait_for(lambda: leaf.started)
+        pending.hang_up()
+        wait_for(lambda: cleaned and leaf.cancelled)
+        assert (len(leaf.started), len(leaf.cancelled)) == (2, 1)
 
 
 @pytest.fixture(scope="module")
