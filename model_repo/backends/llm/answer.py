@@ -6,16 +6,15 @@ turn out to be the start of a stop string.
 
 from collections.abc import Collection
 
-from tokenizers import CompiledTokenizer
-
 from tercet.model_repo.backends.llm.order import Order
+from tercet.model_repo.tokenizer import Tokenizer
 
 _BROKEN = "\ufffd"  # What a tokenizer writes for part of a character.
 
 
 class Answer:
     def __init__(
-        self, tokenizer: CompiledTokenizer, order: Order, most: int, end_tokens: Collection[int]
+        self, tokenizer: Tokenizer, order: Order, most: int, end_tokens: Collection[int]
     ) -> None:
         self.tokens: list[int] = []
         self.finish_reason = ""

@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 import jinja2
 import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import Tokenizer
 
 from tercet.model_repo.backends.llm.checkpoint import read_json, read_text
 from tercet.model_repo.backends.llm.order import TooLong
 from tercet.model_repo.problems import LoadError, Problem
+from tercet.model_repo.tokenizer import parse_tokenizer
 from tercet.scheduler.errors import InferenceError
 
 
@@ -33,7 +33,7 @@ class Prompts:
         """Raises `LoadError`."""
         file = folder / "tokenizer.json"
         try:
-            self.tokenizer = Tokenizer.from_str(read_text(file)).compile()
+            self.tokenizer = parse_tokenizer(read_text(file))
         except ValueError as error:
             raise LoadError(Problem(str(error), file=str(file))) from None
         file = folder / "tokenizer_config.json"
@@ -51,9 +51,7 @@ class Prompts:
     def of_text(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if len(text) > self._most_characters:
             raise TooLong(self._longest, f"the prompt has {len(text)} characters")
-        return self.tokenizer.encode(
-            text, add_special_tokens=add_special_tokens, padding=None, truncation=None
-        ).ids
+        return self.tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
 
     def of_chat(self, messages: Sequence[dict[str, str]]) -> list[int]:
         if self._template is None:
