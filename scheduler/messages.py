@@ -29,7 +29,10 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     @property
     def footprint(self) -> int:
         """The bytes that it counts for in its model's budget: inputs, id and parameters."""
-        size = _size(self.inputs) + _text_size(self.id)
+        size = _size(self.inputs)
+        if not (self.id or self.parameters):
+            return size
+        size += _text_size(self.id)
         for name, value in self.parameters.items():
             size += _PARAMETER_BYTES + _text_size(name)
             size += _text_size(value) if type(value) is str else 0

@@ -16,10 +16,6 @@ _INPUT_STEP = 8 << 10  # Each gzip member copies the rest of it, and a member ma
 _UNCOUNTED = 1 << 20  # How far decompression runs ahead of its claim.
 
 
-def compress(data: Data, encoding: str) -> bytes:
-    return b"".join(compress_parts([data], encoding))
-
-
 def compress_parts(parts: Iterable[Data], encoding: str) -> list[bytes]:
     """One stream, in pieces."""
     stream, pieces = zlib.compressobj(1, wbits=_WBITS[encoding]), []
@@ -29,13 +25,6 @@ def compress_parts(parts: Iterable[Data], encoding: str) -> list[bytes]:
             if piece := stream.compress(memoryview(part)[start : start + _STEP]):
                 pieces.append(piece)
     return [*pieces, stream.flush()]
-
-
-def decompress(data: Data, encoding: str, limit: int) -> bytes:
-    """Stops one byte past `limit`, for the caller to see. Raises `ValueError` for bad data."""
-    _fill(result := io.BytesIO(), _inflated(data, encoding), limit)
-    result.truncate(min(result.tell(), limit + 1))
-    return result.getvalue()
 
 
 async def inflate(data: Data, encoding: str, limit: int, claim: Claim) -> bytes:

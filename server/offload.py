@@ -36,7 +36,7 @@ _limiters = trio.lowlevel.RunVar[Limiters | None]("offload limiters", None)
 
 async def offload(size: int, function: Callable[..., T], *args: object) -> T:
     """`size` is how many bytes it converts. A short call is made in place, with no checkpoint."""
-    if size <= SHORT and size is not True:
+    if size <= SHORT:
         return function(*args)
     if (limiters := _limiters.get()) is None:
         _limiters.set(limiters := Limiters())

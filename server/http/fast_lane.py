@@ -96,8 +96,9 @@ class FastLane:
 
     async def serve(self, connection: Connection) -> bool:
         """Return True to hand the connection on, and False to close it."""
+        claim = self._bodies.requests.claim()  # Each request leaves it empty.
         while (end := await self._read_head(connection)) is not None:
-            if end and (outcome := await self._exchange(connection, end)) is not None:
+            if end and (outcome := await self._exchange(connection, end, claim)) is not None:
                 return outcome
         return bool(connection.unread)
 
@@ -131,7 +132,7 @@ class FastLane:
         connection.unread = data
         return found.end() if found else None
 
-    async def _exchange(self, connection: Connection, end: int) -> bool | None:
+    async def _exchange(self, connection: Connection, end: int, claim: Claim) -> bool | None:
         """Answer one request. Return what `serve` should, or None to go on."""
         data = connection.unread
         head = _parse_again(data[:end]) if end <= _USUAL_HEAD else _parse(data[:end])
@@ -148,16 +149,20 @@ class FastLane:
             reply = health_reply("live" if is_live_probe else "ready", healthy=healthy)
         else:
             connection.cancel_on_eof()
-            with self._bodies.requests.claim() as claim:
-                sent = None
-                try:
-                    sent = Received(
-                        headers, await self._read_body(connection, end, length, claim), claim
-                    )
-                    reply = await self._inference.infer(model, version, sent)
-                except InferenceError as error:
-                    reply, close = error_reply(error), close or sent is None
-                del sent  # A body that was refused may be large, and the send may take long.
+            sent, is_read = Received(headers, b"", claim), False
+            try:
+                if len(data) >= end + length:
+                    self._bodies.check_size(length)
+                    sent.body, connection.unread = data[end : end + length], data[end + length :]
+                else:
+                    sent.body = await self._read_body(connection, end, length, claim)
+                is_read = True
+                reply = await self._inference.infer(model, version, sent)
+            except InferenceError as error:
+                reply, close = error_reply(error), close or not is_read
+            finally:
+                if claim.size:
+                    sent.drop_body()
         close = close or self._metadata.draining
         try:
             if len(reply.body) < _LARGE_REPLY and not reply.rest:
@@ -176,9 +181,6 @@ class FastLane:
     ) -> Data:
         self._bodies.check_size(length)
         data = connection.unread
-        if len(data) >= start + length:
-            connection.unread = data[start + length :]
-            return data[start : start + length]
         try:
             body = new_buffer(length)
         except MemoryError:

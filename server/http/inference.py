@@ -56,8 +56,8 @@ class Inference:
                 f"use /infer_stream or /generate_stream for model '{name}'",
                 Code.UNSUPPORTED,
             )
-        decoded = await self._decode(kserve.decode, model.spec, sent)
-        with await self._start(model, decoded, sent) as call:
+        decoded, call = await self._start(kserve.decode, model, sent)
+        with call:
             response = await (call.sole_result() if model.spec.decoupled else call.result())
         if decoded.options is None and response.size + len(decoded.request.id) <= SHORT:
             return _reply(kserve.encode, call.model.spec, decoded, response, sent.headers)
@@ -65,9 +65,9 @@ class Inference:
 
     async def generate(self, name: str, version: int | None, sent: Received) -> Reply:
         model = self._engine.model(name, version)
-        decoded = await self._decode(generate.decode, model.spec, sent)
+        decoded, call = await self._start(generate.decode, model, sent)
         responses = []
-        with await self._start(model, decoded, sent) as call:
+        with call:
             async for response in call:
                 response.raise_error()
                 responses += [] if response.empty else [response]
@@ -85,56 +85,46 @@ class Inference:
     ) -> EventStream:
         """The request outlives this call, and is cancelled when `lifetime` closes."""
         model = self._engine.model(name, version)
-        decoded = await self._decode(kserve.decode, model.spec, sent)
-        if decoded.binary_outputs or decoded.all_binary:
-            output = min(decoded.binary_outputs, default="*")
-            raise InferenceError(
-                f"events are text, so output '{output}' of model '{name}' "
-                "cannot be binary: leave out binary_data and binary_data_output"
-            )
-        call = lifetime.enter_context(await self._start(model, decoded, sent))
+        decoded, call = await self._start(_decode_for_events, model, sent)
         return await self._stream(kserve.encode, call, decoded, lifetime)
 
     async def generate_stream(
         self, name: str, version: int | None, sent: Received, lifetime: ExitStack
     ) -> EventStream:
         model = self._engine.model(name, version)
-        decoded = await self._decode(generate.decode, model.spec, sent)
-        call = lifetime.enter_context(await self._start(model, decoded, sent))
+        decoded, call = await self._start(generate.decode, model, sent)
         return await self._stream(generate.encode, call, decoded, lifetime)
 
-    async def _decode(self, decode: Decode, spec: ModelSpec, sent: Received) -> Decoded:
+    async def _start(self, decode: Decode, model: Model, sent: Received) -> tuple[Decoded, Call]:
+        """Decode the request, and move it from the port's budget to its model's."""
+        spec, bodies = model.spec, self._bodies
         if b"content-encoding" in sent.headers:
-            await self._bodies.decompress(sent)
-        body = sent.body
-        length = kserve.json_size(spec, body, sent.headers.get(_HEADER_LENGTH))
-        size = len(body) if length is None else length
-        json_values.check_size(size, self._bodies.max_json_size)
-        if len(body) <= SHORT:
-            return decode(spec, body, length)
-        bare = spec if size <= SHORT else replace(spec, config=None)  # Another process may get it.
-        decoded = await self._bodies.parse(sent, size, _decode_within, decode, bare, body, length)
-        sent.body = b""
-        # A tensor that is a view of the body keeps its JSON too.
-        decoded.overhead = length or 0
-        return decoded
-
-    async def _start(self, model: Model, decoded: Decoded, sent: Received) -> Call:
-        """Move the request from the port's budget to its model's."""
-        request = decoded.request
+            await bodies.decompress(sent)
+        length = kserve.json_size(spec, sent.body, sent.headers.get(_HEADER_LENGTH))
+        size = len(sent.body) if length is None else length
+        json_values.check_size(size, bodies.max_json_size)
+        if len(sent.body) <= SHORT:
+            decoded = decode(spec, sent.body, length)
+        else:
+            bare = spec if size <= SHORT else replace(spec, config=None)  # It may be pickled.
+            decoded = await bodies.parse(
+                sent, size, _decode_within, decode, bare, sent.body, length
+            )
+        sent.body, request = b"", decoded.request
         if self._rules.annotates:
             self._rules.annotate(request, sent.headers.sent)
         if decoded.options is not None:
             await decoded.options.fetch(request, self._regions, sent.claim)
-        if sent.claim.size > SHORT and is_slow_to_prepare(request):
-            prepared = await offload(request.size, prepare, model.spec, request)
+        if sent.claim.size and is_slow_to_prepare(request):
+            prepared = await offload(request.size, prepare, spec, request)
         else:
-            prepared = prepare(model.spec, request)
-        log.debug("request %r for model %r", request.id, model.spec.name)
-        self._bodies.responses.check(model)
+            prepared = prepare(spec, request)
+        log.debug("request %r for model %r", request.id, spec.name)
+        bodies.responses.check(model)
         request.inputs = []  # Only the call keeps them, and only until it is released.
-        sent.drop_body(decoded.overhead)
-        return self._engine.infer(model, prepared)
+        if sent.claim.size:
+            sent.drop_body(length or 0)  # A tensor that is a view of the body keeps its JSON too.
+        return decoded, self._engine.infer(model, prepared)
 
     async def _encode(
         self, encode: Encode, model: Model, decoded: Decoded, response: Response, headers: Headers
@@ -161,10 +151,21 @@ class Inference:
         self, encode: Encode, call: Call, decoded: Decoded, lifetime: ExitStack
     ) -> EventStream:
         """As in Triton, the first response decides the status, and any error is an event."""
-        first = await anext(call)
+        first = await anext(lifetime.enter_context(call))
         status = 200 if first.error is None else status_of(first.code)
         claim = lifetime.enter_context(self._bodies.responses.claim(call.model, first.size))
         return EventStream(status, _events(encode, call, decoded, first, claim))
+
+
+def _decode_for_events(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
+    decoded = kserve.decode(spec, body, length)
+    if decoded.binary_outputs or decoded.all_binary:
+        output = min(decoded.binary_outputs, default="*")
+        raise InferenceError(
+            f"events are text, so output '{output}' of model '{spec.name}' "
+            "cannot be binary: leave out binary_data and binary_data_output"
+        )
+    return decoded
 
 
 def _decode_within(decode: Decode, spec: ModelSpec, body: Data, length: int | None) -> Decoded:

@@ -74,7 +74,6 @@ class Decoded(msgspec.Struct):
     binary_outputs: frozenset[str] = frozenset()
     all_binary: bool = False  # Also those that the config does not list.
     options: TensorOptions | None = None
-    overhead: int = 0  # Bytes that its tensors keep alive, beside their own.
 
     def is_binary(self, output: str) -> bool:
         return self.all_binary or output in self.binary_outputs
