@@ -21,9 +21,11 @@ from tercet.server.grpc.limits import UNCOUNTED
 from tercet.server.grpc.requests import Decoded, decode, decode_if_short, parse_version
 from tercet.server.grpc.rpc import UNPARSABLE, Rpc
 from tercet.server.grpc.status import RpcError, Status
-from tercet.server.offload import offload
+from tercet.server.offload import SHORT, offload
 
 log = logging.getLogger("tercet")
+
+_TYPED_BYTE_SECONDS = 0.1e-6
 
 
 class Inference:
@@ -106,7 +108,8 @@ async def _unpack(rpc: Rpc, decoded: Decoded) -> Request:
     if growth > limit:
         raise too_large(f"{growth} vs. {limit} once its typed contents are unpacked", limit)
     rpc.stream.charge(growth)
+    rpc.stream.quota.time.spend(min(decoded.effort, SHORT) * _TYPED_BYTE_SECONDS)
     try:
-        return await offload(decoded.size + growth, decoded.take_request)
+        return await offload(decoded.effort, decoded.take_request)
     except DecodeError as error:
         raise RpcError(Status.INTERNAL, f"{UNPARSABLE}: {error}") from None

@@ -27,30 +27,31 @@ _BULK = (
 )
 # A request within these takes a few milliseconds at most to decode.
 _SHORT_FIELDS = 256
-_SHORT_DESCRIPTION = 16 << 10
+_SHORT_UNCOUNTED = 16 << 10  # Bytes whose fields need no counting.
+_SHORT_DESCRIPTION = 256 << 10
 _SHORT_COPY = 1 << 20
+_INPUT_EFFORT = 1024
 
 
 def decode_if_short(payload: Data) -> "Decoded | None":
     """None if it needs a thread. Raises `DecodeError`."""
     size = len(payload)
-    if size >= LARGE:
-        splitter = Splitter(_BULK, _SHORT_FIELDS, _SHORT_DESCRIPTION)
-        try:
-            message = splitter.parse(ModelInferRequest, payload)
-        except RpcError:
-            return None
-        raw = [splitter.views[key] for key in message.raw_input_contents]
-        if size > _SHORT_COPY and _must_copy(raw[: len(message.inputs)], size):
-            return None
-        return Decoded(message, raw, size, splitter.views)
-    message = ModelInferRequest.FromString(payload)
-    raw = message.raw_input_contents[:_MAX_ENTRIES]
-    if size > 4 * _SHORT_FIELDS and (
-        len(message.inputs) > _SHORT_FIELDS or size - sum(map(len, raw)) > _SHORT_DESCRIPTION
-    ):
+    if size < LARGE:
+        message = ModelInferRequest.FromString(payload)
+        raw = message.raw_input_contents[:_MAX_ENTRIES]
+        if size <= 4 * _SHORT_FIELDS or (
+            len(message.inputs) <= _SHORT_FIELDS and size - sum(map(len, raw)) <= _SHORT_UNCOUNTED
+        ):
+            return Decoded(message, raw, size)
+    splitter = Splitter(_BULK, _SHORT_FIELDS, _SHORT_DESCRIPTION)
+    try:
+        message = splitter.parse(ModelInferRequest, payload)
+    except RpcError:
         return None
-    return Decoded(message, raw, size)
+    raw = [splitter.views[key] for key in message.raw_input_contents]
+    if size > _SHORT_COPY and _must_copy(raw[: len(message.inputs)], size):
+        return None
+    return Decoded(message, raw, size, splitter.views)
 
 
 def decode(payload: Data) -> "Decoded":
@@ -122,6 +123,11 @@ class Decoded:
             data = contents.pack_encoded(messages, tensor.datatype, where, most)
             request.inputs[position] = msgspec.structs.replace(tensor, data=data)
         return request
+
+    @property
+    def effort(self) -> int:
+        """Of `take_request`, as a size for `offload`."""
+        return self.size + (self.growth or 0) + _INPUT_EFFORT * len(self._typed)
 
     def drop_request(self) -> None:
         self._request, self._typed = "", []

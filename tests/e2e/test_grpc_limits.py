@@ -13,7 +13,7 @@ from tests.support.grpc import connect, probe
 from tests.support.grpc_wire import Wire, call, frame, number, request
 from tests.support.repos import write_probe
 from tests.support.server import TERCET, serve, wait_for
-from tests.support.usage import MIB, growth
+from tests.support.usage import MIB, cpu, growth, wait_until_quiet
 
 FLAGS = (
     f"--http-max-input-size={16 * MIB}",
@@ -57,21 +57,7 @@ def bounded(server):
 
 
 @pytest.mark.usefixtures("bounded")
-@pytest.mark.parametrize(
-    "load",
-    [
-        loads.large_messages,
-        loads.compressed_messages,
-        loads.long_ids,
-        loads.empty_entries,
-        loads.typed_contents,
-        loads.idle_streams,
-        loads.watchers,
-        loads.large_headers,
-        loads.small_frames,
-        loads.small_messages,
-    ],
-)
+@pytest.mark.parametrize("load", loads.COSTLY)
 def test_a_costly_load(server, load):
     load(server)
 
@@ -152,3 +138,18 @@ def test_channels_that_are_unused_give_way_when_descriptors_run_short(root, name
             assert wire.status(1) == (0, "")
         server.let_go(name)
         assert busy.status(1) == (0, "")
+
+
+def test_long_conversions_hold_up_no_small_one_and_stop_when_their_caller_leaves(root):
+    long = loads.typed("BYTES", 7_000_000, loads.field(8, b"") * 7_000_000)
+    short = loads.typed("FP32", 50_000, loads.field(6, bytes(200_000)))
+    with serve(root) as server, loads.channel(server) as channel:
+        infer, before = channel.unary_unary(loads.SERVICE + "ModelInfer"), cpu(server)
+        futures = [infer.future(long) for _ in range(3)]
+        wait_for(lambda: cpu(server) > before + 0.5, "the conversions to be under way")
+        infer(short)
+        assert [future.cancel() for future in futures] == [True] * 3
+        channel.unary_unary(loads.SERVICE + "ServerLive")(b"")  # It follows the resets.
+        before = cpu(server)
+        wait_until_quiet(server)
+        assert cpu(server) - before < 0.05

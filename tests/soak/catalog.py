@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.support.grpc_loads import write_swell
 from tests.support.repos import (
     DECOUPLED,
     X_TO_Y,
@@ -48,6 +49,8 @@ REMOTE = {
 LONELY = "far_caller"
 _ENSEMBLES = {"chain": ("add_one", "far_double", "double"), "flow": ("count", "double")}
 
+ALL = [*LOCAL, *REMOTE, *_ENSEMBLES]
+
 
 class Model(NamedTuple):
     name: str
@@ -89,6 +92,7 @@ def write_repositories(local, remote):
     for name, models in _ENSEMBLES.items():
         tensors = ["x", *(f"after_{model}" for model in models[:-1]), "y"]
         write_ensemble(local, name, list(map(step, models, tensors, tensors[1:])), _TENSORS)
+    write_swell(local)
     for name in LOCAL:
         write_edition(local, name, 0)
 

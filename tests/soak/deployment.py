@@ -5,14 +5,17 @@ The first worker and its hosts are never harmed, so whatever they leak has the w
 
 import signal
 import sys
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from tests.soak import catalog
 from tests.soak.ledger import Wrong
+from tests.support import grpc_loads
 from tests.support.server import PATIENCE, serve, wait_for
 from tests.workers.support import ENV, door, is_ready, running, wait_instances
 
@@ -24,6 +27,8 @@ _FLAGS = (
     "--load-model=*",
     "--cache-config=local,size=262144",
     "--slow-reader-timeout-secs=3",
+    f"--http-max-input-size={16 << 20}",
+    f"--max-request-bytes={64 << 20}",
 )
 _SHARED = [name for name in catalog.REMOTE if name != catalog.LONELY]
 
@@ -42,6 +47,7 @@ class Deployment:
         self.editions = Editions()
         self._folder = folder
         self._ledger = ledger
+        self._loads = []
         self.steady = stack.enter_context(self._worker(*(f"--load-model={n}" for n in _SHARED)))
         self._victims = stack.enter_context(ExitStack())
         self._start_victim()
@@ -76,6 +82,16 @@ class Deployment:
         with self._ledger.fault("unload", ["cached"]):
             self._manage("cached", "unload")
             self._load("cached")
+
+    def overload(self, random):
+        """Each load comes once, before any comes again."""
+        self._loads = self._loads or random.sample(_LOADS, len(_LOADS))
+        with self._ledger.fault("overload", catalog.ALL):
+            self._loads.pop()(self.server)
+            self.server.wait_live(0, model="swell")
+            wait_for(
+                lambda: "OK: " in grpc_loads.ask(self.server, "ModelInfer", grpc_loads.swell())
+            )
 
     def _load(self, name):
         old = _hosts(self.server, name)
@@ -115,7 +131,22 @@ class Deployment:
 
 
 # In the order of a run's first faults. Later ones are shuffled.
-FAULTS = ["kill_host", "kill_worker", "reload", "unload", "stop_worker", "kill_host", "reload"]
+FAULTS = [
+    *("kill_host", "kill_worker", "reload", "unload", "stop_worker", "overload"),
+    *("kill_host", "reload", "overload"),
+]
+
+
+def _leave_unread(method, server):
+    with grpc_loads.unread_responses(server, method):
+        time.sleep(2)
+
+
+_LOADS = [
+    *grpc_loads.COSTLY,
+    partial(_leave_unread, "ModelInfer"),
+    partial(_leave_unread, "ModelStreamInfer"),
+]
 
 
 def _hosts(owner, model):

@@ -14,13 +14,14 @@ import aiohttp
 import numpy as np
 
 from tests.soak import catalog
+from tests.soak.http_loads import HTTP_MIX, HttpLoads
 from tests.soak.ledger import Refusal, Wrong
 from tests.support.server import PATIENCE
 
 _ENDLESS = 1 << 40
 
 
-class Errand:
+class Errand(HttpLoads):
     def __init__(self, name, seed, clients, deployment):
         self.name = name
         self.random = random.Random(seed)
@@ -218,7 +219,7 @@ def _compare(y, right):
 
 
 # Each kind's share of the errands.
-MIX = {
+MIX = HTTP_MIX | {
     "unary": 300,
     "burst": 5,
     "lasting": 150,

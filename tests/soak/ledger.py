@@ -17,6 +17,7 @@ EXCUSES = {
     "stopped worker": _DESERTED,
     "unload": r"(NOT_FOUND|UNAVAILABLE): .*model",
     "reload": None,
+    "overload": r"(UNAVAILABLE|IN_STREAM): .*over \d+ bytes of (requests|replies)",
 }
 _MOST_KEPT = 50
 

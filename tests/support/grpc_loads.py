@@ -178,3 +178,17 @@ def small_messages(server, connections=5):
     window += frame(h2.WINDOW_UPDATE, 0, 0, number(1 << 30))
     with flood(server, connections, window + b"".join(calls)) as wires:
         assert [wire.status(19) for wire in wires] == [(0, "")] * connections
+
+
+COSTLY = [
+    large_messages,
+    compressed_messages,
+    long_ids,
+    empty_entries,
+    typed_contents,
+    idle_streams,
+    watchers,
+    large_headers,
+    small_frames,
+    small_messages,
+]
