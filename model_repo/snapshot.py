@@ -19,6 +19,7 @@ import trio
 
 from tercet.model_repo.catalog import Stamp, stamp_folder, stamp_of_version, without
 from tercet.model_repo.config.folder import ModelFolder
+from tercet.model_repo.linux import memfd_create
 from tercet.model_repo.problems import LoadError, Problem
 
 _MOST_COPIED = 256 << 20  # Bytes. Modules come first, and then the smallest files.
@@ -168,7 +169,7 @@ async def open_snapshot(folder: ModelFolder, version: int) -> AsyncIterator[Snap
 
 
 def _memory_file() -> IO[bytes]:
-    return os.fdopen(os.memfd_create("tercet-snapshot"), "w+b")
+    return os.fdopen(memfd_create("tercet-snapshot"), "w+b")
 
 
 def _open_regular(path: Path) -> IO[bytes] | None:

@@ -71,7 +71,9 @@ def test_a_text_past_the_limit_is_refused_unless_it_may_be_truncated(server, cli
     refused, whole = [p.answer() for p in [server.http.start("embed", body) for body in bodies]]
     assert (refused.status, "text[1] has 302 tokens" in refused.error) == (400, True)
     assert whole.data("token_count") == [3, 256]
-    cut = client.embeddings.create(model="embed", input=long, extra_body={"truncate": True})
+    with pytest.raises(openai.BadRequestError, match=r"has 1200000 characters, .* is 16384"):
+        client.embeddings.create(model="embed", input=long * 1000)
+    cut = client.embeddings.create(model="embed", input=long * 1000, extra_body={"truncate": True})
     assert cut.usage.total_tokens == 256
     np.testing.assert_allclose(cut.data[0].embedding, whole.data("embedding")[384:], atol=1e-5)
 

@@ -5,16 +5,18 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Padding, Tokenizer, Truncation
 
 import tercet
+from tercet.model_repo.tokenizer import parse_tokenizer
 
 MAX_SENTENCES = 128
 MAX_TOKENS = 256  # The model is published with this limit.
+# Tokenizing takes hundreds of bytes for each character, so no more of a text is read than this.
+MAX_CHARACTERS = 64 * MAX_TOKENS
 # The batcher joins only equal shapes, so round lengths let more requests share a run.
-PADDING = Padding(pad_to_multiple_of=8)
+WIDTH_STEP = 8
 
-tokenizer = Tokenizer.from_file(str(Path(__file__).with_name("tokenizer.json"))).compile()
+tokenizer = parse_tokenizer(Path(__file__).with_name("tokenizer.json").read_text("utf-8"))
 
 Ids = Annotated[NDArray[np.int64], -1, -1]
 
@@ -33,20 +35,26 @@ async def infer(text: Annotated[NDArray[np.str_], -1], context: tercet.Context) 
         )
     if not isinstance(truncate := context.parameters.get("truncate", False), bool):
         raise tercet.InferenceError("parameter 'truncate' must be true or false")
-    texts = text.tolist()
-    # One token more shows that a text is too long, without padding the others to its length.
-    truncation = Truncation(MAX_TOKENS if truncate else MAX_TOKENS + 1)
-    rows = tokenizer.encode_batch(texts, padding=PADDING, truncation=truncation)
-    for index, row in enumerate(rows):
-        if sum(row.attention_mask) > MAX_TOKENS:
-            length = len(tokenizer.encode(texts[index], padding=None, truncation=None).ids)
-            raise tercet.InferenceError(
-                f"text[{index}] has {length} tokens, and the limit is {MAX_TOKENS}: split it, or "
-                "set the parameter 'truncate' to true to embed only its beginning"
-            )
-    return Tokens(
-        np.array([row.ids for row in rows]),
-        np.array([row.attention_mask for row in rows]),
-        np.array([row.type_ids for row in rows]),
-        np.array([sum(row.attention_mask) for row in rows]),
+    rows = [_ids(index, each, truncate) for index, each in enumerate(text.tolist())]
+    counts = np.array([len(row) for row in rows])
+    width = counts.max() + -counts.max() % WIDTH_STEP
+    mask = np.arange(width) < counts[:, None]
+    ids = np.zeros(mask.shape, np.int64)  # Zero is the id of [PAD].
+    ids[mask] = np.concatenate(rows)
+    return Tokens(ids, mask.astype(np.int64), np.zeros_like(ids), counts)
+
+
+def _ids(index: int, text: str, truncate: bool) -> list[int]:
+    if len(text) > MAX_CHARACTERS and not truncate:
+        raise _too_long(index, len(text), "characters", MAX_CHARACTERS)
+    *ids, separator = tokenizer.encode_batch([text[:MAX_CHARACTERS]])[0].ids
+    if len(ids) >= MAX_TOKENS and not truncate:
+        raise _too_long(index, len(ids) + 1, "tokens", MAX_TOKENS)
+    return [*ids[: MAX_TOKENS - 1], separator]
+
+
+def _too_long(index: int, size: int, unit: str, limit: int) -> tercet.InferenceError:
+    return tercet.InferenceError(
+        f"text[{index}] has {size} {unit}, and the limit is {limit}: split it, or "
+        "set the parameter 'truncate' to true to embed only its beginning"
     )
