@@ -16,6 +16,7 @@ from tercet.scheduler.tensors import Data
 from tercet.server.grpc.status import RpcError, Status
 
 VARINT, FIXED64, DELIMITED, GROUP, GROUP_END, FIXED32 = range(6)
+_LAST_NUMBER = (1 << 29) - 1
 _FIELDS_PER_CHECK = 1024
 _MAX_GROUP_FIELDS = 100
 _NOT_PACKED = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
@@ -42,6 +43,8 @@ def fields(data: memoryview) -> Iterator[tuple[int, int, int, int]]:
         tag, value, end = _field(data, start)
         if tag & 7 == GROUP:
             end = _group_end(data, end)
+        elif tag & 7 == GROUP_END:
+            raise DecodeError("a group ends that has not begun")
         if end > size:
             raise DecodeError("a field runs past the end of its message")
         yield tag, start, value, end
@@ -52,6 +55,8 @@ def fields(data: memoryview) -> Iterator[tuple[int, int, int, int]]:
 
 def _field(data: memoryview, at: int) -> tuple[int, int, int]:
     tag, at = _varint(data, at)
+    if not 0 < tag >> 3 <= _LAST_NUMBER:
+        raise DecodeError(f"no field can have the number {tag >> 3}")
     kind = tag & 7
     if kind == DELIMITED:
         length, at = _varint(data, at)
