@@ -8,6 +8,7 @@ import ssl
 
 import trio
 
+from tercet.model_repo.linux import TCP_NOTSENT_LOWAT
 from tercet.model_repo.remote.frames import LinkError
 
 NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -22,7 +23,7 @@ def adopt(
     copy = socket.fromfd(sock.fileno(), sock.family, sock.type)
     copy.setblocking(False)
     copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+    copy.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     if tls is None:
         return copy
     with copy:  # Wrapping takes its descriptor.

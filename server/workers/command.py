@@ -157,7 +157,7 @@ def _parser() -> argparse.ArgumentParser:
         "--discovery",
         type=flags.parsed(Cluster.parse),
         metavar="URL",
-        help="serve every front end that is listed at etcd://HOST[:PORT][,...][/GROUP]",
+        help="serve every front end that is listed at etcd[s]://HOST[:PORT][,...][/GROUP]",
     )
     parser.add_argument(
         "--tls-ca",

@@ -9,9 +9,9 @@ from statistics import median
 
 import numpy as np
 import onnxruntime
-from tokenizers import Padding, Tokenizer
 
 from tercet.model_repo.pipeline import embedding_repository
+from tercet.model_repo.tokenizer import parse_tokenizer
 from tests.benchmarks import loads
 from tests.benchmarks.harness import TERCET, running
 from tests.support.http import Client, given
@@ -30,12 +30,13 @@ def served(root, seconds):
 
 
 def direct(root, batches):
-    tokenizer = Tokenizer.from_file(str(root / "embed_tokenize/1/tokenizer.json")).compile()
+    tokenizer = parse_tokenizer((root / "embed_tokenize/1/tokenizer.json").read_text())
     session = onnxruntime.InferenceSession(root / "embed_minilm/1/model.onnx")
 
     def embed(count):
-        rows = tokenizer.encode_batch([TEXT] * count, padding=Padding(pad_to_multiple_of=8))
-        ids, mask = np.array([row.ids for row in rows]), np.array([r.attention_mask for r in rows])
+        ids = np.array([row.ids for row in tokenizer.encode_batch([TEXT] * count)])
+        ids = np.pad(ids, [(0, 0), (0, -ids.shape[1] % 8)])
+        mask = np.sign(ids)
         feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids * 0}
         sums = np.einsum("std,st->sd", session.run(None, feed)[0], mask.astype(np.float32))
         return sums / np.linalg.norm(sums, axis=1, keepdims=True)

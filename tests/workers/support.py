@@ -182,7 +182,9 @@ def remote_twin(module):
 
 
 class Etcd:
-    def __init__(self, folder):
+    def __init__(self, folder, tls):
+        """`tls` is etcd's flags for a second port, `tls_port`, which speaks only TLS."""
+        self.tls_port, self._tls = free_port(), tls
         self.port, self._peer_port = free_port(), free_port()
         self.url = f"etcd://127.0.0.1:{self.port}"
         self._folder = folder
@@ -200,6 +202,9 @@ class Etcd:
             "heartbeat-interval": 20,
             "election-timeout": 100,
         }
+        if self._tls:
+            flags |= self._tls
+            flags["listen-client-urls"] += f",https://127.0.0.1:{self.tls_port}"
         with (self._folder / "output").open("a") as output:
             command = ["etcd", *(f"--{name}={value}" for name, value in flags.items())]
             self._process = subprocess.Popen(command, stdout=output, stderr=output)
@@ -235,10 +240,10 @@ class Etcd:
 
 
 @contextmanager
-def etcd():
+def etcd(tls=None):
     need(shutil.which("etcd"), "needs etcd on the PATH: apt-get install etcd-server")
     with tempfile.TemporaryDirectory() as name:
-        server = Etcd(Path(name))
+        server = Etcd(Path(name), tls)
         try:
             server.start()
             yield server
