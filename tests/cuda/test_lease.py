@@ -14,7 +14,10 @@ from tercet import InferenceError, cuda
 from tercet.model_repo.backends.cuda.kernels import read_kernels
 from tercet.model_repo.backends.cuda.lease import MAX_QUEUED, DeviceFault, OutOfMemory, Pool
 
-KERNELS = read_kernels(".entry increment(.param .u64 a, .param .u32 n, .param .align 8 .b8 c[16])")
+KERNELS = read_kernels(
+    ".entry increment(.param .u64 a, .param .u32 n, .param .align 8 .b8 c[16])",
+    {"increment": [0, 8, 16]},
+)
 
 
 class LateStream:

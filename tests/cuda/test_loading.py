@@ -2,7 +2,9 @@
 
 import inspect
 import logging
+import os
 import re
+from pathlib import Path
 
 import pytest
 
@@ -23,6 +25,7 @@ SCALE = read_kernels(
     ".entry scale(.param .u64 x, .param .u64 y, .param .u64 n, .param .f32 by)"
     ".entry wide(.param .u64 .ptr .align 1 x, .param .u64 y)"  # As PTX is for sm_100.
     ".entry _Z5plainPf(.param .u64 y)",
+    {"scale": [0, 8, 16, 24], "wide": [0, 8], "_Z5plainPf": [0]},
     ["scale(float const*, float*, unsigned long, float)", "wide(double const*, float*)"],
 )
 GOOD = {"kernel": "scale(x[n], y[n], n, 0.5)", "grid": "ceil(n / 256)", "block": "256"}
@@ -113,7 +116,7 @@ def test_the_cache_knows_source_headers_flags_and_architecture(nvcc, tmp_path, m
     def compiles(architecture="sm_90", *flags):
         caplog.clear()
         compiled = compile_source(source, architecture, flags)
-        [kernel] = read_kernels(compiled.ptx, compiled.prototypes).values()
+        [kernel] = read_kernels(compiled.ptx, compiled.offsets, compiled.prototypes).values()
         assert (kernel.name, [each.type for each in kernel.parameters]) == ("k", ["int*"])
         return "compiling" in caplog.text
 
@@ -144,6 +147,73 @@ def test_the_cache_knows_source_headers_flags_and_architecture(nvcc, tmp_path, m
 def test_a_gpu_that_nvcc_does_not_know_is_no_fault_of_the_model(nvcc):
     with pytest.raises(Missing, match="nvcc cannot compile for sm_20"):
         compile_source(PROBE / "model.cu", "sm_20", ())
+
+
+ALIGNED = """
+struct alignas(32) Small { float values[8]; };
+struct alignas(64) Large { float values[16]; };
+struct Huge { float values[5000]; };
+extern "C" __global__ void aligned(float* y, Small small, char c, Large large, int n) {
+  y[0] = small.values[1], y[1] = c, y[2] = large.values[15], y[3] = n;
+}
+extern "C" __global__ void huge(float* y, Huge huge, int n) { *y = huge.values[n]; }
+extern "C" __global__ void bare() {}
+"""
+LAUNCH_ALIGNED = """
+import numpy as np
+from tercet import cuda
+
+def record(values):
+    return np.array((values,), [("values", np.float32, len(values))])[()]
+
+async def infer(x):
+    y = await cuda.zeros(4, np.float32)
+    await cuda.launch("aligned", y, record(x[:8]), 7, record(x), 9, grid=1, block=1)
+    return (await cuda.download(y))[0]
+"""
+
+
+@pytest.mark.parametrize(
+    ("architecture", "offsets"),
+    [("sm_80", [0, 32, 64, 96, 160]), ("sm_90a", [0, 16, 48, 112, 176])],
+)
+def test_offsets_depend_on_the_gpu(nvcc, tmp_path, monkeypatch, architecture, offsets):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (source := tmp_path / "model.cu").write_text(ALIGNED)
+    found = compile_source(source, architecture, ()).offsets
+    assert found == {"aligned": offsets, "huge": [0, 8, 20008], "bare": []}
+
+
+def test_structs_of_any_alignment_reach_the_kernel(gpu, tmp_path):
+    folder = write_kernel(tmp_path, "aligned", repos.X_TO_Y, ALIGNED, device_memory_mb=1)
+    (folder / "launch.py").write_text(LAUNCH_ALIGNED)
+    with serve(tmp_path, env=gpu) as server:
+        answer = server.http.infer("aligned", {"inputs": [given("x", list(range(100, 116)))]})
+    assert answer.data() == [101, 7, 115, 9]
+
+
+@pytest.mark.parametrize(
+    ("absent", "reason"),
+    [
+        (r".*(gcc|[gc]\+\+)(-\d+)?", "nvcc cannot compile even an empty kernel"),
+        (r"c\+\+filt", "c++filt cannot be run"),
+    ],
+    ids=["compiler", "c++filt"],
+)
+def test_the_reference_is_served_with_half_a_toolchain(gpu, tmp_path, absent, reason):
+    (programs := tmp_path / "bin").mkdir()
+    for folder in filter(Path.is_dir, map(Path, os.get_exec_path(os.environ | gpu))):
+        for program in folder.iterdir():
+            if not re.fullmatch(absent, program.name) and not os.path.lexists(
+                programs / program.name
+            ):
+                (programs / program.name).symlink_to(program)
+    copy_bundled(tmp_path / "models", "cuda_add_sub")
+    env = gpu | {"PATH": str(programs), "XDG_CACHE_HOME": str(tmp_path)}
+    with serve(tmp_path / "models", env=env) as server:
+        assert f"on its NumPy reference, since {reason}" in status_of(server.output, "cuda_add_sub")
+        inputs = [given(name, [3, 1], shape=[1, 2]) for name in ("INPUT0", "INPUT1")]
+        assert server.http.infer("cuda_add_sub", {"inputs": inputs}).data("OUTPUT0") == [6, 2]
 
 
 def test_with_a_gpu(gpu, tmp_path):

@@ -18,6 +18,7 @@ from typing import BinaryIO
 import msgspec
 
 from tercet.model_repo.backends.base import log
+from tercet.model_repo.backends.cuda.cubin import read_offsets
 from tercet.model_repo.backends.cuda.missing import Missing, Unusable
 from tercet.model_repo.problems import LoadError, Problem
 
@@ -30,6 +31,7 @@ _UNSUPPORTED = re.compile(r"nvcc fatal +: (?:Unsupported gpu architecture|Value)
 class Compiled(msgspec.Struct):
     cubin: bytes
     ptx: str  # It says what parameters each kernel takes, which PyCUDA cannot ask of a cubin.
+    offsets: dict[str, list[int]]
     prototypes: list[str]  # Such as `scale(float const*, float*, int)`. PTX has only the sizes.
 
 
@@ -44,9 +46,29 @@ def compile_source(source: Path, architecture: str, flags: Sequence[str]) -> Com
     """Raises `LoadError`, with nvcc's own words, or `Missing`."""
     # With `-arch=sm_90a`, `-E` would leave out the text that is only for sm_90a.
     target = f"-gencode=arch={architecture.replace('sm', 'compute')},code={architecture}"
-    command = [find_nvcc(), target, f"-I{INCLUDE}", "-I..", *flags]
+    command = [find_nvcc(), target, f"-I{INCLUDE}"]
     if source.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise LoadError(Problem("nvcc cannot read UTF-16", "save it as UTF-8", str(source)))
+    try:
+        return _compile_once(source, architecture, [*command, "-I..", *flags])
+    except LoadError:
+        _check_toolchain(command)
+        raise
+
+
+def _check_toolchain(command: Sequence[str]) -> None:
+    """Raise `Unusable` if a faultless kernel fails too, as it does with no g++ or one too new."""
+    with tempfile.TemporaryDirectory(prefix="tercet-") as folder:
+        source = Path(folder, "empty.cu")
+        source.write_text("__global__ void empty() {}\n")
+        result = _execute(source, [*command, "-cubin", source.name])
+    if result.returncode:
+        said = " ".join(result.stderr.decode(errors="replace").split())
+        hint = "install the whole CUDA toolkit, and a g++ that it supports"
+        raise Unusable(f"nvcc cannot compile even an empty kernel ({said})", hint) from None
+
+
+def _compile_once(source: Path, architecture: str, command: Sequence[str]) -> Compiled:
     # Preprocessed text covers every header. It names the model's files by their relative paths,
     # so a model that has only moved is not compiled again.
     text, version = _run(source, *command, "-E", source.name), _run(source, command[0], "--version")
@@ -81,8 +103,8 @@ def _compile(source: Path, command: Sequence[str]) -> Compiled:
         folder = Path(name)
         cubin, ptx = folder / "kernels.cubin", folder / f"{source.stem}.ptx"
         _run(source, *command, "-cubin", "--keep", f"--keep-dir={name}", f"-o={cubin}", source.name)
-        prototypes = _prototypes(source, folder)
-        return Compiled(cubin.read_bytes(), ptx.read_text(errors="replace"), prototypes)
+        image, prototypes = cubin.read_bytes(), _prototypes(source, folder)
+        return Compiled(image, ptx.read_text(errors="replace"), read_offsets(image), prototypes)
 
 
 def _prototypes(source: Path, folder: Path) -> list[str]:
@@ -92,8 +114,16 @@ def _prototypes(source: Path, folder: Path) -> list[str]:
     return _run(source, "c++filt", *names).decode().splitlines() if names else []
 
 
+def _execute(source: Path, command: Sequence[str]) -> subprocess.CompletedProcess[bytes]:
+    try:
+        return subprocess.run(command, cwd=source.parent, capture_output=True, check=False)
+    except OSError as error:
+        what = f"{Path(command[0]).name} cannot be run ({error.strerror})"
+        raise Unusable(what, "install the CUDA toolkit, g++ and binutils") from None
+
+
 def _run(source: Path, *command: str) -> bytes:
-    result = subprocess.run(command, cwd=source.parent, capture_output=True, check=False)
+    result = _execute(source, command)
     said = result.stderr.decode(errors="replace").strip()
     if result.returncode == 0:
         if said:

@@ -41,7 +41,7 @@ class Device:
         # With the `a`, a kernel can use what only this GPU has, such as an H100's wgmma.
         architecture = f"sm_{major}{minor}{'a' if major >= 9 else ''}"
         compiled = compile_source(source, architecture, settings.flags)
-        self.kernels = read_kernels(compiled.ptx, compiled.prototypes)
+        self.kernels = read_kernels(compiled.ptx, compiled.offsets, compiled.prototypes)
 
         try:
             self.context = gpu.retain_primary_context()

@@ -17,7 +17,7 @@ import numpy as np
 
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)")
 _PARAMETER = re.compile(
-    r"\.param\s+(?:\.align\s+(\d+)\s+)?\.([bfsu])(\d+)\s[^,\[]*(?:\[(\d+)\])?", re.ASCII
+    r"\.param\s+(?:\.align\s+\d+\s+)?\.([bfsu])(\d+)\s[^,\[]*(?:\[(\d+)\])?", re.ASCII
 )
 _FLOATS = {4: "<f", 8: "<d"}
 # The arrays that such a pointer can have. Any other, as `char*` or `float4*`, can have every kind.
@@ -49,7 +49,7 @@ class Flags(NamedTuple):
 class Parameter(NamedTuple):
     kind: str  # "integer" (which a pointer is too), "float" or "struct".
     size: int
-    alignment: int
+    offset: int
     type: str  # In C++, without qualifiers. It is empty if nvcc did not say.
 
     def __str__(self) -> str:
@@ -72,19 +72,21 @@ class Kernel:
                     f"argument {index + 1} of kernel '{self.name}' is {parameter}, "
                     f"which cannot hold {describe(value)}"
                 )
-            packed += bytes(-len(packed) % parameter.alignment) + data
+            packed = packed.ljust(parameter.offset, b"\0") + data
         return packed
 
 
-def read_kernels(ptx: str, prototypes: Sequence[str] = ()) -> dict[str, Kernel]:
+def read_kernels(
+    ptx: str, offsets: Mapping[str, Sequence[int]], prototypes: Sequence[str] = ()
+) -> dict[str, Kernel]:
     declared = {name: listed[:-1] for name, _, listed in (p.partition("(") for p in prototypes)}
     kernels = {}
     for name, listed in _ENTRY.findall(ptx):
         found = _PARAMETER.findall(listed)
         types = _split_types(declared.get(name, ""))
         types = types if len(types) == len(found) else [""] * len(found)
-        parameters = (_parameter(type, *each) for each, type in zip(found, types, strict=True))
-        kernels[name] = Kernel(name, tuple(parameters))
+        facts = zip(types, offsets[name], found, strict=True)
+        kernels[name] = Kernel(name, tuple(_parameter(type, at, *each) for type, at, each in facts))
     return kernels
 
 
@@ -113,12 +115,12 @@ def _split_types(listed: str) -> list[str]:
     return listed.split(", ")
 
 
-def _parameter(type: str, alignment: str, letter: str, bits: str, count: str) -> Parameter:
+def _parameter(type: str, offset: int, letter: str, bits: str, count: str) -> Parameter:
     size = int(bits) // 8
     if count:
-        return Parameter("struct", size * int(count), int(alignment or size), type)
+        return Parameter("struct", size * int(count), offset, type)
     is_float = letter == "f" or type in ("float", "double")
-    return Parameter("float" if is_float else "integer", size, size, type)
+    return Parameter("float" if is_float else "integer", size, offset, type)
 
 
 def _encode(parameter: Parameter, value: Any) -> bytes | None:

@@ -80,11 +80,12 @@ static void run_grid(void (*kernel)(const char*), const unsigned* shape, const c
         run_block(blockDim.x * blockDim.y * blockDim.z);
 }
 
-// Arguments are unpacked by the kernel's C++ type, which checks the backend's reading of the PTX.
+// Arguments are unpacked by the kernel's C++ type, which checks the backend's reading of the cubin.
+// Each is aligned by its address in the constant bank, where sm_90 puts the first at 0x210.
 template <class T>
 T take(const char* packed, size_t& at) {
   T value;
-  at += -at % alignof(T);
+  at += -(0x210 + at) % alignof(T);
   memcpy(&value, packed + at, sizeof(T));
   return at += sizeof(T), value;
 }

@@ -190,10 +190,13 @@ CUresult cuEventElapsedTime(float* ms, CUevent start, CUevent end) {
   OK;
 }
 
-CUresult cuModuleLoadDataEx(CUmodule* module, const void* path, unsigned, CUjit_option*, void**) {
+CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned, CUjit_option*, void**) {
   ENTER;
   if (retained == 3) return CUDA_ERROR_INVALID_IMAGE;
-  if (!(*module = (CUmodule)dlopen((const char*)path, RTLD_NOW))) puts(dlerror()), abort();
+  const std::string marker = "emulated by ";  // nvcc.py puts this after the real cubin.
+  const char* path = (const char*)image;
+  while (strncmp(path, marker.c_str(), marker.size())) ++path;
+  if (!(*module = (CUmodule)dlopen(path + marker.size(), RTLD_NOW))) puts(dlerror()), abort();
   OK;
 }
 
