@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -174,11 +175,20 @@ def test_idle_connections_stop_neither_probes_nor_restarts(cramped, name, port, 
 def test_a_probe_is_answered_when_requests_hold_every_descriptor(cramped, name):
     wait_until_quiet(cramped)
     held = [cramped.http.start("probe", probe_body(name, probe="hold"))]
+    cramped.wait_event("start", name)
     room = int(re.search(r"leaves room for (\d+)", cramped.output)[1])
     held += [cramped.http.start("probe", probe_body()) for _ in range(room - 1)]
-    cramped.wait_event("start", name)
     assert cramped.http.get("/v2/health/live").status == 200
     refused = cramped.http.infer("probe", probe_body())
     assert (refused.status, "ulimit -n" in refused.error) == (503, True)
     cramped.let_go(name)
     assert {each.answer().status for each in held} == {200}
+
+
+def test_it_starts_on_a_python_that_was_built_with_old_headers(root):
+    start = (
+        "import runpy, socket; vars(socket).pop('TCP_NOTSENT_LOWAT', None); "
+        "runpy.run_module('tercet', run_name='__main__')"
+    )
+    with serve(root, command=(sys.executable, "-c", start)) as server:
+        assert server.http.infer("probe", probe_body()).status == 200
