@@ -8,7 +8,7 @@ from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-_DIED = r"(UNAVAILABLE|IN_STREAM): .*(died while running|died and may have started|its instance died)"
+_DIED = r"(UNAVAILABLE|IN_STREAM): .*(died (while running|and may have)|its instance died)"
 _DESERTED = r"UNAVAILABLE: .*'far_caller' is not ready: (it has no worker|its last worker is)"
 # The errors that each fault accounts for. A reload accounts for none.
 EXCUSES = {
