@@ -171,7 +171,11 @@ def add_worker_flags(parser: argparse.ArgumentParser) -> None:
     size = number(int, 1 << 20, 2**32 - 1)
     flag(group, "worker-max-message-size", size, "BYTES", "a batch or a response on a link")
     flag(
-        group, "discovery", parsed(url), "URL", "list the port at etcd://HOST[:PORT][,...][/GROUP]"
+        group,
+        "discovery",
+        parsed(url),
+        "URL",
+        "list the port at etcd[s]://HOST[:PORT][,...][/GROUP]",
     )
     flag(group, "worker-advertise", parsed(place), "HOST[:PORT]", "list this address instead")
 

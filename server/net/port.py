@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol, Self
 
 import trio
 
+from tercet.model_repo.linux import TCP_NOTSENT_LOWAT
 from tercet.server.net.connection import Connection
 from tercet.server.net.descriptors import Descriptors
 
@@ -21,7 +22,6 @@ _PER_TURN = 16  # Connections that begin or end, before other tasks get their tu
 _MAX_REFUSALS = 256  # Connections past the limit that are being told so. Any more are just closed.
 # Unsent bytes that the kernel holds for a peer that is behind. Left alone it takes megabytes.
 _UNSENT_BYTES = 256 << 10
-_TCP_NOTSENT_LOWAT = 25  # Linux's number. A Python built with old headers lacks the name.
 _OUT_OF_ROOM = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -215,7 +215,7 @@ def _bind(address: str, number: int, reuse: bool) -> socket.socket:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sock.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        sock.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         sock.setblocking(False)
         sock.bind(place)
     except OSError:

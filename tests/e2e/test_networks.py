@@ -187,7 +187,7 @@ def test_a_probe_is_answered_when_requests_hold_every_descriptor(cramped, name):
 
 def test_it_starts_on_a_python_that_was_built_with_old_headers(root):
     start = (
-        "import runpy, socket; vars(socket).pop('TCP_NOTSENT_LOWAT', None); "
+        "import runpy, _socket; vars(_socket).pop('TCP_NOTSENT_LOWAT', None); "
         "runpy.run_module('tercet', run_name='__main__')"
     )
     with serve(root, command=(sys.executable, "-c", start)) as server:

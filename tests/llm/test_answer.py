@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer
 
 from tercet.model_repo.backends.llm.answer import Answer
 from tercet.model_repo.backends.llm.order import Options, Order
 from tercet.model_repo.backends.llm.sampling import sample
+from tercet.model_repo.tokenizer import parse_tokenizer
 from tests.llm import tiny
 
-BYTES = Tokenizer.from_str(json.dumps(tiny.tokenizer())).compile()
-PIECES = Tokenizer.from_str(json.dumps(tiny.piece_tokenizer())).compile()
+BYTES = parse_tokenizer(json.dumps(tiny.tokenizer()))
+PIECES = parse_tokenizer(json.dumps(tiny.piece_tokenizer()))
 texts = st.text("ab é€🙂\n", min_size=1, max_size=12)
 
 
