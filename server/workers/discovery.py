@@ -42,6 +42,7 @@ class _Renewal(msgspec.Struct):
 
 class _Pair(msgspec.Struct):
     key: bytes
+    lease: int = 0
 
 
 class _Listing(msgspec.Struct):
@@ -65,14 +66,20 @@ class _News(msgspec.Struct):
 
 class _Etcd:
     def __init__(self, cluster: Cluster) -> None:
-        self.http = httpx.AsyncClient(timeout=_PATIENCE, trust_env=False)
+        self._tls = cluster.tls
         self._members = cycle(cluster.members)
         self._member = next(self._members)
         self._is_down = False
         self.own_host = ""  # This machine's address, as etcd saw it.
 
     def url(self, method: str) -> str:
-        return f"http://{self._member}/v3/{method}"
+        return f"{'http' if self._tls is None else 'https'}://{self._member}/v3/{method}"
+
+    def connect(self) -> httpx.AsyncClient:
+        """Read the TLS files again, since they may have been renewed. Raises `OSError`."""
+        verify = True if self._tls is None else self._tls.load()
+        self.http = httpx.AsyncClient(timeout=_PATIENCE, trust_env=False, verify=verify)
+        return self.http
 
     async def call(self, method: str, kind: type[T], **request: Any) -> T:
         body = msgspec.json.encode(request)
@@ -91,14 +98,23 @@ class _Etcd:
         """Do the work over and over. After a failure, turn to the cluster's next member."""
         while True:
             try:
-                await work()
+                async with self.connect():
+                    await work()
             except (httpx.HTTPError, msgspec.MsgspecError, OSError) as error:
                 if not self._is_down:
                     self._is_down = True
-                    reason = str(error) or type(error).__name__
+                    reason = _reason(error)
                     log.warning("etcd at %s: %s; links stay up meanwhile", self._member, reason)
                 self._member = next(self._members)
                 await trio.sleep(_RETRY)
+
+
+def _reason(error: Exception) -> str:
+    """httpx wraps a failure of TLS in errors that say nothing."""
+    cause = error.__cause__ or error.__context__
+    if not str(error) and isinstance(cause, Exception):
+        return _reason(cause)
+    return str(error) or type(error).__name__
 
 
 async def advertise(cluster: Cluster, host: str | None, port: int) -> None:
@@ -108,17 +124,23 @@ async def advertise(cluster: Cluster, host: str | None, port: int) -> None:
     async def hold_a_lease() -> None:
         nonlocal lease
         lease = (await etcd.call("lease/grant", _Lease, TTL=LEASE_SECONDS)).ID
-        address = Address(host or etcd.own_host, port)
-        await etcd.call("kv/put", dict, key=f"{cluster.prefix}{address}".encode(), lease=lease)
-        log.info("listed in etcd as %s%s", cluster.prefix, address)
-        while (await etcd.call("lease/keepalive", _Renewal, ID=lease)).result.TTL > 0:  # noqa: ASYNC110
+        key = f"{cluster.prefix}{Address(host or etcd.own_host, port)}".encode()
+        is_listed = False
+        while (await etcd.call("lease/keepalive", _Renewal, ID=lease)).result.TTL > 0:
+            if not is_listed:
+                await etcd.call("kv/put", dict, key=key, lease=lease)
+                log.info("listed in etcd as %s", key.decode())
             await trio.sleep(_RENEWAL)
+            # A lease outlives its key. Another's lease will do, or two front ends that advertise
+            # one address would take turns to put it.
+            listing = await etcd.call("kv/range", _Listing, key=key)
+            is_listed = any(pair.lease for pair in listing.kvs)
 
-    async with etcd.http:
-        try:
-            await etcd.persist(hold_a_lease)
-        finally:
-            with trio.move_on_after(1, shield=True), suppress(httpx.HTTPError, OSError, ValueError):
+    try:
+        await etcd.persist(hold_a_lease)
+    finally:
+        with trio.move_on_after(1, shield=True), suppress(httpx.HTTPError, OSError, ValueError):
+            async with etcd.connect():
                 await etcd.call("lease/revoke", dict, ID=lease)
 
 
@@ -143,8 +165,7 @@ async def follow(cluster: Cluster, on_change: Callable[[set[Address]], None]) ->
                         watching.cancel()
         await trio.sleep(_RETRY)
 
-    async with etcd.http:
-        await etcd.persist(list_and_watch)
+    await etcd.persist(list_and_watch)
 
 
 def _apply(line: str, keys: set[bytes]) -> bool:

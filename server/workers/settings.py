@@ -2,8 +2,10 @@
 
 import logging
 import os
+import ssl
+from contextlib import suppress
 from typing import NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 log = logging.getLogger("tercet")
 
@@ -37,24 +39,71 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+class TlsFiles(NamedTuple):
+    """PEM files, under etcdctl's names. With no `cacert`, the system's authorities are trusted."""
+
+    cacert: str | None = None
+    cert: str | None = None
+    key: str | None = None
+
+    @classmethod
+    def parse(cls, query: str) -> "TlsFiles":
+        """Raises `ValueError`."""
+        files = {}
+        for pair in filter(None, query.split("&")):
+            name, _, path = pair.partition("=")
+            if name not in cls._fields or name in files or not path:
+                raise ValueError(f"expected cacert=, cert= and key=FILE, once each; got {pair!r}")
+            files[name] = unquote(path)
+        if "key" in files and "cert" not in files:
+            raise ValueError("key=FILE needs cert=FILE")
+        parsed = cls(**files)
+        try:
+            parsed.load()
+        except OSError as error:
+            raise ValueError(str(error)) from None
+        return parsed
+
+    def load(self) -> ssl.SSLContext:
+        """Raises `OSError`, which names the file."""
+        try:
+            context = ssl.create_default_context(cafile=self.cacert)
+        except OSError as error:
+            raise OSError(f"cannot use {self.cacert} as a PEM certificate: {error}") from None
+        if self.cert is not None:
+            try:
+                context.load_cert_chain(self.cert, self.key, password="")
+            except OSError as error:
+                raise OSError(
+                    f"cannot use the certificate {self.cert} with the key {self.key or 'in it'}, "
+                    f"which must be PEM and have no password: {error}"
+                ) from None
+        return context
+
+
 class Cluster(NamedTuple):
     """Where in which etcd the front ends of one group are listed."""
 
     members: tuple[Address, ...]
     prefix: str
+    tls: TlsFiles | None = None
 
     @classmethod
     def parse(cls, url: str) -> "Cluster":
         """Raises `ValueError`."""
         scheme, _, rest = url.strip().partition("://")
-        hosts, _, group = rest.partition("/")
-        try:
-            if scheme == "etcd":
-                members = tuple(Address.parse(host, 2379) for host in hosts.split(","))
-                return cls(members, f"/{group.strip('/') or 'tercet'}/front-ends/")
-        except ValueError:
-            pass
-        raise ValueError(f"expected etcd://HOST[:PORT][,HOST[:PORT]...][/GROUP]; got {url!r}")
+        place, _, query = rest.partition("?")
+        hosts, _, group = place.partition("/")
+        members: tuple[Address, ...] = ()
+        with suppress(ValueError):
+            members = tuple(Address.parse(host, 2379) for host in hosts.split(","))
+        if not members or scheme not in ("etcd", "etcds") or (query and scheme == "etcd"):
+            raise ValueError(
+                "expected etcd://HOST[:PORT][,HOST[:PORT]...][/GROUP], or for TLS "
+                f"etcds://...[?cacert=FILE&cert=FILE&key=FILE]; got {url!r}"
+            )
+        tls = TlsFiles.parse(query) if scheme == "etcds" else None
+        return cls(members, f"/{group.strip('/') or 'tercet'}/front-ends/", tls)
 
 
 def read_token(given: str | None = None) -> bytes:
