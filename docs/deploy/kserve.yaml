@@ -7,6 +7,8 @@ spec:
   supportedModelFormats:
     - name: triton # A whole model repository.
       version: "2"
+    - name: onnx # The same layout, as for KServe's own Triton runtime: NAME/1/model.onnx.
+      version: "1"
   annotations:
     prometheus.kserve.io/port: "8002"
     prometheus.kserve.io/path: /metrics
@@ -48,6 +50,10 @@ apiVersion: serving.kserve.io/v1beta1
 kind: InferenceService
 metadata:
   name: models
+  annotations:
+    # Knative forbids `lifecycle` and `terminationGracePeriodSeconds`. Before KServe 0.16, this
+    # mode's name is RawDeployment.
+    serving.kserve.io/deploymentMode: Standard
 spec:
   predictor:
     terminationGracePeriodSeconds: 45 # The pause, the drain and `finalize`, with some to spare.

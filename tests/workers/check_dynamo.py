@@ -1,4 +1,4 @@
-"""`tercet dynamo` behind the real Dynamo front end. It is not part of the suite:
+"""`tercet dynamo` behind the real Dynamo front end. `.ci/run` runs it apart from the suite:
 
 pip install -e '.[dynamo]' && pip install --no-deps ai-dynamo==1.6.1
 tests/workers/isolated pytest tests/workers/check_dynamo.py
