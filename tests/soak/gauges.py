@@ -49,6 +49,7 @@ def _read(deployment):
     owners = (deployment.server, deployment.steady, deployment.victim)
     server, worker, _ = roots = [psutil.Process(owner.process.pid) for owner in owners]
     everyone = [*roots, *(child for root in roots for child in root.children(recursive=True))]
+    counts = _ask("server", deployment.server) | _ask("worker", deployment.steady)
     return {
         "all MiB": sum(process.memory_full_info().uss for process in everyone) / 2**20,
         "server MiB": server.memory_info().rss / 2**20,
@@ -57,8 +58,7 @@ def _read(deployment):
         "worker MiB": worker.memory_info().rss / 2**20,
         "processes": len(everyone),
         "all files": sum(process.num_fds() for process in everyone),
-        **_ask("server", deployment.server),
-        **_ask("worker", deployment.steady),
+        **counts,
     }
 
 

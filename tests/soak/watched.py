@@ -34,6 +34,7 @@ def tasks_under(task):
 
 def report(number, frame):
     gc.collect()  # The server seldom does, and until then old garbage looks like a leak.
+    ctypes.CDLL(None).malloc_trim(0)  # The server does every 15 s, so a sample could miss it.
     tasks = tasks_under(trio.lowlevel.current_root_task())
     draft = Path(f"counts-{os.getpid()}")
     counts = {"tasks": tasks, "blocks": sys.getallocatedblocks(), "heap MiB": heap_in_use() / 2**20}
