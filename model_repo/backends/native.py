@@ -17,6 +17,7 @@ from tercet.model_repo.backends.base import (
     when_all_cancelled,
 )
 from tercet.model_repo.backends.native_calls import Caller
+from tercet.model_repo.backends.sequence_rows import SequenceRows
 from tercet.model_repo.backends.signature import Signature
 from tercet.model_repo.backends.splitting import split_failed
 from tercet.model_repo.host.context import Context
@@ -63,6 +64,7 @@ class NativeBackend(Backend):
 
     def serve(self, session: Session) -> None:
         self._session = session
+        self._rows = SequenceRows(self.config)
         trio.run(self._serve)
 
     async def _serve(self) -> None:
@@ -116,6 +118,8 @@ class NativeBackend(Backend):
 
     async def _answer(self, works: list[Work]) -> None:
         returned = await await_model(self._infer(**self._arguments(works)))
+        if self._signature.context is not None:
+            self._rows.note_answered(works)
         outputs = self._signature.outputs(returned)
         for work, response in zip(works, split_outputs(works, outputs, self.config), strict=True):
             self._session.respond(work, response)
@@ -150,10 +154,10 @@ class NativeBackend(Backend):
                 while work.must_wait:
                     await credit.park()
 
-    def _groups(self, works: list[Work]) -> list[list[Work]]:
+    def _groups(self, works: list[Work]) -> Iterable[list[Work]]:
         """A model that can see parameters is never given two requests whose parameters differ.
 
-        A sequence that owns a row has that row in whichever call it is given to.
+        A sequence has its own row in its call, unless the model keeps its state by id.
         """
         if self._signature.context is None or len(works) == 1:
             return [works]
@@ -161,17 +165,21 @@ class NativeBackend(Backend):
         for work in works:
             if not work.filler:
                 groups.setdefault(repr(sorted(_own_parameters(work).items())), []).append(work)
-        return [self._session.in_rows(group) for group in groups.values()]
+        # The groups are made one by one, since the first call may show how state is kept.
+        in_rows = self._session.in_rows
+        return (group if self._rows.by_id else in_rows(group) for group in groups.values())
 
     def _arguments(self, works: list[Work]) -> dict[str, Any]:
         signature = self._signature
         arguments = signature.arguments(join_inputs(works, self.config, signature.text))
         if signature.context is not None:
-            works = [work for work in works if not work.filler]
-            ids = tuple(work.request.id for work in works)
-            arguments[signature.context] = Context(
-                _own_parameters(works[0]), ids, self.config, Caller(works, _scope.get())
-            )
+            real = [work for work in works if not work.filler]
+            ids = tuple(work.request.id for work in real)
+            parameters = _own_parameters(real[0])
+            if not signature.streams:
+                parameters = self._rows.watch(parameters, works)
+            caller = Caller(real, _scope.get())
+            arguments[signature.context] = Context(parameters, ids, self.config, caller)
         return arguments
 
 

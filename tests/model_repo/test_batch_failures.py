@@ -49,6 +49,31 @@ async def infer(x, start, ready, context: tercet.Context):
     rows[real] += x[real]
     return rows
 """
+BY_ID = """
+import numpy as np
+import tercet
+
+totals = {}
+
+async def infer(x, context: tercet.Context):
+    if x.max() > 1000:
+        raise tercet.InferenceError("too large")
+    key = %s
+    totals[key] = totals.get(key, 0) + x[0, 0]
+    return np.full_like(x, totals[key])
+"""
+BY_ROW = """
+import numpy as np
+import tercet
+
+totals = np.zeros((4, 1), np.float32)
+
+async def infer(x, context: tercet.Context):
+    if context.parameters.get("sequence_end"):
+        print("finished", context.parameters["sequence_id"])
+    totals[: len(x)] += x
+    return totals[: len(x)]
+"""
 LENGTHS = """
 import numpy as np
 from numpy.typing import NDArray
@@ -86,6 +111,11 @@ def server(tmp_path_factory):
         { name: "start" control { kind: CONTROL_SEQUENCE_START int32_false_true: [0, 1] } },
         { name: "ready" control { kind: CONTROL_SEQUENCE_READY int32_false_true: [7, 1] } } ]"""
     write_model(root, "sums", X_TO_Y + in_rows(2, controls), SUMS)
+    write_model(root, "by_row", X_TO_Y + in_rows(2), BY_ROW)
+    write_model(root, "by_id", X_TO_Y + in_rows(2), BY_ID % 'context.parameters.get("sequence_id")')
+    write_model(
+        root, "by_copy", X_TO_Y + in_rows(2), BY_ID % '{**context.parameters}["sequence_id"]'
+    )
     write_model(root, "lengths", text + tensor("output", "y") + in_rows(3), LENGTHS)
     with serve(root, f"--event-log={root / 'events'}") as server:
         yield server
@@ -142,17 +172,31 @@ def test_text_is_checked_before_it_is_joined(server):
     assert [sorted(call["rows"]) for call in server.events("call", model="shout")] == [["a", "b"]]
 
 
-def test_a_model_with_a_context_keeps_each_sequence_in_its_row(server):
-    def add(values, **flags):
-        bodies = [
-            probe_body(x=[value], shape=[1, 1], sequence_id=number, **flags)
-            for number, value in enumerate(values, 1)
-        ]
-        return outcomes([server.http.start("sums", body) for body in bodies])
+def add_to_sums(server, model, values, **flags):
+    """The first value's sequence gets the first row."""
+    pending = []
+    for number, value in enumerate(values, 1):
+        if pending:
+            server.wait_live(len(pending), model=model)
+        body = probe_body(x=[value], shape=[1, 1], sequence_id=number, **flags)
+        pending.append(server.http.start(model, body))
+    answers = outcomes(pending)
+    server.wait_live(0, model=model)
+    return answers
 
-    assert add([100, 200], sequence_start=True) == [100, 200]
-    assert add([1, 2], sequence_end=True) == [101, 202]
-    assert sorted(call["sequence"] for call in server.events("call", model="sums")) == [1, 1, 2, 2]
+
+@pytest.mark.parametrize("model", ["sums", "by_row", "by_id"])
+def test_a_model_with_a_context_keeps_sequences_apart(server, model):
+    assert add_to_sums(server, model, [100, 200], sequence_start=True) == [100, 200]
+    assert add_to_sums(server, model, [1, 2], sequence_end=True) == [101, 202]
+    if model == "sums":
+        calls = server.events("call", model=model)
+        assert sorted(call["sequence"] for call in calls) == [1, 1, 2, 2]
+
+
+def test_a_model_that_keeps_state_by_id_never_answers_from_a_row_of_zeros(server):
+    assert add_to_sums(server, "by_copy", [9999, 200], sequence_start=True) == [400, 503]
+    assert add_to_sums(server, "by_copy", [100, 200], sequence_end=True) == [100, 200]
 
 
 def test_sequences_keep_their_rows_past_bad_text_and_never_run_twice(server):
