@@ -7,7 +7,7 @@ from typing import Any
 
 from tercet.model_repo import link
 from tercet.model_repo.host.interrupts import Interrupted
-from tercet.model_repo.host.origin import cleaning_up, current_origin
+from tercet.model_repo.host.origin import cleaning_up, current_origin, is_background, serving
 from tercet.model_repo.host.session import Batch, Session, Work
 
 Execute = Callable[[list[Work]], Awaitable[None] | None]
@@ -39,10 +39,19 @@ class Loop:
 
 def _new_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
     """A task that clean-up starts, as `gather` and `wait_for` do, is clean-up too."""
-    if current_origin().cleanup:
+
+    def leave_requests_if_kept() -> None:
+        if is_background(task, coroutine):
+            serving.set(())
+
+    if (origin := current_origin()).tickets:
         context = options["context"] = (options.get("context") or copy_context()).copy()
-        context.run(cleaning_up.set, True)
-    return asyncio.Task(coroutine, loop=loop, **options)
+        if origin.cleanup:
+            context.run(cleaning_up.set, True)
+        else:  # This runs after the model has stored the task, and before the task's first step.
+            loop.call_soon(leave_requests_if_kept, context=context)
+    task = asyncio.Task(coroutine, loop=loop, **options)
+    return task
 
 
 async def _serve(

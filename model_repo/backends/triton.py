@@ -19,7 +19,7 @@ from tercet.model_repo.backends.base import (
 )
 from tercet.model_repo.host import triton_python_backend_utils as pb_utils
 from tercet.model_repo.host.interrupts import await_model, call_model
-from tercet.model_repo.host.origin import serving
+from tercet.model_repo.host.origin import follow_model, serving
 from tercet.model_repo.host.readiness import Readiness
 from tercet.model_repo.host.sender import InferenceResponseSender, Senders
 from tercet.model_repo.host.session import Session, Work
@@ -62,6 +62,7 @@ class TritonBackend(Backend):
         super().initialize(config)
         self._loop = _new_loop() if _wraps_async(self._class.execute) else None
         self._model = self._class()
+        follow_model(self._model)
         self._iterates = config.get("sequence_batching", {}).get("iterative_sequence")
         self.find_hook(self._model)
         if hasattr(self._model, "initialize"):

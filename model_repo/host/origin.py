@@ -1,17 +1,19 @@
 """Which requests a Triton model's code is working for, in whichever thread or task it runs.
 
 `InferenceRequest.exec` does not say, so the answer follows the work as the model hands it on. A
-thread that was handed nothing works for no request, and no cancel reaches its calls.
+thread that was handed nothing works for no request, and no cancel reaches its calls. Nor does one
+reach a thread or task that the model keeps for itself, although a request happened to start it.
 """
 
 import queue
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import wraps
+from functools import partial, wraps
+from types import CoroutineType, FunctionType, MethodType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -20,7 +22,7 @@ from tercet.model_repo.host.sender import InferenceResponseSender
 from tercet.model_repo.host.session import Session
 from tercet.model_repo.host.triton_python_backend_utils import InferenceRequest
 
-_MOST_FIELDS = 1024  # A longer item of a queue is data, and is not searched for requests.
+_MOST_FIELDS = 1024  # Objects that are searched for requests at each depth. More than that is data.
 
 
 class Origin(NamedTuple):
@@ -32,6 +34,7 @@ serving: ContextVar[Sequence[int]] = ContextVar("serving")  # Set for each `exec
 cleaning_up = ContextVar("cleaning_up", default=False)  # Set for a task that clean-up starts.
 _NONE = Origin()
 _of_threads: WeakKeyDictionary[threading.Thread, Origin] = WeakKeyDictionary()
+_model: object = None
 
 
 def current_origin() -> Origin:
@@ -42,13 +45,27 @@ def current_origin() -> Origin:
     return Origin(tickets, handed.cleanup or cleaning_up.get() or in_cleanup(sys._getframe()))
 
 
+def follow_model(model: object) -> None:
+    global _model
+    _model = model
+
+
+def is_background(runner: object, work: object) -> bool:
+    """Whether a thread or task is meant to outlast requests, and its work was given none."""
+    kept = list(getattr(_model, "__dict__", {}).values())
+    lasts = getattr(runner, "daemon", False) or any(value is runner for value in kept)
+    return lasts and not _tickets_in(work, depth=4)
+
+
 def follow_threads(session: Session) -> None:
     """Wrap the standard library's ways to hand work to a thread, for the whole process."""
     start, submit, get = threading.Thread.start, ThreadPoolExecutor.submit, queue.Queue.get
 
     @wraps(start)
     def start_thread(thread: threading.Thread) -> None:
-        _of_threads[thread] = current_origin()
+        origin = current_origin()
+        if origin.tickets and (origin.cleanup or not is_background(thread, thread)):
+            _of_threads[thread] = origin
         start(thread)
 
     @wraps(submit)  # type: ignore[arg-type]
@@ -61,9 +78,7 @@ def follow_threads(session: Session) -> None:
 
         return submit(pool, run)
 
-    @wraps(get)
-    def get_item(source: Any, block: bool = True, timeout: float | None = None) -> Any:
-        item = get(source, block, timeout)
+    def take_on(item: Any) -> Any:
         thread = threading.current_thread()
         # The main thread's tasks each have their own requests, so it takes on none for them all.
         if thread is not threading.main_thread() and (tickets := _tickets_in(item, depth=2)):
@@ -72,9 +87,21 @@ def follow_threads(session: Session) -> None:
             _of_threads[thread] = Origin(list({*earlier, *tickets}))
         return item
 
+    @wraps(get)
+    def get_item(source: Any, block: bool = True, timeout: float | None = None) -> Any:
+        return take_on(get(source, block, timeout))
+
+    class SimpleQueue(queue.SimpleQueue[Any]):  # The methods of a built-in type cannot be replaced.
+        def get(self, block: bool = True, timeout: float | None = None) -> Any:
+            return take_on(super().get(block, timeout))
+
+        def get_nowait(self) -> Any:
+            return self.get(block=False)
+
     threading.Thread.start = start_thread  # type: ignore[assignment]
     ThreadPoolExecutor.submit = submit_call  # type: ignore[method-assign]
     queue.Queue.get = get_item  # type: ignore[assignment]
+    queue.SimpleQueue = SimpleQueue  # type: ignore[misc]
 
 
 @contextmanager
@@ -88,12 +115,36 @@ def _working_for(origin: Origin) -> Iterator[None]:
 
 def _tickets_in(item: object, depth: int) -> list[int]:
     """Of the requests and senders that the item is, or holds."""
-    if isinstance(item, InferenceRequest | InferenceResponseSender):
-        return [] if item._work is None else [item._work.ticket]
-    if not depth:
-        return []
-    fields = item if isinstance(item, tuple | list | dict) else getattr(item, "__dict__", ())
-    if len(fields) > _MOST_FIELDS:
-        return []
-    values = list(fields.values() if isinstance(fields, dict) else fields)
-    return [ticket for value in values for ticket in _tickets_in(value, depth - 1)]
+    tickets, level = [], [item]
+    for left in range(depth, -1, -1):
+        below: list[object] = []
+        for value in level:
+            if isinstance(value, InferenceRequest | InferenceResponseSender):
+                tickets += [] if value._work is None else [value._work.ticket]
+            elif left and len(below) + len(fields := _fields(value)) <= _MOST_FIELDS:
+                below += fields
+        level = below
+    return tickets
+
+
+def _fields(item: object) -> Collection[object]:
+    if item is _model:  # Every thread can reach the model, so what that holds says nothing.
+        return ()
+    match item:
+        case tuple() | list():
+            return item
+        case dict():
+            return item.values()
+        case MethodType():
+            return [item.__self__]
+        case partial():
+            return [item.func, *item.args, *item.keywords.values()]
+        case FunctionType():
+            held = list(item.__defaults__ or ())
+            for cell in item.__closure__ or ():
+                with suppress(ValueError):  # The variable has no value yet.
+                    held.append(cell.cell_contents)
+            return held
+        case CoroutineType() if item.cr_frame is not None:
+            return item.cr_frame.f_locals.values()
+    return getattr(item, "__dict__", {}).values()

@@ -20,7 +20,9 @@ def work(jobs):
 
 def initialize(self, args):
     self.pool, self.jobs = concurrent.futures.ThreadPoolExecutor(1), queue.Queue()
-    threading.Thread(target=work, args=[self.jobs], daemon=True).start()
+    self.simple_jobs = queue.SimpleQueue()
+    for jobs in self.jobs, self.simple_jobs:
+        threading.Thread(target=work, args=[jobs], daemon=True).start()
 
 TritonPythonModel.initialize = initialize
 """
@@ -87,6 +89,10 @@ def start(server, model, name, body, **parameters):
     return start_script(server, model, script, name, **parameters)
 
 
+def until_cancelled(model):
+    return UNTIL_CANCELLED if model == "sync" else ASYNC_UNTIL_CANCELLED
+
+
 def cancels(server, model):
     return server.metric("nv_inference_request_failure", model=model, reason="CANCELED")
 
@@ -112,13 +118,29 @@ def assert_child_finishes(server, name):
         ("sync", "self.pool.submit(int).result(); self.pool.submit(child)"),
         ("sync", "self.pool.submit(lambda: threading.Thread(target=child).start())"),
         ("sync", "self.jobs.put((child, request))"),
+        ("sync", "self.simple_jobs.put((child, request))"),
+        ("sync", "self.jobs.put([lambda: request and child()])"),
+        ("sync", "threading.Thread(target=lambda _: child(), args=[request], daemon=True).start()"),
+        ("sync", "self.t = threading.Thread(target=lambda: request and child()); self.t.start()"),
+        (
+            "sync",
+            "class Job:\n def run(self): child()\n"
+            "job = Job(); job.request = request\n"
+            "threading.Thread(target=job.run, daemon=True).start()",
+        ),
+        ("async", "task = asyncio.create_task(async_child()); await asyncio.sleep(0)"),
+        (
+            "async",
+            "async def run(request): await async_child()\n"
+            "self.task = asyncio.create_task(run(request)); await asyncio.sleep(0)",
+        ),
         ("sync", "self.jobs.put([child, {'sender': request.get_response_sender()}])"),
         ("async", "await asyncio.to_thread(child)"),
         ("async", "await asyncio.get_running_loop().run_in_executor(self.pool, child)"),
     ],
 )
 def test_a_call_in_a_thread_that_was_handed_the_request_is_cancelled(server, name, model, how):
-    pending = start(server, model, name, how + UNTIL_CANCELLED)
+    pending = start(server, model, name, how + until_cancelled(model))
     server.wait_event("start", name, "leaf")
     pending.hang_up()
     server.wait_event("cancelled", name, "leaf")
@@ -144,10 +166,21 @@ def test_a_threads_call_for_two_requests_is_cancelled_once_both_have_left(server
     server.wait_live(0)
 
 
-def test_a_background_threads_call_outlives_a_cancel(server, name):
-    pending = start(server, "sync", name, "self.jobs.put([child])" + UNTIL_CANCELLED)
+@pytest.mark.parametrize(
+    ("model", "how"),
+    [
+        ("sync", "self.jobs.put([child])"),
+        ("sync", "self.simple_jobs.put([child])"),
+        ("sync", "threading.Thread(target=child, daemon=True).start()"),
+        ("sync", "self.thread = threading.Thread(target=child); self.thread.start()"),
+        ("async", "self.task = asyncio.create_task(async_child())"),
+        ("async", "self.task = asyncio.create_task(asyncio.wait_for(async_child(), 60))"),
+    ],
+)
+def test_a_background_call_outlives_a_cancel(server, name, model, how):
+    pending = start(server, model, name, how + until_cancelled(model))
     server.wait_event("start", name, "leaf")
-    hang_up(server, "sync", pending)
+    hang_up(server, model, pending)
     assert_child_finishes(server, name)
 
 
