@@ -332,6 +332,9 @@ class Call:
 
     def leave_children(self, cause: Cause | None) -> None:
         """Hand each child to another request that it was made for, or else cancel it."""
+        # A caller who leaves after reading the error changes nothing.
+        has_failed = self.cause in (Cause.ERROR, Cause.SIBLING_FAILED)
+        has_failed = has_failed and cause is not Cause.SHUTDOWN
         for child in list(self.children):
             present = [s for s in child.sponsors if s.cause is None and s.model.can_sponsor(s)]
             if child.cleanup and cause is not Cause.SHUTDOWN:
@@ -342,7 +345,7 @@ class Call:
                 heir.children[child] = None
                 child.sponsors = present
                 child.note(Kind.ADOPTED)
-            elif cause is Cause.SIBLING_FAILED and child.in_sequence and child.cause is None:
+            elif has_failed and child.in_sequence and child.cause is None:
                 # The child runs to its end, because to cancel it would end its sequence.
                 if not child.sponsors:  # It is a step, and nothing reads it any more.
                     child.deserted = True

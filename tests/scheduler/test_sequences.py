@@ -216,7 +216,8 @@ async def test_another_steps_error_does_not_end_the_sequence(autojump_clock, wor
     send(world, "z", 2, "SE", s_seconds=busy)
     failed_by = trio.current_time() + 0.5
     with pytest.raises(InferenceError, match="b failed"):
-        await send(world, "q", 1, "", "f", b_fail=1).result()
+        await (failed := send(world, "q", 1, "", "f", b_fail=1)).result()
+    failed.cancel(Cause.STREAM_FAILED)  # As the gRPC front end does once it has sent the error.
     assert trio.current_time() == failed_by
     response = await send(world, "r", 1, "E", "f").result()
     assert text_of(response).replace(">a", "") == "p+q+r>s"
