@@ -46,9 +46,12 @@ async def _follow(repository: Repository, name: str, stamp: Stamp, scope: trio.C
         # If the files have changed, the next poll starts afresh.
         while now != (stamp := _sources(repository, name, stamp)):
             catalog, now = await _watch(repository, name, stamp)
-        if stamp == _loaded(repository, name):
+        if stamp == (before := _loaded(repository, name)):
             return
         if stamp:
+            if before:
+                changed = min(p for p in stamp | before if stamp.get(p) != before.get(p))
+                log.info("model %r has a change in %r", name, str(changed))
             try:
                 await repository.refresh(name, catalog)
             finally:

@@ -479,6 +479,7 @@ def test_what_a_model_writes_in_its_folder_is_no_change(tmp_path):
         write_identity(tmp_path, "later")
         wait_for(lambda: "loaded model 'later'" in server.output)
         assert server.output.count("loading model 'm'") == 2
+        assert "model 'm' has a change in '1/model.py'" in server.output
 
 
 def test_a_file_that_another_program_writes_at_each_load_stops_counting(tmp_path):
