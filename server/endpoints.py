@@ -57,6 +57,7 @@ def bind_endpoints(
                 descriptors,
                 max_connections=limit,
                 send_timeout=send_timeout,
+                patience=metadata.memory.responses.patience,
                 reuse=reuse,
             )
         )

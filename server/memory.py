@@ -6,7 +6,10 @@ that does not fit is refused. A response exists already, so it always fits, and 
 Only the event loop's thread may use the account.
 """
 
+import math
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 import trio
@@ -18,18 +21,25 @@ from tercet.server.settings import Settings
 LEAST_BUDGET = 64 << 20
 _SMALL = 64 << 10
 _RESERVE = 8 << 20  # Past the limit, for small requests, so that large ones cannot shut them out.
-_STALLED = 1  # Seconds in which a paused model's responses have not moved.
+_STALLED = 1  # Seconds in which a reader has taken nothing.
+_STRICT_TIMEOUTS = 10  # How long the budget stays strict, in slow-reader timeouts.
 
 
 class Memory:
-    def __init__(self, limit: int = LEAST_BUDGET, response_limit: int | None = None) -> None:
+    def __init__(
+        self,
+        limit: int = LEAST_BUDGET,
+        response_limit: int | None = None,
+        slow_reader_timeout: float = math.inf,
+    ) -> None:
         self.requests = RequestBudget(limit)
-        self.responses = ResponseBudget(response_limit or limit)
+        self.responses = ResponseBudget(response_limit or limit, slow_reader_timeout)
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
         limit = max(settings.max_request_bytes, LEAST_BUDGET)
-        return cls(limit, min(limit, http_share(settings.http_max_input_size)))
+        response_limit = min(limit, http_share(settings.http_max_input_size))
+        return cls(limit, response_limit, settings.slow_reader_timeout_secs)
 
 
 def http_share(max_input_size: int) -> int:
@@ -79,9 +89,14 @@ class Claim:
 
 
 class ResponseBudget:
-    """While it is exceeded, the models that have responses in it start no more requests."""
+    """While it is exceeded, the models that have responses in it start no more requests.
 
-    def __init__(self, limit: int) -> None:
+    Stalled readers fill it one budget's worth at a time, so a whole timeout for each lot would
+    pause a model for many minutes. Once one has held it up that long, it is strict for a time:
+    while it is exceeded, a reader that takes nothing for a second is given up.
+    """
+
+    def __init__(self, limit: int, slow_reader_timeout: float = math.inf) -> None:
         self.limit = limit
         self.held = 0
         self.encoded = Counter[Model | None]()  # How many claims have reserved, for each model.
@@ -89,6 +104,11 @@ class ResponseBudget:
         self.huge: set[ResponseClaim] = set()  # Each holds over half of the limit.
         self._by_model: dict[Model, int] = {}
         self._paused_at: dict[Model, float] = {}
+        self._timeout = slow_reader_timeout
+        # For each wait for a reader, oldest first: when it began, and its own timeout.
+        self._waits: dict[trio.CancelScope, tuple[float, float]] = {}
+        self._strict_until = -math.inf
+        self._is_cutting = False  # It is strict and exceeded.
 
     def claim(self, model: Model | None, size: int) -> "ResponseClaim":
         claim = ResponseClaim(self, model)
@@ -96,18 +116,32 @@ class ResponseBudget:
         return claim
 
     def check(self, model: Model) -> None:
-        """Raises `InferenceError` if a new request would wait for other callers to read.
+        """Raises `InferenceError` if a new request would wait for readers that have stalled.
 
-        A model that is paused only because its responses are being encoded goes on queueing.
+        A model goes on queueing while its responses are being encoded, read or given up.
         """
-        if model in self._paused_at and (
-            not self.encoded[model] or trio.current_time() > self._paused_at[model] + _STALLED
-        ):
+        if model not in self._paused_at or not self._waits:
+            return
+        now, (oldest, _) = trio.current_time(), next(iter(self._waits.values()))
+        self._judge(now - oldest)
+        if not self._is_cutting and now > max(oldest, self._paused_at[model]) + _STALLED:
             raise InferenceError(
                 f"over {self.limit} bytes of replies are waiting to be read, so model "
                 f"'{model.spec.name}' is paused: try again",
                 Code.UNAVAILABLE,
             )
+
+    @contextmanager
+    def patience(self, timeout: float) -> Iterator[trio.CancelScope]:
+        """For one wait until a reader takes more. The scope is cancelled if it takes too long."""
+        with trio.CancelScope() as scope:
+            self._waits[scope] = began, _ = trio.current_time(), timeout
+            self._set_deadline(scope)
+            try:
+                yield scope
+            finally:
+                del self._waits[scope]
+                self._judge(trio.current_time() - began)
 
     def change(self, model: Model | None, by: int) -> None:
         self.held += by
@@ -126,6 +160,24 @@ class ResponseBudget:
             other.resume()
         if by < 0:
             self.has_shrunk.unpark_all()
+        if self._strict_until != -math.inf:
+            self._review_waits()
+
+    def _judge(self, waited: float) -> None:
+        if waited >= self._timeout and self._is_exceeded():
+            self._strict_until = trio.current_time() + _STRICT_TIMEOUTS * self._timeout
+        self._review_waits()
+
+    def _review_waits(self) -> None:
+        is_cutting = trio.current_time() < self._strict_until and self._is_exceeded()
+        if is_cutting != self._is_cutting:
+            self._is_cutting = is_cutting
+            for scope in self._waits:
+                self._set_deadline(scope)
+
+    def _set_deadline(self, scope: trio.CancelScope) -> None:
+        began, timeout = self._waits[scope]
+        scope.deadline = began + (min(timeout, _STALLED) if self._is_cutting else timeout)
 
     def _is_exceeded(self) -> bool:
         """One response, however large, leaves half of the limit to the others."""

@@ -7,6 +7,7 @@ request ends when the thread has stopped. It waits for a thread only behind othe
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from time import perf_counter
 from typing import TypeVar
 
 import trio
@@ -16,7 +17,10 @@ from tercet.scheduler.conversions import cancel_check
 T = TypeVar("T")
 
 SHORT = 64 << 10  # To convert more bytes takes a millisecond.
+BRIEF = 1 << 10  # So few bytes take no longer than the rest of their request.
 _AT_ONCE = 2
+_SLICE = 0.004  # Seconds.
+_REPAID_BY_TURN = 0.001
 
 
 class Limiters:
@@ -32,6 +36,50 @@ class Limiters:
 
 
 _limiters = trio.lowlevel.RunVar[Limiters | None]("offload limiters", None)
+
+
+class _Turns:
+    """Spreads short conversions over turns of the event loop.
+
+    Trio runs every task that is ready before it looks for new input, so three hundred short
+    conversions would delay a health check as one long one does.
+    """
+
+    def __init__(self) -> None:
+        self._line = trio.StrictFIFOLock()
+        self._debt = 0.0  # Their recent seconds, less half of the time between them.
+        self._ended = 0.0
+
+    async def run(self, function: Callable[..., T], *args: object) -> T:
+        if self._is_in_debt():
+            async with self._line:
+                while self._is_in_debt():
+                    await trio.lowlevel.checkpoint()
+                    self._debt -= _REPAID_BY_TURN
+        try:
+            return function(*args)
+        finally:
+            began, self._ended = self._ended, perf_counter()
+            self._debt += self._ended - began
+
+    def _is_in_debt(self) -> bool:
+        began, self._ended = self._ended, perf_counter()
+        self._debt = max(0, self._debt - (self._ended - began) / 2)
+        return self._debt > _SLICE
+
+
+_turns = trio.lowlevel.RunVar[_Turns | None]("offload turns", None)
+
+
+async def convert(size: int, function: Callable[..., T], *args: object) -> T:
+    """`offload`, but a short call first waits its turn if many have just been made."""
+    if size <= BRIEF:
+        return function(*args)
+    if size > SHORT:
+        return await offload(size, function, *args)
+    if (turns := _turns.get()) is None:
+        _turns.set(turns := _Turns())
+    return await turns.run(function, *args)
 
 
 async def offload(size: int, function: Callable[..., T], *args: object) -> T:

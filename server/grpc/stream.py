@@ -19,6 +19,7 @@ from tercet.server.grpc.outlet import Outlet
 from tercet.server.grpc.quota import Quota
 from tercet.server.grpc.status import RpcError, Status
 from tercet.server.memory import Claim
+from tercet.server.net.connection import LARGE_SEND, Patience
 
 
 class SlowReaderError(RpcError):
@@ -140,14 +141,16 @@ class Stream:
         if not rest:
             return
         budget = self.quota.resources.memory.responses
-        if is_counted or (size := sum(map(len, pieces))) <= UNCOUNTED:
+        size = sum(map(len, pieces))
+        patience: Patience = budget.patience if size >= LARGE_SEND else trio.move_on_after
+        if is_counted or size <= UNCOUNTED:
             size = 0
         elif budget.held > budget.limit:  # It is no model's, so nothing can be paused for it.
             message = f"over {budget.limit} bytes of responses are waiting to be read: try again"
             raise RpcError(Status.UNAVAILABLE, message)
         with budget.claim(None, size):
             while rest:
-                await self._send_slowly(rest.pop())
+                await self._send_slowly(rest.pop(), patience)
 
     def end(self, trailers: bytes) -> None:
         if not self.closed:
@@ -198,21 +201,21 @@ class Stream:
         self._http2.send_data(self.id, data[:size])
         return data[size:]
 
-    async def _send_slowly(self, rest: memoryview) -> None:
-        timeout, mark = self.limits.send_timeout, len(rest)
-        with trio.move_on_after(timeout) as patience:
-            while rest:
-                self._outlet.flush()
-                while self.send_window <= 0:
-                    self._has_window = trio.Event()
-                    await self._has_window.wait()
-                await self._outlet.wait_for_room()
-                rest = self._send_some(rest)
-                if len(rest) <= mark - PROGRESS:
-                    mark, patience.deadline = len(rest), trio.current_time() + timeout
-            return
-        raise SlowReaderError(
-            Status.CANCELLED,
-            f"Request was cancelled: slow reader. A response was left unread for {timeout:g} "
-            "seconds (--slow-reader-timeout-secs)",
-        )
+    async def _send_slowly(self, rest: memoryview, patience: Patience) -> None:
+        timeout, budget = self.limits.send_timeout, self.quota.resources.memory.responses
+        while rest:
+            goal, began = max(0, len(rest) - PROGRESS), trio.current_time()
+            with patience(timeout) as wait:
+                while len(rest) > goal:
+                    self._outlet.flush()
+                    while self.send_window <= 0:
+                        self._has_window = trio.Event()
+                        await self._has_window.wait()
+                    await self._outlet.wait_for_room()
+                    rest = self._send_some(rest)
+            if wait.cancelled_caught:
+                why = f"for {timeout:g} seconds (--slow-reader-timeout-secs)"
+                if trio.current_time() < began + timeout:
+                    why = f"while over {budget.limit} bytes of responses were waiting"
+                message = f"Request was cancelled: slow reader. A response was left unread {why}"
+                raise SlowReaderError(Status.CANCELLED, message)

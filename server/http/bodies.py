@@ -12,7 +12,7 @@ from tercet.server import compression
 from tercet.server.http.converters import Converters
 from tercet.server.http.replies import Headers, HttpError
 from tercet.server.memory import Claim, Memory, RequestBudget, http_share
-from tercet.server.offload import offload
+from tercet.server.offload import convert
 
 T = TypeVar("T")
 
@@ -96,4 +96,4 @@ class Bodies:
         if size > _HUGE_JSON:
             return await self._converters.run(len(sent.body), sent.claim, function, *args)
         # The rest is binary data, which is at most copied.
-        return await offload(size + len(sent.body) // 256, function, *args)
+        return await convert(size + len(sent.body) // 256, function, *args)

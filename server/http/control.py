@@ -14,7 +14,7 @@ from tercet.server.http.guard import Exchange
 from tercet.server.http.replies import HttpError, Reply
 from tercet.server.http.views import current_exchange, json_response, part_of, plain_response
 from tercet.server.metadata import Metadata
-from tercet.server.offload import offload
+from tercet.server.offload import convert, offload
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ def add_control_routes(app: QuartTrio, metadata: Metadata, max_upload: int) -> N
 
     async def read(kind: type[T]) -> T:
         body = (await receive(MAX_BODY)).body
-        return await offload(len(body), _parse, body, kind)
+        return await convert(len(body), _parse, body, kind)
 
     def done() -> Response:
         return plain_response(Reply(200))

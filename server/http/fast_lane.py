@@ -33,7 +33,7 @@ from tercet.server.metadata import Metadata
 from tercet.server.net.connection import Connection
 
 _INFER = re.compile(rb"/v2/models/([\w.+@=:,~-]+)(?:/versions/(\d{1,18}))?/infer")
-_PROBES = (b"/v2/health/live", b"/v2/health/ready")
+PROBES = (b"/v2/health/live", b"/v2/health/ready")
 _NOT_SIMPLE = frozenset([b"expect", b"transfer-encoding", b"upgrade"])
 _LARGE_REPLY = 64 << 10
 _USUAL_HEAD = 1024
@@ -226,8 +226,8 @@ def _parse(data: bytes) -> _Head | None:
         version = None if match[2] is None else int(match[2])
         return _Head(headers, close, match[1].decode(), version, int(headers[b"content-length"]))
     simple = b"content-length" not in headers and _NOT_SIMPLE.isdisjoint(headers)
-    if method == b"GET" and simple and parsed.url in _PROBES and not is_browser(headers):
-        return _Head(headers, close, None, is_live_probe=parsed.url == _PROBES[0])
+    if method == b"GET" and simple and parsed.url in PROBES and not is_browser(headers):
+        return _Head(headers, close, None, is_live_probe=parsed.url == PROBES[0])
     return None
 
 

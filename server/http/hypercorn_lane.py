@@ -28,9 +28,11 @@ from tercet.server.http.bodies import (
     MAX_HEAD_SIZE,
     READ_TIMEOUT,
 )
+from tercet.server.http.fast_lane import PROBES
 from tercet.server.http.replies import error_body
 from tercet.server.net.connection import Connection
 
+_STARTS_AT_ONCE = 8
 _MALFORMED = {
     431: f"the request's head is larger than {MAX_HEAD_SIZE} bytes or {MAX_HEAD_LINES} lines",
     501: "the only Transfer-Encoding supported is chunked",
@@ -78,6 +80,7 @@ class _Http11(H11Protocol):
         super().__init__(*args)
         self.connection = _Parser()
         self._peer: Connection = self.connection_state["connection"]
+        self._starts: trio.Semaphore = self.connection_state["starts"]
 
     async def handle(self, event: Any) -> None:
         # Hypercorn would take the end of the input for a disconnect.
@@ -113,6 +116,10 @@ class _Http11(H11Protocol):
 
     async def _create_stream(self, request: h11.Request) -> None:
         self._peer.is_unused = False
+        if request.target not in PROBES:
+            # Each takes a millisecond, so hundreds in one turn of the loop would hold up a probe.
+            async with self._starts:
+                await trio.lowlevel.checkpoint()
         if request.method not in (b"GET", b"HEAD"):
             try:
                 self._peer.cancel_on_eof()
@@ -168,6 +175,7 @@ class HypercornLane:
     def __init__(self, app: ASGIFramework) -> None:
         self._app = ASGIWrapper(app)
         self._context = WorkerContext(None)
+        self._starts = trio.Semaphore(_STARTS_AT_ONCE)
         self._config = config = Config()
         config.errorlog = logging.getLogger("tercet.http")
         config.h11_pass_raw_headers = True  # A forwarded header keeps its spelling.
@@ -184,7 +192,7 @@ class HypercornLane:
     ) -> None:
         """`stream` is the connection, or TLS on it. `first` is what has been read from that."""
         any_stream: Any = stream  # Hypercorn takes any stream, though it says otherwise.
-        state = {"connection": connection}
+        state = {"connection": connection, "starts": self._starts}
         server = _Server(self._app, self._config, self._context, state, any_stream)
         server.first = first
         await server.run()

@@ -25,7 +25,7 @@ from tercet.server.http.bodies import Bodies, Received
 from tercet.server.http.kserve import Decoded
 from tercet.server.http.replies import JSON, EventStream, Headers, Reply, error_body, status_of
 from tercet.server.memory import ResponseClaim
-from tercet.server.offload import SHORT, offload
+from tercet.server.offload import BRIEF, SHORT, convert, offload
 
 log = logging.getLogger("tercet")
 
@@ -59,8 +59,11 @@ class Inference:
         decoded, call = await self._start(kserve.decode, model, sent)
         with call:
             response = await (call.sole_result() if model.spec.decoupled else call.result())
-        if decoded.options is None and response.size + len(decoded.request.id) <= SHORT:
-            return _reply(kserve.encode, call.model.spec, decoded, response, sent.headers)
+        if decoded.options is None and (size := response.size + len(decoded.request.id)) <= SHORT:
+            spec = call.model.spec
+            if size <= BRIEF:
+                return _reply(kserve.encode, spec, decoded, response, sent.headers)
+            return await convert(size, _reply, kserve.encode, spec, decoded, response, sent.headers)
         return await self._encode(kserve.encode, call.model, decoded, response, sent.headers)
 
     async def generate(self, name: str, version: int | None, sent: Received) -> Reply:
@@ -103,8 +106,11 @@ class Inference:
         length = kserve.json_size(spec, sent.body, sent.headers.get(_HEADER_LENGTH))
         size = len(sent.body) if length is None else length
         json_values.check_size(size, bodies.max_json_size)
-        if len(sent.body) <= SHORT:
+        if size <= BRIEF and len(sent.body) <= SHORT:
             decoded = decode(spec, sent.body, length)
+        elif len(sent.body) <= SHORT:
+            sent.claim.resize(len(sent.body))  # It may have to wait.
+            decoded = await convert(size, decode, spec, sent.body, length)
         else:
             bare = spec if size <= SHORT else replace(spec, config=None)  # It may be pickled.
             decoded = await bodies.parse(
@@ -140,7 +146,7 @@ class Inference:
                 size -= sum(len(t.data) for t in outputs if decoded.is_binary(t.name))
             if size > SHORT:
                 await claim.reserve(_AS_TEXT * size)
-            reply = await offload(size, _reply, encode, model.spec, decoded, response, headers)
+            reply = await convert(size, _reply, encode, model.spec, decoded, response, headers)
         except BaseException:
             claim.release()
             raise
@@ -250,7 +256,7 @@ async def _event_data(
         await claim.reserve(_AS_TEXT * size)
     if decoded.options is not None:
         response = await decoded.options.deliver(model, response)
-    [data] = await offload(max(size, response.size), encode, model.spec, decoded, response)
+    [data] = await convert(max(size, response.size), encode, model.spec, decoded, response)
     if claim.size:
         claim.resize(len(data))
     return data

@@ -4,7 +4,7 @@ from tercet.scheduler.tokens import ByteBudget
 from tercet.server.http.guard import Exchange
 from tercet.server.http.openai_errors import ApiError
 from tercet.server.llm.requests import Ask, parse
-from tercet.server.offload import offload
+from tercet.server.offload import convert, offload
 from tercet.server.settings import Settings
 
 # Parsing holds the GIL, and the event loop uses all that it gives, so both must be bounded.
@@ -35,7 +35,7 @@ class Intake:
         sent.lifetime.callback(self._budget.give_back, cost)
         sent.claim.resize(0)
         try:
-            return await offload(size, parse, path, sent.body)
+            return await convert(size, parse, path, sent.body)
         finally:
             sent.drop_body()
 

@@ -3,7 +3,7 @@
 import math
 import socket
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import TypeVar
 
 import trio
@@ -12,8 +12,10 @@ from tercet.scheduler.tensors import STRIDE
 
 A = TypeVar("A")
 T = TypeVar("T")
+Patience = Callable[[float], AbstractContextManager[trio.CancelScope]]
 
 _CHUNK = 1 << 16
+LARGE_SEND = 16 << 10  # A large response may be written in such pieces.
 _AFTER_EOF = 10
 _LINGER = 10
 _LINGER_IDLE = 0.5
@@ -22,7 +24,10 @@ _LINGER_IDLE = 0.5
 class Connection(trio.abc.HalfCloseableStream):
     """Whatever serves it runs in `scope`, which is cancelled when the peer hangs up."""
 
-    def __init__(self, sock: socket.socket, send_timeout: float) -> None:
+    def __init__(
+        self, sock: socket.socket, send_timeout: float, patience: Patience = trio.move_on_after
+    ) -> None:
+        """`patience` times each wait in a large send, and may end it before `send_timeout`."""
         self.socket = sock
         self.scope = trio.CancelScope()
         self.unread = b""  # Received by one reader and left for the next.
@@ -37,6 +42,7 @@ class Connection(trio.abc.HalfCloseableStream):
         # A rough deadline, which is far cheaper to move at every request than the scope's.
         self.close_at = math.inf
         self._send_timeout = send_timeout
+        self._patience = patience
         self._closed = False
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
@@ -57,6 +63,7 @@ class Connection(trio.abc.HalfCloseableStream):
 
     async def send_now(self, data: bytes | bytearray | memoryview) -> None:
         """`send_all`, but a checkpoint only if it has to wait."""
+        patience = self._patience if len(data) >= LARGE_SEND else trio.move_on_after
         while not self._closed:
             try:
                 sent = self.socket.send(data if len(data) <= STRIDE else memoryview(data)[:STRIDE])
@@ -67,11 +74,14 @@ class Connection(trio.abc.HalfCloseableStream):
             if sent == len(data):
                 return
             data = memoryview(data)[sent:]
-            await self.wait_send_all_might_not_block()
+            await self._wait_writable(patience)
         raise trio.ClosedResourceError
 
     async def wait_send_all_might_not_block(self) -> None:
-        with trio.move_on_after(self._send_timeout):
+        await self._wait_writable(trio.move_on_after)
+
+    async def _wait_writable(self, patience: Patience) -> None:
+        with patience(self._send_timeout):
             await trio.lowlevel.wait_writable(self.socket)
             return
         self.abort()

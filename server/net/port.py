@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, Self
 import trio
 
 from tercet.model_repo.linux import TCP_NOTSENT_LOWAT
-from tercet.server.net.connection import Connection
+from tercet.server.net.connection import Connection, Patience
 from tercet.server.net.descriptors import Descriptors
 
 log = logging.getLogger("tercet")
@@ -56,6 +56,7 @@ class Port:
         *,
         max_connections: int,
         send_timeout: float,
+        patience: Patience = trio.move_on_after,
         reuse: bool = False,
     ) -> None:
         """Binds at once, so that a taken port is known before models load. Raises `PortError`."""
@@ -64,6 +65,7 @@ class Port:
         self._wanted = f"{address}:{number}"
         self._max_connections = max_connections
         self._send_timeout = send_timeout
+        self._patience = patience
         self._connections: dict[int, Connection] = {}
         self._refusals = 0
         self._accepting = trio.CancelScope()
@@ -140,7 +142,8 @@ class Port:
                 sock.close()
                 continue
             sock.setblocking(False)
-            connection = self._connections[sock.fileno()] = Connection(sock, self._send_timeout)
+            connection = Connection(sock, self._send_timeout, self._patience)
+            self._connections[sock.fileno()] = connection
             if refusal is None:
                 descriptors.connections[connection] = None
             else:

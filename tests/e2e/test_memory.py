@@ -3,6 +3,7 @@
 import gzip
 import json
 import select
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -141,6 +142,7 @@ def test_no_answer_is_lost_to_callers_that_read_late(server):
     pending = queue_behind_a_gate(server, 30, "large", ask_large())
     wait_for(lambda: len(answered(pending)) >= 8)
     wait_until_quiet(server)
+    time.sleep(1.1)  # Only then do the readers count as stalled.
     refused = server.http.infer("large", ask_large(0))
     assert (refused.status, "waiting to be read" in refused.error) == (503, True)
     with ThreadPoolExecutor(30) as pool:
@@ -152,6 +154,17 @@ def test_stalled_readers_are_closed_and_the_queue_goes_on(root):
     with serve(root, *LIMITS, "--slow-reader-timeout-secs=0.5") as server:
         *stalled, last = queue_behind_a_gate(server, 20, "large", ask_large())
         assert last.answer().status == 200
+        for each in stalled:
+            each.hang_up()
+
+
+@pytest.mark.parametrize("lane", LANES)
+def test_only_the_first_stalled_readers_get_a_whole_timeout(root, lane):
+    with serve(root, *LIMITS, "--slow-reader-timeout-secs=2") as server:
+        stalled = queue_behind_a_gate(server, 40, "large", ask_large(), route=LANES[lane])
+        wait_for(lambda: len(answered(stalled)) > 12)  # The first have been closed.
+        time.sleep(1.1)  # The next have stalled, and would have this one refused.
+        assert server.http.infer("large", ask_large(0)).status == 200
         for each in stalled:
             each.hang_up()
 
