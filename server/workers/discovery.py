@@ -104,6 +104,8 @@ class _Etcd:
                 if not self._is_down:
                     self._is_down = True
                     reason = _reason(error)
+                    if self._tls and isinstance(error, httpx.ReadError | httpx.WriteError):
+                        reason += ", perhaps because it refuses the client certificate"
                     log.warning("etcd at %s: %s; links stay up meanwhile", self._member, reason)
                 self._member = next(self._members)
                 await trio.sleep(_RETRY)
@@ -114,7 +116,8 @@ def _reason(error: Exception) -> str:
     cause = error.__cause__ or error.__context__
     if not str(error) and isinstance(cause, Exception):
         return _reason(cause)
-    return str(error) or type(error).__name__
+    is_broken = isinstance(error, trio.BrokenResourceError)
+    return str(error) or ("the connection broke" if is_broken else type(error).__name__)
 
 
 async def advertise(cluster: Cluster, host: str | None, port: int) -> None:

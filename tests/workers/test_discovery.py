@@ -255,9 +255,8 @@ def test_a_front_end_and_a_worker_meet_through_tls(store, pem, name):
         ({"cacert": "strange_ca"}, "certificate verify failed"),
         ({"cacert": None}, "certificate verify failed"),
         ({"host": "localhost"}, "Hostname mismatch"),
-        # etcd may close the connection before its alert has been read.
-        ({"cert": None, "key": None}, "etcd at"),
-        ({"cert": "strange_client", "key": "strange_client_key"}, "etcd at"),
+        ({"cert": None, "key": None}, "refuses the client certificate"),
+        ({"cert": "strange_client", "key": "strange_client_key"}, "refuses the client certificate"),
     ],
 )
 async def test_nothing_is_listed_without_trust(store, pem, brisk, caplog, changes, reason):
