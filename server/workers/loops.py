@@ -70,26 +70,26 @@ class AsyncioLoop(TrioLoop):
 
     async def run(self, function: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
         """Run it as a task of asyncio's. To cancel this cancels that, and waits for its end."""
-        done = trio.Event()
+        waiter = trio.lowlevel.current_task()
         task: asyncio.Task[None] | None = None
 
         def start() -> None:
             nonlocal task
             task = self._loop.create_task(function(*args))
-            task.add_done_callback(lambda _: self.call_back(done.set))
+            task.add_done_callback(lambda _: self.call_back(trio.lowlevel.reschedule, waiter))
+
+        def pass_on_cancel(_: object) -> trio.lowlevel.Abort:
+            # Trio calls this from within `cancel()`, so the cancel reaches the task ahead of any
+            # failure that it causes. If it came second, it would land in the task's clean-up.
+            self.call_there(lambda: task and task.cancel())
+            return trio.lowlevel.Abort.FAILED
 
         self.call_there(start)
-        try:
-            await done.wait()
-        except trio.Cancelled:
-            self.call_there(lambda: task and task.cancel())
-            with trio.CancelScope(shield=True):
-                await done.wait()
-            raise
-        finally:
-            # A cancel that came from asyncio's own side is none of Trio's.
-            if task is not None and task.done() and not task.cancelled():
-                task.result()
+        await trio.lowlevel.wait_task_rescheduled(pass_on_cancel)
+        # A cancel that came from asyncio's own side is none of Trio's.
+        if task is not None and not task.cancelled():
+            task.result()
+        await trio.lowlevel.checkpoint_if_cancelled()
 
 
 async def run_trio(function: Callable[[AsyncioLoop], Awaitable[T]]) -> T:
