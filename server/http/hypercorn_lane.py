@@ -191,6 +191,8 @@ class HypercornLane:
         self, connection: Connection, stream: trio.abc.Stream, first: bytes = b""
     ) -> None:
         """`stream` is the connection, or TLS on it. `first` is what has been read from that."""
+        async with self._starts:
+            await trio.lowlevel.checkpoint()
         any_stream: Any = stream  # Hypercorn takes any stream, though it says otherwise.
         state = {"connection": connection, "starts": self._starts}
         server = _Server(self._app, self._config, self._context, state, any_stream)
