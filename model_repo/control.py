@@ -23,6 +23,7 @@ log = logging.getLogger("tercet")
 
 _FILE = "file:"
 _MAX_CONFIG = 4 << 20
+_MAX_CONFIG_VALUES = 8192  # A config is checked value by value, partly on the event loop.
 _MAX_FILES = 4096
 
 
@@ -139,6 +140,8 @@ class Control:
             raise InferenceError(
                 f"parameter 'config' must be JSON text of {_MAX_CONFIG} bytes at most"
             )
+        if _count_values(config) > _MAX_CONFIG_VALUES:
+            raise InferenceError(f"parameter 'config' has over {_MAX_CONFIG_VALUES} values")
         if len(parameters) - ("config" in parameters) > _MAX_FILES:
             raise InferenceError(f"a load may bring at most {_MAX_FILES} files")
         for key, value in parameters.items():
@@ -186,6 +189,13 @@ class Control:
         if not rows:
             return [{"name": name}]
         return [_row(name, n, *rows[n]) for n in sorted(rows, key=lambda n: n or 0)]
+
+
+def _count_values(text: str) -> int:
+    """Roughly, and without parsing the JSON. It stops counting soon after the limit."""
+    plain = text.replace("\\\\", "").replace('\\"', "")
+    parts = plain.split('"', 4 * _MAX_CONFIG_VALUES + 2)  # Every second one is a string.
+    return sum(part.count(mark) for part in parts[::2] for mark in ",[{")
 
 
 def _row(name: str, version: int | None, state: str, reason: str) -> dict[str, str]:

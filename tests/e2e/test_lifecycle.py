@@ -4,6 +4,7 @@ import signal
 import socket
 import ssl
 import subprocess
+import time
 from contextlib import ExitStack, closing
 
 import psutil
@@ -248,6 +249,7 @@ def test_limits_on_json_and_on_unread_replies(tmp_path, lane):
         for _ in range(4):
             unread.append(server.http.start("echo", bytes(16 << 20), raw))
             assert unread[-1].connection.sock.recv(1) == b"H"
+        time.sleep(1.1)  # Until the readers count as stalled, a new request would be queued.
         wait_for(lambda: b"waiting to be read" in server.http.infer("echo", bytes(4), raw).body)
         for pending in unread:
             pending.hang_up()
