@@ -24,7 +24,7 @@ from tercet.scheduler.statistics import Cause, Reason, RecentCancel
 from tercet.scheduler.validation import reshape_outputs
 
 if TYPE_CHECKING:
-    from tercet.scheduler.family import Brood
+    from tercet.scheduler.deadlocks import Brood
     from tercet.scheduler.model import Model
 
 # How far a stream may run ahead of its reader. One oversized response always passes.

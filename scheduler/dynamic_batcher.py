@@ -13,17 +13,17 @@ import trio
 
 from tercet.scheduler.batching import WaitUntil, plan
 from tercet.scheduler.call import Call
+from tercet.scheduler.custom_metrics import UNREADY, Series, carry_over
+from tercet.scheduler.deadlocks import Brood, refuse_cycle
 from tercet.scheduler.errors import Code
 from tercet.scheduler.events import Kind
-from tercet.scheduler.family import Brood, refuse_cycle
 from tercet.scheduler.instance import Instance
-from tercet.scheduler.line import Line
+from tercet.scheduler.instance_state import Seat
 from tercet.scheduler.messages import Response
 from tercet.scheduler.model import Model
 from tercet.scheduler.policies import Moment
+from tercet.scheduler.queue import Line
 from tercet.scheduler.runtime import Runtime
-from tercet.scheduler.seat import Seat
-from tercet.scheduler.series import UNREADY, Series, carry_over
 from tercet.scheduler.shedding import Shedder
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.statistics import Cause, Reason

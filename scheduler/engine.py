@@ -10,17 +10,17 @@ import msgspec
 import trio
 
 from tercet.scheduler.call import WINDOW, Call
-from tercet.scheduler.dispatcher import Dispatcher
+from tercet.scheduler.deadlocks import MAX_DEPTH
+from tercet.scheduler.dynamic_batcher import Dispatcher
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.events import Event
-from tercet.scheduler.family import MAX_DEPTH
+from tercet.scheduler.instance_state import Seat
 from tercet.scheduler.messages import Request
 from tercet.scheduler.model import Model
 from tercet.scheduler.policies import CancelPolicy, QueueOrder
-from tercet.scheduler.roster import Roster
+from tercet.scheduler.registry import Roster
 from tercet.scheduler.routing import Routing
 from tercet.scheduler.runtime import Limits, Runtime, Tracer
-from tercet.scheduler.seat import Seat
 from tercet.scheduler.statistics import (
     Cause,
     EngineStatistics,

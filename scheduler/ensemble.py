@@ -21,18 +21,18 @@ from functools import lru_cache
 import trio
 
 from tercet.scheduler.call import Call
+from tercet.scheduler.deadlocks import refuse_own_turn
+from tercet.scheduler.ensemble_run import Passage, Step
 from tercet.scheduler.events import Kind
-from tercet.scheduler.family import refuse_own_turn
 from tercet.scheduler.graph import CALLER, Graph
-from tercet.scheduler.line import Line
+from tercet.scheduler.limits import Tokens
 from tercet.scheduler.messages import Request, SequenceId
 from tercet.scheduler.model import Model
-from tercet.scheduler.passage import Passage, Step
+from tercet.scheduler.queue import Line
 from tercet.scheduler.runtime import Runtime
-from tercet.scheduler.sequences import Sequencer
+from tercet.scheduler.sequence_batcher import Sequencer
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.statistics import Cause
-from tercet.scheduler.tokens import Tokens
 
 # A step's limit where the config gives none, unless its model can run more than half of it.
 DEFAULT_INFLIGHT = 16

@@ -12,16 +12,16 @@ import trio
 
 from tercet.scheduler import missing
 from tercet.scheduler.call import WINDOW, Call
+from tercet.scheduler.deadlocks import refuse_cycle
 from tercet.scheduler.errors import Code, InferenceError
-from tercet.scheduler.family import refuse_cycle
 from tercet.scheduler.graph import CALLER, Graph, Route
 from tercet.scheduler.join import Join, StepResult, UnequalStreams, merge
+from tercet.scheduler.limits import Tokens
 from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.model import Model
 from tercet.scheduler.policies import Moment
 from tercet.scheduler.spec import StepSpec
 from tercet.scheduler.tensors import Shape, Tensor, shapes_agree
-from tercet.scheduler.tokens import Tokens
 from tercet.scheduler.validation import prepare
 
 _NOTHING = StepResult({}, {}, {})  # What a step gives once its request has failed.

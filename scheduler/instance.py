@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
+from tercet.scheduler.custom_metrics import Series
 from tercet.scheduler.messages import Job, Response, SequenceId
-from tercet.scheduler.series import Series
 
 
 class Instance(Protocol):

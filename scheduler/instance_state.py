@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 import trio
 
 from tercet.scheduler.call import Call
+from tercet.scheduler.custom_metrics import Key, Series, keep
 from tercet.scheduler.events import Kind
 from tercet.scheduler.instance import Instance
 from tercet.scheduler.messages import Job, Response
-from tercet.scheduler.series import Key, Series, keep
 from tercet.scheduler.spec import RateLimit
 from tercet.scheduler.tensors import LARGE
 
 if TYPE_CHECKING:
-    from tercet.scheduler.dispatcher import Dispatcher
+    from tercet.scheduler.dynamic_batcher import Dispatcher
     from tercet.scheduler.rate_limiter import RateLimiter
 
 # A model whose calls are this short is sent work ahead, so that it never waits for the server.

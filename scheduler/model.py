@@ -11,14 +11,14 @@ from typing import Any, Protocol
 import trio
 
 from tercet.scheduler.call import Call
+from tercet.scheduler.custom_metrics import Series
+from tercet.scheduler.deadlocks import refuse_cycle
 from tercet.scheduler.events import Kind
-from tercet.scheduler.family import refuse_cycle
+from tercet.scheduler.limits import ByteBudget, Tokens
 from tercet.scheduler.messages import Request, SequenceId
 from tercet.scheduler.runtime import Runtime
-from tercet.scheduler.series import Series
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.statistics import Cause, LiveRequest, ModelStatistics, Tally
-from tercet.scheduler.tokens import ByteBudget, Tokens
 
 
 class Owner(Protocol):

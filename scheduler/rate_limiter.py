@@ -10,13 +10,13 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from tercet.scheduler.limits import Tokens
 from tercet.scheduler.spec import Resource
-from tercet.scheduler.tokens import Tokens
 
 if TYPE_CHECKING:
     from tercet.scheduler.call import Call
+    from tercet.scheduler.instance_state import Seat
     from tercet.scheduler.model import Model
-    from tercet.scheduler.seat import Seat
 
 _MAX_TOKENS = 1024  # A resource may count megabytes, and each token costs a channel operation.
 

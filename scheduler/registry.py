@@ -10,13 +10,13 @@ from dataclasses import replace
 import trio
 
 from tercet.scheduler.call import Call
-from tercet.scheduler.dispatcher import Dispatcher
+from tercet.scheduler.dynamic_batcher import Dispatcher
 from tercet.scheduler.ensemble import Ensemble
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.graph import GraphError
 from tercet.scheduler.model import Model
 from tercet.scheduler.runtime import Runtime
-from tercet.scheduler.sequences import Sequencer
+from tercet.scheduler.sequence_batcher import Sequencer
 from tercet.scheduler.spec import ModelSpec
 
 

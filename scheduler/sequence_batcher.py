@@ -16,14 +16,14 @@ import trio
 
 from tercet.scheduler.batching import WaitUntil, plan, plan_rows
 from tercet.scheduler.call import Call
-from tercet.scheduler.dispatcher import Dispatcher
+from tercet.scheduler.deadlocks import refuse_own_turn
+from tercet.scheduler.dynamic_batcher import Dispatcher
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.events import Kind
-from tercet.scheduler.family import refuse_own_turn
+from tercet.scheduler.instance_state import Seat
 from tercet.scheduler.messages import Request, Response, SequenceId
 from tercet.scheduler.policies import Moment
 from tercet.scheduler.runtime import Runtime
-from tercet.scheduler.seat import Seat
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.statistics import Cause, Reason
 from tercet.scheduler.tensors import Tensor

@@ -16,20 +16,20 @@ from typing import NoReturn, TypeAlias
 
 import trio
 
-from tercet.model_repo.pipeline import embedding_repository
-from tercet.model_repo.problems import LoadError
-from tercet.model_repo.repository import Repository
+from tercet.model_repo.ipc.problems import LoadError
+from tercet.model_repo.repository.embedding import embedding_repository
+from tercet.model_repo.repository.manager import Repository
 from tercet.scheduler.engine import Engine
-from tercet.server import flags
-from tercet.server.api.client import Client
-from tercet.server.api.local import LocalClient
-from tercet.server.endpoints import Endpoint
-from tercet.server.eventlog import EventLogError
-from tercet.server.metadata import Metadata
+from tercet.server.client.base import Client
+from tercet.server.client.local import LocalClient
 from tercet.server.net.port import PortError
-from tercet.server.serve import Owner, repositories_of, serve
-from tercet.server.settings import Settings
-from tercet.server.terminal import printable
+from tercet.server.serve.endpoints import Endpoint
+from tercet.server.serve.lifecycle import Owner, repositories_of, serve
+from tercet.server.settings import parser as flags
+from tercet.server.settings.fields import Settings
+from tercet.server.state import Metadata
+from tercet.server.system.terminal import printable
+from tercet.server.telemetry.event_log import EventLogError
 
 log = logging.getLogger("tercet")
 

@@ -7,14 +7,14 @@ from typing import Any
 import trio
 
 import tercet
-from tercet.model_repo.control import Control
+from tercet.model_repo.repository.control import Control
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.spec import TensorSpec
 from tercet.scheduler.statistics import Cause, ModelStatistics
 from tercet.server.extensions.shared_memory import Regions
 from tercet.server.extensions.trace_settings import TraceSettings
-from tercet.server.memory import Memory
+from tercet.server.net.memory import Memory
 
 _EXTENSIONS = (
     "binary_tensor_data",

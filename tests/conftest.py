@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 import signal
 
@@ -15,6 +16,9 @@ settings.register_profile("thorough", derandomize=False, max_examples=5000, **_c
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 
+_numbers = itertools.count()
+
+
 def pytest_addoption(parser):
     parser.addoption("--triton", metavar="COMMAND", help="a real Triton, for tests/differential")
 
@@ -24,3 +28,9 @@ def _leaks_fail_their_own_module():
     """A socket that is left open warns when it is collected, which could be in any later test."""
     yield
     gc.collect()
+
+
+@pytest.fixture
+def name():
+    """A request id that no other test uses on a shared server."""
+    return f"request{next(_numbers)}"

@@ -14,7 +14,7 @@ from tercet.model_repo.backends.supplied import (
     shape_of,
 )
 from tercet.model_repo.host.session import Work
-from tercet.model_repo.link import Config
+from tercet.model_repo.ipc.link import Config
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Response
 from tercet.scheduler.tensors import Shape, Tensor

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from tercet.model_repo import link
+from tercet.model_repo.backends.parameters import whole_parameter
 from tercet.model_repo.host.interrupts import Interrupted
 from tercet.model_repo.host.session import Session, Work
-from tercet.model_repo.parameters import whole_parameter
-from tercet.model_repo.problems import LoadError, Problem
+from tercet.model_repo.ipc import link
+from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import SequenceId
 

@@ -3,15 +3,15 @@
 import threading
 import time
 
-from tercet.model_repo import link
 from tercet.model_repo.backends.arrays import batch_size
 from tercet.model_repo.backends.base import Backend, model_dims, when_all_cancelled
+from tercet.model_repo.backends.parameters import whole_parameter
 from tercet.model_repo.host.session import Session, Work
-from tercet.model_repo.parameters import whole_parameter
-from tercet.model_repo.problems import config_error
-from tercet.model_repo.zeros import zeros
+from tercet.model_repo.ipc import link
+from tercet.model_repo.ipc.problems import config_error
 from tercet.scheduler.messages import Response
 from tercet.scheduler.tensors import Tensor, from_config_type
+from tercet.scheduler.zeros import zeros
 
 
 class IdentityBackend(Backend):

@@ -2,8 +2,8 @@
 
 from collections.abc import Container
 
-from tercet.model_repo.link import Config
-from tercet.model_repo.problems import Problem, config_error
+from tercet.model_repo.ipc.link import Config
+from tercet.model_repo.ipc.problems import Problem, config_error
 
 _SCHEDULERS_OWN = ("cancel_grace_ms", "safe_to_retry")
 

@@ -8,11 +8,10 @@ from importlib.abc import PathEntryFinder
 from pathlib import Path
 from types import ModuleType
 
-from tercet.model_repo import link
 from tercet.model_repo.backends.base import Backend, is_models_own, model_file
-from tercet.model_repo.host import importable
-from tercet.model_repo.host import triton_python_backend_utils as pb_utils
-from tercet.model_repo.problems import LoadError, Problem, config_error
+from tercet.model_repo.backends.triton import importable, pb_utils
+from tercet.model_repo.ipc import link
+from tercet.model_repo.ipc.problems import LoadError, Problem, config_error
 
 
 def open_python_model(load: link.Load) -> Backend:
@@ -23,11 +22,11 @@ def open_python_model(load: link.Load) -> Backend:
     pb_utils._model_dir = str(version_folder if load.backend_file else path.parent)
     module = import_model_file(load, path)
     if hasattr(module, "TritonPythonModel"):
-        from tercet.model_repo.backends.triton import TritonBackend
+        from tercet.model_repo.backends.triton.backend import TritonBackend
 
         return TritonBackend(load, module.TritonPythonModel)
     if hasattr(module, "infer"):
-        from tercet.model_repo.backends.native import NativeBackend
+        from tercet.model_repo.backends.native.backend import NativeBackend
 
         backend = NativeBackend(load, module.infer)
         backend.find_hook(module)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tercet.model_repo.host.session import Work
-from tercet.model_repo.link import Config
+from tercet.model_repo.ipc.link import Config
 from tercet.scheduler.tensors import Shape, dtype_of, from_config_type
 
 

@@ -8,11 +8,11 @@ from typing import Any
 from google.protobuf import json_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from tercet.model_repo.config.options import DEFAULT_OPTIONS, LoadOptions
 from tercet.model_repo.config.source import ConfigSource
 from tercet.model_repo.config.support import check_enums, check_support
 from tercet.model_repo.config.untidy import fill_step_versions, tidy
-from tercet.model_repo.options import DEFAULT_OPTIONS, LoadOptions
-from tercet.model_repo.problems import LoadError, Problem, config_error
+from tercet.model_repo.ipc.problems import LoadError, Problem, config_error
 
 _MODEL_FILES = {"python": "model.py", "onnxruntime": "model.onnx", "cuda": "model.cu"}
 _BACKENDS = (*_MODEL_FILES, "identity", "llm")

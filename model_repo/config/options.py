@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from tercet.model_repo.problems import LoadError, Problem
+from tercet.model_repo.ipc.problems import LoadError, Problem
 
 _ONNX = "onnxruntime"
 _DEFAULT_BATCH = "default-max-batch-size"

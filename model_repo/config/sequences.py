@@ -7,7 +7,7 @@ from typing import Any
 from tritonclient.grpc.model_config_pb2 import DataType
 
 from tercet.model_repo.config.tensors import checked_size, datatype_of_field, read_data
-from tercet.model_repo.problems import FieldPath, config_error
+from tercet.model_repo.ipc.problems import FieldPath, config_error
 from tercet.scheduler.spec import Batching, Sequencing
 from tercet.scheduler.tensors import Tensor, format_shape, shapes_agree, unpack_strings
 

@@ -14,8 +14,8 @@ from google.protobuf import text_format
 from google.protobuf.descriptor import Descriptor
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from tercet.model_repo.link import Config
-from tercet.model_repo.problems import FieldPath, LoadError, Problem
+from tercet.model_repo.ipc.link import Config
+from tercet.model_repo.ipc.problems import FieldPath, LoadError, Problem
 
 UNREADABLE = "\N{REPLACEMENT CHARACTER}"
 NOT_UTF8 = "this line is not UTF-8, so some of its characters are replaced"

@@ -6,13 +6,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from tercet.model_repo.backends.parameters import boolean_parameter, whole_parameter
 from tercet.model_repo.config.rate_limits import read_rate_limits
 from tercet.model_repo.config.sequences import read_sequencing
 from tercet.model_repo.config.source import to_json
 from tercet.model_repo.config.support import check_enums
 from tercet.model_repo.config.tensors import datatype_of_field
-from tercet.model_repo.parameters import boolean_parameter, whole_parameter
-from tercet.model_repo.problems import config_error
+from tercet.model_repo.ipc.problems import config_error
 from tercet.scheduler.spec import Batching, ModelSpec, QueuePolicy, StepSpec, TensorSpec
 from tercet.scheduler.tensors import Shape
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tercet.model_repo.config.source import is_map
-from tercet.model_repo.problems import FieldPath, Problem, config_error
+from tercet.model_repo.ipc.problems import FieldPath, Problem, config_error
 
 _SEE = "docs/triton.md lists what is supported"
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from tritonclient.grpc.model_config_pb2 import DataType
 
-from tercet.model_repo.problems import config_error
-from tercet.model_repo.zeros import size_of_zeros
+from tercet.model_repo.ipc.problems import config_error
 from tercet.scheduler.tensors import Shape, from_config_type
+from tercet.scheduler.zeros import size_of_zeros
 
 _MAX_SIZE = 2 << 30
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tercet.model_repo.config.source import NOT_UTF8, UNREADABLE, ConfigSource
-from tercet.model_repo.problems import Problem
+from tercet.model_repo.ipc.problems import Problem
 
 
 def tidy(config: Any, folder: Path) -> list[Problem]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tercet.model_repo.config.tensors import checked_size, datatype_of_field, read_data
-from tercet.model_repo.problems import FieldPath, config_error
+from tercet.model_repo.ipc.problems import FieldPath, config_error
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Request
 from tercet.scheduler.spec import ModelSpec

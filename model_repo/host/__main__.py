@@ -10,14 +10,14 @@ import traceback
 from importlib import import_module
 from pathlib import Path
 
-from tercet.model_repo import link
 from tercet.model_repo.backends.base import Backend, describe_exception, is_models_own, log
-from tercet.model_repo.host import custom_metrics
+from tercet.model_repo.backends.triton import custom_metrics
+from tercet.model_repo.host.child_calls import Errands
 from tercet.model_repo.host.controls import Controls
-from tercet.model_repo.host.errands import Errands
 from tercet.model_repo.host.files import pin_files
 from tercet.model_repo.host.session import Session
-from tercet.model_repo.problems import LoadError, Problem
+from tercet.model_repo.ipc import link
+from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.scheduler.tensors import reuse_buffers
 
 _EXIT_PATIENCE = 2
@@ -26,7 +26,7 @@ _OPENERS = {
     "cuda": ("cuda", "open_cuda_model"),
     "identity": ("identity", "IdentityBackend"),
     "llm": ("llm", "open_llm"),
-    "onnxruntime": ("onnx", "OnnxBackend"),
+    "onnxruntime": ("onnx.backend", "OnnxBackend"),
     "python": ("python", "open_python_model"),
 }
 
@@ -83,7 +83,7 @@ def _leave_signals_to_the_server() -> None:
 def _open_backend(load: link.Load, session: Session) -> Backend:
     module, opener = _OPENERS["python" if load.backend_file else load.config["backend"]]
     if module == "python":
-        from tercet.model_repo.host.origin import follow_threads
+        from tercet.model_repo.backends.triton.origin import follow_threads
 
         follow_threads(session)
     backend: Backend = getattr(import_module(f"tercet.model_repo.backends.{module}"), opener)(load)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from itertools import count
 
-from tercet.model_repo import lanes, link
 from tercet.model_repo.host.session import Session
+from tercet.model_repo.ipc import framing, link
 from tercet.scheduler.messages import Request, Response
 
 
@@ -57,7 +57,7 @@ class Errands:
         return future
 
     def _listen(self) -> None:
-        reader = lanes.Reader[link.Reply](link.Reply, writable=True)
+        reader = framing.Reader[link.Reply](link.Reply, writable=True)
         try:
             while True:
                 for reply in reader.read(self._lane):

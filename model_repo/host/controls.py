@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tercet.model_repo.link import Config
-from tercet.model_repo.zeros import zeros
+from tercet.model_repo.ipc.link import Config
 from tercet.scheduler.messages import Request
 from tercet.scheduler.tensors import Tensor, dtype_of, from_config_type
+from tercet.scheduler.zeros import zeros
 
 _VALUES = {"int32_false_true": "INT32", "fp32_false_true": "FP32", "bool_false_true": "BOOL"}
 

@@ -16,12 +16,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType
 
-from tercet.model_repo import lanes, link, logs
 from tercet.model_repo.host.controls import Controls
 from tercet.model_repo.host.interrupts import Interrupted, in_model_code
+from tercet.model_repo.ipc import framing, link
+from tercet.model_repo.logging import logs
+from tercet.scheduler.custom_metrics import Key, Series
 from tercet.scheduler.errors import Code
 from tercet.scheduler.messages import Job, Request, Response, SequenceId
-from tercet.scheduler.series import Key, Series
 
 _INTERRUPT = signal.SIGRTMIN + 3  # One that no model is likely to want.
 _INTERRUPT_RETRY_MS = 5
@@ -74,8 +75,8 @@ class Session:
         self._signal_lane = signal_lane
         self._signals_due = select.poll()  # Far cheaper than a read that finds nothing.
         self._signals_due.register(signal_lane, select.POLLIN)
-        self._order_reader = lanes.Reader[link.Order](link.Order, writable=True)
-        self._signal_reader = lanes.Reader[link.Signal](link.Signal, 1 << 14)
+        self._order_reader = framing.Reader[link.Order](link.Order, writable=True)
+        self._signal_reader = framing.Reader[link.Signal](link.Signal, 1 << 14)
         self._orders: deque[link.Order] = deque()
         self._outbox: deque[link.Message] = deque()
         self._write_lock = threading.Lock()
@@ -133,7 +134,7 @@ class Session:
                     self._outbox.appendleft(link.Recorded(self.changed_series.pop(key)))
                     count += 1
             if count:
-                lanes.send(self.work_lane, [self._outbox.popleft() for _ in range(count)])
+                framing.send(self.work_lane, [self._outbox.popleft() for _ in range(count)])
 
     def begin(self, submit: link.Submit) -> Batch | None:
         """Start the jobs that are still wanted. If there are any, the caller must `end` them."""

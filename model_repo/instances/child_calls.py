@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from tercet.model_repo import link
+from tercet.model_repo.ipc import link
 from tercet.scheduler.call import Call
 from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.instance_state import Seat
 from tercet.scheduler.messages import Response
-from tercet.scheduler.seat import Seat
 from tercet.scheduler.statistics import Cause
 
 if TYPE_CHECKING:
-    from tercet.model_repo.control import Control
+    from tercet.model_repo.repository.control import Control
 
 
 class Errands:

@@ -16,7 +16,7 @@ from pathlib import Path
 import trio
 
 from tercet.model_repo.config.folder import ENVIRONMENT, ModelFolder
-from tercet.model_repo.problems import LoadError, Problem
+from tercet.model_repo.ipc.problems import LoadError, Problem
 
 _OLDEST = [3, 11]
 # What hosts import. An environment that lacks one borrows the server's, if it can load it.

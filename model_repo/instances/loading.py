@@ -8,13 +8,13 @@ from typing import TypeVar
 from google.protobuf import json_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from tercet.model_repo import link
 from tercet.model_repo.config.folder import ModelFolder
 from tercet.model_repo.config.source import to_json
 from tercet.model_repo.config.spec import build_spec
 from tercet.model_repo.config.warmup import Warmup, read_warmups
-from tercet.model_repo.problems import LoadError, Problem, config_error
-from tercet.model_repo.process import HostGone, HostProcess
+from tercet.model_repo.instances.process import HostGone, HostProcess
+from tercet.model_repo.ipc import link
+from tercet.model_repo.ipc.problems import LoadError, Problem, config_error
 from tercet.scheduler.messages import Job
 from tercet.scheduler.spec import ModelSpec
 

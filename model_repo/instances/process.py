@@ -12,13 +12,14 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import msgspec
 import trio
 
-from tercet.model_repo import lanes, link, logs
-from tercet.model_repo.environments import SERVERS_OWN, Interpreter
-from tercet.model_repo.output import open_child_output
+from tercet.model_repo.instances.environments import SERVERS_OWN, Interpreter
+from tercet.model_repo.ipc import framing, link
+from tercet.model_repo.logging import logs
+from tercet.model_repo.logging.output import open_child_output
+from tercet.scheduler.custom_metrics import Key, Series, keep
 from tercet.scheduler.errors import Code
 from tercet.scheduler.instance import Reports
 from tercet.scheduler.messages import Job, Response, SequenceId
-from tercet.scheduler.series import Key, Series, keep
 from tercet.scheduler.tensors import STRIDE, Data
 
 
@@ -54,7 +55,7 @@ class _Outbox:
     def _send_some(self) -> None:
         unsent = self._unsent
         if self._messages and not unsent:
-            unsent += lanes.encode(self._messages)
+            unsent += framing.encode(self._messages)
             self._messages = []
         try:
             while unsent:
@@ -90,7 +91,7 @@ class HostProcess:
         self._unfinished = 0
         self._process = process
         self._lane = work
-        self._reader = lanes.Reader[link.Report](link.Report)
+        self._reader = framing.Reader[link.Report](link.Report)
         self._reports: deque[link.Report] = deque()
 
     def submit(self, batch: list[Job]) -> None:
@@ -193,9 +194,9 @@ async def open_host(title: str, python: Interpreter = SERVERS_OWN) -> AsyncItera
     """Start a host. Leaving the block kills it, and all that it started. `title` is for `ps`."""
     async with AsyncExitStack() as resources:
         stdout, stderr = await resources.enter_async_context(open_child_output())
-        work, far_work = map(resources.enter_context, lanes.open_lane())
-        signals, far_signals = map(resources.enter_context, lanes.open_lane())
-        replies, far_replies = map(resources.enter_context, lanes.open_lane())
+        work, far_work = map(resources.enter_context, framing.open_lane())
+        signals, far_signals = map(resources.enter_context, framing.open_lane())
+        replies, far_replies = map(resources.enter_context, framing.open_lane())
         for lane in (work, signals, replies):
             lane.setblocking(False)
         lifeline, our_end = os.pipe()

@@ -15,18 +15,18 @@ from typing import Protocol
 import msgspec
 import trio
 
-from tercet.model_repo import link
-from tercet.model_repo.catalog import files_open_for_writing
 from tercet.model_repo.config.folder import ModelFolder
-from tercet.model_repo.control import Control
-from tercet.model_repo.environments import open_environment
-from tercet.model_repo.errands import open_errands
-from tercet.model_repo.loading import Loaded, load_host
-from tercet.model_repo.problems import LoadError, Problem
-from tercet.model_repo.process import HostGone, HostProcess, open_host
-from tercet.model_repo.snapshot import Snapshot, open_snapshot
+from tercet.model_repo.instances.child_calls import open_errands
+from tercet.model_repo.instances.environments import open_environment
+from tercet.model_repo.instances.loading import Loaded, load_host
+from tercet.model_repo.instances.process import HostGone, HostProcess, open_host
+from tercet.model_repo.instances.snapshot import Snapshot, open_snapshot
+from tercet.model_repo.ipc import link
+from tercet.model_repo.ipc.problems import LoadError, Problem
+from tercet.model_repo.repository.catalog import files_open_for_writing
+from tercet.model_repo.repository.control import Control
 from tercet.scheduler.instance import Reports
-from tercet.scheduler.seat import Seat
+from tercet.scheduler.instance_state import Seat
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.statistics import Tally
 

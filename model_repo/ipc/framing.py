@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from tercet.model_repo.link import Invoke, Message, Reply, Responded, Submit
+from tercet.model_repo.ipc.link import Invoke, Message, Reply, Responded, Submit
 from tercet.scheduler.tensors import LARGE, STRIDE, Data, Tensor, new_buffer
 
 M = TypeVar("M")

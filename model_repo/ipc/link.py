@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 import msgspec
 
-from tercet.model_repo.logs import LogSettings
-from tercet.model_repo.problems import Problem
+from tercet.model_repo.ipc.problems import Problem
+from tercet.model_repo.logging.logs import LogSettings
+from tercet.scheduler.custom_metrics import Series
 from tercet.scheduler.instance import Reports
 from tercet.scheduler.messages import Job, Request, Response, SequenceId
-from tercet.scheduler.series import Series
 
 Config = dict[str, Any]  # A model's config, as Triton writes it in JSON.
 

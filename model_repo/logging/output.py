@@ -20,7 +20,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 
 import trio
 
-from tercet.model_repo import logs
+from tercet.model_repo.logging import logs
 
 _STANDARD = (1, 2)
 _PATIENCE = 1  # Seconds to wait for a relay's last writes. After that it goes on alone.
@@ -47,7 +47,7 @@ class _Relay:
             # It inherits the mask, since a service manager signals every process at a stop.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
             theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-            program = [sys.executable, "-P", "-m", "tercet.model_repo.output_relay"]
+            program = [sys.executable, "-P", "-m", "tercet.model_repo.logging.output_relay"]
             subprocess.run(
                 [*program, logs.current.log_format, *map(str, passed)],
                 stdin=subprocess.DEVNULL,

@@ -100,7 +100,9 @@ def main(log_format: str, *descriptors: str) -> None:
     """`descriptors` are a source and its destination, for each stream."""
 
     def notice(lines: int) -> bytes:
-        from tercet.model_repo.logs import format_warning  # Few relays ever need its memory.
+        from tercet.model_repo.logging.logs import (
+            format_warning,  # Few relays ever need its memory.
+        )
 
         message = f"{lines} lines were dropped here, because the output was not being read"
         return f"{format_warning(message, log_format)}\n".encode()

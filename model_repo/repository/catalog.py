@@ -12,8 +12,8 @@ from pathlib import Path
 import trio
 
 from tercet.model_repo.config.folder import ModelFolder, looks_like_model, read_folder
-from tercet.model_repo.options import DEFAULT_OPTIONS, LoadOptions
-from tercet.model_repo.problems import LoadError, Problem
+from tercet.model_repo.config.options import DEFAULT_OPTIONS, LoadOptions
+from tercet.model_repo.ipc.problems import LoadError, Problem
 
 Stamp = dict[Path, tuple[int, ...]]  # For each file, relative to the model's folder.
 

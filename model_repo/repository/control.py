@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from tercet.model_repo.catalog import Catalog
-from tercet.model_repo.overrides import Override, upload
-from tercet.model_repo.problems import LoadError
+from tercet.model_repo.ipc.problems import LoadError
+from tercet.model_repo.repository.catalog import Catalog
+from tercet.model_repo.repository.overrides import Override, upload
 from tercet.scheduler.call import Call
 from tercet.scheduler.errors import Code, InferenceError
 
 if TYPE_CHECKING:
-    from tercet.model_repo.repository import Repository
+    from tercet.model_repo.repository.manager import Repository
 
 log = logging.getLogger("tercet")
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-from tercet.model_repo.problems import LoadError, Problem
+from tercet.model_repo.ipc.problems import LoadError, Problem
 
 HUB_MODEL = "Xenova/all-MiniLM-L6-v2"
-_TEMPLATE = Path(__file__).resolve().with_name("embedding")
+_TEMPLATE = Path(__file__).resolve().parents[1] / "embedding"
 _FILES = {
     "tokenizer.json": "embed_tokenize/1/tokenizer.json",
     "onnx/model.onnx": "embed_minilm/1/model.onnx",

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from tercet.model_repo.problems import Problem
+from tercet.model_repo.ipc.problems import Problem
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.ensemble import Ensemble
 from tercet.scheduler.graph import GraphError

@@ -15,7 +15,13 @@ from pathlib import Path
 
 import trio
 
-from tercet.model_repo.catalog import (
+from tercet.model_repo.config.folder import ModelFolder
+from tercet.model_repo.config.options import DEFAULT_OPTIONS, LoadOptions
+from tercet.model_repo.config.spec import build_spec
+from tercet.model_repo.instances.loading import Loaded, plan_instances
+from tercet.model_repo.instances.supervisor import Supervisor
+from tercet.model_repo.ipc.problems import LoadError, Problem
+from tercet.model_repo.repository.catalog import (
     Catalog,
     Scanner,
     Stamp,
@@ -23,23 +29,17 @@ from tercet.model_repo.catalog import (
     stamp_of_version,
     without,
 )
-from tercet.model_repo.config.folder import ModelFolder
-from tercet.model_repo.config.spec import build_spec
-from tercet.model_repo.control import Control, Mode
-from tercet.model_repo.ensembles import Draft, Ensembles
-from tercet.model_repo.loading import Loaded, plan_instances
-from tercet.model_repo.options import DEFAULT_OPTIONS, LoadOptions
-from tercet.model_repo.overrides import Override
-from tercet.model_repo.problems import LoadError, Problem
-from tercet.model_repo.supervisor import Supervisor
+from tercet.model_repo.repository.control import Control, Mode
+from tercet.model_repo.repository.ensembles import Draft, Ensembles
+from tercet.model_repo.repository.overrides import Override
 from tercet.scheduler.call import Call
-from tercet.scheduler.dispatcher import Dispatcher
+from tercet.scheduler.dynamic_batcher import Dispatcher
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.model import Model
 from tercet.scheduler.rate_limiter import ResourceError
 from tercet.scheduler.spec import ModelSpec
 
-EXAMPLES = Path(__file__).resolve().with_name("examples")
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 
 _FINALIZE = 30  # Seconds in which a retired model may finalize, before it is killed.
 _MOST_QUEUED = 32  # Different loads of one model that wait for their turn.

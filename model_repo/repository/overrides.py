@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from shutil import rmtree
 
-from tercet.model_repo.catalog import Catalog
 from tercet.model_repo.config.folder import is_inside
+from tercet.model_repo.repository.catalog import Catalog
 from tercet.scheduler.errors import Code, InferenceError
 
 

@@ -6,9 +6,9 @@ from typing import NoReturn
 
 import trio
 
-from tercet.model_repo.catalog import Catalog, Stamp
-from tercet.model_repo.problems import LoadError
-from tercet.model_repo.repository import Repository
+from tercet.model_repo.ipc.problems import LoadError
+from tercet.model_repo.repository.catalog import Catalog, Stamp
+from tercet.model_repo.repository.manager import Repository
 
 log = logging.getLogger("tercet")
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tercet.model_repo.options import DEFAULT_OPTIONS, LoadOptions
-from tercet.model_repo.repository import open_repository
+from tercet.model_repo.config.options import DEFAULT_OPTIONS, LoadOptions
+from tercet.model_repo.repository.manager import open_repository
 from tercet.scheduler.engine import open_engine
-from tercet.server.report import print_report
+from tercet.server.serve.report import print_report
 
 
 async def check(roots: Sequence[Path], options: LoadOptions = DEFAULT_OPTIONS) -> int:

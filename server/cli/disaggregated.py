@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from tercet.server import flags
-from tercet.server.cli import run_reporting, start_logging
-from tercet.server.settings import Settings
+from tercet.server.cli.main import run_reporting, start_logging
+from tercet.server.settings import parser as flags
+from tercet.server.settings.fields import Settings
 
 
 def main(arguments: list[str]) -> int:
@@ -23,9 +23,9 @@ def _run(options: dict[str, Any]) -> int:
     import trio
 
     from tercet.model_repo.backends.llm.checkpoint import Checkpoint
-    from tercet.server.llm.config import read_config
-    from tercet.server.llm.front import serve_proxy
-    from tercet.server.llm.launch import commands
+    from tercet.server.llm.proxy.config import read_config
+    from tercet.server.llm.proxy.launch import commands
+    from tercet.server.llm.proxy.lifecycle import serve_proxy
 
     start_logging(options)
     config = read_config(options.pop("config"))

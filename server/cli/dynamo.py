@@ -13,13 +13,13 @@ from importlib.util import find_spec
 
 import trio
 
-from tercet.model_repo.options import LoadOptions
-from tercet.model_repo.repository import open_repository
+from tercet.model_repo.config.options import LoadOptions
+from tercet.model_repo.repository.manager import open_repository
 from tercet.scheduler.engine import Engine, open_engine
-from tercet.server import flags
-from tercet.server.cli import run_reporting, start_logging
-from tercet.server.stopping import MIN_FINALIZE
-from tercet.server.workers.command import add_repository_flags, chosen_models, report_loads
+from tercet.server.cli.main import run_reporting, start_logging
+from tercet.server.cli.worker import add_repository_flags, chosen_models, report_loads
+from tercet.server.settings import parser as flags
+from tercet.server.system.signals import MIN_FINALIZE
 
 log = logging.getLogger("tercet")
 
@@ -48,7 +48,7 @@ async def _run(options: argparse.Namespace) -> int:
 
 
 async def _serve(engine: Engine, options: argparse.Namespace) -> int:
-    from tercet.server.workers.dynamo_bridge import Bridge
+    from tercet.server.dynamo.bridge import Bridge
 
     async def stop_when_asked(signals: AsyncIterator[int]) -> None:
         await anext(signals)

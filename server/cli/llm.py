@@ -7,11 +7,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tercet.model_repo.backends.llm.order import INDEX_FILE, Sizes
-from tercet.server import flags
-from tercet.server.cli import run_reporting, start_logging
+from tercet.model_repo.backends.llm.request import INDEX_FILE, Sizes
+from tercet.server.cli.main import run_reporting, start_logging
 from tercet.server.llm.addresses import normal_url
-from tercet.server.settings import Settings
+from tercet.server.settings import parser as flags
+from tercet.server.settings.fields import Settings
 
 _LEASE_TIMEOUT = 10
 # These open only when named, since a proxy's YAML usually gives 8001 and 8002 to its servers.
@@ -38,7 +38,7 @@ def _run(options: dict[str, Any], root: Path) -> int:
     import trio
 
     from tercet.model_repo.backends.llm.checkpoint import Checkpoint
-    from tercet.server.llm.local import Served, serve_model
+    from tercet.server.llm.completions import Served, serve_model
     from tercet.server.llm.tokenizing import prompts_of
 
     start_logging(options)

@@ -9,26 +9,26 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import tercet
-from tercet.server import flags
-from tercet.server.settings import Settings
+from tercet.server.settings import parser as flags
+from tercet.server.settings.fields import Settings
 
-# Each module, under `tercet.server`, has `main(arguments) -> int` and is imported only when used.
+# Each module, in this package, has `main(arguments) -> int` and is imported only when used.
 _COMMANDS = {
-    "init": ("tools.init.command", "write a working model, with a test"),
-    "infer": ("tools.infer.command", "send a request to a running server, and print the answer"),
-    "worker": ("workers.command", "offer a repository's models to one or more front ends"),
-    "dynamo": ("workers.dynamo", "offer a repository's models to an NVIDIA Dynamo front end"),
-    "llm": ("llm.command", "serve a language model on OpenAI's routes"),
-    "disaggregated": ("llm.disaggregated", "serve one across context and generation servers"),
-    "trace": ("tools.trace.command", "check an event log against the cancellation contract"),
-    "simulate": ("tools.simulate.command", "run the scheduler on a scenario, under a mock clock"),
-    "stress": ("tools.stress.command", "send generated requests and hang-ups to a running server"),
+    "init": ("init.command", "write a working model, with a test"),
+    "infer": ("infer.command", "send a request to a running server, and print the answer"),
+    "worker": ("worker", "offer a repository's models to one or more front ends"),
+    "dynamo": ("dynamo", "offer a repository's models to an NVIDIA Dynamo front end"),
+    "llm": ("llm", "serve a language model on OpenAI's routes"),
+    "disaggregated": ("disaggregated", "serve one across context and generation servers"),
+    "trace": ("trace", "check an event log against the cancellation contract"),
+    "simulate": ("simulate", "run the scheduler on a scenario, under a mock clock"),
+    "stress": ("stress", "send generated requests and hang-ups to a running server"),
 }
 
 
 def main() -> NoReturn:
     if sys.argv[1:] and sys.argv[1] in _COMMANDS:
-        sys.exit(import_module(f"tercet.server.{_COMMANDS[sys.argv[1]][0]}").main(sys.argv[2:]))
+        sys.exit(import_module(f"tercet.server.cli.{_COMMANDS[sys.argv[1]][0]}").main(sys.argv[2:]))
     parser = _parser()
     options = vars(parser.parse_args())
     flags.check_flags(parser, options)
@@ -43,9 +43,9 @@ def main() -> NoReturn:
 def run_reporting(function: Callable[[], int]) -> int:
     """Return its exit status. An error that a user can mend is printed with no traceback."""
     # Imported here, so that `--help` and a mistyped flag answer at once.
-    from tercet.model_repo.problems import LoadError
-    from tercet.server.eventlog import EventLogError
+    from tercet.model_repo.ipc.problems import LoadError
     from tercet.server.net.port import PortError
+    from tercet.server.telemetry.event_log import EventLogError
 
     status = 1
     try:
@@ -62,8 +62,8 @@ def run_reporting(function: Callable[[], int]) -> int:
 
 def start_logging(options: Mapping[str, Any]) -> None:
     """Follow the `--log` flags among the options."""
-    from tercet.model_repo.logs import LogSettings, configure_logging
-    from tercet.model_repo.output import relay_own_output
+    from tercet.model_repo.logging.logs import LogSettings, configure_logging
+    from tercet.model_repo.logging.output import relay_own_output
 
     given = {name: options[name] for name in LogSettings.__struct_fields__ if name in options}
     given["log_file"] = str(Path(options["log_file"]).absolute()) if "log_file" in given else ""
@@ -80,8 +80,8 @@ def _run(command: str, options: dict[str, Any]) -> int:
 
     start_logging(options)
     if command == "check":
-        from tercet.model_repo.options import LoadOptions
-        from tercet.server.check import check
+        from tercet.model_repo.config.options import LoadOptions
+        from tercet.server.cli.check import check
 
         load_options = LoadOptions.from_flags(argparse.Namespace(**options))
         return trio.run(check, options["repository"], load_options)
@@ -91,8 +91,8 @@ def _run(command: str, options: dict[str, Any]) -> int:
 def _serve(settings: Settings) -> int:
     import trio
 
-    from tercet.model_repo.pipeline import embedding_repository
-    from tercet.server.serve import repositories_of, serve
+    from tercet.model_repo.repository.embedding import embedding_repository
+    from tercet.server.serve.lifecycle import repositories_of, serve
 
     roots = repositories_of(settings)
     with ExitStack() as stack:

@@ -11,17 +11,17 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import track
 
-from tercet.model_repo.problems import LoadError, Problem
-from tercet.server.eventlog import end_line, event_line, header_line
-from tercet.server.flags import number
-from tercet.server.terminal import printable
-from tercet.server.tools.ending import discard_output
-from tercet.server.tools.simulate.policies import POLICIES, find_order, find_policy
-from tercet.server.tools.simulate.run import MAX_DRAIN, Result, Variant, simulate
-from tercet.server.tools.simulate.setup import Setup, load_setup
-from tercet.server.tools.simulate.source import BUILT_IN
-from tercet.server.tools.simulate.table import Results, print_csv, print_table
-from tercet.server.tools.simulate.workload import check_size
+from tercet.model_repo.ipc.problems import LoadError, Problem
+from tercet.server.lab.simulate.policies import POLICIES, find_order, find_policy
+from tercet.server.lab.simulate.run import MAX_DRAIN, Result, Variant, simulate
+from tercet.server.lab.simulate.setup import Setup, load_setup
+from tercet.server.lab.simulate.source import BUILT_IN
+from tercet.server.lab.simulate.table import Results, print_csv, print_table
+from tercet.server.lab.simulate.workload import check_size
+from tercet.server.settings.parser import number
+from tercet.server.system.exit_status import discard_output
+from tercet.server.system.terminal import printable
+from tercet.server.telemetry.event_log import end_line, event_line, header_line
 
 _PLOT_SUFFIXES = (".svg", ".png", ".pdf")
 
@@ -77,7 +77,7 @@ def _run(options: argparse.Namespace) -> None:
         print_table(results)
     _print_notes(results)
     for path in options.plot or ():
-        from tercet.server.tools.simulate.plot import draw_plots
+        from tercet.server.lab.simulate.plot import draw_plots
 
         try:
             draw_plots(results, title, path)

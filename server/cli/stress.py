@@ -4,8 +4,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tercet.server.tools.ending import run_quietly
-from tercet.server.tools.stress.options import Options, parse
+from tercet.server.lab.stress.options import Options, parse
+from tercet.server.system.exit_status import run_quietly
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -15,9 +15,9 @@ def main(arguments: Sequence[str]) -> int:
 
 def _run(options: Options) -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its errors are reported anyway.
-    from tercet.server.tools.stress.client import StressError
-    from tercet.server.tools.stress.report import Screen, one_line
-    from tercet.server.tools.stress.run import NO_VERDICT, stress
+    from tercet.server.lab.stress.client import StressError
+    from tercet.server.lab.stress.report import Screen, one_line
+    from tercet.server.lab.stress.run import NO_VERDICT, stress
 
     screen = Screen()
     try:

@@ -8,13 +8,13 @@ from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 
-from tercet.server.eventlog import EventLogError
-from tercet.server.tools.ending import run_quietly
-from tercet.server.tools.trace.invariants import Checker, Invariant, Violation
-from tercet.server.tools.trace.measures import Measures
-from tercet.server.tools.trace.reader import Reader
-from tercet.server.tools.trace.report import describe, summary, verdict
-from tercet.server.tools.trace.timeline import Timeline
+from tercet.server.lab.trace.invariants import Checker, Invariant, Violation
+from tercet.server.lab.trace.measures import Measures
+from tercet.server.lab.trace.reader import Reader
+from tercet.server.lab.trace.report import describe, summary, verdict
+from tercet.server.lab.trace.timeline import Timeline
+from tercet.server.system.exit_status import run_quietly
+from tercet.server.telemetry.event_log import EventLogError
 
 _SHOWN = 20
 

@@ -8,18 +8,18 @@ from pathlib import Path
 
 import trio
 
-from tercet.model_repo.options import LoadOptions
-from tercet.model_repo.problems import Problem
-from tercet.model_repo.repository import LoadState
-from tercet.server import flags
-from tercet.server.cli import run_reporting, start_logging
-from tercet.server.report import print_states
-from tercet.server.stopping import MIN_FINALIZE, Stopper
-from tercet.server.tuning import bound_malloc, settle, tidy
-from tercet.server.workers.catalog import Catalog
-from tercet.server.workers.dialer import Dialer
-from tercet.server.workers.loader import Loader
-from tercet.server.workers.settings import TOKEN_VARIABLE, Address, Cluster, WorkerError
+from tercet.model_repo.config.options import LoadOptions
+from tercet.model_repo.ipc.problems import Problem
+from tercet.model_repo.repository.manager import LoadState
+from tercet.server.cli.main import run_reporting, start_logging
+from tercet.server.serve.report import print_states
+from tercet.server.settings import parser as flags
+from tercet.server.system.signals import MIN_FINALIZE, Stopper
+from tercet.server.system.tuning import bound_malloc, settle, tidy
+from tercet.server.workers.protocol.settings import TOKEN_VARIABLE, Address, Cluster, WorkerError
+from tercet.server.workers.worker.catalog import Catalog
+from tercet.server.workers.worker.dialer import Dialer
+from tercet.server.workers.worker.loader import Loader
 
 log = logging.getLogger("tercet")
 

@@ -9,8 +9,8 @@ import trio
 
 from tercet.scheduler.messages import Request
 from tercet.scheduler.tensors import Tensor
-from tercet.server.api.answers import Answer, Malformed, Output, Refused
-from tercet.server.api.http_wire import Exchange, check_size
+from tercet.server.client.answers import Answer, Malformed, Output, Refused
+from tercet.server.client.http_pool import Exchange, check_size
 from tercet.server.http import json_values
 
 JSON = ("Content-Type", "application/json")

@@ -14,7 +14,7 @@ from urllib.parse import SplitResult
 import h11
 import trio
 
-from tercet.server.api.answers import MAX_RESPONSE, Broken, Malformed
+from tercet.server.client.answers import MAX_RESPONSE, Broken, Malformed
 
 _READ = 1 << 16
 _MOST_IDLE = 64

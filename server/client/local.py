@@ -10,8 +10,8 @@ from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.spec import ModelSpec
-from tercet.server.api.client import Client, Read
-from tercet.server.metadata import Metadata
+from tercet.server.client.base import Client, Read
+from tercet.server.state import Metadata
 
 
 def refuse_if_decoupled(spec: ModelSpec) -> None:

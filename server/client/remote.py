@@ -13,11 +13,11 @@ import trio
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.tensors import DATATYPES, ITEM_SIZES, Tensor, dtype_of, unpack_strings
-from tercet.server.api import http_bodies
-from tercet.server.api.answers import Answer, Broken, Malformed, Output, Refused
-from tercet.server.api.client import Client, Read
-from tercet.server.api.http_wire import Exchange, Pool
-from tercet.server.api.urls import model_path, parse_url
+from tercet.server.client import http_bodies
+from tercet.server.client.answers import Answer, Broken, Malformed, Output, Refused
+from tercet.server.client.base import Client, Read
+from tercet.server.client.http_pool import Exchange, Pool
+from tercet.server.client.urls import model_path, parse_url
 from tercet.server.http import json_values
 
 _CODES = {

@@ -20,7 +20,7 @@ from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Request
 from tercet.scheduler.statistics import Cause
-from tercet.server.workers.dynamo_tensors import decode, encode
+from tercet.server.dynamo.tensors import decode, encode
 
 log = logging.getLogger("tercet")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from tercet.model_repo import logs
+from tercet.model_repo.logging import logs
 from tercet.scheduler.errors import Code, InferenceError
 
 

@@ -10,8 +10,8 @@ from tercet.scheduler.model import Model
 from tercet.scheduler.tensors import Tensor
 from tercet.server.extensions.classification import classify, labels_of
 from tercet.server.extensions.shared_memory import Regions, Span
-from tercet.server.memory import Claim
-from tercet.server.offload import offload
+from tercet.server.net.memory import Claim
+from tercet.server.net.offload import offload
 
 REGION = "shared_memory_region"
 # How many times quicker a copy is, and slower a sort, than what `offload` expects of a byte.

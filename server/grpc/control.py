@@ -8,10 +8,10 @@ from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.tensors import Data
 from tercet.server.extensions.log_settings import update_logging
 from tercet.server.extensions.shared_memory import Regions
-from tercet.server.grpc.limits import MAX_DESCRIPTION, MAX_FIELDS
-from tercet.server.grpc.rpc import Rpc
+from tercet.server.grpc.transport.limits import MAX_DESCRIPTION, MAX_FIELDS
+from tercet.server.grpc.transport.rpc import Rpc
 from tercet.server.grpc.wire import Splitter
-from tercet.server.metadata import Metadata
+from tercet.server.state import Metadata
 
 _FILE = messages.ModelRepositoryParameter.DESCRIPTOR.fields_by_name["bytes_param"]
 

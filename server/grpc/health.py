@@ -7,9 +7,9 @@ descriptor that could clash with a user's `grpc_health`.
 import trio
 from google.protobuf.wrappers_pb2 import Int32Value, StringValue
 
-from tercet.server.grpc.rpc import Rpc
-from tercet.server.grpc.status import RpcError, Status
-from tercet.server.metadata import Metadata
+from tercet.server.grpc.transport.rpc import Rpc
+from tercet.server.grpc.transport.status import RpcError, Status
+from tercet.server.state import Metadata
 
 _SERVING = Int32Value(value=1).SerializeToString()
 _NOT_SERVING = Int32Value(value=2).SerializeToString()

@@ -15,13 +15,13 @@ from tercet.scheduler.validation import Prepared, is_slow_to_prepare, prepare
 from tercet.server.extensions.headers import HeaderRules
 from tercet.server.extensions.shared_memory import Regions
 from tercet.server.grpc import responses
-from tercet.server.grpc.exchange import Exchange
-from tercet.server.grpc.framing import too_large
-from tercet.server.grpc.limits import UNCOUNTED
 from tercet.server.grpc.requests import Decoded, decode, decode_if_short, parse_version
-from tercet.server.grpc.rpc import UNPARSABLE, Rpc
-from tercet.server.grpc.status import RpcError, Status
-from tercet.server.offload import SHORT, offload
+from tercet.server.grpc.stream_infer import Exchange
+from tercet.server.grpc.transport.framing import too_large
+from tercet.server.grpc.transport.limits import UNCOUNTED
+from tercet.server.grpc.transport.rpc import UNPARSABLE, Rpc
+from tercet.server.grpc.transport.status import RpcError, Status
+from tercet.server.net.offload import SHORT, offload
 
 log = logging.getLogger("tercet")
 

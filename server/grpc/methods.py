@@ -14,9 +14,9 @@ from tercet.server.extensions.headers import HeaderRules
 from tercet.server.grpc import control, health
 from tercet.server.grpc.inference import Inference
 from tercet.server.grpc.requests import parse_version
-from tercet.server.grpc.rpc import Handler, Rpc
-from tercet.server.grpc.status import RpcError, Status
-from tercet.server.metadata import Metadata
+from tercet.server.grpc.transport.rpc import Handler, Rpc
+from tercet.server.grpc.transport.status import RpcError, Status
+from tercet.server.state import Metadata
 
 _INFERENCE = "/inference.GRPCInferenceService/"
 _HEALTH = "/grpc.health.v1.Health/"

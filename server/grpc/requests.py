@@ -13,8 +13,8 @@ from tercet.scheduler.messages import Parameters, Request
 from tercet.scheduler.tensors import LARGE, Data, Tensor, joined
 from tercet.server.extensions.options import REGION, TensorOptions
 from tercet.server.grpc import contents
-from tercet.server.grpc.limits import MAX_DESCRIPTION, MAX_FIELDS
-from tercet.server.grpc.status import RpcError
+from tercet.server.grpc.transport.limits import MAX_DESCRIPTION, MAX_FIELDS
+from tercet.server.grpc.transport.status import RpcError
 from tercet.server.grpc.wire import Splitter
 
 _EMPTY_FINAL = "triton_enable_empty_final_response"

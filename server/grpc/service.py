@@ -6,15 +6,15 @@ import trio
 
 from tercet.scheduler.engine import Engine
 from tercet.server.extensions.headers import HeaderRules
-from tercet.server.grpc.limits import Limits
 from tercet.server.grpc.methods import router
-from tercet.server.grpc.quota import Resources
-from tercet.server.grpc.rpc import Handler, Rpc
-from tercet.server.grpc.session import Session
-from tercet.server.grpc.status import RpcError, Status
-from tercet.server.metadata import Metadata
+from tercet.server.grpc.transport.limits import Limits
+from tercet.server.grpc.transport.quota import Resources
+from tercet.server.grpc.transport.rpc import Handler, Rpc
+from tercet.server.grpc.transport.session import Session
+from tercet.server.grpc.transport.status import RpcError, Status
 from tercet.server.net.connection import Connection
 from tercet.server.net.tls import secured
+from tercet.server.state import Metadata
 
 
 class GrpcService:

@@ -15,11 +15,15 @@ from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Response
 from tercet.scheduler.model import Model
 from tercet.server.grpc import responses
-from tercet.server.grpc.limits import MAX_STREAM_REQUEST_BYTES, MAX_STREAM_REQUESTS, UNCOUNTED
 from tercet.server.grpc.requests import Decoded, decode, decode_if_short
-from tercet.server.grpc.rpc import Rpc
-from tercet.server.grpc.status import RpcError, Status, status_of
-from tercet.server.memory import ResponseClaim
+from tercet.server.grpc.transport.limits import (
+    MAX_STREAM_REQUEST_BYTES,
+    MAX_STREAM_REQUESTS,
+    UNCOUNTED,
+)
+from tercet.server.grpc.transport.rpc import Rpc
+from tercet.server.grpc.transport.status import RpcError, Status, status_of
+from tercet.server.net.memory import ResponseClaim
 
 if TYPE_CHECKING:
     from tercet.server.grpc.inference import Inference

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from tercet.scheduler.conversions import check_cancelled
 from tercet.scheduler.tensors import Data
-from tercet.server.grpc.status import RpcError, Status
+from tercet.server.grpc.transport.status import RpcError, Status
 
 VARINT, FIXED64, DELIMITED, GROUP, GROUP_END, FIXED32 = range(6)
 _LAST_NUMBER = (1 << 29) - 1

@@ -8,7 +8,6 @@ from quart_trio import QuartTrio
 from tercet.model_repo.config.source import to_json
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import InferenceError
-from tercet.server import debug, machine, metrics
 from tercet.server.extensions.access import Access, Api
 from tercet.server.http.control import add_control_routes
 from tercet.server.http.inference import Inference
@@ -22,7 +21,10 @@ from tercet.server.http.views import (
     part_of,
     plain_response,
 )
-from tercet.server.metadata import Metadata
+from tercet.server.state import Metadata
+from tercet.server.system import machine
+from tercet.server.telemetry import live_page as debug
+from tercet.server.telemetry import metrics
 
 
 def inference_app(

@@ -8,11 +8,11 @@ import msgspec
 import trio
 
 from tercet.scheduler.tensors import Data
-from tercet.server import compression
-from tercet.server.http.converters import Converters
+from tercet.server.http.parser_pool import Converters
 from tercet.server.http.replies import Headers, HttpError
-from tercet.server.memory import Claim, Memory, RequestBudget, http_share
-from tercet.server.offload import convert
+from tercet.server.net import compression
+from tercet.server.net.memory import Claim, Memory, RequestBudget, http_share
+from tercet.server.net.offload import convert
 
 T = TypeVar("T")
 

@@ -10,11 +10,11 @@ from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.tensors import Data, joined
 from tercet.server.extensions.access import Api
 from tercet.server.extensions.log_settings import update_logging
-from tercet.server.http.guard import Exchange
+from tercet.server.http.middleware import Exchange
 from tercet.server.http.replies import HttpError, Reply
 from tercet.server.http.views import current_exchange, json_response, part_of, plain_response
-from tercet.server.metadata import Metadata
-from tercet.server.offload import convert, offload
+from tercet.server.net.offload import convert, offload
+from tercet.server.state import Metadata
 
 T = TypeVar("T")
 

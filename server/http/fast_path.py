@@ -28,9 +28,9 @@ from tercet.server.http.bodies import (
 from tercet.server.http.browsers import is_browser
 from tercet.server.http.inference import Inference
 from tercet.server.http.replies import Headers, HttpError, Reply, error_reply, health_reply
-from tercet.server.memory import Claim
-from tercet.server.metadata import Metadata
 from tercet.server.net.connection import Connection
+from tercet.server.net.memory import Claim
+from tercet.server.state import Metadata
 
 _INFER = re.compile(rb"/v2/models/([\w.+@=:,~-]+)(?:/versions/(\d{1,18}))?/infer")
 PROBES = (b"/v2/health/live", b"/v2/health/ready")

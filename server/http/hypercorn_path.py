@@ -28,7 +28,7 @@ from tercet.server.http.bodies import (
     MAX_HEAD_SIZE,
     READ_TIMEOUT,
 )
-from tercet.server.http.fast_lane import PROBES
+from tercet.server.http.fast_path import PROBES
 from tercet.server.http.replies import error_body
 from tercet.server.net.connection import Connection
 

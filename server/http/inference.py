@@ -17,15 +17,15 @@ from tercet.scheduler.model import Model
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.tensors import LARGE, Data
 from tercet.scheduler.validation import is_slow_to_prepare, prepare
-from tercet.server import compression
 from tercet.server.extensions.headers import HeaderRules
 from tercet.server.extensions.shared_memory import Regions
 from tercet.server.http import generate, json_values, kserve
 from tercet.server.http.bodies import Bodies, Received
 from tercet.server.http.kserve import Decoded
 from tercet.server.http.replies import JSON, EventStream, Headers, Reply, error_body, status_of
-from tercet.server.memory import ResponseClaim
-from tercet.server.offload import BRIEF, SHORT, convert, offload
+from tercet.server.net import compression
+from tercet.server.net.memory import ResponseClaim
+from tercet.server.net.offload import BRIEF, SHORT, convert, offload
 
 log = logging.getLogger("tercet")
 

@@ -14,10 +14,10 @@ from hypercorn.typing import ASGIFramework
 from tercet.scheduler.errors import InferenceError
 from tercet.server.http.bodies import Bodies, Received
 from tercet.server.http.browsers import BrowserPolicy, Fields, preflight
-from tercet.server.http.fast_lane import match_inference
+from tercet.server.http.fast_path import match_inference
 from tercet.server.http.replies import Headers, error_reply
-from tercet.server.memory import Claim
 from tercet.server.net.connection import Connection
+from tercet.server.net.memory import Claim
 
 SCOPE_KEY = "tercet.exchange"
 _CLOSE = (b"connection", b"close")

@@ -21,8 +21,8 @@ import trio
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.tensors import LARGE, STRIDE, Data, new_buffer
 from tercet.server.http.replies import shortened
-from tercet.server.memory import Claim
-from tercet.server.offload import Limiters
+from tercet.server.net.memory import Claim
+from tercet.server.net.offload import Limiters
 
 T = TypeVar("T")
 

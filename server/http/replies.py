@@ -8,7 +8,7 @@ import msgspec
 
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.tensors import Data
-from tercet.server.memory import ResponseClaim
+from tercet.server.net.memory import ResponseClaim
 
 JSON = (("Content-Type", "application/json"),)
 EVENTS = (

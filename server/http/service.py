@@ -13,15 +13,15 @@ from tercet.server.extensions.headers import HeaderRules
 from tercet.server.http.apps import inference_app
 from tercet.server.http.bodies import Bodies
 from tercet.server.http.browsers import BrowserPolicy
-from tercet.server.http.embeddings import add_embedding_route
-from tercet.server.http.fast_lane import FastLane, head_of
-from tercet.server.http.guard import Guard
-from tercet.server.http.hypercorn_lane import HypercornLane
+from tercet.server.http.fast_path import FastLane, head_of
+from tercet.server.http.hypercorn_path import HypercornLane
 from tercet.server.http.inference import Inference
+from tercet.server.http.middleware import Guard
 from tercet.server.http.replies import Reply, error_body
-from tercet.server.metadata import Metadata
 from tercet.server.net.connection import Connection
 from tercet.server.net.tls import secured
+from tercet.server.openai.embeddings import add_embedding_route
+from tercet.server.state import Metadata
 
 AddRoutes = Callable[[QuartTrio, Engine, Metadata], None]
 

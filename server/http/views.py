@@ -15,7 +15,7 @@ from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.tensors import Data
 from tercet.server.extensions.access import Access, Api
 from tercet.server.http import openapi
-from tercet.server.http.guard import SCOPE_KEY, Exchange
+from tercet.server.http.middleware import SCOPE_KEY, Exchange
 from tercet.server.http.replies import (
     EVENTS,
     EventStream,
@@ -24,7 +24,7 @@ from tercet.server.http.replies import (
     error_body,
     error_reply,
 )
-from tercet.server.offload import SHORT
+from tercet.server.net.offload import SHORT
 
 View = TypeVar("View", bound=Callable[..., Any])
 

@@ -1,11 +1,11 @@
 """From a request's body to an `Ask`, within the limits on what a process may hold."""
 
-from tercet.scheduler.tokens import ByteBudget
-from tercet.server.http.guard import Exchange
-from tercet.server.http.openai_errors import ApiError
-from tercet.server.llm.requests import Ask, parse
-from tercet.server.offload import convert, offload
-from tercet.server.settings import Settings
+from tercet.scheduler.limits import ByteBudget
+from tercet.server.http.middleware import Exchange
+from tercet.server.net.offload import convert, offload
+from tercet.server.openai.errors import ApiError
+from tercet.server.openai.requests import Ask, parse
+from tercet.server.settings.fields import Settings
 
 # Parsing holds the GIL, and the event loop uses all that it gives, so both must be bounded.
 _MOST_BYTES = 16 << 20

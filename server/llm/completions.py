@@ -16,7 +16,7 @@ from quart_trio import QuartTrio
 
 from tercet.model_repo.backends.llm.blocks import indexed_tokens
 from tercet.model_repo.backends.llm.checkpoint import Checkpoint
-from tercet.model_repo.backends.llm.order import (
+from tercet.model_repo.backends.llm.request import (
     INDEX_FILE,
     KV_TENSOR,
     ORDER_INPUT,
@@ -29,21 +29,21 @@ from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.tensors import Tensor
 from tercet.scheduler.validation import Prepared
-from tercet.server import metrics
-from tercet.server.http.converters import Converters
-from tercet.server.http.openai_errors import ApiError
+from tercet.server.http.parser_pool import Converters
 from tercet.server.http.replies import EventStream, Reply
 from tercet.server.llm.client import new_client
-from tercet.server.llm.handover import Handover
+from tercet.server.llm.kv_transfer import Handover
 from tercet.server.llm.leases import Leases
-from tercet.server.llm.replies import error_event, json_reply
-from tercet.server.llm.requests import Ask, Chat, DisaggregatedParams, is_called
 from tercet.server.llm.routes import add_openai_routes, add_peer_routes
 from tercet.server.llm.tokenizing import Tokenizing
-from tercet.server.llm.writer import Piece, Writer, usage
-from tercet.server.metadata import Metadata
-from tercet.server.serve import serve
-from tercet.server.settings import Settings
+from tercet.server.openai.errors import ApiError
+from tercet.server.openai.replies import error_event, json_reply
+from tercet.server.openai.requests import Ask, Chat, DisaggregatedParams, is_called
+from tercet.server.openai.responses import Piece, Writer, usage
+from tercet.server.serve.lifecycle import serve
+from tercet.server.settings.fields import Settings
+from tercet.server.state import Metadata
+from tercet.server.telemetry import metrics
 
 log = logging.getLogger("tercet")
 

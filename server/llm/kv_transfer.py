@@ -11,11 +11,11 @@ import msgspec
 from tercet.model_repo.backends.llm.checkpoint import Checkpoint
 from tercet.scheduler.call import Call
 from tercet.scheduler.model import Model
-from tercet.server.http.openai_errors import ApiError
 from tercet.server.llm import signing
 from tercet.server.llm.client import CONNECT_TIMEOUT, LEASES, describe
 from tercet.server.llm.leases import Lease, Leases
-from tercet.server.llm.requests import DisaggregatedParams
+from tercet.server.openai.errors import ApiError
+from tercet.server.openai.requests import DisaggregatedParams
 
 _STALL_TIMEOUT = 30
 

@@ -7,17 +7,17 @@ from typing import Any, Protocol
 from quart import Response, current_app, request
 from quart_trio import QuartTrio
 
-from tercet.server import metrics
-from tercet.server.http.openai_errors import ApiError
 from tercet.server.http.replies import JSON, EventStream, Reply
 from tercet.server.http.views import current_exchange
+from tercet.server.llm.bodies import Intake
 from tercet.server.llm.client import LEASES, PROBE
-from tercet.server.llm.handover import Handover
-from tercet.server.llm.intake import Intake
-from tercet.server.llm.replies import error_reply, json_reply
-from tercet.server.llm.requests import CHAT, COMPLETIONS, Ask, is_called
-from tercet.server.llm.views import route
-from tercet.server.settings import Settings
+from tercet.server.llm.kv_transfer import Handover
+from tercet.server.openai.errors import ApiError
+from tercet.server.openai.replies import error_reply, json_reply
+from tercet.server.openai.requests import CHAT, COMPLETIONS, Ask, is_called
+from tercet.server.openai.views import route
+from tercet.server.settings.fields import Settings
+from tercet.server.telemetry import metrics
 
 
 class Completer(Protocol):

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import msgspec
 
-from tercet.server.http.openai_errors import ApiError
-from tercet.server.workers.settings import TOKEN_VARIABLE
+from tercet.server.openai.errors import ApiError
+from tercet.server.workers.protocol.settings import TOKEN_VARIABLE
 
 _MAC_SIZE = 32
 

@@ -7,10 +7,10 @@ which is killed if its caller leaves.
 from functools import cache
 from pathlib import Path
 
-from tercet.model_repo.backends.llm.order import TooLong
 from tercet.model_repo.backends.llm.prompts import Prompts
-from tercet.server.http.converters import Converters
-from tercet.server.offload import offload
+from tercet.model_repo.backends.llm.request import TooLong
+from tercet.server.http.parser_pool import Converters
+from tercet.server.net.offload import offload
 
 Prompt = str | list[dict[str, str]]
 

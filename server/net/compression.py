@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from tercet.scheduler.conversions import check_cancelled
 from tercet.scheduler.tensors import Data
-from tercet.server.memory import Claim
-from tercet.server.offload import SHORT, offload
+from tercet.server.net.memory import Claim
+from tercet.server.net.offload import SHORT, offload
 
 _WBITS = {"gzip": 31, "deflate": 15}
 ENCODINGS = tuple(_WBITS)

@@ -16,7 +16,7 @@ import trio
 
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.model import Model
-from tercet.server.settings import Settings
+from tercet.server.settings.fields import Settings
 
 LEAST_BUDGET = 64 << 20
 _SMALL = 64 << 10

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol, Self
 
 import trio
 
-from tercet.model_repo.linux import TCP_NOTSENT_LOWAT
+from tercet.model_repo.ipc.linux import TCP_NOTSENT_LOWAT
 from tercet.server.net.connection import Connection, Patience
 from tercet.server.net.descriptors import Descriptors
 

@@ -19,11 +19,11 @@ from tercet.scheduler.tensors import Data, Tensor, pack_strings
 from tercet.server.extensions.headers import HeaderRules
 from tercet.server.http import json_values
 from tercet.server.http.bodies import Bodies
-from tercet.server.http.guard import Exchange
-from tercet.server.http.openai_errors import ApiError, error_reply
+from tercet.server.http.middleware import Exchange
 from tercet.server.http.replies import Reply
 from tercet.server.http.views import current_exchange, plain_response
-from tercet.server.offload import offload
+from tercet.server.net.offload import offload
+from tercet.server.openai.errors import ApiError, error_reply
 
 _MOST_TEXTS = 2048  # As OpenAI has it.
 _MOST_BYTES = 8 << 20

@@ -2,17 +2,17 @@
 
 import msgspec
 
-from tercet.model_repo.backends.llm.order import TooLong
+from tercet.model_repo.backends.llm.request import TooLong
 from tercet.scheduler.errors import InferenceError
-from tercet.server.http import openai_errors
 from tercet.server.http.replies import Reply
+from tercet.server.openai import errors
 
 DONE = b"data: [DONE]\n\n"
 
 
 def error_reply(error: InferenceError) -> Reply:
     code = "context_length_exceeded" if isinstance(error, TooLong) else None
-    return openai_errors.error_reply(error, code)
+    return errors.error_reply(error, code)
 
 
 def json_reply(value: object) -> Reply:

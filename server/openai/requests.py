@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from tercet.model_repo.backends.llm import order
-from tercet.server.http.openai_errors import ApiError
+from tercet.model_repo.backends.llm import request
+from tercet.server.openai.errors import ApiError
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
@@ -56,12 +56,12 @@ class _StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
 
 class _Shared(msgspec.Struct, kw_only=True):
     model: str | None = None
-    max_tokens: order.MaxTokens | None = None
-    temperature: order.Temperature = 1
-    top_p: order.TopP = 1
-    top_k: order.TopK = 0
-    seed: order.Seed | None = None
-    stop: order.Stop | order.Stops = []
+    max_tokens: request.MaxTokens | None = None
+    temperature: request.Temperature = 1
+    top_p: request.TopP = 1
+    top_k: request.TopK = 0
+    seed: request.Seed | None = None
+    stop: request.Stop | request.Stops = []
     ignore_eos: bool = False
     return_token_ids: bool = False
     stream: bool = False
@@ -95,7 +95,7 @@ class Message(msgspec.Struct, omit_defaults=True):
 
 class Chat(_Shared):
     messages: Annotated[list[Message], msgspec.Meta(min_length=1)]
-    max_completion_tokens: order.MaxTokens | None = None
+    max_completion_tokens: request.MaxTokens | None = None
     prompt_token_ids: list[int] | None = None  # For the generation phase, in place of `messages`.
 
 
@@ -105,7 +105,7 @@ class Ask:
     fields: dict[str, Any]  # As they were sent, for a proxy to pass on.
     body: Completion | Chat
     prompt: str | list[int] | None  # None where `messages` make it.
-    options: order.Options
+    options: request.Options
 
     @property
     def is_chat(self) -> bool:
@@ -138,7 +138,7 @@ def parse(path: str, data: bytes) -> Ask:
         prompt, most = body.prompt_token_ids, body.max_completion_tokens or body.max_tokens
     else:
         prompt, most = _only_prompt(body.prompt), body.max_tokens or _DEFAULT_COMPLETION_TOKENS
-    options = order.Options(
+    options = request.Options(
         max_tokens=most,
         temperature=body.temperature,
         top_p=body.top_p,

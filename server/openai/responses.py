@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tercet.server.llm.replies import DONE, event
-from tercet.server.llm.requests import Ask
+from tercet.server.openai.replies import DONE, event
+from tercet.server.openai.requests import Ask
 
 
 class Piece(NamedTuple):

@@ -9,7 +9,7 @@ from quart_trio import QuartTrio
 from tercet.scheduler.errors import InferenceError
 from tercet.server.http.replies import EventStream, Reply
 from tercet.server.http.views import events_response, plain_response
-from tercet.server.llm.replies import error_reply
+from tercet.server.openai.replies import error_reply
 
 View = Callable[..., Awaitable[Reply | EventStream | Response]]
 

@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from tercet.scheduler.engine import Engine
 from tercet.server.extensions.access import Access
 from tercet.server.extensions.headers import HeaderRules
-from tercet.server.grpc.limits import Limits as GrpcLimits
 from tercet.server.grpc.service import GrpcService
+from tercet.server.grpc.transport.limits import Limits as GrpcLimits
 from tercet.server.http.apps import metrics_app
 from tercet.server.http.bodies import Bodies
 from tercet.server.http.browsers import BrowserPolicy
-from tercet.server.http.converters import Converters
+from tercet.server.http.parser_pool import Converters
 from tercet.server.http.service import AddRoutes, HttpService, inference_service
-from tercet.server.metadata import Metadata
 from tercet.server.net.descriptors import Descriptors
 from tercet.server.net.port import Port, Service
 from tercet.server.net.tls import load_context
-from tercet.server.settings import Settings
-from tercet.server.workers.desk import Desk
+from tercet.server.settings.fields import Settings
+from tercet.server.state import Metadata
+from tercet.server.workers.frontend.listener import Desk
 
 log = logging.getLogger("tercet")
 

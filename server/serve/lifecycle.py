@@ -8,27 +8,27 @@ from pathlib import Path
 
 import trio
 
-from tercet.model_repo.control import Mode
-from tercet.model_repo.options import LoadOptions
-from tercet.model_repo.polling import poll
-from tercet.model_repo.repository import EXAMPLES, Repository, open_repository
+from tercet.model_repo.config.options import LoadOptions
+from tercet.model_repo.repository.control import Mode
+from tercet.model_repo.repository.manager import EXAMPLES, Repository, open_repository
+from tercet.model_repo.repository.polling import poll
 from tercet.scheduler.engine import Engine, open_engine
 from tercet.scheduler.policies import AdaptiveOrder
 from tercet.scheduler.routing import Routing
 from tercet.scheduler.runtime import Limits, Tracer
 from tercet.scheduler.spec import Resource
-from tercet.server.endpoints import Endpoint, announce, bind_endpoints
-from tercet.server.eventlog import open_event_log
 from tercet.server.extensions.shared_memory import Regions
 from tercet.server.extensions.trace_settings import TraceConfig, TraceSettings
 from tercet.server.http.service import AddRoutes
-from tercet.server.memory import Memory
-from tercet.server.metadata import Metadata
-from tercet.server.report import print_report
-from tercet.server.settings import Settings
-from tercet.server.stopping import MIN_FINALIZE, Stopper
-from tercet.server.tuning import allow_many_files, bound_malloc, settle, tidy
-from tercet.server.workers.desk import Desk
+from tercet.server.net.memory import Memory
+from tercet.server.serve.endpoints import Endpoint, announce, bind_endpoints
+from tercet.server.serve.report import print_report
+from tercet.server.settings.fields import Settings
+from tercet.server.state import Metadata
+from tercet.server.system.signals import MIN_FINALIZE, Stopper
+from tercet.server.system.tuning import allow_many_files, bound_malloc, settle, tidy
+from tercet.server.telemetry.event_log import open_event_log
+from tercet.server.workers.frontend.listener import Desk
 
 log = logging.getLogger("tercet")
 
@@ -121,7 +121,7 @@ def _open_tracer(
 ) -> AbstractAsyncContextManager[Tracer | None]:
     if not config.opentelemetry:
         return nullcontext()
-    from tercet.server.extensions.spans import open_spans  # It needs an extra.
+    from tercet.server.telemetry.spans import open_spans  # It needs an extra.
 
     return open_spans(config, settings)
 

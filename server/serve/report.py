@@ -7,11 +7,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tercet.model_repo import logs
-from tercet.model_repo.control import Mode
-from tercet.model_repo.problems import Problem
-from tercet.model_repo.repository import LoadState, Repository
-from tercet.server.terminal import printable
+from tercet.model_repo.ipc.problems import Problem
+from tercet.model_repo.logging import logs
+from tercet.model_repo.repository.control import Mode
+from tercet.model_repo.repository.manager import LoadState, Repository
+from tercet.server.system.terminal import printable
 
 log = logging.getLogger("tercet")
 

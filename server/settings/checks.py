@@ -4,7 +4,7 @@ import argparse
 from importlib import import_module
 from typing import Any
 
-from tercet.server.flags import triton
+from tercet.server.settings import triton
 
 
 def check_flags(parser: argparse.ArgumentParser, options: dict[str, Any]) -> None:
@@ -45,7 +45,7 @@ def _check_extensions(parser: argparse.ArgumentParser, options: dict[str, Any]) 
 
         try:
             if TraceConfig.parse(options["trace_config"]).opentelemetry:
-                import_module("tercet.server.extensions.spans")
+                import_module("tercet.server.telemetry.spans")
         except ValueError as error:
             parser.error(f"--trace-config: {error}")
         except ModuleNotFoundError:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from tercet.server.extensions.access import Rule
-from tercet.server.machine import usable_memory
+from tercet.server.system.machine import usable_memory
 
 _MEMORY = usable_memory()
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from tercet.server.extensions.access import Rule
-from tercet.server.flags import triton
-from tercet.server.flags.checks import check_flags
-from tercet.server.flags.values import (
+from tercet.server.settings import triton
+from tercet.server.settings.checks import check_flags
+from tercet.server.settings.values import (
     boolean,
     flag,
     number,
@@ -20,7 +20,7 @@ from tercet.server.flags.values import (
     resource,
     verbosity,
 )
-from tercet.server.workers.settings import Address, Cluster
+from tercet.server.workers.protocol.settings import Address, Cluster
 
 __all__ = ["boolean", "check_flags", "flag", "number", "parsed"]  # And the groups below.
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from tercet.server.settings import Settings
+from tercet.server.settings.fields import Settings
 
 _ORIGIN = re.compile(r"([a-z][\w+.-]*)://([\w.-]+|\[[\da-f:.]+])(?::(\d+))?/?", re.ASCII)
 _BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}

@@ -36,4 +36,4 @@ def tree(engine: Engine) -> bytes:
 
 
 def page() -> bytes:
-    return files("tercet.server").joinpath("debug.html").read_bytes()
+    return files("tercet.server.telemetry").joinpath("live_page.html").read_bytes()

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 
-from tercet.scheduler.series import RESERVED, Series, merge
+from tercet.scheduler.custom_metrics import RESERVED, Series, merge
 from tercet.scheduler.statistics import (
     CANCEL_BUCKETS,
     Cause,

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import trio
 
-from tercet.model_repo.repository import open_repository
+from tercet.model_repo.repository.manager import open_repository
 from tercet.scheduler.engine import Engine, open_engine
 from tercet.scheduler.events import Event
 from tercet.scheduler.statistics import LiveRequest
-from tercet.server.api.embedded import as_built_in, check_loaded
-from tercet.server.metadata import Metadata
-from tercet.server.tools.trace.invariants import Checker
+from tercet.server.embedded import as_built_in, check_loaded
+from tercet.server.lab.trace.invariants import Checker
+from tercet.server.state import Metadata
 
 _FINALIZE = 10  # Seconds in which models may finalize, before they are killed.
 _POLL = 0.002

@@ -12,20 +12,20 @@ from google.protobuf import json_format
 from numpy.typing import ArrayLike
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from tercet.model_repo import link
 from tercet.model_repo.backends.base import model_file
 from tercet.model_repo.backends.python import import_model_file
 from tercet.model_repo.config.folder import ModelFolder, read_folder
 from tercet.model_repo.config.source import to_json
 from tercet.model_repo.config.spec import build_spec
-from tercet.model_repo.loading import plan_instances
-from tercet.model_repo.problems import LoadError, Problem
+from tercet.model_repo.instances.loading import plan_instances
+from tercet.model_repo.ipc import link
+from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.scheduler.messages import Response
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.validation import prepare, reshape_outputs
-from tercet.server.api.client import Arrays, Parameters, arrays_of, request_of
-from tercet.server.api.local import refuse_if_decoupled
-from tercet.server.tools.testing.bench import Bench, open_bench
+from tercet.server.client.base import Arrays, Parameters, arrays_of, request_of
+from tercet.server.client.local import refuse_if_decoupled
+from tercet.server.testing.model_thread import Bench, open_bench
 
 Given: TypeAlias = Mapping[str, ArrayLike]
 StandIns: TypeAlias = Mapping[str, Callable[[Arrays], Given | Iterable[Given]]]

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from tercet.model_repo import lanes, link
 from tercet.model_repo.backends.base import Backend, is_models_own, model_file
 from tercet.model_repo.backends.python import open_python_model
-from tercet.model_repo.host import triton_python_backend_utils as pb_utils
-from tercet.model_repo.host.errands import Errands
+from tercet.model_repo.backends.triton import pb_utils
+from tercet.model_repo.host.child_calls import Errands
 from tercet.model_repo.host.session import Session, Work
+from tercet.model_repo.ipc import framing, link
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Job, Request, Response
 
@@ -56,7 +56,7 @@ class Bench:
         self._signals, far_signals = map(resources.enter_context, socket.socketpair())
         self._session = _Session(self._far_work, far_signals)
         self._errands = _Errands(self._session, far_signals)
-        self._reader = lanes.Reader[link.Report](link.Report)
+        self._reader = framing.Reader[link.Report](link.Report)
         self._reports: list[link.Report] = []
         self._children: dict[int, Iterator[Response]] = {}
         self._crash: BaseException | None = None
@@ -74,7 +74,7 @@ class Bench:
 
     def initialize(self, config: link.Config) -> None:
         with _without_arguments():
-            lanes.send(self._work, [link.Initialize(config)])
+            framing.send(self._work, [link.Initialize(config)])
             self._receive()
 
     def run(self, requests: list[Request]) -> Generator[tuple[int, Response], None, None]:
@@ -85,7 +85,7 @@ class Bench:
         jobs = [Job(next(_tickets), request, 1, sys.maxsize) for request in requests]
         indices = {job.ticket: index for index, job in enumerate(jobs)}
         live = set(indices)
-        lanes.send(self._work, [link.Submit(jobs)])
+        framing.send(self._work, [link.Submit(jobs)])
         self._running = True
         try:
             while live:
@@ -106,7 +106,7 @@ class Bench:
     def stop(self) -> None:
         self._take_over()
         with suppress(OSError):
-            lanes.send(self._work, [link.Stop()])
+            framing.send(self._work, [link.Stop()])
             self._work.settimeout(_FINALIZE)
             with suppress(EOFError):
                 while True:
@@ -122,7 +122,7 @@ class Bench:
         self._raised.clear()
 
     def _signal(self, signal: link.Cancel | link.Credit) -> None:
-        lanes.send(self._signals, [signal])
+        framing.send(self._signals, [signal])
         self._session.catch_up()
 
     def _receive(self) -> link.Report:

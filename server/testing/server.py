@@ -12,10 +12,10 @@ import trio
 from tercet.model_repo.config.source import to_json
 from tercet.scheduler.call import Call
 from tercet.scheduler.messages import Request, Response
-from tercet.server.api.client import Client, Read
-from tercet.server.api.local import infer_once
-from tercet.server.tools.testing.backstage import Backstage, open_backstage
-from tercet.server.tools.testing.portal import run_in
+from tercet.server.client.base import Client, Read
+from tercet.server.client.local import infer_once
+from tercet.server.testing.engine_thread import Backstage, open_backstage
+from tercet.server.testing.portal import run_in
 
 
 class Server(Client):

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from tercet.model_repo.config.source import ConfigSource, to_json
-from tercet.model_repo.problems import LoadError
+from tercet.model_repo.ipc.problems import LoadError
 from tercet.scheduler.spec import TensorSpec
 from tercet.scheduler.tensors import dtype_of
-from tercet.server.api.client import Arrays
-from tercet.server.tools.interface import Interface, read_interface
+from tercet.server.client.base import Arrays
+from tercet.server.client.interface import Interface, read_interface
 
 Range: TypeAlias = tuple[float, float]
 Values: TypeAlias = Range | Mapping[str, Range | st.SearchStrategy[Any]] | None

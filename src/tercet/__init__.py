@@ -9,14 +9,14 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tercet.model_repo.host.context import Context
+    from tercet.model_repo.backends.native.context import Context
     from tercet.scheduler.errors import Code, InferenceError
     from tercet.scheduler.policies import CancelPolicy, Moment, QueueOrder, RequestView
-    from tercet.server.api.client import Client
-    from tercet.server.api.embedded import Server, open_engine, open_server
-    from tercet.server.api.remote import connect
-    from tercet.server.workers.program import Worker
-    from tercet.server.workers.settings import WorkerError
+    from tercet.server.client.base import Client
+    from tercet.server.client.remote import connect
+    from tercet.server.embedded import Server, open_engine, open_server
+    from tercet.server.workers.protocol.settings import WorkerError
+    from tercet.server.workers.worker.program import Worker
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,19 +38,19 @@ __all__ = [
 
 _HOMES = {
     "CancelPolicy": "tercet.scheduler.policies",
-    "Client": "tercet.server.api.client",
+    "Client": "tercet.server.client.base",
     "Code": "tercet.scheduler.errors",
-    "Context": "tercet.model_repo.host.context",
+    "Context": "tercet.model_repo.backends.native.context",
     "InferenceError": "tercet.scheduler.errors",
     "Moment": "tercet.scheduler.policies",
     "QueueOrder": "tercet.scheduler.policies",
     "RequestView": "tercet.scheduler.policies",
-    "Server": "tercet.server.api.embedded",
-    "Worker": "tercet.server.workers.program",
-    "WorkerError": "tercet.server.workers.settings",
-    "connect": "tercet.server.api.remote",
-    "open_engine": "tercet.server.api.embedded",
-    "open_server": "tercet.server.api.embedded",
+    "Server": "tercet.server.embedded",
+    "Worker": "tercet.server.workers.worker.program",
+    "WorkerError": "tercet.server.workers.protocol.settings",
+    "connect": "tercet.server.client.remote",
+    "open_engine": "tercet.server.embedded",
+    "open_server": "tercet.server.embedded",
 }
 
 if find_spec("tercet.scheduler") is None:

@@ -1,3 +1,3 @@
-from tercet.server.cli import main
+from tercet.server.cli.main import main
 
 main()

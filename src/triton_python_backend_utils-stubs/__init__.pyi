@@ -1,1 +1,1 @@
-from tercet.model_repo.host.triton_python_backend_utils import *  # noqa: F403
+from tercet.model_repo.backends.triton.pb_utils import *  # noqa: F403

@@ -21,7 +21,7 @@ from tercet import Context, InferenceError
 from tercet.model_repo.backends.cuda import api, open_cuda_model
 from tercet.model_repo.backends.cuda.lease import Pool
 from tercet.model_repo.config.folder import read_folder
-from tercet.model_repo.loading import plan_instances
+from tercet.model_repo.instances.loading import plan_instances
 from tests.benchmarks.cuda_cases import CASES, STEPS
 from tests.cuda.support import copy_bundled, parameters
 

@@ -10,8 +10,8 @@ from statistics import median
 import numpy as np
 import onnxruntime
 
-from tercet.model_repo.pipeline import embedding_repository
-from tercet.model_repo.tokenizer import parse_tokenizer
+from tercet.model_repo.backends.tokenizer import parse_tokenizer
+from tercet.model_repo.repository.embedding import embedding_repository
 from tests.benchmarks import loads
 from tests.benchmarks.harness import TERCET, running
 from tests.support.http import Client, given

@@ -20,7 +20,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from statistics import median, quantiles
 
 from tercet.model_repo.backends.llm.checkpoint import Checkpoint
-from tests.llm.servers import proxy, started, tokens_of
+from tests.server.llm.servers import proxy, started, tokens_of
 from tests.support.http import Client
 from tests.support.ports import free_ports
 from tests.support.server import wait_for

@@ -1,7 +1,7 @@
 """What needs PyTorch, which Tercet does not install. Run it in a virtualenv of its own:
 
     pip install torch transformers ml-dtypes gguf
-    python -m tests.benchmarks.llm_transformers reference > tests/llm/tiny-greedy.json
+    python -m tests.benchmarks.llm_transformers reference > tests/model_repo/backends/llm/tiny-greedy.json
 
 `tests.benchmarks.llm` runs its other commands.
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.llm import tiny
+from tests.support import tiny_llm
 
 
 def load(folder, **options):
@@ -34,10 +34,10 @@ def greedy(model, prompts, count):
 def reference():
     """Sixteen greedy tokens of each tiny model, for prompts of several lengths."""
     lines = []
-    for name, changes in tiny.FAMILY.items():
+    for name, changes in tiny_llm.FAMILY.items():
         with tempfile.TemporaryDirectory() as folder:
-            model = load(tiny.write_tiny(Path(folder), **changes), attn_implementation="eager")
-            tokens = {n: greedy(model, [tiny.prompt_of(n)], 16)[0] for n in (1, 5, 32, 70, 200)}
+            model = load(tiny_llm.write_tiny(Path(folder), **changes), attn_implementation="eager")
+            tokens = {n: greedy(model, [tiny_llm.prompt_of(n)], 16)[0] for n in (1, 5, 32, 70, 200)}
         lines.append(f'"{name}": {json.dumps(tokens)}')
     print("{\n" + ",\n".join(lines) + "\n}")
 

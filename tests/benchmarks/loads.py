@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 
-from tercet.model_repo.repository import EXAMPLES
+from tercet.model_repo.repository.manager import EXAMPLES
 from tests.support.http import given
 from tests.support.repos import tensor, write_model
 

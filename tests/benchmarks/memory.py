@@ -15,7 +15,7 @@ from pathlib import Path
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from tercet.model_repo.repository import EXAMPLES
+from tercet.model_repo.repository.manager import EXAMPLES
 from tests.benchmarks.harness import TERCET, pss_mib, running
 from tests.support.http import Client
 

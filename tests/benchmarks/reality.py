@@ -17,9 +17,9 @@ from pathlib import Path
 import msgspec
 import trio
 
-from tercet.server.tools.simulate.run import Variant, simulate
-from tercet.server.tools.simulate.setup import load_setup
-from tercet.server.tools.simulate.workload import Workload
+from tercet.server.lab.simulate.run import Variant, simulate
+from tercet.server.lab.simulate.setup import load_setup
+from tercet.server.lab.simulate.workload import Workload
 from tests.benchmarks.harness import TERCET, running
 from tests.support import repos
 from tests.support.http import probe_body

@@ -7,7 +7,7 @@ import argparse
 
 import psutil
 
-from tercet.model_repo.repository import EXAMPLES
+from tercet.model_repo.repository.manager import EXAMPLES
 from tests.support.http import given
 from tests.support.server import serve, wait_for
 

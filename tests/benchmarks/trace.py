@@ -14,7 +14,7 @@ import psutil
 import trio
 from msgspec.structs import replace
 
-from tercet.server.eventlog import end_line, event_line, header_line, open_event_log
+from tercet.server.telemetry.event_log import end_line, event_line, header_line, open_event_log
 from tests.faults.repositories import TICK, Repository
 from tests.faults.stage import Setting, play
 

@@ -14,10 +14,10 @@ from statistics import median
 
 from tests.benchmarks.cancel import delay
 from tests.benchmarks.loads import binary_script, http_rate, json_script, write_repository
+from tests.server.workers.support import front_end, serve_remotely, wait_instances, worker
 from tests.support import repos
 from tests.support.http import probe_body
 from tests.support.server import serve
-from tests.workers.support import front_end, serve_remotely, wait_instances, worker
 
 SLEEPER = "import time\nasync def infer(x):\n    time.sleep(0.02)\n    return x\n"
 

@@ -1,8 +1,8 @@
 """The echo worker behind Tercet, against one behind NVIDIA Dynamo, over unary gRPC.
 
-tests/workers/isolated python -m tests.benchmarks.workers_dynamo
+tests/server/workers/isolated python -m tests.benchmarks.workers_dynamo
 
-Load comes from `h2load` (nghttp2-client). See tests/workers/check_dynamo.py for what to install.
+Load comes from `h2load` (nghttp2-client). See tests/server/dynamo/check_dynamo.py for what to install.
 """
 
 import argparse
@@ -18,9 +18,9 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from tests.benchmarks.loads import LARGE
 from tests.benchmarks.workers import compared, heading
+from tests.server.dynamo.support import dynamo_front_end, wait_model
+from tests.server.workers.support import ECHO, door, front_end, running, wait_instances
 from tests.support.grpc import address, connect, given
-from tests.workers.dynamo_support import dynamo_front_end, wait_model
-from tests.workers.support import ECHO, door, front_end, running, wait_instances
 
 # What Dynamo's own echo worker does, less its line of output for each request.
 THEIRS = f"""

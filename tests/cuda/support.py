@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from tritonclient.utils import np_to_triton_dtype
 
-from tercet.model_repo.repository import EXAMPLES
+from tercet.model_repo.repository.manager import EXAMPLES
 from tests.support import grpc, repos
 
 SOURCES = sorted(EXAMPLES.parent.glob("*/*/1/model.cu"))

@@ -14,7 +14,7 @@ from tercet.model_repo.backends.cuda.declared import Declaration
 from tercet.model_repo.backends.cuda.kernels import read_kernels
 from tercet.model_repo.backends.cuda.missing import Missing
 from tercet.model_repo.backends.cuda.settings import Settings
-from tercet.model_repo.problems import LoadError
+from tercet.model_repo.ipc.problems import LoadError
 from tests.cuda.conftest import ON_GPU
 from tests.cuda.support import PROBE, copy_bundled, write_kernel, write_probe
 from tests.support import repos

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tercet.model_repo.repository import EXAMPLES
+from tercet.model_repo.repository.manager import EXAMPLES
 from tests.support.http import given
 from tests.support.server import serve, wait_for
 

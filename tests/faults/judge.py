@@ -12,10 +12,10 @@ from types import SimpleNamespace
 
 from tercet.scheduler.call import WINDOW
 from tercet.scheduler.events import Kind
-from tercet.scheduler.seat import MIN_UNWIND
+from tercet.scheduler.instance_state import MIN_UNWIND
 from tercet.scheduler.statistics import Cause
-from tercet.server.tools.trace.invariants import Checker, Invariant
-from tercet.server.tools.trace.report import describe
+from tercet.server.lab.trace.invariants import Checker, Invariant
+from tercet.server.lab.trace.report import describe
 from tests.faults.repositories import IDLE
 from tests.support.sim import text_of
 

@@ -6,17 +6,17 @@ from unittest.mock import patch
 
 from tercet.scheduler import stalls
 from tercet.scheduler.call import Call
-from tercet.scheduler.dispatcher import Dispatcher
+from tercet.scheduler.dynamic_batcher import Dispatcher
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.ensemble import Ensemble
 from tercet.scheduler.events import Kind
+from tercet.scheduler.instance_state import Seat
+from tercet.scheduler.limits import ByteBudget
 from tercet.scheduler.messages import Response
 from tercet.scheduler.model import Model
-from tercet.scheduler.seat import Seat
-from tercet.scheduler.sequences import Sequencer
+from tercet.scheduler.sequence_batcher import Sequencer
 from tercet.scheduler.statistics import Cause
-from tercet.scheduler.tokens import ByteBudget
-from tercet.server.tools.trace.invariants import Invariant
+from tercet.server.lab.trace.invariants import Invariant
 
 FAULTS = {}
 

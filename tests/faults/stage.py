@@ -14,7 +14,7 @@ from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Request
 from tercet.scheduler.policies import AdaptiveOrder
 from tercet.scheduler.statistics import Cause
-from tercet.server.tools.determinism import deterministic
+from tercet.server.lab.determinism import deterministic
 from tests.faults.judge import Judge, at_door
 from tests.faults.repositories import TICK, Repository
 from tests.support.sim import in_sequence, open_world

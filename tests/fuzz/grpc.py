@@ -12,12 +12,13 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest, ModelInferResponse
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Response
 from tercet.scheduler.validation import prepare
-from tercet.server.grpc import contents, framing, requests, responses
-from tercet.server.grpc.limits import Limits
-from tercet.server.grpc.quota import Resources
-from tercet.server.grpc.session import Session
-from tercet.server.grpc.status import RpcError
-from tercet.server.memory import Memory
+from tercet.server.grpc import contents, requests, responses
+from tercet.server.grpc.transport import framing
+from tercet.server.grpc.transport.limits import Limits
+from tercet.server.grpc.transport.quota import Resources
+from tercet.server.grpc.transport.session import Session
+from tercet.server.grpc.transport.status import RpcError
+from tercet.server.net.memory import Memory
 from tests.fuzz import http2
 from tests.fuzz.http import examples
 from tests.fuzz.support import SPECS, Target, pieces, same

@@ -18,10 +18,10 @@ from tercet.scheduler.validation import prepare
 from tercet.server.extensions.access import Access
 from tercet.server.http import generate, json_values, kserve
 from tercet.server.http.bodies import Bodies
-from tercet.server.http.fast_lane import FastLane
+from tercet.server.http.fast_path import FastLane
 from tercet.server.http.replies import Reply
-from tercet.server.memory import Memory
 from tercet.server.net.connection import Connection
+from tercet.server.net.memory import Memory
 from tests.fuzz.support import SPECS, Target, same
 
 

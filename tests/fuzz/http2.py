@@ -7,9 +7,9 @@ import h2.connection
 import h2.events
 import h2.exceptions
 
-from tercet.server.grpc.frames import FIRST_WINDOW, Http2Error
-from tercet.server.grpc.http2 import Http2
-from tercet.server.grpc.limits import CALL_WINDOW, CONNECTION_WINDOW, MAX_FRAME
+from tercet.server.grpc.transport.frames import FIRST_WINDOW, Http2Error
+from tercet.server.grpc.transport.http2 import Http2
+from tercet.server.grpc.transport.limits import CALL_WINDOW, CONNECTION_WINDOW, MAX_FRAME
 
 
 class Outcome(NamedTuple):

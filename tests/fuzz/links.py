@@ -6,14 +6,14 @@ import msgspec
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from tercet.model_repo import lanes, link
-from tercet.model_repo.problems import LoadError, Problem
-from tercet.model_repo.remote import messages
-from tercet.model_repo.remote.frames import LinkError, Packer, Unpacker
-from tercet.model_repo.remote.offers import differences, spec_of
+from tercet.model_repo.ipc import framing, link
+from tercet.model_repo.ipc.problems import LoadError, Problem
+from tercet.scheduler.custom_metrics import Series
 from tercet.scheduler.messages import Job, Request, Response
-from tercet.scheduler.series import Series
 from tercet.scheduler.tensors import Tensor
+from tercet.server.workers.protocol import messages
+from tercet.server.workers.protocol.frames import LinkError, Packer, Unpacker
+from tercet.server.workers.protocol.offers import differences, spec_of
 from tests.fuzz.support import Target, pieces
 from tests.soak import catalog
 from tests.support.repos import X_TO_Y, step
@@ -54,7 +54,7 @@ def _check_link(data, new_feed, refusal, framed):
 
 def check_host_link(data):
     def new_feed():
-        return lanes.Reader(link.Report | link.Order | link.Signal | link.Reply, 1).feed
+        return framing.Reader(link.Report | link.Order | link.Signal | link.Reply, 1).feed
 
     return _check_link(
         data, new_feed, msgspec.DecodeError, lambda body: struct.pack("<QI", len(body), 0) + body
@@ -64,7 +64,7 @@ def check_host_link(data):
 def host_link_seeds():
     described = link.Described({"name": "m", "input": [{"dims": [1]}]}, notes=[Problem("a")])
     for message in [*_BOTH_LINKS, described]:
-        yield b"\x07" + b"".join([*lanes.encode([message]), *lanes.encode([link.Released(1)])])
+        yield b"\x07" + b"".join([*framing.encode([message]), *framing.encode([link.Released(1)])])
         yield b"\xff" + msgspec.msgpack.encode([message])
 
 

@@ -10,18 +10,18 @@ import trio.testing
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from tercet.model_repo import link
-from tercet.model_repo.remote import messages
-from tercet.model_repo.remote.frames import LinkError
-from tercet.model_repo.repository import open_repository
+from tercet.model_repo.ipc import link
+from tercet.model_repo.repository.manager import open_repository
+from tercet.scheduler.custom_metrics import Series
 from tercet.scheduler.engine import open_engine
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Request, Response
-from tercet.scheduler.series import Series
 from tercet.scheduler.tensors import Tensor
-from tercet.server import metrics
-from tercet.server.workers.downlink import Downlink
-from tercet.server.workers.registry import Registry
+from tercet.server.telemetry import metrics
+from tercet.server.workers.frontend.registry import Registry
+from tercet.server.workers.frontend.worker_connection import Downlink
+from tercet.server.workers.protocol import messages
+from tercet.server.workers.protocol.frames import LinkError
 from tests.fuzz.support import Target
 from tests.soak import catalog
 

@@ -8,17 +8,17 @@ import pytest
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from tercet.model_repo import lanes, link
-from tercet.model_repo.problems import LoadError
-from tercet.model_repo.remote.messages import Offer
-from tercet.model_repo.remote.offers import spec_of
+from tercet.model_repo.ipc import framing, link
+from tercet.model_repo.ipc.problems import LoadError
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.spec import ModelSpec
-from tercet.server.eventlog import end_line, header_line
+from tercet.server.cli.trace import main as trace
 from tercet.server.http import kserve
-from tercet.server.tools.stress import saved
-from tercet.server.tools.stress.client import StressError
-from tercet.server.tools.trace.command import main as trace
+from tercet.server.lab.stress import saved
+from tercet.server.lab.stress.client import StressError
+from tercet.server.telemetry.event_log import end_line, header_line
+from tercet.server.workers.protocol.messages import Offer
+from tercet.server.workers.protocol.offers import spec_of
 from tests.fuzz.http import check_lane
 from tests.support.http import Pending
 from tests.support.repos import X_TO_Y, write_identity
@@ -56,7 +56,7 @@ def test_a_host_that_sends_deep_nesting_has_only_broken_its_link():
     deep = msgspec.Raw(b"\x91" * 100_000 + b"\0")
     body = msgspec.msgpack.encode([link.Described({"a": deep})])
     with pytest.raises(msgspec.DecodeError, match="nested too deeply"):
-        lanes.Reader(link.Report).feed(struct.pack("<QI", len(body), 0) + body)
+        framing.Reader(link.Report).feed(struct.pack("<QI", len(body), 0) + body)
 
 
 def test_a_log_in_which_a_started_request_is_submitted_again_is_judged(tmp_path, capsys):

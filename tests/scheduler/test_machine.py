@@ -3,7 +3,7 @@
 import pytest
 
 from tercet.scheduler.spec import Batching, Sequencing
-from tercet.server.tools.trace.invariants import Invariant
+from tercet.server.lab.trace.invariants import Invariant
 from tests.faults.hunt import hunt
 from tests.faults.planted import FAULTS
 from tests.faults.repositories import IDLE, TICK, Repository, chain

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import psutil
 
+from tests.server.workers.support import ENV, door, is_ready, running, wait_instances
 from tests.soak import catalog
 from tests.soak.ledger import Wrong
 from tests.support import grpc_loads
 from tests.support.server import PATIENCE, serve, wait_for
-from tests.workers.support import ENV, door, is_ready, running, wait_instances
 
 _WATCHED = (sys.executable, "-P", "-W", "error", str(Path(__file__).with_name("watched.py")))
 _FLAGS = (

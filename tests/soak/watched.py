@@ -10,7 +10,7 @@ from pathlib import Path
 
 import trio
 
-from tercet.server.cli import main
+from tercet.server.cli.main import main
 
 
 class Mallinfo(ctypes.Structure):

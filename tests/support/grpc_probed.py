@@ -9,8 +9,8 @@ from pathlib import Path
 
 import trio
 
-from tercet.server.cli import main
-from tercet.server.serve import Owner
+from tercet.server.cli.main import main
+from tercet.server.serve.lifecycle import Owner
 from tests.support import grpc_wire as h2
 
 CHECKS = {

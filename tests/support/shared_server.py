@@ -1,6 +1,6 @@
 import pytest
 
-from tercet.server.tools.init.command import main as init
+from tercet.server.cli.init.command import main as init
 from tests.support.repos import DECOUPLED, X_TO_Y, tensor, write_model, write_probe
 from tests.support.server import serve
 
@@ -25,7 +25,7 @@ async def infer(text):
 """
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """One server for the commands and the routes, with what `tercet init` writes."""
     root = tmp_path_factory.mktemp("models")

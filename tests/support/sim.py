@@ -24,7 +24,7 @@ from tercet.scheduler.runtime import Limits
 from tercet.scheduler.spec import ModelSpec, StepSpec, TensorSpec
 from tercet.scheduler.statistics import Cause
 from tercet.scheduler.tensors import Tensor
-from tercet.server.tools.simulate.instance import SimulatedInstance
+from tercet.server.lab.simulate.instance import SimulatedInstance
 
 
 class Event(NamedTuple):

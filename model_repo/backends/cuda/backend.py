@@ -9,16 +9,16 @@ from typing import Any, NamedTuple, NoReturn
 
 import trio
 
-from tercet.model_repo import link
 from tercet.model_repo.backends.arrays import batch_size
 from tercet.model_repo.backends.base import log
 from tercet.model_repo.backends.cuda import api
 from tercet.model_repo.backends.cuda.driver import Device
 from tercet.model_repo.backends.cuda.lease import DeviceFault, Pool
-from tercet.model_repo.backends.native import NativeBackend
-from tercet.model_repo.backends.signature import Signature
+from tercet.model_repo.backends.native.backend import NativeBackend
+from tercet.model_repo.backends.native.signature import Signature
 from tercet.model_repo.host.session import Session, Work
-from tercet.model_repo.problems import Problem
+from tercet.model_repo.ipc import link
+from tercet.model_repo.ipc.problems import Problem
 
 
 class Model(NamedTuple):

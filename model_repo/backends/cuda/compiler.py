@@ -20,7 +20,7 @@ import msgspec
 from tercet.model_repo.backends.base import log
 from tercet.model_repo.backends.cuda.cubin import read_offsets
 from tercet.model_repo.backends.cuda.missing import Missing, Unusable
-from tercet.model_repo.problems import LoadError, Problem
+from tercet.model_repo.ipc.problems import LoadError, Problem
 
 INCLUDE = Path(__file__).resolve().with_name("include")
 # `file(3): error: ...` is from nvcc's front end, and `file:3:9: error: ...` from the preprocessor.

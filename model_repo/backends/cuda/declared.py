@@ -26,12 +26,12 @@ from tercet.model_repo.backends.cuda.expressions import Expression, bad, parse
 from tercet.model_repo.backends.cuda.kernels import Flags, Kernel, Pointer, find_kernel
 from tercet.model_repo.backends.cuda.lease import CANCEL, MAX_THREADS
 from tercet.model_repo.backends.cuda.settings import PARAMETERS
-from tercet.model_repo.backends.signature import Signature
+from tercet.model_repo.backends.native.signature import Signature
+from tercet.model_repo.backends.parameters import text_parameter, unused_parameters
 from tercet.model_repo.backends.supplied import ragged_inputs, scattered_outputs, supplied_inputs
 from tercet.model_repo.host.interrupts import await_model
-from tercet.model_repo.link import Config
-from tercet.model_repo.parameters import text_parameter, unused_parameters
-from tercet.model_repo.problems import LoadError, Problem, config_error
+from tercet.model_repo.ipc.link import Config
+from tercet.model_repo.ipc.problems import LoadError, Problem, config_error
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.tensors import dtype_of, format_shape, from_config_type
 

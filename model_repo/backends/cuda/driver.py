@@ -19,7 +19,7 @@ from tercet.model_repo.backends.cuda.kernels import read_kernels
 from tercet.model_repo.backends.cuda.lease import Bytes, DeviceFault
 from tercet.model_repo.backends.cuda.missing import Missing, Unusable
 from tercet.model_repo.backends.cuda.settings import MIB, Settings
-from tercet.model_repo.problems import config_error
+from tercet.model_repo.ipc.problems import config_error
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING, for which PyCUDA has no name.
 

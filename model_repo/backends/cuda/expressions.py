@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from tercet.model_repo.problems import LoadError, config_error
+from tercet.model_repo.ipc.problems import LoadError, config_error
 
 _FUNCTIONS = {"ceil": math.ceil, "max": max, "min": min}
 _SYNTAX = (

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from tercet.model_repo.link import Config
-from tercet.model_repo.parameters import text_parameter, whole_parameter
-from tercet.model_repo.problems import config_error
+from tercet.model_repo.backends.parameters import text_parameter, whole_parameter
+from tercet.model_repo.ipc.link import Config
+from tercet.model_repo.ipc.problems import config_error
 
 MIB = 1 << 20
 PARAMETERS = ("max_concurrency", "device_memory_mb", "pinned_memory_mb", "nvcc_flags")

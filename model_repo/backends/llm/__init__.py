@@ -2,9 +2,9 @@
 
 from importlib.util import find_spec
 
-from tercet.model_repo import link
 from tercet.model_repo.backends.base import Backend
-from tercet.model_repo.problems import LoadError, Problem
+from tercet.model_repo.ipc import link
+from tercet.model_repo.ipc.problems import LoadError, Problem
 
 _PACKAGES = (
     *("httpx2", "huggingface_hub", "jinja2", "onnx"),

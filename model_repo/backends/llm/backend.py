@@ -8,19 +8,19 @@ from typing import cast
 
 import trio
 
-from tercet.model_repo import link
 from tercet.model_repo.backends.base import Backend
 from tercet.model_repo.backends.llm import tensors
-from tercet.model_repo.backends.llm.batcher import Batcher, Sequence
 from tercet.model_repo.backends.llm.blocks import BLOCK_TOKENS, BlockPool
 from tercet.model_repo.backends.llm.checkpoint import Checkpoint
 from tercet.model_repo.backends.llm.generation import Generation, Shared
-from tercet.model_repo.backends.llm.network import Network
-from tercet.model_repo.backends.llm.order import INDEX_FILE, Sizes
+from tercet.model_repo.backends.llm.model_runner import Network
 from tercet.model_repo.backends.llm.prompts import Prompts
-from tercet.model_repo.backends.llm.stepper import Stepper
+from tercet.model_repo.backends.llm.request import INDEX_FILE, Sizes
+from tercet.model_repo.backends.llm.scheduler import Batcher, Sequence
+from tercet.model_repo.backends.llm.step_loop import Stepper
+from tercet.model_repo.backends.parameters import unused_parameters, whole_parameter
 from tercet.model_repo.host.session import Session
-from tercet.model_repo.parameters import unused_parameters, whole_parameter
+from tercet.model_repo.ipc import link
 
 
 class LlmBackend(Backend):

@@ -8,8 +8,8 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from tercet.model_repo.backends.llm.blocks import BLOCK_TOKENS, blocks_for
-from tercet.model_repo.backends.llm.order import DEFAULT_POOL_BYTES, Sizes
-from tercet.model_repo.problems import LoadError, Problem
+from tercet.model_repo.backends.llm.request import DEFAULT_POOL_BYTES, Sizes
+from tercet.model_repo.ipc.problems import LoadError, Problem
 
 T = TypeVar("T")
 _Size = Annotated[int, msgspec.Meta(ge=1)]

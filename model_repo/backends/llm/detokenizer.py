@@ -6,8 +6,8 @@ turn out to be the start of a stop string.
 
 from collections.abc import Collection
 
-from tercet.model_repo.backends.llm.order import Order
-from tercet.model_repo.tokenizer import Tokenizer
+from tercet.model_repo.backends.llm.request import Order
+from tercet.model_repo.backends.tokenizer import Tokenizer
 
 _BROKEN = "\ufffd"  # What a tokenizer writes for part of a character.
 

@@ -6,14 +6,14 @@ import trio
 
 from tercet.model_repo.backends.base import Backend
 from tercet.model_repo.backends.llm import tensors
-from tercet.model_repo.backends.llm.answer import Answer
-from tercet.model_repo.backends.llm.batcher import Batcher, Sequence
 from tercet.model_repo.backends.llm.blocks import BLOCK_TOKENS
 from tercet.model_repo.backends.llm.checkpoint import Checkpoint
-from tercet.model_repo.backends.llm.network import Network
-from tercet.model_repo.backends.llm.order import KV_TENSOR, NOT_FINISHED, Order, tokens_to_make
+from tercet.model_repo.backends.llm.detokenizer import Answer
+from tercet.model_repo.backends.llm.model_runner import Network
 from tercet.model_repo.backends.llm.prompts import Prompts
-from tercet.model_repo.backends.llm.stepper import Member, Stepper
+from tercet.model_repo.backends.llm.request import KV_TENSOR, NOT_FINISHED, Order, tokens_to_make
+from tercet.model_repo.backends.llm.scheduler import Batcher, Sequence
+from tercet.model_repo.backends.llm.step_loop import Member, Stepper
 from tercet.model_repo.host.session import Session, Work
 from tercet.scheduler.messages import Parameters, Response
 from tercet.scheduler.tensors import Tensor

@@ -9,11 +9,11 @@ import onnxruntime
 import trio
 from numpy.typing import NDArray
 
-from tercet.model_repo.backends.llm.batcher import Chunk, Sequence
 from tercet.model_repo.backends.llm.blocks import BLOCK_TOKENS, blocks_for
 from tercet.model_repo.backends.llm.checkpoint import Architecture, Checkpoint
 from tercet.model_repo.backends.llm.graph import Graph
 from tercet.model_repo.backends.llm.sampling import sample
+from tercet.model_repo.backends.llm.scheduler import Chunk, Sequence
 from tercet.model_repo.backends.llm.weights import Weights
 
 Floats = NDArray[np.float32]

@@ -11,9 +11,9 @@ import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tercet.model_repo.backends.llm.checkpoint import read_json, read_text
-from tercet.model_repo.backends.llm.order import TooLong
-from tercet.model_repo.problems import LoadError, Problem
-from tercet.model_repo.tokenizer import parse_tokenizer
+from tercet.model_repo.backends.llm.request import TooLong
+from tercet.model_repo.backends.tokenizer import parse_tokenizer
+from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.scheduler.errors import InferenceError
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tercet.model_repo.backends.llm.order import Options
+from tercet.model_repo.backends.llm.request import Options
 
 _COLDEST = 1e-5
 

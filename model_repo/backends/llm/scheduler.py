@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tercet.model_repo.backends.llm.blocks import BLOCK_TOKENS, BlockPool, blocks_for, digests
-from tercet.model_repo.backends.llm.order import Options
+from tercet.model_repo.backends.llm.request import Options
 
 
 @dataclass(eq=False, slots=True)

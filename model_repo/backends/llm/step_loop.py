@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import trio
 
-from tercet.model_repo.backends.llm.batcher import Batcher, Chunk, Sequence
+from tercet.model_repo.backends.llm.scheduler import Batcher, Chunk, Sequence
 
 
 class Computer(Protocol):

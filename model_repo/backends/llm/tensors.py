@@ -5,11 +5,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tercet.model_repo import link
-from tercet.model_repo.backends.llm.answer import Answer
-from tercet.model_repo.backends.llm.order import ORDER_INPUT, Options, Order
+from tercet.model_repo.backends.llm.detokenizer import Answer
 from tercet.model_repo.backends.llm.prompts import Prompts
-from tercet.model_repo.problems import config_error
+from tercet.model_repo.backends.llm.request import ORDER_INPUT, Options, Order
+from tercet.model_repo.ipc import link
+from tercet.model_repo.ipc.problems import config_error
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Request
 from tercet.scheduler.tensors import Tensor

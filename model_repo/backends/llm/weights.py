@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from tercet.model_repo.backends.llm.checkpoint import Checkpoint
-from tercet.model_repo.problems import LoadError, Problem
+from tercet.model_repo.ipc.problems import LoadError, Problem
 
 _TYPES = ("BF16", "F16", "F32")
 

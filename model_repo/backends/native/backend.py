@@ -8,7 +8,6 @@ from typing import Any
 
 import trio
 
-from tercet.model_repo import link
 from tercet.model_repo.backends.arrays import join_inputs, response_for, split_outputs
 from tercet.model_repo.backends.base import (
     STREAM_CONCURRENCY,
@@ -16,13 +15,14 @@ from tercet.model_repo.backends.base import (
     model_file,
     when_all_cancelled,
 )
-from tercet.model_repo.backends.native_calls import Caller
-from tercet.model_repo.backends.sequence_rows import SequenceRows
-from tercet.model_repo.backends.signature import Signature
+from tercet.model_repo.backends.native.child_calls import Caller
+from tercet.model_repo.backends.native.context import Context
+from tercet.model_repo.backends.native.sequence_rows import SequenceRows
+from tercet.model_repo.backends.native.signature import Signature
 from tercet.model_repo.backends.splitting import split_failed
-from tercet.model_repo.host.context import Context
 from tercet.model_repo.host.interrupts import await_model
 from tercet.model_repo.host.session import Batch, Session, Work
+from tercet.model_repo.ipc import link
 from tercet.scheduler.messages import Parameters, Response
 
 _SCHEDULER_PARAMETERS = ("deadline_ms", "priority", "timeout")

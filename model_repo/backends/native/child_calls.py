@@ -8,7 +8,7 @@ from typing import Self
 import trio
 
 from tercet.model_repo.backends.arrays import Arrays
-from tercet.model_repo.host.errands import Child, Errands
+from tercet.model_repo.host.child_calls import Child, Errands
 from tercet.model_repo.host.session import Work
 from tercet.scheduler.messages import Request
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tercet.model_repo.host.session import Work
-from tercet.model_repo.link import Config
+from tercet.model_repo.ipc.link import Config
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Parameters
 

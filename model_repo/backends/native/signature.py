@@ -10,17 +10,17 @@ from typing import Annotated, Any, get_args, get_origin
 import numpy as np
 from numpy.typing import NDArray
 
-from tercet.model_repo import link
 from tercet.model_repo.backends.arrays import Arrays
 from tercet.model_repo.backends.base import is_async, model_dims, undecorated
+from tercet.model_repo.backends.native.context import Context
 from tercet.model_repo.backends.supplied import (
     ragged_inputs,
     scattered_outputs,
     state_outputs,
     supplied_inputs,
 )
-from tercet.model_repo.host.context import Context
-from tercet.model_repo.problems import LoadError, Problem, config_error
+from tercet.model_repo.ipc import link
+from tercet.model_repo.ipc.problems import LoadError, Problem, config_error
 from tercet.scheduler.tensors import (
     datatype_of,
     dtype_of,

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tercet.model_repo import link
-from tercet.model_repo.backends import onnx_settings as settings
 from tercet.model_repo.backends.arrays import join_inputs, split_outputs
 from tercet.model_repo.backends.base import Backend, model_dims, model_file, when_all_cancelled
+from tercet.model_repo.backends.onnx import settings
+from tercet.model_repo.backends.parameters import text_parameter, unused_parameters
 from tercet.model_repo.backends.splitting import split_failed
 from tercet.model_repo.backends.supplied import (
     ragged_inputs,
@@ -17,8 +17,8 @@ from tercet.model_repo.backends.supplied import (
     supplied_inputs,
 )
 from tercet.model_repo.host.session import Session, Work
-from tercet.model_repo.parameters import text_parameter, unused_parameters
-from tercet.model_repo.problems import LoadError, Problem, config_error
+from tercet.model_repo.ipc import link
+from tercet.model_repo.ipc.problems import LoadError, Problem, config_error
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.tensors import datatype_of, format_shape, shapes_agree, to_config_type
 

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from tercet.model_repo import link
-from tercet.model_repo.parameters import boolean_parameter, whole_parameter
-from tercet.model_repo.problems import Problem, config_error
+from tercet.model_repo.backends.parameters import boolean_parameter, whole_parameter
+from tercet.model_repo.ipc import link
+from tercet.model_repo.ipc.problems import Problem, config_error
 
 Providers = dict[str, dict[str, str]]  # With their options, in order of preference.
 

@@ -5,10 +5,15 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import copy_context
 from typing import Any
 
-from tercet.model_repo import link
+from tercet.model_repo.backends.triton.origin import (
+    cleaning_up,
+    current_origin,
+    is_background,
+    serving,
+)
 from tercet.model_repo.host.interrupts import Interrupted
-from tercet.model_repo.host.origin import cleaning_up, current_origin, is_background, serving
 from tercet.model_repo.host.session import Batch, Session, Work
+from tercet.model_repo.ipc import link
 
 Execute = Callable[[list[Work]], Awaitable[None] | None]
 Begun = tuple[Batch, Awaitable[None]]  # A batch, and what is left of its `execute`.

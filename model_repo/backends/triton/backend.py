@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tercet.model_repo import link
 from tercet.model_repo.backends.base import (
     STREAM_CONCURRENCY,
     Backend,
@@ -17,17 +16,18 @@ from tercet.model_repo.backends.base import (
     model_file,
     undecorated,
 )
-from tercet.model_repo.host import triton_python_backend_utils as pb_utils
+from tercet.model_repo.backends.triton import pb_utils
+from tercet.model_repo.backends.triton.origin import follow_model, serving
+from tercet.model_repo.backends.triton.readiness import Readiness
+from tercet.model_repo.backends.triton.response_sender import InferenceResponseSender, Senders
 from tercet.model_repo.host.interrupts import await_model, call_model
-from tercet.model_repo.host.origin import follow_model, serving
-from tercet.model_repo.host.readiness import Readiness
-from tercet.model_repo.host.sender import InferenceResponseSender, Senders
 from tercet.model_repo.host.session import Session, Work
-from tercet.model_repo.problems import LoadError, Problem
+from tercet.model_repo.ipc import link
+from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.scheduler.messages import SequenceId
 
 if TYPE_CHECKING:
-    from tercet.model_repo.backends.asyncio_loop import Begun, Loop
+    from tercet.model_repo.backends.triton.asyncio_loop import Begun, Loop
 
 
 class TritonBackend(Backend):
@@ -214,7 +214,9 @@ def _wraps_async(function: Callable[..., object]) -> bool:
 
 
 def _new_loop() -> "Loop":
-    from tercet.model_repo.backends.asyncio_loop import Loop  # Most hosts never need asyncio.
+    from tercet.model_repo.backends.triton.asyncio_loop import (
+        Loop,  # Most hosts never need asyncio.
+    )
 
     return Loop()
 

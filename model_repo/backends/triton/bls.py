@@ -6,10 +6,10 @@ import threading
 from collections.abc import Awaitable, Mapping
 from typing import TYPE_CHECKING, Self
 
-from tercet.model_repo import link
-from tercet.model_repo.host import triton_python_backend_utils as pb_utils
-from tercet.model_repo.host.errands import Child, Errands
-from tercet.model_repo.host.origin import current_origin
+from tercet.model_repo.backends.triton import pb_utils
+from tercet.model_repo.backends.triton.origin import current_origin
+from tercet.model_repo.host.child_calls import Child, Errands
+from tercet.model_repo.ipc import link
 from tercet.scheduler.messages import Request, Response
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from tercet.model_repo.host.binding import TritonModelException, as_text
-from tercet.scheduler.series import MAX_SERIES, RESERVED, Key, Kind, Series
+from tercet.model_repo.backends.triton.binding import TritonModelException, as_text
+from tercet.scheduler.custom_metrics import MAX_SERIES, RESERVED, Key, Kind, Series
 
 if TYPE_CHECKING:
     from tercet.model_repo.host.session import Session

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tercet.model_repo.host.binding import TritonModelException
+from tercet.model_repo.backends.triton.binding import TritonModelException
 from tercet.scheduler.tensors import datatype_of, dtype_of
 
 CPU = 1

@@ -17,10 +17,10 @@ from types import CoroutineType, FunctionType, MethodType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from tercet.model_repo.backends.triton.pb_utils import InferenceRequest
+from tercet.model_repo.backends.triton.response_sender import InferenceResponseSender
 from tercet.model_repo.host.cleanup import in_cleanup
-from tercet.model_repo.host.sender import InferenceResponseSender
 from tercet.model_repo.host.session import Session
-from tercet.model_repo.host.triton_python_backend_utils import InferenceRequest
 
 _MOST_FIELDS = 1024  # Objects that are searched for requests at each depth. More than that is data.
 

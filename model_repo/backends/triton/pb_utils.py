@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from tercet.model_repo.host import dlpack
-from tercet.model_repo.host.auto_complete import ModelConfig as ModelConfig
-from tercet.model_repo.host.binding import TritonModelException as TritonModelException
-from tercet.model_repo.host.binding import as_text
-from tercet.model_repo.host.custom_metrics import Metric as Metric
-from tercet.model_repo.host.custom_metrics import MetricFamily as MetricFamily
+from tercet.model_repo.backends.triton import dlpack
+from tercet.model_repo.backends.triton.auto_complete import ModelConfig as ModelConfig
+from tercet.model_repo.backends.triton.binding import TritonModelException as TritonModelException
+from tercet.model_repo.backends.triton.binding import as_text
+from tercet.model_repo.backends.triton.custom_metrics import Metric as Metric
+from tercet.model_repo.backends.triton.custom_metrics import MetricFamily as MetricFamily
 from tercet.scheduler import tensors
 from tercet.scheduler.errors import Code
 from tercet.scheduler.messages import Parameters, Request, Response
 
 if TYPE_CHECKING:
-    from tercet.model_repo.host.scripting import Outcome, ResponseIterator
-    from tercet.model_repo.host.sender import InferenceResponseSender
+    from tercet.model_repo.backends.triton.bls import Outcome, ResponseIterator
+    from tercet.model_repo.backends.triton.response_sender import InferenceResponseSender
     from tercet.model_repo.host.session import Work
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
@@ -244,19 +244,19 @@ class InferenceRequest:
     @overload
     def exec(self, decoupled: Literal[True]) -> ResponseIterator: ...
     def exec(self, decoupled: bool = False) -> Outcome:
-        from tercet.model_repo.host import scripting
+        from tercet.model_repo.backends.triton import bls
 
-        return scripting.call(self._model, self._version, self._outgoing(), decoupled=decoupled)
+        return bls.call(self._model, self._version, self._outgoing(), decoupled=decoupled)
 
     @overload
     def async_exec(self, decoupled: Literal[False] = False) -> Awaitable[InferenceResponse]: ...
     @overload
     def async_exec(self, decoupled: Literal[True]) -> Awaitable[ResponseIterator]: ...
     def async_exec(self, decoupled: bool = False) -> Awaitable[Outcome]:
-        from tercet.model_repo.host import scripting
+        from tercet.model_repo.backends.triton import bls
 
         request = self._outgoing()
-        return scripting.call_soon(self._model, self._version, request, decoupled=decoupled)
+        return bls.call_soon(self._model, self._version, request, decoupled=decoupled)
 
     def _outgoing(self) -> Request:
         if self._work is not None:
@@ -349,22 +349,22 @@ def using_decoupled_model_transaction_policy(model_config: dict[str, Any]) -> bo
 
 
 def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
-    from tercet.model_repo.host import scripting
+    from tercet.model_repo.backends.triton import bls
 
-    scripting.load_model(as_text(model_name, "model_name"), as_text(config, "config"), files or {})
+    bls.load_model(as_text(model_name, "model_name"), as_text(config, "config"), files or {})
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    from tercet.model_repo.host import scripting
+    from tercet.model_repo.backends.triton import bls
 
-    scripting.unload_model(as_text(model_name, "model_name"), dependents=unload_dependents)
+    bls.unload_model(as_text(model_name, "model_name"), dependents=unload_dependents)
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    from tercet.model_repo.host import scripting
+    from tercet.model_repo.backends.triton import bls
 
     version = int(model_version) if model_version else None
-    return scripting.is_model_ready(as_text(model_name, "model_name"), version)
+    return bls.is_model_ready(as_text(model_name, "model_name"), version)
 
 
 def get_model_dir() -> str:

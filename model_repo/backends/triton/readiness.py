@@ -7,9 +7,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from tercet.model_repo import link
 from tercet.model_repo.host.session import Session
-from tercet.scheduler.series import UNREADY
+from tercet.model_repo.ipc import link
+from tercet.scheduler.custom_metrics import UNREADY
 
 log = logging.getLogger("tercet.model")
 

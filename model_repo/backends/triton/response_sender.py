@@ -4,7 +4,7 @@ import gc
 import queue
 import threading
 
-from tercet.model_repo.host import triton_python_backend_utils as pb_utils
+from tercet.model_repo.backends.triton import pb_utils
 from tercet.model_repo.host.session import Session, Work
 from tercet.scheduler.messages import Response
 

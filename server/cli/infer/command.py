@@ -4,9 +4,9 @@ import argparse
 import json
 from collections.abc import Sequence
 
-from tercet.server.api.urls import parse_url
-from tercet.server.flags import number, parsed
-from tercet.server.tools.ending import run_quietly
+from tercet.server.client.urls import parse_url
+from tercet.server.settings.parser import number, parsed
+from tercet.server.system.exit_status import run_quietly
 
 _EPILOG = """\
 inputs:
@@ -30,7 +30,7 @@ def main(arguments: Sequence[str]) -> int:
 def _run(options: argparse.Namespace) -> int:
     import trio
 
-    from tercet.server.tools.infer.run import run
+    from tercet.server.cli.infer.run import run
 
     return trio.run(run, options)
 

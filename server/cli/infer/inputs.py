@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tercet.scheduler.spec import TensorSpec
 from tercet.scheduler.tensors import dtype_of, format_shape
-from tercet.server.api.client import Arrays
+from tercet.server.client.base import Arrays
 from tercet.server.http import json_values
 
 _SEPARATORS = (":=", "=", "@")

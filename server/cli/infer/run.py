@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.spec import TensorSpec
 from tercet.scheduler.tensors import datatype_of, format_shape
-from tercet.server.api.client import Arrays, Client
-from tercet.server.api.remote import connect
-from tercet.server.terminal import printable
-from tercet.server.tools.infer.inputs import read_inputs
-from tercet.server.tools.interface import Interface, read_interface
+from tercet.server.cli.infer.inputs import read_inputs
+from tercet.server.client.base import Arrays, Client
+from tercet.server.client.interface import Interface, read_interface
+from tercet.server.client.remote import connect
+from tercet.server.system.terminal import printable
 
 _SHOWN_ELEMENTS = 64
 _SHOWN_BYTES = 200  # Of an element that is not text.

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from tercet.server.terminal import printable
-from tercet.server.tools.init import templates
+from tercet.server.cli.init import templates
+from tercet.server.system.terminal import printable
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 

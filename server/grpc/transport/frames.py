@@ -7,8 +7,8 @@ from typing import cast
 
 import hpack
 
-from tercet.server.grpc.limits import MAX_HEADER_BLOCK, UNCOUNTED
-from tercet.server.grpc.status import Headers
+from tercet.server.grpc.transport.limits import MAX_HEADER_BLOCK, UNCOUNTED
+from tercet.server.grpc.transport.status import Headers
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 HEAD = struct.Struct(">IBI")  # Three bytes of length and one of type, the flags, the stream.

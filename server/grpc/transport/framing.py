@@ -8,10 +8,10 @@ from itertools import chain
 import msgspec
 
 from tercet.scheduler.tensors import LARGE, Data
-from tercet.server import compression
-from tercet.server.grpc.limits import MAX_CONTROL_MESSAGE, MAX_METADATA
-from tercet.server.grpc.status import Headers, RpcError, Status
-from tercet.server.memory import Claim
+from tercet.server.grpc.transport.limits import MAX_CONTROL_MESSAGE, MAX_METADATA
+from tercet.server.grpc.transport.status import Headers, RpcError, Status
+from tercet.server.net import compression
+from tercet.server.net.memory import Claim
 
 _PREFIX = struct.Struct(">BI")  # Whether the message is compressed, and its length.
 _UNITS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}

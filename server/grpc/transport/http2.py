@@ -8,8 +8,8 @@ dropped, since the client may have sent them before it knew.
 from collections.abc import Iterator
 from typing import Protocol
 
-from tercet.server.grpc import frames, limits
-from tercet.server.grpc.frames import (
+from tercet.server.grpc.transport import frames, limits
+from tercet.server.grpc.transport.frames import (
     ACK,
     END_HEADERS,
     END_STREAM,
@@ -19,7 +19,7 @@ from tercet.server.grpc.frames import (
     Fault,
     Http2Error,
 )
-from tercet.server.grpc.status import Headers
+from tercet.server.grpc.transport.status import Headers
 
 _FRAMES_PER_TURN = 128
 _HEADER_BYTES = 32  # So many take as long to decode as a frame does.

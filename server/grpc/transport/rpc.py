@@ -18,14 +18,14 @@ from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.model import Model
 from tercet.scheduler.statistics import Cause
 from tercet.scheduler.tensors import Data
-from tercet.server import compression
-from tercet.server.grpc import framing
-from tercet.server.grpc.frames import header_block
-from tercet.server.grpc.limits import MAX_CONTROL_MESSAGE, UNCOUNTED
-from tercet.server.grpc.status import Headers, RpcError, Status, trailers_of
-from tercet.server.grpc.stream import SlowReaderError, Stream
-from tercet.server.memory import Claim
-from tercet.server.offload import SHORT, offload
+from tercet.server.grpc.transport import framing
+from tercet.server.grpc.transport.frames import header_block
+from tercet.server.grpc.transport.limits import MAX_CONTROL_MESSAGE, UNCOUNTED
+from tercet.server.grpc.transport.status import Headers, RpcError, Status, trailers_of
+from tercet.server.grpc.transport.stream import SlowReaderError, Stream
+from tercet.server.net import compression
+from tercet.server.net.memory import Claim
+from tercet.server.net.offload import SHORT, offload
 
 log = logging.getLogger("tercet")
 

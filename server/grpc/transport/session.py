@@ -11,15 +11,15 @@ from time import perf_counter
 import trio
 
 from tercet.scheduler.errors import InferenceError
-from tercet.server.grpc.frames import LARGEST, Fault, Http2Error
-from tercet.server.grpc.framing import Head, parse_head
-from tercet.server.grpc.http2 import Http2
-from tercet.server.grpc.limits import MAX_STREAMS, UNCOUNTED
-from tercet.server.grpc.outlet import Outlet
-from tercet.server.grpc.quota import Quota, Resources
-from tercet.server.grpc.rpc import Handler, Rpc, refuse
-from tercet.server.grpc.status import Headers, RpcError
-from tercet.server.grpc.stream import Stream
+from tercet.server.grpc.transport.frames import LARGEST, Fault, Http2Error
+from tercet.server.grpc.transport.framing import Head, parse_head
+from tercet.server.grpc.transport.http2 import Http2
+from tercet.server.grpc.transport.limits import MAX_STREAMS, UNCOUNTED
+from tercet.server.grpc.transport.quota import Quota, Resources
+from tercet.server.grpc.transport.rpc import Handler, Rpc, refuse
+from tercet.server.grpc.transport.status import Headers, RpcError
+from tercet.server.grpc.transport.stream import Stream
+from tercet.server.grpc.transport.writer import Outlet
 from tercet.server.net.connection import Connection
 
 log = logging.getLogger("tercet")

@@ -4,7 +4,7 @@ from enum import IntEnum
 from urllib.parse import quote
 
 from tercet.scheduler.errors import Code, InferenceError
-from tercet.server.grpc.limits import MAX_STATUS_MESSAGE
+from tercet.server.grpc.transport.limits import MAX_STATUS_MESSAGE
 
 Headers = list[tuple[bytes, bytes]]
 

@@ -11,15 +11,15 @@ import trio
 
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.tensors import Data
-from tercet.server.grpc.frames import FIRST_WINDOW, Fault
-from tercet.server.grpc.framing import Deframer, Frame
-from tercet.server.grpc.http2 import Http2
-from tercet.server.grpc.limits import CALL_WINDOW, MESSAGE_WINDOW, PROGRESS, UNCOUNTED
-from tercet.server.grpc.outlet import Outlet
-from tercet.server.grpc.quota import Quota
-from tercet.server.grpc.status import RpcError, Status
-from tercet.server.memory import Claim
+from tercet.server.grpc.transport.frames import FIRST_WINDOW, Fault
+from tercet.server.grpc.transport.framing import Deframer, Frame
+from tercet.server.grpc.transport.http2 import Http2
+from tercet.server.grpc.transport.limits import CALL_WINDOW, MESSAGE_WINDOW, PROGRESS, UNCOUNTED
+from tercet.server.grpc.transport.quota import Quota
+from tercet.server.grpc.transport.status import RpcError, Status
+from tercet.server.grpc.transport.writer import Outlet
 from tercet.server.net.connection import LARGE_SEND, Patience
+from tercet.server.net.memory import Claim
 
 
 class SlowReaderError(RpcError):

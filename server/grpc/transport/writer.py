@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import trio
 
-from tercet.server.grpc.http2 import Http2
-from tercet.server.grpc.limits import MAX_UNSENT, MAX_UNSENT_DATA
+from tercet.server.grpc.transport.http2 import Http2
+from tercet.server.grpc.transport.limits import MAX_UNSENT, MAX_UNSENT_DATA
 from tercet.server.net.connection import Connection
 
 

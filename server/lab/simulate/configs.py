@@ -4,10 +4,10 @@ from pathlib import Path
 
 from tritonclient.grpc.model_config_pb2 import TYPE_UINT8
 
+from tercet.model_repo.backends.parameters import whole_parameter
 from tercet.model_repo.config.folder import read_folder
 from tercet.model_repo.config.source import to_json
 from tercet.model_repo.config.spec import build_spec
-from tercet.model_repo.parameters import whole_parameter
 from tercet.scheduler.spec import ModelSpec
 
 

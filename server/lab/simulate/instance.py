@@ -7,7 +7,7 @@ from collections.abc import Callable
 import trio
 
 from tercet.scheduler.call import Call
-from tercet.scheduler.dispatcher import Dispatcher
+from tercet.scheduler.dynamic_batcher import Dispatcher
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Job, Request, Response, SequenceId

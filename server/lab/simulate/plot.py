@@ -8,8 +8,8 @@ import matplotlib
 from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import SymmetricalLogLocator
 
-from tercet.server.tools.simulate.run import Variant
-from tercet.server.tools.simulate.table import FIGURES, Figure, Results, label
+from tercet.server.lab.simulate.run import Variant
+from tercet.server.lab.simulate.table import FIGURES, Figure, Results, label
 
 # Each with whether its values span decades.
 _PANELS = {

@@ -9,7 +9,7 @@ from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 from typing import Any
 
-from tercet.model_repo.problems import LoadError, Problem
+from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.scheduler.policies import (
     AdaptiveOrder,
     CancelPolicy,
@@ -18,7 +18,7 @@ from tercet.scheduler.policies import (
     R,
     RequestView,
 )
-from tercet.server.tools.simulate.source import suggestion
+from tercet.server.lab.simulate.source import suggestion
 
 
 class Never:

@@ -9,19 +9,19 @@ import trio
 from trio.testing import MockClock, wait_all_tasks_blocked
 
 from tercet.scheduler.call import Call
-from tercet.scheduler.dispatcher import Dispatcher
+from tercet.scheduler.dynamic_batcher import Dispatcher
 from tercet.scheduler.engine import Engine, open_engine
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.events import Event, Kind
 from tercet.scheduler.messages import Parameters, Request
 from tercet.scheduler.spec import ModelSpec
-from tercet.server.tools.determinism import deterministic
-from tercet.server.tools.simulate.policies import ORDERS, POLICIES, Guard, Order, Policy
-from tercet.server.tools.simulate.scenario import Crash, Reload
-from tercet.server.tools.simulate.setup import Setup, sequencings
-from tercet.server.tools.simulate.timed import TimedInstance
-from tercet.server.tools.simulate.workload import Arrival, Workload, blobs
-from tercet.server.tools.trace.measures import Latencies, Measures
+from tercet.server.lab.determinism import deterministic
+from tercet.server.lab.simulate.policies import ORDERS, POLICIES, Guard, Order, Policy
+from tercet.server.lab.simulate.scenario import Crash, Reload
+from tercet.server.lab.simulate.setup import Setup, sequencings
+from tercet.server.lab.simulate.timed import TimedInstance
+from tercet.server.lab.simulate.workload import Arrival, Workload, blobs
+from tercet.server.lab.trace.measures import Latencies, Measures
 
 MAX_DRAIN = 3600  # Seconds after the last arrival, until the engine is shut down.
 

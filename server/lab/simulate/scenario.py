@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from tercet.server.tools.simulate.distributions import Duration, Milliseconds
+from tercet.server.lab.simulate.distributions import Duration, Milliseconds
 
 FORMAT = 1
 MAX_SECONDS = 86_400

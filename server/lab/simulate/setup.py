@@ -10,9 +10,9 @@ from pathlib import Path
 from tercet.model_repo.config.folder import looks_like_model
 from tercet.scheduler.graph import Graph, GraphError
 from tercet.scheduler.spec import Batching, ModelSpec, Sequencing, StepSpec, TensorSpec
-from tercet.server.tools.simulate.configs import read_config
-from tercet.server.tools.simulate.scenario import Crash, Ensemble, Model, Reload, Scenario
-from tercet.server.tools.simulate.source import Source, suggestion
+from tercet.server.lab.simulate.configs import read_config
+from tercet.server.lab.simulate.scenario import Crash, Ensemble, Model, Reload, Scenario
+from tercet.server.lab.simulate.source import Source, suggestion
 
 MAX_SLOTS = 16_384
 

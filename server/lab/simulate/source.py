@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from tercet.model_repo.problems import FieldPath, LoadError, Problem
-from tercet.server.tools.simulate.scenario import FORMAT, Scenario
+from tercet.model_repo.ipc.problems import FieldPath, LoadError, Problem
+from tercet.server.lab.simulate.scenario import FORMAT, Scenario
 
 BUILT_IN = Path(__file__).with_name("built_in.toml")
 MAX_BYTES = 1 << 18

@@ -10,8 +10,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tercet.server.tools.simulate.run import Result, Variant
-from tercet.server.tools.trace.measures import Latencies
+from tercet.server.lab.simulate.run import Result, Variant
+from tercet.server.lab.trace.measures import Latencies
 
 Results = Mapping[Variant, Sequence[Result]]  # One for each seed.
 

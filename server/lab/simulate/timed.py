@@ -9,9 +9,9 @@ from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.statistics import Cause
-from tercet.server.tools.simulate.instance import SimulatedInstance, Work
-from tercet.server.tools.simulate.scenario import Model
-from tercet.server.tools.simulate.workload import Demand, Workload, blobs
+from tercet.server.lab.simulate.instance import SimulatedInstance, Work
+from tercet.server.lab.simulate.scenario import Model
+from tercet.server.lab.simulate.workload import Demand, Workload, blobs
 
 
 class TimedInstance(SimulatedInstance):

@@ -12,9 +12,9 @@ from itertools import count
 from typing import NamedTuple
 
 from tercet.scheduler.tensors import Tensor
-from tercet.server.tools.simulate.distributions import draw, stream
-from tercet.server.tools.simulate.scenario import Callers, Error, Hang, Model, Slowdown
-from tercet.server.tools.simulate.setup import Setup
+from tercet.server.lab.simulate.distributions import draw, stream
+from tercet.server.lab.simulate.scenario import Callers, Error, Hang, Model, Slowdown
+from tercet.server.lab.simulate.setup import Setup
 
 MAX_REQUESTS = 1_000_000
 MAX_RESPONSES = 10_000_000

@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from tercet.server.api.answers import Answer
-from tercet.server.tools.interface import Interface
-from tercet.server.tools.stress.scenario import Caller
+from tercet.server.client.answers import Answer
+from tercet.server.client.interface import Interface
+from tercet.server.lab.stress.scenario import Caller
 
 
 class StressError(Exception):

@@ -11,9 +11,9 @@ import trio
 from google.protobuf.json_format import MessageToDict
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from tercet.server.api.answers import MAX_RESPONSE, Answer, Malformed, Output, Refused
-from tercet.server.tools.stress.client import Ask, Target
-from tercet.server.tools.stress.scenario import Manner
+from tercet.server.client.answers import MAX_RESPONSE, Answer, Malformed, Output, Refused
+from tercet.server.lab.stress.client import Ask, Target
+from tercet.server.lab.stress.scenario import Manner
 
 # HTTP's status for each code, as in google.rpc.Code. Any other is 500.
 _STATUSES = {

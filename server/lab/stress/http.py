@@ -6,8 +6,8 @@ from urllib.parse import SplitResult
 import msgspec
 
 from tercet.scheduler.messages import Parameters, Request
-from tercet.server.api.answers import Answer, Output
-from tercet.server.api.http_bodies import (
+from tercet.server.client.answers import Answer, Output
+from tercet.server.client.http_bodies import (
     JSON,
     Events,
     decode,
@@ -17,11 +17,11 @@ from tercet.server.api.http_bodies import (
     read_answer,
     read_success,
 )
-from tercet.server.api.http_wire import open_exchange
-from tercet.server.api.urls import model_path
+from tercet.server.client.http_pool import open_exchange
+from tercet.server.client.urls import model_path
 from tercet.server.http import json_values
-from tercet.server.tools.stress.client import Ask, Target
-from tercet.server.tools.stress.scenario import Caller, Manner
+from tercet.server.lab.stress.client import Ask, Target
+from tercet.server.lab.stress.scenario import Caller, Manner
 
 
 class HttpClient:

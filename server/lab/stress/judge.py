@@ -6,10 +6,10 @@ from enum import StrEnum
 
 from tercet.scheduler.spec import TensorSpec
 from tercet.scheduler.tensors import ITEM_SIZES, format_shape, unpack_strings
-from tercet.server.api.answers import Answer, Output, Refused
+from tercet.server.client.answers import Answer, Output, Refused
 from tercet.server.http import json_values
-from tercet.server.tools.stress.client import Target
-from tercet.server.tools.stress.scenario import Caller, Manner
+from tercet.server.lab.stress.client import Target
+from tercet.server.lab.stress.scenario import Caller, Manner
 
 # A 503 alone may mean that a model has died, so it must say that the server is only busy.
 _OVERLOAD = re.compile(

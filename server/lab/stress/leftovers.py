@@ -6,9 +6,9 @@ from urllib.parse import SplitResult
 import msgspec
 import trio
 
-from tercet.server.api.answers import Broken, Malformed, Refused
-from tercet.server.tools.stress.http import HttpClient
-from tercet.server.tools.stress.target import PATIENCE
+from tercet.server.client.answers import Broken, Malformed, Refused
+from tercet.server.lab.stress.http import HttpClient
+from tercet.server.lab.stress.target import PATIENCE
 
 _ANSWERED = re.compile(
     rb"^(?:tercet_request_outcomes_total|nv_inference_request_failure)\{.*\} (\d+)$", re.MULTILINE

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import SplitResult
 
-from tercet.server.api.urls import parse_url
-from tercet.server.flags import number, parsed
+from tercet.server.client.urls import parse_url
+from tercet.server.settings.parser import number, parsed
 
 Range = tuple[float, float]
 

@@ -4,11 +4,11 @@ import sys
 import time
 from collections import Counter
 
-from tercet.server.terminal import printable
-from tercet.server.tools.stress.judge import Outcome
-from tercet.server.tools.stress.saved import request_json
-from tercet.server.tools.stress.scenario import SLOW_READS, Manner
-from tercet.server.tools.stress.search import Finding
+from tercet.server.lab.stress.judge import Outcome
+from tercet.server.lab.stress.saved import request_json
+from tercet.server.lab.stress.scenario import SLOW_READS, Manner
+from tercet.server.lab.stress.search import Finding
+from tercet.server.system.terminal import printable
 
 _LONGEST = 2000
 _MANNERS = {

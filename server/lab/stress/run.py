@@ -10,17 +10,17 @@ from dataclasses import replace
 import trio
 from hypothesis.configuration import set_hypothesis_home_dir
 
-from tercet.server.tools.stress import saved
-from tercet.server.tools.stress.client import Client, StressError
-from tercet.server.tools.stress.judge import Outcome
-from tercet.server.tools.stress.leftovers import Leftovers, Unseen, conventional_url
-from tercet.server.tools.stress.options import Options
-from tercet.server.tools.stress.ranges import WIDEST, ranges_for, widen
-from tercet.server.tools.stress.report import Screen, counts, describe
-from tercet.server.tools.stress.scenario import Scenario, Space
-from tercet.server.tools.stress.search import Finding, Search
-from tercet.server.tools.stress.target import discover, make_client
-from tercet.server.tools.stress.trial import Trials
+from tercet.server.lab.stress import saved
+from tercet.server.lab.stress.client import Client, StressError
+from tercet.server.lab.stress.judge import Outcome
+from tercet.server.lab.stress.leftovers import Leftovers, Unseen, conventional_url
+from tercet.server.lab.stress.options import Options
+from tercet.server.lab.stress.ranges import WIDEST, ranges_for, widen
+from tercet.server.lab.stress.report import Screen, counts, describe
+from tercet.server.lab.stress.scenario import Scenario, Space
+from tercet.server.lab.stress.search import Finding, Search
+from tercet.server.lab.stress.target import discover, make_client
+from tercet.server.lab.stress.trial import Trials
 
 PASSED, FAULT, NO_VERDICT, INTERRUPTED = 0, 1, 2, 130
 

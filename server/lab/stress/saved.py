@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import msgspec
 
 from tercet.scheduler.tensors import DATATYPES, Tensor
-from tercet.server.api.http_bodies import tensor_json
+from tercet.server.client.http_bodies import tensor_json
 from tercet.server.http import json_values
-from tercet.server.tools.stress.client import StressError
-from tercet.server.tools.stress.options import MAX_CALLERS
-from tercet.server.tools.stress.scenario import Caller, Manner, Scenario
+from tercet.server.lab.stress.client import StressError
+from tercet.server.lab.stress.options import MAX_CALLERS
+from tercet.server.lab.stress.scenario import Caller, Manner, Scenario
 
 FORMAT = 1
 _MAX_FILE = 256 << 20

@@ -11,9 +11,9 @@ import hypothesis
 import trio
 from hypothesis.errors import NoSuchExample
 
-from tercet.server.tools.stress.judge import Fault, Kind
-from tercet.server.tools.stress.scenario import Scenario, Space
-from tercet.server.tools.stress.trial import Trials
+from tercet.server.lab.stress.judge import Fault, Kind
+from tercet.server.lab.stress.scenario import Scenario, Space
+from tercet.server.lab.stress.trial import Trials
 
 # Hypothesis remembers what it has tried, so a long run is many short ones.
 _ROUND = 300

@@ -8,10 +8,10 @@ from urllib.parse import SplitResult
 import msgspec
 import trio
 
-from tercet.server.api.answers import Broken, Malformed, Refused
-from tercet.server.tools.interface import read_interface
-from tercet.server.tools.stress.client import Client, StressError, Target
-from tercet.server.tools.stress.http import HttpClient
+from tercet.server.client.answers import Broken, Malformed, Refused
+from tercet.server.client.interface import read_interface
+from tercet.server.lab.stress.client import Client, StressError, Target
+from tercet.server.lab.stress.http import HttpClient
 
 PATIENCE = 5  # Seconds for an answer that runs no model.
 
@@ -44,7 +44,7 @@ class _Config(msgspec.Struct):
 def make_client(url: SplitResult) -> Client:
     if url.scheme.startswith("http"):
         return HttpClient(url)
-    from tercet.server.tools.stress.grpc import GrpcClient  # It is slow to import.
+    from tercet.server.lab.stress.grpc import GrpcClient  # It is slow to import.
 
     return GrpcClient(url)
 

@@ -8,11 +8,11 @@ from itertools import count
 
 import trio
 
-from tercet.server.api.answers import Answer, Broken, Malformed, Refused
-from tercet.server.tools.stress.client import Ask, Client, Target
-from tercet.server.tools.stress.judge import Fault, Kind, Outcome, check_answer, judge_refusal
-from tercet.server.tools.stress.leftovers import Leftovers, Unseen
-from tercet.server.tools.stress.scenario import LEAVING, SLOW_READS, Caller, Manner, Scenario
+from tercet.server.client.answers import Answer, Broken, Malformed, Refused
+from tercet.server.lab.stress.client import Ask, Client, Target
+from tercet.server.lab.stress.judge import Fault, Kind, Outcome, check_answer, judge_refusal
+from tercet.server.lab.stress.leftovers import Leftovers, Unseen
+from tercet.server.lab.stress.scenario import LEAVING, SLOW_READS, Caller, Manner, Scenario
 
 _MOST_RESPONSES = 1000  # A stream may be endless, so after these its reader leaves.
 _POLL = 0.01

@@ -7,7 +7,7 @@ from typing import TextIO
 import msgspec
 
 from tercet.scheduler.events import Event, Kind
-from tercet.server.eventlog import FORMAT, VERSION, EventLogError
+from tercet.server.telemetry.event_log import FORMAT, VERSION, EventLogError
 
 _MAX_LINE = 1 << 16
 _KEPT = 20  # Flaws, and names of unknown events. The rest are only counted.

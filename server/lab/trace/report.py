@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tercet.scheduler.events import Event
-from tercet.server.tools.trace.invariants import Invariant, Violation
-from tercet.server.tools.trace.measures import Measures
-from tercet.server.tools.trace.reader import Reader
-from tercet.server.tools.trace.timeline import details
+from tercet.server.lab.trace.invariants import Invariant, Violation
+from tercet.server.lab.trace.measures import Measures
+from tercet.server.lab.trace.reader import Reader
+from tercet.server.lab.trace.timeline import details
 
 
 def describe(violation: Violation) -> str:

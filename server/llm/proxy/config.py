@@ -10,8 +10,8 @@ import msgspec
 import yaml
 from msgspec import Meta
 
-from tercet.model_repo.backends.llm.order import Sizes
-from tercet.model_repo.problems import LoadError, Problem
+from tercet.model_repo.backends.llm.request import Sizes
+from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.server.llm.addresses import normal_url
 
 S = TypeVar("S", bound=msgspec.Struct)

@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
-from tercet.model_repo.backends.llm.order import NOT_FINISHED
-from tercet.server.http.openai_errors import ApiError
+from tercet.model_repo.backends.llm.request import NOT_FINISHED
 from tercet.server.http.replies import EVENTS, Reply
-from tercet.server.llm.replies import json_reply
-from tercet.server.llm.requests import Ask
-from tercet.server.llm.writer import Piece, Writer
+from tercet.server.openai.errors import ApiError
+from tercet.server.openai.replies import json_reply
+from tercet.server.openai.requests import Ask
+from tercet.server.openai.responses import Piece, Writer
 
 
 class _Message(msgspec.Struct):

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 
 import trio
 
-from tercet.model_repo.problems import LoadError, Problem
-from tercet.model_repo.process import tie
-from tercet.server.llm.config import Config
+from tercet.model_repo.instances.process import tie
+from tercet.model_repo.ipc.problems import LoadError, Problem
+from tercet.server.llm.proxy.config import Config
 
 log = logging.getLogger("tercet")
 

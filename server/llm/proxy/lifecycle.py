@@ -5,25 +5,25 @@ import signal
 
 import trio
 
-from tercet.server.endpoints import Endpoint, announce
 from tercet.server.http.bodies import Bodies
 from tercet.server.http.browsers import BrowserPolicy
-from tercet.server.http.converters import Converters
+from tercet.server.http.parser_pool import Converters
 from tercet.server.http.service import HttpService
 from tercet.server.http.views import new_app
 from tercet.server.llm.client import new_client
-from tercet.server.llm.config import Config
-from tercet.server.llm.launch import run_servers
-from tercet.server.llm.proxy import Proxy
+from tercet.server.llm.proxy.config import Config
+from tercet.server.llm.proxy.launch import run_servers
+from tercet.server.llm.proxy.routes import Proxy
 from tercet.server.llm.routes import add_openai_routes
-from tercet.server.memory import Memory
 from tercet.server.net.descriptors import Descriptors
+from tercet.server.net.memory import Memory
 from tercet.server.net.port import Port
 from tercet.server.net.tls import load_context
-from tercet.server.settings import Settings
-from tercet.server.stopping import Stopper
-from tercet.server.terminal import printable
-from tercet.server.tuning import allow_many_files, bound_malloc, settle, tidy
+from tercet.server.serve.endpoints import Endpoint, announce
+from tercet.server.settings.fields import Settings
+from tercet.server.system.signals import Stopper
+from tercet.server.system.terminal import printable
+from tercet.server.system.tuning import allow_many_files, bound_malloc, settle, tidy
 
 log = logging.getLogger("tercet")
 

@@ -16,13 +16,13 @@ import httpx2
 import trio
 
 from tercet.scheduler.errors import InferenceError
-from tercet.server.http.openai_errors import ApiError
 from tercet.server.http.replies import EventStream, Reply
-from tercet.server.llm.context_reply import check_reply
-from tercet.server.llm.replies import DONE, error_event, event
-from tercet.server.llm.requests import Ask
-from tercet.server.llm.routers import Probe, Router
-from tercet.server.llm.upstream import Refused, Unavailable, Upstream
+from tercet.server.llm.proxy.context_reply import check_reply
+from tercet.server.llm.proxy.routers import Probe, Router
+from tercet.server.llm.proxy.upstream import Refused, Unavailable, Upstream
+from tercet.server.openai.errors import ApiError
+from tercet.server.openai.replies import DONE, error_event, event
+from tercet.server.openai.requests import Ask
 
 log = logging.getLogger("tercet")
 

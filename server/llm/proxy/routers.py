@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import msgspec
 
-from tercet.server.llm.config import PhaseConfig
+from tercet.server.llm.proxy.config import PhaseConfig
 
 
 class Probe(msgspec.Struct, frozen=True):

@@ -9,14 +9,14 @@ import msgspec
 import trio
 
 from tercet.scheduler.errors import InferenceError
-from tercet.server.http.openai_errors import ApiError
 from tercet.server.http.replies import EventStream, Reply
-from tercet.server.llm.config import Config
-from tercet.server.llm.passage import Answering, Fleet, Passage
-from tercet.server.llm.requests import Ask
-from tercet.server.llm.routers import Router
-from tercet.server.llm.upstream import Refused, Upstream
-from tercet.server.settings import Settings
+from tercet.server.llm.proxy.config import Config
+from tercet.server.llm.proxy.request import Answering, Fleet, Passage
+from tercet.server.llm.proxy.routers import Router
+from tercet.server.llm.proxy.upstream import Refused, Upstream
+from tercet.server.openai.errors import ApiError
+from tercet.server.openai.requests import Ask
+from tercet.server.settings.fields import Settings
 
 log = logging.getLogger("tercet")
 

@@ -8,11 +8,11 @@ import httpx2
 import msgspec
 import trio
 
-from tercet.server.http.openai_errors import ApiError
 from tercet.server.http.replies import JSON, Reply
 from tercet.server.llm.client import LEASES, PROBE, describe
-from tercet.server.llm.requests import Ask
-from tercet.server.llm.routers import Probe
+from tercet.server.llm.proxy.routers import Probe
+from tercet.server.openai.errors import ApiError
+from tercet.server.openai.requests import Ask
 
 log = logging.getLogger("tercet")
 

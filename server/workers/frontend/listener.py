@@ -8,18 +8,18 @@ from collections import deque
 
 import trio
 
-from tercet.model_repo.remote import messages, sockets
-from tercet.model_repo.remote.frames import LinkError
-from tercet.model_repo.remote.handshake import Terms, greet_worker
-from tercet.model_repo.remote.wire import Wire
-from tercet.model_repo.repository import Repository
+from tercet.model_repo.repository.manager import Repository
 from tercet.server.net.connection import Connection
 from tercet.server.net.port import Port, PortError
 from tercet.server.net.tls import load_context
-from tercet.server.settings import Settings
-from tercet.server.workers.downlink import Downlink
-from tercet.server.workers.registry import Registry
-from tercet.server.workers.settings import Address, Cluster, WorkerError, read_token
+from tercet.server.settings.fields import Settings
+from tercet.server.workers.frontend.registry import Registry
+from tercet.server.workers.frontend.worker_connection import Downlink
+from tercet.server.workers.protocol import messages, sockets
+from tercet.server.workers.protocol.frames import LinkError
+from tercet.server.workers.protocol.handshake import Terms, greet_worker
+from tercet.server.workers.protocol.multiplexer import Wire
+from tercet.server.workers.protocol.settings import Address, Cluster, WorkerError, read_token
 
 log = logging.getLogger("tercet")
 
@@ -44,7 +44,9 @@ class Desk:
             self._registry = Registry(repository, self._nursery)
             task_status.started()
             if self._settings.discovery is not None:
-                from tercet.server.workers.discovery import advertise  # httpx is slow to import.
+                from tercet.server.workers.protocol.discovery import (
+                    advertise,  # httpx is slow to import.
+                )
 
                 await advertise(Cluster.parse(self._settings.discovery), *self._reach(port))
             await trio.sleep_forever()

@@ -6,11 +6,11 @@ from typing import Protocol
 
 import trio
 
-from tercet.model_repo.problems import LoadError, Problem
-from tercet.model_repo.remote.offers import differences
-from tercet.model_repo.repository import Repository
-from tercet.scheduler.dispatcher import Dispatcher
+from tercet.model_repo.ipc.problems import LoadError, Problem
+from tercet.model_repo.repository.manager import Repository
+from tercet.scheduler.dynamic_batcher import Dispatcher
 from tercet.scheduler.spec import ModelSpec
+from tercet.server.workers.protocol.offers import differences
 
 # For so long after its last worker has gone a model is unavailable, and after that unknown.
 FORGET_AFTER = 60

@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import trio
 
-from tercet.model_repo import link
-from tercet.model_repo.remote import messages
-from tercet.model_repo.remote.frames import LinkError, TooLongError
-from tercet.model_repo.remote.wire import Wire
+from tercet.model_repo.ipc import link
 from tercet.scheduler.errors import Code
 from tercet.scheduler.instance import Reports
 from tercet.scheduler.messages import Job, Response, SequenceId
 from tercet.scheduler.tensors import ITEM_SIZES, Tensor
+from tercet.server.workers.protocol import messages
+from tercet.server.workers.protocol.frames import LinkError, TooLongError
+from tercet.server.workers.protocol.multiplexer import Wire
 
 _GAUGE_NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
 _MAX_GAUGES = 64

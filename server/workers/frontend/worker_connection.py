@@ -6,17 +6,17 @@ from contextlib import ExitStack
 
 import trio
 
-from tercet.model_repo import link
-from tercet.model_repo.errands import Errands
-from tercet.model_repo.problems import LoadError
-from tercet.model_repo.remote import messages
-from tercet.model_repo.remote.frames import LinkError
-from tercet.model_repo.remote.instance import RemoteInstance
-from tercet.model_repo.remote.offers import spec_of
-from tercet.model_repo.remote.wire import Wire
-from tercet.scheduler.dispatcher import Dispatcher
-from tercet.server.terminal import printable
-from tercet.server.workers.registry import Entry, Registry
+from tercet.model_repo.instances.child_calls import Errands
+from tercet.model_repo.ipc import link
+from tercet.model_repo.ipc.problems import LoadError
+from tercet.scheduler.dynamic_batcher import Dispatcher
+from tercet.server.system.terminal import printable
+from tercet.server.workers.frontend.registry import Entry, Registry
+from tercet.server.workers.frontend.remote_instance import RemoteInstance
+from tercet.server.workers.protocol import messages
+from tercet.server.workers.protocol.frames import LinkError
+from tercet.server.workers.protocol.multiplexer import Wire
+from tercet.server.workers.protocol.offers import spec_of
 
 log = logging.getLogger("tercet")
 

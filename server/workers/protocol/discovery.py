@@ -14,7 +14,7 @@ import httpx2 as httpx
 import msgspec
 import trio
 
-from tercet.server.workers.settings import Address, Cluster
+from tercet.server.workers.protocol.settings import Address, Cluster
 
 log = logging.getLogger("tercet")
 

@@ -21,8 +21,8 @@ from typing import NamedTuple
 
 import trio
 
-from tercet.model_repo.remote.frames import LinkError
-from tercet.model_repo.remote.sockets import receive_exactly, secure, send_all
+from tercet.server.workers.protocol.frames import LinkError
+from tercet.server.workers.protocol.sockets import receive_exactly, secure, send_all
 
 # Raise this with any change to the messages, here or in `link`, that an older peer would misread.
 VERSION = 1

@@ -8,8 +8,8 @@ from typing import Annotated
 
 from msgspec import Meta, field
 
-from tercet.model_repo import link
-from tercet.model_repo.link import Message
+from tercet.model_repo.ipc import link
+from tercet.model_repo.ipc.link import Message
 from tercet.scheduler.tensors import Tensor
 
 _Slots = Annotated[int, Meta(le=2**63 - 1)]  # Python cannot slice by more.

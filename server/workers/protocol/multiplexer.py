@@ -6,10 +6,10 @@ from typing import Generic, TypeVar
 
 import trio
 
-from tercet.model_repo.remote.frames import FRAME_SIZE, LinkError, Packer, Unpacker
-from tercet.model_repo.remote.handshake import Terms
-from tercet.model_repo.remote.messages import Heartbeat
-from tercet.model_repo.remote.sockets import NOT_NOW
+from tercet.server.workers.protocol.frames import FRAME_SIZE, LinkError, Packer, Unpacker
+from tercet.server.workers.protocol.handshake import Terms
+from tercet.server.workers.protocol.messages import Heartbeat
+from tercet.server.workers.protocol.sockets import NOT_NOW
 
 _BEATS = 5  # In each timeout.
 _TLS_RECORD = 16 << 10

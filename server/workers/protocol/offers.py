@@ -10,9 +10,9 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tercet.model_repo.config.source import to_json
 from tercet.model_repo.config.spec import build_spec
-from tercet.model_repo.problems import config_error
-from tercet.model_repo.remote.messages import Offer
+from tercet.model_repo.ipc.problems import config_error
 from tercet.scheduler.spec import ModelSpec
+from tercet.server.workers.protocol.messages import Offer
 
 # These say how a machine runs a model, and not what the model is.
 _LOCAL_FIELDS = ("instance_group", "version_policy", "model_warmup")

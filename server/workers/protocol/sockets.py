@@ -8,8 +8,8 @@ import ssl
 
 import trio
 
-from tercet.model_repo.linux import TCP_NOTSENT_LOWAT
-from tercet.model_repo.remote.frames import LinkError
+from tercet.model_repo.ipc.linux import TCP_NOTSENT_LOWAT
+from tercet.server.workers.protocol.frames import LinkError
 
 NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 # What the kernel holds unsent is ahead of every cancel. Left alone it takes megabytes.

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from tercet.model_repo.remote import messages
-from tercet.model_repo.remote.relay import Relay, Runner
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.statistics import Tally
+from tercet.server.workers.protocol import messages
+from tercet.server.workers.worker.relay import Relay, Runner
 
 if TYPE_CHECKING:
-    from tercet.server.workers.uplink import Uplink
+    from tercet.server.workers.worker.front_end_connection import Uplink
 
 
 class Catalog:

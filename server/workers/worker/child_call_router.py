@@ -6,11 +6,11 @@ The model is owed one reply for each `Invoke`, `Read` and `Manage`, whatever bec
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from tercet.model_repo import link
-from tercet.model_repo.remote.frames import LinkError, TooLongError
-from tercet.model_repo.remote.shares import Ride, Share
+from tercet.model_repo.ipc import link
 from tercet.scheduler.errors import Code
 from tercet.scheduler.messages import Response
+from tercet.server.workers.protocol.frames import LinkError, TooLongError
+from tercet.server.workers.worker.sessions import Ride, Share
 
 _GONE = "the front end that was to run this call has gone"
 

@@ -7,10 +7,10 @@ from typing import Self
 
 import trio
 
-from tercet.model_repo import link
 from tercet.model_repo.backends.arrays import Arrays
+from tercet.model_repo.ipc import link
 from tercet.scheduler.messages import Request, Response
-from tercet.server.workers.loops import TrioLoop
+from tercet.server.workers.worker.loops import TrioLoop
 
 
 class Calls:

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import trio
 
-from tercet.model_repo.remote import messages, sockets
-from tercet.model_repo.remote.frames import LinkError
-from tercet.model_repo.remote.handshake import PATIENCE, MismatchError, greet_front_end
-from tercet.model_repo.remote.wire import Wire
-from tercet.server.workers.catalog import Catalog
-from tercet.server.workers.settings import Address, Cluster, WorkerError, read_token
-from tercet.server.workers.uplink import Uplink
+from tercet.server.workers.protocol import messages, sockets
+from tercet.server.workers.protocol.frames import LinkError
+from tercet.server.workers.protocol.handshake import PATIENCE, MismatchError, greet_front_end
+from tercet.server.workers.protocol.multiplexer import Wire
+from tercet.server.workers.protocol.settings import Address, Cluster, WorkerError, read_token
+from tercet.server.workers.worker.catalog import Catalog
+from tercet.server.workers.worker.front_end_connection import Uplink
 
 log = logging.getLogger("tercet")
 
@@ -60,7 +60,9 @@ class Dialer:
             async with trio.open_nursery() as self._nursery:
                 self._update(set())
                 if self._discovery is not None:
-                    from tercet.server.workers.discovery import follow  # httpx is slow to import.
+                    from tercet.server.workers.protocol.discovery import (
+                        follow,  # httpx is slow to import.
+                    )
 
                     with self._search():
                         await follow(self._discovery, self._update)

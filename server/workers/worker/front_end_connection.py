@@ -5,16 +5,16 @@ from collections.abc import Callable
 
 import trio
 
-from tercet.model_repo import link
-from tercet.model_repo.remote import messages
-from tercet.model_repo.remote.courier import Courier
-from tercet.model_repo.remote.frames import TooLongError
-from tercet.model_repo.remote.relay import Relay
-from tercet.model_repo.remote.shares import Share
-from tercet.model_repo.remote.wire import Wire
-from tercet.server.terminal import printable
-from tercet.server.workers.catalog import Catalog, Offered
-from tercet.server.workers.settings import Address
+from tercet.model_repo.ipc import link
+from tercet.server.system.terminal import printable
+from tercet.server.workers.protocol import messages
+from tercet.server.workers.protocol.frames import TooLongError
+from tercet.server.workers.protocol.multiplexer import Wire
+from tercet.server.workers.protocol.settings import Address
+from tercet.server.workers.worker.catalog import Catalog, Offered
+from tercet.server.workers.worker.child_call_router import Courier
+from tercet.server.workers.worker.relay import Relay
+from tercet.server.workers.worker.sessions import Share
 
 log = logging.getLogger("tercet")
 

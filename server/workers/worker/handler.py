@@ -9,18 +9,18 @@ from typing import Any
 
 import trio
 
-from tercet.model_repo import link
 from tercet.model_repo.backends.base import describe_exception
+from tercet.model_repo.backends.native.context import Context
 from tercet.model_repo.config.source import to_json
-from tercet.model_repo.host.context import Context
 from tercet.model_repo.host.controls import Controls
-from tercet.model_repo.remote.relay import Relay
+from tercet.model_repo.ipc import link
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Job, Response, SequenceId
 from tercet.scheduler.spec import ModelSpec
-from tercet.server.workers.calls import Caller, Calls
-from tercet.server.workers.loops import Event, TrioLoop
-from tercet.server.workers.values import from_handler, to_handler
+from tercet.server.workers.worker.child_calls import Caller, Calls
+from tercet.server.workers.worker.loops import Event, TrioLoop
+from tercet.server.workers.worker.relay import Relay
+from tercet.server.workers.worker.values import from_handler, to_handler
 
 log = logging.getLogger("tercet")
 

@@ -7,19 +7,19 @@ from pathlib import Path
 
 import trio
 
-from tercet.model_repo.catalog import Catalog as Folders
-from tercet.model_repo.catalog import find_models
 from tercet.model_repo.config.folder import ModelFolder
+from tercet.model_repo.config.options import LoadOptions
 from tercet.model_repo.config.spec import build_spec
-from tercet.model_repo.loading import plan_instances
-from tercet.model_repo.options import LoadOptions
-from tercet.model_repo.problems import LoadError, Problem
-from tercet.model_repo.remote.offers import offer_of
-from tercet.model_repo.repository import LoadState
-from tercet.model_repo.supervisor import Supervisor
+from tercet.model_repo.instances.loading import plan_instances
+from tercet.model_repo.instances.supervisor import Supervisor
+from tercet.model_repo.ipc.problems import LoadError, Problem
+from tercet.model_repo.repository.catalog import Catalog as Folders
+from tercet.model_repo.repository.catalog import find_models
+from tercet.model_repo.repository.manager import LoadState
 from tercet.scheduler.spec import ModelSpec
-from tercet.server.workers.catalog import Catalog, Offered
-from tercet.server.workers.lobby import Lobby
+from tercet.server.workers.protocol.offers import offer_of
+from tercet.server.workers.worker.catalog import Catalog, Offered
+from tercet.server.workers.worker.startup_calls import Lobby
 
 
 class Loader:

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import trio
 
-from tercet.model_repo.backends.native_calls import is_shielded
+from tercet.model_repo.backends.native.child_calls import is_shielded
 from tercet.model_repo.host.cleanup import in_cleanup
 
 T = TypeVar("T")

@@ -13,15 +13,15 @@ import trio
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tercet.model_repo.backends.base import STREAM_CONCURRENCY
-from tercet.model_repo.problems import LoadError
-from tercet.model_repo.remote.messages import Offer
-from tercet.model_repo.remote.offers import read_config, spec_of
+from tercet.model_repo.ipc.problems import LoadError
 from tercet.scheduler.spec import ModelSpec
-from tercet.server.workers.catalog import Catalog, Offered
-from tercet.server.workers.dialer import Dialer
-from tercet.server.workers.handler import Handler, HandlerInstance, SequenceHook
-from tercet.server.workers.loops import TrioLoop, run_trio
-from tercet.server.workers.settings import Address, Cluster, WorkerError
+from tercet.server.workers.protocol.messages import Offer
+from tercet.server.workers.protocol.offers import read_config, spec_of
+from tercet.server.workers.protocol.settings import Address, Cluster, WorkerError
+from tercet.server.workers.worker.catalog import Catalog, Offered
+from tercet.server.workers.worker.dialer import Dialer
+from tercet.server.workers.worker.handler import Handler, HandlerInstance, SequenceHook
+from tercet.server.workers.worker.loops import TrioLoop, run_trio
 
 
 class Worker:

@@ -13,17 +13,17 @@ from typing import Protocol
 
 import trio
 
-from tercet.model_repo import link
-from tercet.model_repo.remote import messages
-from tercet.model_repo.remote.courier import Courier
-from tercet.model_repo.remote.frames import LinkError, TooLongError
-from tercet.model_repo.remote.shares import Ride, Share
+from tercet.model_repo.ipc import link
+from tercet.scheduler.custom_metrics import Key, Series, keep
 from tercet.scheduler.errors import Code
 from tercet.scheduler.instance import Instance
+from tercet.scheduler.instance_state import MIN_UNWIND
 from tercet.scheduler.messages import Job, Response, SequenceId
-from tercet.scheduler.seat import MIN_UNWIND
-from tercet.scheduler.series import Key, Series, keep
 from tercet.scheduler.spec import ModelSpec
+from tercet.server.workers.protocol import messages
+from tercet.server.workers.protocol.frames import LinkError, TooLongError
+from tercet.server.workers.worker.child_call_router import Courier
+from tercet.server.workers.worker.sessions import Ride, Share
 
 # A front end cancels at the deadline itself. A worker does so this much later, in case it cannot.
 _DEADLINE_SLACK = 0.05

@@ -4,10 +4,10 @@ import math
 
 import msgspec
 
-from tercet.model_repo import link
-from tercet.model_repo.remote import messages
-from tercet.model_repo.remote.wire import Wire
+from tercet.model_repo.ipc import link
 from tercet.scheduler.messages import SequenceId
+from tercet.server.workers.protocol import messages
+from tercet.server.workers.protocol.multiplexer import Wire
 
 
 class Share:

@@ -11,12 +11,12 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from tercet.model_repo import link
-from tercet.model_repo.process import HostProcess
-from tercet.model_repo.remote.courier import Courier
-from tercet.model_repo.remote.shares import Share
-from tercet.server.workers.catalog import Catalog
-from tercet.server.workers.uplink import Uplink
+from tercet.model_repo.instances.process import HostProcess
+from tercet.model_repo.ipc import link
+from tercet.server.workers.worker.catalog import Catalog
+from tercet.server.workers.worker.child_call_router import Courier
+from tercet.server.workers.worker.front_end_connection import Uplink
+from tercet.server.workers.worker.sessions import Share
 
 log = logging.getLogger("tercet")
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from tercet.model_repo.backends.signature import converted
+from tercet.model_repo.backends.native.signature import converted
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Parameters, Request, Response
 from tercet.scheduler.tensors import DATATYPES, Tensor

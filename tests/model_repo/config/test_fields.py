@@ -12,16 +12,17 @@ import pytest
 from google.protobuf import json_format, text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from tercet.model_repo.backends import onnx_settings, supplied
+from tercet.model_repo.backends import supplied
+from tercet.model_repo.backends.onnx import settings as onnx_settings
 from tercet.model_repo.config.folder import read_folder
 from tercet.model_repo.config.source import is_map
 from tercet.model_repo.config.spec import build_spec
 from tercet.model_repo.config.warmup import read_warmups
 from tercet.model_repo.host.controls import Controls
-from tercet.model_repo.loading import plan_instances
-from tercet.model_repo.problems import LoadError
-from tercet.model_repo.zeros import zeros
+from tercet.model_repo.instances.loading import plan_instances
+from tercet.model_repo.ipc.problems import LoadError
 from tercet.scheduler.messages import Request
+from tercet.scheduler.zeros import zeros
 from tests.support.repos import X_TO_Y, parameter, step
 
 # These change nothing in Triton's Python, ONNX and identity backends either.

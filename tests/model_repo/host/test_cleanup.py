@@ -10,7 +10,7 @@ from types import CodeType
 import pytest
 import trio
 
-from tercet.model_repo.backends.native_calls import is_shielded
+from tercet.model_repo.backends.native.child_calls import is_shielded
 from tercet.model_repo.host.cleanup import finally_lines, in_cleanup
 from tercet.model_repo.host.interrupts import call_model
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tercet.model_repo import lanes, link
 from tercet.model_repo.host.session import Session
+from tercet.model_repo.ipc import framing, link
 from tercet.scheduler.messages import Job, Request, Response
 from tercet.scheduler.tensors import LARGE, Tensor
 
@@ -25,8 +25,8 @@ REPORTS = st.builds(link.Released, st.integers(1, 2**62)) | st.lists(TENSORS, ma
     st.sets(st.integers(0, 400) | st.integers(0, 4 * LARGE)),
 )
 def test_frames_survive_any_cutting(frames, cuts):
-    data = b"".join(piece for frame in frames for piece in lanes.encode(frame))
-    reader = lanes.Reader(link.Report)
+    data = b"".join(piece for frame in frames for piece in framing.encode(frame))
+    reader = framing.Reader(link.Report)
     edges = itertools.pairwise([0, *sorted(cuts), None])
     found = [message for start, end in edges for message in reader.feed(data[start:end])]
     assert found == list(itertools.chain(*frames))
@@ -44,11 +44,11 @@ def host(monkeypatch):
 
 def test_a_host_looks_for_cancels_before_each_start(host):
     session, work, signals = host
-    lanes.send(signals, [link.Cancel(1), link.Cancel(3)])
+    framing.send(signals, [link.Cancel(1), link.Cancel(3)])
     assert session.begin(link.Submit([Job(1, Request([]))])) is None
     batch = session.begin(link.Submit([Job(2, Request([])), Job(3, Request([]))]))
     assert [started.ticket for started in batch.works] == [2]
-    assert lanes.Reader(link.Report).read(work) == [
+    assert framing.Reader(link.Report).read(work) == [
         link.Released(1),
         link.Released(3),
         link.Finished(1, None),

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tercet.model_repo.output_relay import MAX_HELD, Backlog
+from tercet.model_repo.logging.output_relay import MAX_HELD, Backlog
 from tests.support.http import Client, probe_body
 from tests.support.repos import X_TO_Y, write_model
 from tests.support.server import FREE_PORTS, PATIENCE, TERCET, serve, wait_for
@@ -190,7 +190,7 @@ def test_a_caller_s_text_stays_text_whatever_the_model_does_to_logging(root):
 
 def test_a_program_s_own_handler_gets_a_caller_s_text_as_text():
     program = f"""if True:
-        import logging, tercet.model_repo.logs
+        import logging, tercet.model_repo.logging.logs
         logging.basicConfig()
         logging.getLogger("tercet").error("%s", {FORGED!r}, exc_info=ValueError({FORGED!r}))
     """

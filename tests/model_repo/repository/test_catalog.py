@@ -5,7 +5,7 @@ import threading
 import trio
 import trio.testing
 
-from tercet.model_repo import catalog
+from tercet.model_repo.repository import catalog
 from tests.support.repos import write_identity
 
 

@@ -13,10 +13,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tercet.server import cli
+from tercet.server.cli import main as cli
 from tests.support.server import TERCET, wait_for
+from tests.support.shared_server import server as server
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 
 
 @pytest.fixture

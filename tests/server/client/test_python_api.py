@@ -25,6 +25,7 @@ import tercet
 from tercet import Code, InferenceError
 from tercet.scheduler.tensors import DATATYPES, dtype_of
 from tests.support.repos import DECOUPLED, X_TO_Y, tensor, write_model
+from tests.support.shared_server import server as server
 
 FREE = {"http_port": 0, "grpc_port": 0, "metrics_port": 0}
 ONE = {"x": np.ones(1, np.float32)}
@@ -340,7 +341,7 @@ async def test_a_failure_is_logged_if_it_does_not_end_the_server(tmp_path, caplo
 
 
 def test_the_manuals_program(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/python-api.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/python-api.md").read_text()
     [code] = re.findall(r"# File: main.py\n(.*?)```", page, re.DOTALL)
     command = [sys.executable, "-W", "error", "-c", code]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -1,7 +1,7 @@
 """`tercet dynamo` behind the real Dynamo front end. `.ci/run` runs it apart from the suite:
 
 pip install -e '.[dynamo]' && pip install --no-deps ai-dynamo==1.6.1
-tests/workers/isolated pytest tests/workers/check_dynamo.py
+tests/server/workers/isolated pytest tests/server/dynamo/check_dynamo.py
 """
 
 from contextlib import contextmanager
@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from tests.server.dynamo.support import dynamo_front_end, wait_model
+from tests.server.workers.support import running
 from tests.support import repos
 from tests.support.grpc import CANCEL_STYLES, Answers, address, connect, given, probe, streaming
 from tests.support.server import TERCET
-from tests.workers.dynamo_support import dynamo_front_end, wait_model
-from tests.workers.support import running
 
 ARRAYS = {
     "BOOL": np.array([True, False]),

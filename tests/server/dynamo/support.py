@@ -7,10 +7,10 @@ from importlib.util import find_spec
 
 from tritonclient.utils import InferenceServerException
 
+from tests.server.workers.support import etcd, running
 from tests.support.grpc import connect
 from tests.support.ports import free_port
 from tests.support.server import wait_for
-from tests.workers.support import etcd, running
 
 HOSTS = ("TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE", "SYSTEM")
 
@@ -19,7 +19,9 @@ HOSTS = ("TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE", "SYSTEM")
 def dynamo_front_end():
     """Its `env` is what a worker needs to find it."""
     assert find_spec("dynamo.frontend"), "see check_dynamo.py for what to install"
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "use tests/workers/isolated"
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], (
+        "use tests/server/workers/isolated"
+    )
     with etcd() as store:
         env = {f"DYN_{name}_HOST": "127.0.0.1" for name in HOSTS} | {
             "ETCD_ENDPOINTS": f"http://127.0.0.1:{store.port}",

@@ -15,7 +15,7 @@ from tercet.scheduler.conversions import cancel_check
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.tensors import pack_strings
 from tercet.server.grpc.requests import decode, decode_if_short
-from tercet.server.grpc.status import RpcError
+from tercet.server.grpc.transport.status import RpcError
 from tests.fuzz.grpc import check_request, request_seeds
 from tests.support.grpc_loads import MIB, field, swell, typed
 

@@ -13,15 +13,17 @@ from openapi_schema_validator import OAS31Validator
 from openapi_spec_validator import validate
 
 import tercet
-from tercet.server import cli, flags
+from tercet.server.cli import main as cli
 from tercet.server.http import openapi, service
 from tercet.server.http.openapi.operations import OPERATIONS
 from tercet.server.http.views import new_app
 from tercet.server.llm.routes import add_openai_routes
-from tercet.server.settings import Settings
+from tercet.server.settings import parser as flags
+from tercet.server.settings.fields import Settings
 from tests.support.http import Client, given
+from tests.support.shared_server import server as server
 
-DEPLOY = Path(__file__).parents[2] / "docs/deploy"
+DEPLOY = Path(__file__).parents[3] / "docs/deploy"
 TEXTS = ["A cat sits.", "A kitten rests.", "Les marchés ont chuté."]
 INFER = {"id": "a", "inputs": [given("x", [[1, 3]], shape=[1, 2])], "parameters": {"priority": 1}}
 BODIES = {

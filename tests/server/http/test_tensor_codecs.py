@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
-from tercet.model_repo import lanes, link
+from tercet.model_repo.ipc import framing, link
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Job, Response
 from tercet.scheduler.spec import ModelSpec, TensorSpec
@@ -139,8 +139,8 @@ def test_any_body_is_either_usable_or_refused(datatype, in_tensor, in_body, tail
     ):
         with suppress(InferenceError):
             request, _ = prepare(spec, decode().request)
-            [frame] = lanes.encode([link.Submit([Job(1, request)])])
-            [received] = lanes.Reader(link.Order).feed(frame)
+            [frame] = framing.encode([link.Submit([Job(1, request)])])
+            [received] = framing.Reader(link.Order).feed(frame)
             [tensor] = received.jobs[0].request.inputs
             assert tensor.to_numpy().shape == tensor.shape
 

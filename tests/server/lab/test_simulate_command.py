@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from tercet.server.tools.simulate import command
-from tercet.server.tools.simulate.setup import load_setup
+from tercet.server.cli import simulate as command
+from tercet.server.lab.simulate.setup import load_setup
 from tests.support import repos
 from tests.support.server import TERCET
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PAGE = (ROOT / "docs/simulator.md").read_text()
 SMALL = """format = 1
 duration_s = 1

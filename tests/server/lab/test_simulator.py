@@ -8,9 +8,9 @@ from statistics import fmean
 import pytest
 import trio
 
-from tercet.model_repo.repository import EXAMPLES
-from tercet.server.tools.determinism import deterministic
-from tercet.server.tools.simulate.distributions import (
+from tercet.model_repo.repository.manager import EXAMPLES
+from tercet.server.lab.determinism import deterministic
+from tercet.server.lab.simulate.distributions import (
     Exponential,
     Lognormal,
     Samples,
@@ -18,10 +18,10 @@ from tercet.server.tools.simulate.distributions import (
     draw,
     stream,
 )
-from tercet.server.tools.simulate.policies import ORDERS, POLICIES
-from tercet.server.tools.simulate.run import Variant, simulate
-from tercet.server.tools.simulate.setup import load_setup
-from tercet.server.tools.trace.invariants import Checker
+from tercet.server.lab.simulate.policies import ORDERS, POLICIES
+from tercet.server.lab.simulate.run import Variant, simulate
+from tercet.server.lab.simulate.setup import load_setup
+from tercet.server.lab.trace.invariants import Checker
 from tests.support import repos
 from tests.support.server import TERCET
 

@@ -9,9 +9,9 @@ import subprocess
 
 import pytest
 
-from tercet.model_repo.repository import EXAMPLES
+from tercet.model_repo.repository.manager import EXAMPLES
 from tercet.scheduler.tensors import DATATYPES, to_config_type
-from tercet.server.tools.stress.command import main
+from tercet.server.cli.stress import main
 from tests.support.repos import DECOUPLED, tensor, write_identity, write_model
 from tests.support.server import TERCET, serve
 

@@ -16,15 +16,15 @@ from trio.testing import MockClock
 
 from tercet.scheduler.events import Event, Kind
 from tercet.scheduler.spec import Batching, Sequencing
-from tercet.server.eventlog import end_line, event_line, header_line
-from tercet.server.tools.determinism import deterministic
-from tercet.server.tools.trace.command import main
-from tercet.server.tools.trace.invariants import Invariant
-from tercet.server.tools.trace.measures import Latencies
+from tercet.server.cli.trace import main
+from tercet.server.lab.determinism import deterministic
+from tercet.server.lab.trace.invariants import Invariant
+from tercet.server.lab.trace.measures import Latencies
+from tercet.server.telemetry.event_log import end_line, event_line, header_line
 from tests.support.server import TERCET
 from tests.support.sim import in_sequence, open_world
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 
 
 async def history(record):

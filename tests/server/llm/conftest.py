@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.llm.servers import Relay, llm, proxy
-from tests.llm.tiny import write_tiny
+from tests.server.llm.servers import Relay, llm, proxy
+from tests.support.tiny_llm import write_tiny
 
 
 @pytest.fixture(scope="package", autouse=True)

@@ -5,7 +5,7 @@ import json
 import psutil
 import pytest
 
-from tests.llm.servers import llm, proxy
+from tests.server.llm.servers import llm, proxy
 from tests.support.usage import MIB, probing
 
 FRIEND = "http://localhost:3000"

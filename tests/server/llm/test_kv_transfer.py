@@ -8,9 +8,9 @@ import openai
 import psutil
 import pytest
 
-from tests.llm.servers import Relay, events_of, llm, proxy, tokens_of
-from tests.llm.tiny import prompt_of, write_tiny
+from tests.server.llm.servers import Relay, events_of, llm, proxy, tokens_of
 from tests.support.server import PATIENCE, wait_for
+from tests.support.tiny_llm import prompt_of, write_tiny
 
 ENDLESS = 150_000  # Tokens, to prefill or to generate.
 LARGE = 1500  # Their KV is 6 MB, which is more than windows and sockets hold.

@@ -15,8 +15,8 @@ from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.statistics import Cause
 from tercet.scheduler.tensors import Tensor
 from tercet.scheduler.validation import Prepared
+from tercet.server.lab.simulate.instance import SimulatedInstance
 from tercet.server.llm.leases import Leases
-from tercet.server.tools.simulate.instance import SimulatedInstance
 
 PREFILL, TIMEOUT, BLOCKS = 2, 5, 20
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.llm.servers import events_of, tokens_of
-from tests.llm.tiny import END, prompt_of
+from tests.server.llm.servers import events_of, tokens_of
+from tests.support.tiny_llm import END, prompt_of
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import tritonclient.grpc as grpcclient
 
-from tests.llm.tiny import write_tiny
 from tests.support.repos import parameter, tensor, write_ensemble, write_model
 from tests.support.server import serve, wait_for
+from tests.support.tiny_llm import write_tiny
 
 LLM = 'backend: "llm"\n' + parameter("threads", 1)
 ASK = {"text_input": "Hello", "max_tokens": 12, "ignore_eos": True}

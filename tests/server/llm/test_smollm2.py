@@ -10,7 +10,7 @@ import pytest
 import yaml
 from huggingface_hub import snapshot_download
 
-from tests.llm.servers import LlmServer, started, tokens_of
+from tests.server.llm.servers import LlmServer, started, tokens_of
 from tests.support.http import Client
 from tests.support.ports import free_ports
 
@@ -22,7 +22,7 @@ CASES = REFERENCE["cases"]
 @pytest.fixture(scope="module")
 def servers():
     snapshot_download(REFERENCE["model"], allow_patterns=["model.safetensors"])  # At its own pace.
-    config = yaml.safe_load((HERE.parents[1] / "docs/examples/disaggregated.yaml").read_text())
+    config = yaml.safe_load((HERE.parents[2] / "docs/examples/disaggregated.yaml").read_text())
     config |= {"port": 0, "hostname": "127.0.0.1"}
     backends = []
     for phase, port in zip(["context_servers", "generation_servers"], free_ports(2), strict=True):
@@ -67,7 +67,7 @@ def test_in_a_batch(servers):
 
 
 def test_the_docs_client_streams_a_chat_to_its_end_token(servers, capsys):
-    page = (HERE.parents[1] / "docs/llm.md").read_text()
+    page = (HERE.parents[2] / "docs/llm.md").read_text()
     [code] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     exec(code.replace("http://localhost:8000", servers[0].url), names := {})
     assert capsys.readouterr().out == CASES[2]["text_until_eos"]

@@ -5,8 +5,8 @@ import gzip
 import pytest
 
 from tercet.scheduler.errors import InferenceError
-from tercet.server.compression import ENCODINGS, compress_parts, inflate
-from tercet.server.memory import RequestBudget
+from tercet.server.net.compression import ENCODINGS, compress_parts, inflate
+from tercet.server.net.memory import RequestBudget
 
 DATA = bytes(range(256)) * (3 << 12)
 

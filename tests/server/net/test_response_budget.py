@@ -7,7 +7,7 @@ import trio
 from trio.testing import MockClock
 
 from tercet.scheduler.errors import InferenceError
-from tercet.server.memory import ResponseBudget
+from tercet.server.net.memory import ResponseBudget
 
 TIMEOUT = 30
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tercet.server.machine import usable_memory
+from tercet.server.system.machine import usable_memory
 
 GIB = 1 << 30
 

@@ -11,9 +11,9 @@ import pytest
 import trio
 
 from tercet.scheduler.events import Event, Kind
-from tercet.server import eventlog
-from tercet.server.eventlog import EventLogError, open_event_log
-from tercet.server.tools.trace.command import main
+from tercet.server.cli.trace import main
+from tercet.server.telemetry import event_log
+from tercet.server.telemetry.event_log import EventLogError, open_event_log
 from tests.support import repos
 from tests.support.http import probe_body
 from tests.support.server import serve, wait_for
@@ -50,7 +50,7 @@ def disk(monkeypatch):
             Disk.space -= written
             return written
 
-    monkeypatch.setattr(eventlog, "FileIO", Disk)
+    monkeypatch.setattr(event_log, "FileIO", Disk)
     Disk.moving.set()
     yield Disk
     Disk.moving.set()
@@ -72,7 +72,7 @@ async def test_events_reach_the_file_unasked_and_a_cancel_still_ends_it(path):
 
 
 async def test_a_slow_disk_loses_events_and_the_log_says_where(path, disk, monkeypatch, caplog):
-    monkeypatch.setattr(eventlog, "_BUFFER_BYTES", 1000)
+    monkeypatch.setattr(event_log, "_BUFFER_BYTES", 1000)
     disk.moving.clear()
     async with open_event_log(path) as record:
         for number in range(100):
@@ -89,7 +89,7 @@ async def test_a_slow_disk_loses_events_and_the_log_says_where(path, disk, monke
 
 
 async def test_a_full_disk_loses_nothing_if_space_is_freed(path, disk, monkeypatch, caplog):
-    monkeypatch.setattr(eventlog, "_RETRY", 0.01)
+    monkeypatch.setattr(event_log, "_RETRY", 0.01)
     disk.space = 60  # In the middle of a line.
     async with open_event_log(path) as record:
         record(event(1))
@@ -107,7 +107,7 @@ async def test_a_disk_that_stays_full_is_reported(caplog):
 
 
 async def test_a_stuck_disk_does_not_hold_up_the_exit(path, disk, monkeypatch, caplog):
-    monkeypatch.setattr(eventlog, "_PATIENCE", 0.01)
+    monkeypatch.setattr(event_log, "_PATIENCE", 0.01)
     disk.moving.clear()
     async with open_event_log(path) as record:
         record(event(1))

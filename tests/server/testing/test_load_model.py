@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tercet import Code, InferenceError
-from tercet.model_repo.repository import EXAMPLES
+from tercet.model_repo.repository.manager import EXAMPLES
 from tercet.testing import load_model
 from tests.support.repos import DECOUPLED, X_TO_Y, write_identity, write_model
 

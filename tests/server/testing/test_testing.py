@@ -15,11 +15,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tercet import Code, InferenceError
-from tercet.scheduler.dispatcher import Dispatcher
+from tercet.scheduler.dynamic_batcher import Dispatcher
 from tercet.testing import inputs, serve
 from tests.support.repos import X_TO_Y, write_model
 
-DOCS = Path(__file__).parents[2] / "docs" / "testing.md"
+DOCS = Path(__file__).parents[3] / "docs" / "testing.md"
 ONE = {"x": np.ones(1, np.float32)}
 NAP = """
 import os, time

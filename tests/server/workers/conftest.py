@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+from tests.server.workers.support import front_end
 from tests.support.repos import write_chain
-from tests.workers.support import front_end
 
 
 @pytest.fixture

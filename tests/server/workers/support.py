@@ -27,7 +27,7 @@ from tests.support.server import PATIENCE, TERCET, Server, serve, wait_for
 
 TOKEN = "a token that only the tests hold"
 ENV = {"TERCET_WORKER_TOKEN": TOKEN}
-ECHO = Path(__file__).parents[2] / "docs/examples/echo_worker.py"
+ECHO = Path(__file__).parents[3] / "docs/examples/echo_worker.py"
 PYTHON = (sys.executable, "-W", "error")
 
 

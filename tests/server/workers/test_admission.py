@@ -10,15 +10,23 @@ import trustme
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 import tercet
-from tercet.model_repo import link
-from tercet.model_repo.remote import handshake, messages, sockets
-from tercet.model_repo.remote.instance import RemoteInstance
-from tercet.model_repo.remote.wire import Wire
+from tercet.model_repo.ipc import link
 from tercet.scheduler.messages import Job, Request, Response
 from tercet.scheduler.tensors import Tensor
+from tercet.server.workers.frontend.remote_instance import RemoteInstance
+from tercet.server.workers.protocol import handshake, messages, sockets
+from tercet.server.workers.protocol.multiplexer import Wire
+from tests.server.workers.support import (
+    TOKEN,
+    Network,
+    Probe,
+    front_end,
+    probing,
+    program,
+    wait_instances,
+)
 from tests.support.http import given, probe_body
 from tests.support.server import PATIENCE, wait_for
-from tests.workers.support import TOKEN, Network, Probe, front_end, probing, program, wait_instances
 
 
 def refusal(probe):

@@ -4,12 +4,12 @@ import math
 
 import pytest
 
-from tercet.model_repo import link
-from tercet.model_repo.remote.courier import Courier
-from tercet.model_repo.remote.frames import LinkError
-from tercet.model_repo.remote.shares import Ride, Share
+from tercet.model_repo.ipc import link
 from tercet.scheduler.errors import Code
 from tercet.scheduler.messages import Request, Response
+from tercet.server.workers.protocol.frames import LinkError
+from tercet.server.workers.worker.child_call_router import Courier
+from tercet.server.workers.worker.sessions import Ride, Share
 
 
 class Posts(list):

@@ -5,18 +5,18 @@ import signal
 
 import pytest
 
-from tests.e2e.test_sequences import CONTROLS, ONE, SUMS, add, sequencing, start
-from tests.support import repos
-from tests.support.http import probe_body
-from tests.support.scripts import run_script, start_script, write_script_model
-from tests.support.server import wait_for
-from tests.workers.support import (
+from tests.server.test_sequences import CONTROLS, ONE, SUMS, add, sequencing, start
+from tests.server.workers.support import (
     Network,
     door,
     is_ready,
     wait_instances,
     worker,
 )
+from tests.support import repos
+from tests.support.http import probe_body
+from tests.support.scripts import run_script, start_script, write_script_model
+from tests.support.server import wait_for
 
 TWO = "instance_group { count: 2 }\n"
 

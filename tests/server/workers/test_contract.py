@@ -9,24 +9,24 @@ import pytest
 import trio
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from tercet.model_repo import link
 from tercet.model_repo.config.folder import read_folder
-from tercet.model_repo.loading import load_host, plan_instances
-from tercet.model_repo.options import DEFAULT_OPTIONS
-from tercet.model_repo.process import open_host
-from tercet.model_repo.remote import messages, sockets
-from tercet.model_repo.remote.handshake import Terms, greet_worker
-from tercet.model_repo.remote.instance import RemoteInstance
-from tercet.model_repo.remote.wire import Wire
+from tercet.model_repo.config.options import DEFAULT_OPTIONS
+from tercet.model_repo.instances.loading import load_host, plan_instances
+from tercet.model_repo.instances.process import open_host
+from tercet.model_repo.ipc import link
 from tercet.scheduler.messages import Job, Request, Response
 from tercet.scheduler.tensors import Tensor
-from tercet.server.workers.catalog import Catalog
-from tercet.server.workers.dialer import Dialer
-from tercet.server.workers.loader import Loader
-from tercet.server.workers.settings import Address
+from tercet.server.workers.frontend.remote_instance import RemoteInstance
+from tercet.server.workers.protocol import messages, sockets
+from tercet.server.workers.protocol.handshake import Terms, greet_worker
+from tercet.server.workers.protocol.multiplexer import Wire
+from tercet.server.workers.protocol.settings import Address
+from tercet.server.workers.worker.catalog import Catalog
+from tercet.server.workers.worker.dialer import Dialer
+from tercet.server.workers.worker.loader import Loader
+from tests.server.workers.support import TOKEN, program
 from tests.support.repos import DECOUPLED, X_TO_Y, parameter, write_model
 from tests.support.server import PATIENCE
-from tests.workers.support import TOKEN, program
 
 MODEL = """
 import asyncio

@@ -12,13 +12,9 @@ import pytest
 import trio
 import trustme
 
-from tercet.server.workers import discovery
-from tercet.server.workers.settings import Address, Cluster
-from tests.support import repos
-from tests.support.http import probe_body
-from tests.support.ports import free_port
-from tests.support.server import wait_for
-from tests.workers.support import (
+from tercet.server.workers.protocol import discovery
+from tercet.server.workers.protocol.settings import Address, Cluster
+from tests.server.workers.support import (
     door,
     etcd,
     front_end,
@@ -26,6 +22,10 @@ from tests.workers.support import (
     wait_instances,
     worker,
 )
+from tests.support import repos
+from tests.support.http import probe_body
+from tests.support.ports import free_port
+from tests.support.server import wait_for
 
 MODEL = """
 import trio

@@ -7,9 +7,9 @@ import tritonclient.http
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 from tritonclient.utils import InferenceServerException
 
+from tests.server.workers.support import ECHO, PYTHON, door, running, wait_instances
 from tests.support import http
 from tests.support.grpc import connect, given, streaming
-from tests.workers.support import ECHO, PYTHON, door, running, wait_instances
 
 TENSORS = {
     "INT32": np.arange(16, dtype=np.int32),

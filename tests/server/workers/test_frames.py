@@ -9,11 +9,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tercet.model_repo import link
-from tercet.model_repo.remote import handshake, messages
-from tercet.model_repo.remote.frames import FRAME_SIZE, LinkError, Packer, TooLongError, Unpacker
+from tercet.model_repo.ipc import link
 from tercet.scheduler.messages import Response
 from tercet.scheduler.tensors import Tensor
+from tercet.server.workers.protocol import handshake, messages
+from tercet.server.workers.protocol.frames import (
+    FRAME_SIZE,
+    LinkError,
+    Packer,
+    TooLongError,
+    Unpacker,
+)
 
 LIMIT = 4 * FRAME_SIZE
 INNER = ("types", "item_type", "item_types", "key_type", "value_type")

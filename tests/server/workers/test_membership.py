@@ -4,10 +4,18 @@ import pytest
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 import tercet
+from tests.server.workers.support import (
+    Network,
+    Probe,
+    door,
+    is_ready,
+    probing,
+    program,
+    wait_instances,
+)
 from tests.support.http import probe_body
 from tests.support.repos import write_identity
 from tests.support.server import PATIENCE, wait_for
-from tests.workers.support import Network, Probe, door, is_ready, probing, program, wait_instances
 
 
 def x_to_y(dims=-1, decoupled=False, **parameters):

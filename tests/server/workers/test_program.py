@@ -11,10 +11,7 @@ import trio
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 import tercet
-from tests.support.grpc import CANCEL_STYLES, address, probe
-from tests.support.http import Client, probe_body
-from tests.support.server import wait_for
-from tests.workers.support import (
+from tests.server.workers.support import (
     ECHO,
     PYTHON,
     TOKEN,
@@ -25,6 +22,9 @@ from tests.workers.support import (
     running,
     wait_instances,
 )
+from tests.support.grpc import CANCEL_STYLES, address, probe
+from tests.support.http import Client, probe_body
+from tests.support.server import wait_for
 
 LOOPS = pytest.mark.parametrize("loop", ["trio", "asyncio"])
 ONE = np.ones(1, np.float32)

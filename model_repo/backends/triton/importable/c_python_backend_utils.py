@@ -1,5 +1,5 @@
 import sys
 
-from tercet.model_repo.host import triton_python_backend_utils
+from tercet.model_repo.backends.triton import pb_utils
 
-sys.modules[__name__] = triton_python_backend_utils
+sys.modules[__name__] = pb_utils

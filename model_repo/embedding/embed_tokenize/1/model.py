@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tercet
-from tercet.model_repo.tokenizer import parse_tokenizer
+from tercet.model_repo.backends.tokenizer import parse_tokenizer
 
 MAX_SENTENCES = 128
 MAX_TOKENS = 256  # The model is published with this limit.

@@ -8,19 +8,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tercet.model_repo.backends.llm.answer import Answer
-from tercet.model_repo.backends.llm.order import Options, Order
+from tercet.model_repo.backends.llm.detokenizer import Answer
+from tercet.model_repo.backends.llm.request import Options, Order
 from tercet.model_repo.backends.llm.sampling import sample
-from tercet.model_repo.tokenizer import parse_tokenizer
-from tests.llm import tiny
+from tercet.model_repo.backends.tokenizer import parse_tokenizer
+from tests.support import tiny_llm
 
-BYTES = parse_tokenizer(json.dumps(tiny.tokenizer()))
-PIECES = parse_tokenizer(json.dumps(tiny.piece_tokenizer()))
+BYTES = parse_tokenizer(json.dumps(tiny_llm.tokenizer()))
+PIECES = parse_tokenizer(json.dumps(tiny_llm.piece_tokenizer()))
 texts = st.text("ab é€🙂\n", min_size=1, max_size=12)
 
 
 def pieces_of(tokenizer, prompt, tokens, **options):
-    answer = Answer(tokenizer, Order(prompt, Options(**options)), len(tokens), {tiny.END})
+    answer = Answer(tokenizer, Order(prompt, Options(**options)), len(tokens), {tiny_llm.END})
     pieces = []
     while not answer.finish_reason:
         answer.add(tokens[len(pieces)])
@@ -59,8 +59,11 @@ def test_a_token_may_complete_the_prompts_last_character():
 
 
 def test_the_end_token_lets_out_what_was_held():
-    assert pieces_of(BYTES, [97], [97, tiny.END, 98], stop=["ab"]) == (["", "a"], "stop")
-    assert pieces_of(BYTES, [97], [97, tiny.END, 99], ignore_eos=True) == (["a", "", "c"], "length")
+    assert pieces_of(BYTES, [97], [97, tiny_llm.END, 98], stop=["ab"]) == (["", "a"], "stop")
+    assert pieces_of(BYTES, [97], [97, tiny_llm.END, 99], ignore_eos=True) == (
+        ["a", "", "c"],
+        "length",
+    )
 
 
 @pytest.mark.parametrize(

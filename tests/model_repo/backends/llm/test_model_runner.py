@@ -8,22 +8,22 @@ import pytest
 import trio
 from safetensors.numpy import save_file
 
-from tercet.model_repo.backends.llm.batcher import Batcher, Sequence
 from tercet.model_repo.backends.llm.blocks import BlockPool
 from tercet.model_repo.backends.llm.checkpoint import Checkpoint
-from tercet.model_repo.backends.llm.network import Network
-from tercet.model_repo.backends.llm.order import Options
+from tercet.model_repo.backends.llm.model_runner import Network
 from tercet.model_repo.backends.llm.prompts import Prompts
-from tercet.model_repo.problems import LoadError
+from tercet.model_repo.backends.llm.request import Options
+from tercet.model_repo.backends.llm.scheduler import Batcher, Sequence
+from tercet.model_repo.ipc.problems import LoadError
 from tercet.scheduler.errors import InferenceError
-from tests.llm import tiny
+from tests.support import tiny_llm
 
 # Written by tests/benchmarks/llm_transformers.py, from transformers in fp32.
 REFERENCE = json.loads(Path(__file__).with_name("tiny-greedy.json").read_text())
 
 
 def sequence_of(length):
-    return Sequence(tiny.prompt_of(length), length, Options(), lambda: False)
+    return Sequence(tiny_llm.prompt_of(length), length, Options(), lambda: False)
 
 
 async def greedy(folder, lengths, count=16, max_num_tokens=300):
@@ -45,9 +45,9 @@ async def greedy(folder, lengths, count=16, max_num_tokens=300):
 
 
 @pytest.mark.parametrize("max_num_tokens", [7, 300])
-@pytest.mark.parametrize("name", tiny.FAMILY)
+@pytest.mark.parametrize("name", tiny_llm.FAMILY)
 async def test_greedy_tokens_equal_transformers(tmp_path, name, max_num_tokens):
-    folder = tiny.write_tiny(tmp_path, **tiny.FAMILY[name])
+    folder = tiny_llm.write_tiny(tmp_path, **tiny_llm.FAMILY[name])
     assert await greedy(folder, REFERENCE[name], max_num_tokens=max_num_tokens) == REFERENCE[name]
 
 
@@ -68,9 +68,9 @@ async def test_a_pass_that_nobody_wants_is_not_finished(model):
 
 async def test_files_as_people_save_them(tmp_path):
     """In shards of other types, with byte-order marks, CRLF, and a template of its own."""
-    folder = tiny.write_tiny(tmp_path / "my model")
+    folder = tiny_llm.write_tiny(tmp_path / "my model")
     (folder / "model.safetensors").unlink()
-    arrays = {n: a.astype(np.float32) for n, a in tiny.weights(tiny.CONFIG, 0).items()}
+    arrays = {n: a.astype(np.float32) for n, a in tiny_llm.weights(tiny_llm.CONFIG, 0).items()}
     places = {name: f"model-{number % 2}.safetensors" for number, name in enumerate(arrays)}
     for file in set(places.values()):
         save_file({n: a for n, a in arrays.items() if places[n] == file}, folder / file)
@@ -83,7 +83,7 @@ async def test_files_as_people_save_them(tmp_path):
         file.write_text(file.read_text(), "utf-8-sig", newline="\r\n")
     (folder / "._model.safetensors").write_text("stray")
     assert await greedy(folder, [5]) == {"5": REFERENCE["llama"]["5"]}
-    assert Checkpoint(str(folder)).end_tokens == {1, 2, tiny.END}
+    assert Checkpoint(str(folder)).end_tokens == {1, 2, tiny_llm.END}
     assert bytes(Prompts(folder, 99).of_chat([{"é": "<{{1}}"}])).decode() == '{"é": "<{{1}}"}\n'
 
 
@@ -96,12 +96,12 @@ def test_a_path_that_is_no_folder_is_not_sought_on_the_hub(model):
 def test_of_several_templates_the_default_is_used(tmp_path):
     templates = [{"name": name, "template": name} for name in ("default", "tool_use")]
     config = json.dumps({"chat_template": templates})
-    (tiny.write_tiny(tmp_path) / "tokenizer_config.json").write_text(config)
+    (tiny_llm.write_tiny(tmp_path) / "tokenizer_config.json").write_text(config)
     assert bytes(Prompts(tmp_path, 99).of_chat([])) == b"default"
 
 
 def test_a_model_without_a_template_takes_no_chat(tmp_path):
-    (tiny.write_tiny(tmp_path) / "tokenizer_config.json").unlink()
+    (tiny_llm.write_tiny(tmp_path) / "tokenizer_config.json").unlink()
     with pytest.raises(InferenceError, match="no chat template"):
         Prompts(tmp_path, 99).of_chat([{"role": "user", "content": "Hi"}])
 
@@ -137,10 +137,12 @@ def test_a_model_without_a_template_takes_no_chat(tmp_path):
     ids=str,
 )
 def test_what_cannot_be_loaded_is_named(tmp_path, file, content, words):
-    path = tiny.write_tiny(tmp_path) / file
+    path = tiny_llm.write_tiny(tmp_path) / file
     if content is None:
         path.unlink()
     else:
-        path.write_text(content if isinstance(content, str) else json.dumps(tiny.CONFIG | content))
+        path.write_text(
+            content if isinstance(content, str) else json.dumps(tiny_llm.CONFIG | content)
+        )
     with pytest.raises(LoadError, match=words):
         Network(Checkpoint(str(tmp_path)), 1, 1), Prompts(tmp_path, 99)

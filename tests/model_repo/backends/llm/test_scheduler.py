@@ -12,7 +12,6 @@ import trio.testing
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tercet.model_repo.backends.llm.batcher import Batcher, Sequence
 from tercet.model_repo.backends.llm.blocks import (
     BLOCK_TOKENS,
     BlockPool,
@@ -20,8 +19,9 @@ from tercet.model_repo.backends.llm.blocks import (
     digests,
     indexed_tokens,
 )
-from tercet.model_repo.backends.llm.order import Options
-from tercet.model_repo.backends.llm.stepper import Member, Stepper
+from tercet.model_repo.backends.llm.request import Options
+from tercet.model_repo.backends.llm.scheduler import Batcher, Sequence
+from tercet.model_repo.backends.llm.step_loop import Member, Stepper
 
 
 def kv_of(tokens):

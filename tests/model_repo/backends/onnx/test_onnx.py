@@ -7,15 +7,15 @@ import pytest
 import tritonclient.http as triton
 from huggingface_hub import hf_hub_download
 
-from tercet.model_repo.backends import onnx_settings
-from tercet.model_repo.backends.onnx import OnnxBackend
+from tercet.model_repo.backends.onnx import settings as onnx_settings
+from tercet.model_repo.backends.onnx.backend import OnnxBackend
+from tercet.model_repo.backends.tokenizer import parse_tokenizer
 from tercet.model_repo.config.folder import read_folder
-from tercet.model_repo.loading import plan_instances
-from tercet.model_repo.options import LoadOptions
-from tercet.model_repo.pipeline import HUB_MODEL
-from tercet.model_repo.problems import LoadError
-from tercet.model_repo.tokenizer import parse_tokenizer
-from tercet.server.settings import Settings
+from tercet.model_repo.config.options import LoadOptions
+from tercet.model_repo.instances.loading import plan_instances
+from tercet.model_repo.ipc.problems import LoadError
+from tercet.model_repo.repository.embedding import HUB_MODEL
+from tercet.server.settings.fields import Settings
 from tests.support import repos
 from tests.support.http import given, probe_body
 from tests.support.scripts import start_bytes

@@ -17,14 +17,13 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from prometheus_client.parser import text_string_to_metric_families
 
-from tercet.model_repo.host import readiness
-from tercet.model_repo.host import triton_python_backend_utils as pb_utils
-from tercet.scheduler.series import MAX_SERIES, Series, merge
-from tercet.server.metrics import _custom_lines
+from tercet.model_repo.backends.triton import pb_utils, readiness
+from tercet.scheduler.custom_metrics import MAX_SERIES, Series, merge
+from tercet.server.telemetry.metrics import _custom_lines
+from tests.server.workers.support import front_end, wait_instances, worker
 from tests.support.http import probe_body
 from tests.support.repos import X_TO_Y, tensor, write_model
 from tests.support.server import TERCET, serve, wait_for
-from tests.workers.support import front_end, wait_instances, worker
 
 Family = pb_utils.MetricFamily
 ODD = 'a "b"\\\né'

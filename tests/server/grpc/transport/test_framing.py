@@ -16,11 +16,12 @@ from tritonclient.grpc.service_pb2 import (
 from tercet.scheduler.messages import Response
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.tensors import Tensor
-from tercet.server.grpc import framing, responses
-from tercet.server.grpc.frames import header_block
-from tercet.server.grpc.limits import MAX_STATUS_MESSAGE
+from tercet.server.grpc import responses
 from tercet.server.grpc.requests import decode
-from tercet.server.grpc.status import RpcError, Status, encode_message
+from tercet.server.grpc.transport import framing
+from tercet.server.grpc.transport.frames import header_block
+from tercet.server.grpc.transport.limits import MAX_STATUS_MESSAGE
+from tercet.server.grpc.transport.status import RpcError, Status, encode_message
 from tests.fuzz.grpc import inflate
 
 encodings = st.sampled_from([None, "gzip", "deflate"])

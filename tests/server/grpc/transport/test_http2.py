@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tercet.server.grpc.frames import Fault
+from tercet.server.grpc.transport.frames import Fault
 from tests.fuzz.http2 import _Listener, compare, ours
 from tests.support import grpc_wire as h2
 from tests.support.grpc_wire import frame, number

@@ -4,10 +4,10 @@ import pytest
 import trio
 import trio.testing
 
-from tercet.server.grpc.limits import MAX_UNSENT, Limits
-from tercet.server.grpc.quota import Resources
-from tercet.server.grpc.session import Session
-from tercet.server.memory import Memory
+from tercet.server.grpc.transport.limits import MAX_UNSENT, Limits
+from tercet.server.grpc.transport.quota import Resources
+from tercet.server.grpc.transport.session import Session
+from tercet.server.net.memory import Memory
 from tests.support import grpc_wire as h2
 
 

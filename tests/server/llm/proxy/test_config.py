@@ -7,16 +7,16 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tercet.model_repo.problems import LoadError
-from tercet.server.llm import command as llm_command
-from tercet.server.llm.config import read_config
-from tercet.server.llm.launch import commands
-from tests.llm.servers import started
-from tests.llm.tiny import write_tiny
+from tercet.model_repo.ipc.problems import LoadError
+from tercet.server.cli import llm as llm_command
+from tercet.server.llm.proxy.config import read_config
+from tercet.server.llm.proxy.launch import commands
+from tests.server.llm.servers import started
 from tests.support.ports import free_ports
 from tests.support.server import TERCET, wait_for
+from tests.support.tiny_llm import write_tiny
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[4]
 EXAMPLE = (ROOT / "docs/examples/disaggregated.yaml").read_text()
 GPU_KEYS = """\
 backend: pytorch

@@ -12,13 +12,13 @@ import pytest
 import trio
 import trustme
 
-from tercet.server.llm import upstream
 from tercet.server.llm.client import new_client
-from tercet.server.llm.config import PhaseConfig, RouterConfig
-from tercet.server.llm.routers import Probe, Router
-from tests.llm.servers import events_of, proxy
-from tests.llm.tiny import prompt_of
+from tercet.server.llm.proxy import upstream
+from tercet.server.llm.proxy.config import PhaseConfig, RouterConfig
+from tercet.server.llm.proxy.routers import Probe, Router
+from tests.server.llm.servers import events_of, proxy
 from tests.support.ports import free_ports
+from tests.support.tiny_llm import prompt_of
 
 PARAMS = {"request_type": "context_only", "ctx_request_id": 5, "first_gen_tokens": [9]}
 CHOICE = {"text": "a", "finish_reason": "length", "disaggregated_params": PARAMS}

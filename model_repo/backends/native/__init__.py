@@ -1,0 +1,1 @@
+"""Native models: an `async def infer` that runs on Trio."""

@@ -1,0 +1,1 @@
+"""Triton's Python backend, with the `pb_utils` module that its models import."""

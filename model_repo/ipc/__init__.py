@@ -1,0 +1,1 @@
+"""The messages between the server and a host process, and their framing."""

@@ -1,0 +1,1 @@
+"""The bridge that serves models to an NVIDIA Dynamo front end."""

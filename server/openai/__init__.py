@@ -1,0 +1,1 @@
+"""OpenAI's API: its request shapes, its errors and the embeddings route."""

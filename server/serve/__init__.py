@@ -1,0 +1,1 @@
+"""Run a server: bind its ports, load its models, serve, drain and stop."""
