@@ -67,7 +67,7 @@ class Call:
     has_streamed = False
     depth = 0  # How many times a model has called a model, on the way from the root to here.
     brood: Brood | None = None  # The calls that its model has made for it.
-    sponsors: Sequence[Call] = ()  # On a model's call: the requests that it was made for.
+    owners: Sequence[Call] = ()  # On a model's call: the requests that it was made for.
     on_cancel: tuple[Callable[[Call, float], None], ...] = ()  # Each gets the call and the time.
     on_response: Callable[[Response], None] | None = None  # Sees each one before it is read.
     _is_released = False
@@ -336,18 +336,18 @@ class Call:
         has_failed = self.cause in (Cause.ERROR, Cause.SIBLING_FAILED)
         has_failed = has_failed and cause is not Cause.SHUTDOWN
         for child in list(self.children):
-            present = [s for s in child.sponsors if s.cause is None and s.model.can_sponsor(s)]
+            present = [s for s in child.owners if s.cause is None and s.model.can_owner(s)]
             if child.cleanup and cause is not Cause.SHUTDOWN:
                 continue
             if present and child.cause is None:
                 del self.children[child]
-                child.parent = heir = max(present, key=lambda sponsor: sponsor.deadline)
+                child.parent = heir = max(present, key=lambda owner: owner.deadline)
                 heir.children[child] = None
-                child.sponsors = present
+                child.owners = present
                 child.note(Kind.ADOPTED)
             elif has_failed and child.in_sequence and child.cause is None:
                 # The child runs to its end, because to cancel it would end its sequence.
-                if not child.sponsors:  # It is a step, and nothing reads it any more.
+                if not child.owners:  # It is a step, and nothing reads it any more.
                     child.deserted = True
                     child._discard_responses()
             elif cause is not None:
@@ -404,15 +404,15 @@ class Call:
         if self.unread_since is not None:
             self._note_backlog()
         self._deliver(response)
-        tally = self.model.tally
-        tally.outcomes[cause] += 1
-        tally.last_answer = now = self.model.runtime.now()
+        counters = self.model.counters
+        counters.outcomes[cause] += 1
+        counters.last_answer = now = self.model.runtime.now()
         if cause is Cause.DONE:
             started_at = now if self.started_at is None else self.started_at
-            tally.inferences += self.batch_size
-            tally.request_seconds += now - self.admitted_at
-            tally.queue_seconds += started_at - self.admitted_at
-            tally.compute_seconds += now - started_at
+            counters.inferences += self.batch_size
+            counters.request_seconds += now - self.admitted_at
+            counters.queue_seconds += started_at - self.admitted_at
+            counters.compute_seconds += now - started_at
         else:
-            tally.failures[reason] += 1
-            tally.failure_seconds += now - self.admitted_at
+            counters.failures[reason] += 1
+            counters.failure_seconds += now - self.admitted_at

@@ -18,11 +18,11 @@ from tercet.scheduler.deadlocks import Brood, refuse_cycle
 from tercet.scheduler.errors import Code
 from tercet.scheduler.events import Kind
 from tercet.scheduler.instance import Instance
-from tercet.scheduler.instance_state import Seat
+from tercet.scheduler.instance_state import InstanceState
 from tercet.scheduler.messages import Response
 from tercet.scheduler.model import Model
 from tercet.scheduler.policies import Moment
-from tercet.scheduler.queue import Line
+from tercet.scheduler.queue import RequestQueue
 from tercet.scheduler.runtime import Runtime
 from tercet.scheduler.shedding import Shedder
 from tercet.scheduler.spec import ModelSpec
@@ -32,16 +32,16 @@ _MIN_GRACE_POLL = 0.01
 _MAX_ATTEMPTS = 3  # A request may be what kills its instances.
 
 
-class Dispatcher(Model):
+class DynamicBatcher(Model):
     def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
-        self.seat_numbers = count()
+        self.instance_state_numbers = count()
         self.limiter = runtime.rate_limiter if spec.rate_limits and not spec.remote else None
         self.calls_models = spec.calls_models
         self._plain = spec.batching is None and runtime.cancel_policy is None
         self._turn_numbers = count(1)
-        self._seats: list[Seat] = []
-        self._seat_of: dict[Call, Seat] = {}
+        self._instance_states: list[InstanceState] = []
+        self._instance_state_of: dict[Call, InstanceState] = {}
         self._stopped: dict[Call, trio.Event] = {}  # Calls in the line or on a seat.
         self._outage: str | None = None
         self._door_closed_after = 0  # The number of the last request before the outage.
@@ -51,14 +51,16 @@ class Dispatcher(Model):
         batching = spec.sequencing.batching if spec.sequencing else spec.batching
         self._ordered = batching is not None and batching.preserve_ordering
         self._turns: OrderedDict[Call, Response | None] = OrderedDict()
-        self._line = Line(None if self._ordered else runtime.queue_order)
+        self._line = RequestQueue(None if self._ordered else runtime.queue_order)
         self.shedder = Shedder(self._line)
 
     @property
     def ready(self) -> bool:
-        if any(seat.gauges.get(UNREADY) for seat in self._seats):
+        if any(instance_state.gauges.get(UNREADY) for instance_state in self._instance_states):
             return False
-        return self._outage is None and any(not seat.draining for seat in self._seats)
+        return self._outage is None and any(
+            not instance_state.draining for instance_state in self._instance_states
+        )
 
     @property
     def waiting(self) -> int:
@@ -75,29 +77,32 @@ class Dispatcher(Model):
         return self.shedder.estimate
 
     @contextmanager
-    def attach(self, instance: Instance, index: int | None = None) -> Iterator[Seat]:
+    def attach(self, instance: Instance, index: int | None = None) -> Iterator[InstanceState]:
         """Serve on the instance until the block ends, by when the instance must have stopped.
 
         What it may have started then fails, and the rest goes back to the head of the line.
         `index` is its place among the instances that the model's config lists.
         """
-        seat = Seat(self, instance, next(self.seat_numbers))
-        self._seats.append(seat)
+        instance_state = InstanceState(self, instance, next(self.instance_state_numbers))
+        self._instance_states.append(instance_state)
         self._outage = None
         if index is not None and self.limiter is not None:
-            seat.limiter, seat.rate_limit = self.limiter, self.spec.rate_limits[index]
-            seat.limiter.add(seat)
+            instance_state.limiter, instance_state.rate_limit = (
+                self.limiter,
+                self.spec.rate_limits[index],
+            )
+            instance_state.limiter.add(instance_state)
         self.dispatch()
         try:
-            yield seat
+            yield instance_state
         finally:
-            self._seats.remove(seat)
+            self._instance_states.remove(instance_state)
             if not self.spec.remote:  # A worker that comes back brings its totals again.
-                self._past_series = carry_over(self._past_series, seat.series.values())
-            self._vacate(seat)
+                self._past_series = carry_over(self._past_series, instance_state.series.values())
+            self._vacate(instance_state)
             self.dispatch()
-            if seat.limiter is not None:
-                seat.limiter.remove(seat)
+            if instance_state.limiter is not None:
+                instance_state.limiter.remove(instance_state)
             self.refuse_cycles()
 
     def refuse_cycles(self) -> None:
@@ -115,7 +120,7 @@ class Dispatcher(Model):
 
     def report_outage(self, reason: str) -> None:
         """An instance could not come back. With none left, refuse work instead of holding it."""
-        if not self._seats:
+        if not self._instance_states:
             self.close_door(reason)
             for call in [call for call in self._stopped if self._turns.get(call) is None]:
                 call.fail(str(self._outage), Code.UNAVAILABLE)
@@ -130,9 +135,9 @@ class Dispatcher(Model):
 
     def dispatch(self) -> None:
         spec, line = self.spec, self._line
-        while (waiting := len(line)) and self._seats:
+        while (waiting := len(line)) and self._instance_states:
             now = trio.current_time()
-            if (seat := self._free_seat(now)) is None:
+            if (instance_state := self._free_instance_state(now)) is None:
                 return
             if spec.batching is None:
                 batch = [next(iter(line))]
@@ -150,7 +155,7 @@ class Dispatcher(Model):
                 continue
             for call in batch:
                 line.remove(call)
-            self._submit(batch, seat, now)
+            self._submit(batch, instance_state, now)
 
     def dispatch_soon(self) -> None:
         self._alarm.cancel()
@@ -169,20 +174,28 @@ class Dispatcher(Model):
             self._stopped[call] = trio.Event()
         return call.brood
 
-    def can_sponsor(self, call: Call) -> bool:
-        return call in self._seat_of and not (call.scope.cancel_called or call.overdue)
+    def can_owner(self, call: Call) -> bool:
+        return call in self._instance_state_of and not (call.scope.cancel_called or call.overdue)
 
     def may_call(self, other: Model) -> bool:
         return self.calls_models
 
     def waits_for(self, call: Call) -> Sequence[Model]:
-        seat = self._seat_of.get(call)
-        return (self,) if call.started_at is None and (not seat or seat.is_ahead(call)) else ()
+        instance_state = self._instance_state_of.get(call)
+        return (
+            (self,)
+            if call.started_at is None and (not instance_state or instance_state.is_ahead(call))
+            else ()
+        )
 
     def slot_holders(self) -> list[list[Call]]:
-        holders = [seat.slot_holders() for seat in self._seats if not seat.draining]
+        holders = [
+            instance_state.slot_holders()
+            for instance_state in self._instance_states
+            if not instance_state.draining
+        ]
         can_wait = self.calls_models or self.limiter
-        if not can_wait or len(self._seats) < self.spec.instances or not all(holders):
+        if not can_wait or len(self._instance_states) < self.spec.instances or not all(holders):
             return []
         return [children for slots in holders for children in slots]
 
@@ -197,7 +210,7 @@ class Dispatcher(Model):
 
     def release(self, call: Call, *, rescheduled: bool = False) -> None:
         """The call's work has stopped."""
-        self._seat_of.pop(call, None)
+        self._instance_state_of.pop(call, None)
         if self._turns.get(call) is None:
             self._stopped.pop(call).set()
             if call.cause is None:
@@ -213,9 +226,9 @@ class Dispatcher(Model):
         if call in self._turns:
             del self._turns[call]
             self._take_turns()
-        if (seat := self._seat_of.get(call)) is not None:
+        if (instance_state := self._instance_state_of.get(call)) is not None:
             call.note(Kind.TOLD)
-            seat.instance.cancel(seat.tickets[call])
+            instance_state.instance.cancel(instance_state.job_ids[call])
         elif call in self._stopped:
             if call in self._line:
                 self._line.remove(call)
@@ -226,8 +239,8 @@ class Dispatcher(Model):
             self._stopped.pop(call).set()
 
     def credit(self, call: Call, count: int, size: int) -> None:
-        if (seat := self._seat_of.get(call)) is not None:
-            seat.instance.credit(seat.tickets[call], count, size)
+        if (instance_state := self._instance_state_of.get(call)) is not None:
+            instance_state.instance.credit(instance_state.job_ids[call], count, size)
 
     def obstacles(self, call: Call) -> list[Call] | None:
         if call.started_at is not None:
@@ -235,34 +248,42 @@ class Dispatcher(Model):
                 return []
             if self._turns.get(call) is not None:
                 return [next(iter(self._turns))]
-            if (seat := self._seat_of.get(call)) is None:
+            if (instance_state := self._instance_state_of.get(call)) is None:
                 return [] if call.brood is not None or call.children else None
-            return seat.frozen_by() or seat.awaited_beside(call) or None
-        blocked = [seat.blocked_by() for seat in self._seats]
+            return instance_state.frozen_by() or instance_state.awaited_beside(call) or None
+        blocked = [instance_state.blocked_by() for instance_state in self._instance_states]
         if not blocked or not all(blocked):
             return None
         return [stream for streams in blocked for stream in streams or ()]
 
     def blockers(self) -> list[Call]:
         blockers = []
-        for seat in self._seats:
-            calls = seat.blocked_by() or []
-            if self.waiting or any(c.cause is None and c not in calls for c in seat.tickets):
+        for instance_state in self._instance_states:
+            calls = instance_state.blocked_by() or []
+            if self.waiting or any(
+                c.cause is None and c not in calls for c in instance_state.job_ids
+            ):
                 blockers += calls
         return blockers
 
-    def _submit(self, batch: list[Call], seat: Seat, now: float, slots: Sequence[int] = ()) -> None:
+    def _submit(
+        self,
+        batch: list[Call],
+        instance_state: InstanceState,
+        now: float,
+        slots: Sequence[int] = (),
+    ) -> None:
         for call in batch:
-            self._seat_of[call] = seat
+            self._instance_state_of[call] = instance_state
             if self._ordered and not call.depth:  # Its caller's turn may be the earlier.
                 self._turns[call] = None
-        seat.turn = next(self._turn_numbers)
-        seat.submit(batch, now, slots)
+        instance_state.turn = next(self._turn_numbers)
+        instance_state.submit(batch, now, slots)
 
-    def _vacate(self, seat: Seat) -> None:
-        for call in reversed(seat.tickets):
-            del self._seat_of[call]
-            if call.cause is None and not seat.may_have_started(call):
+    def _vacate(self, instance_state: InstanceState) -> None:
+        for call in reversed(instance_state.job_ids):
+            del self._instance_state_of[call]
+            if call.cause is None and not instance_state.may_have_started(call):
                 call.note(Kind.QUEUED)
             elif self._may_retry(call):
                 call.leave_children(Cause.CLIENT_LEFT)
@@ -280,16 +301,23 @@ class Dispatcher(Model):
 
     def _gauges(self) -> dict[tuple[str, str], float]:
         totals: dict[tuple[str, str], float] = defaultdict(int)
-        for seat in self._seats:
-            for gauge, value in seat.gauges.items():
+        for instance_state in self._instance_states:
+            for gauge, value in instance_state.gauges.items():
                 totals[gauge] += value
         return dict(totals)
 
     def _series(self) -> tuple[Series, ...]:
-        return (*self._past_series, *(s for seat in self._seats for s in seat.series.values()))
+        return (
+            *self._past_series,
+            *(
+                s
+                for instance_state in self._instance_states
+                for s in instance_state.series.values()
+            ),
+        )
 
     def _came_in_time(self, call: Call) -> bool:
-        return bool(self._seats) and call.root.number <= self._door_closed_after
+        return bool(self._instance_states) and call.root.number <= self._door_closed_after
 
     def _accept(self, call: Call) -> None:
         level = self._level(call)
@@ -305,8 +333,11 @@ class Dispatcher(Model):
                 call.note(Kind.QUEUED)
             # With nothing to wait for and nothing to weigh, it would only pass through the line.
             is_plain = self._plain and call.deadline == math.inf and not self._line
-            if is_plain and (seat := self._free_seat(call.admitted_at)) is not None:
-                self._submit([call], seat, call.admitted_at)
+            if (
+                is_plain
+                and (instance_state := self._free_instance_state(call.admitted_at)) is not None
+            ):
+                self._submit([call], instance_state, call.admitted_at)
             else:
                 self._line.add(call, level)
                 self.dispatch()
@@ -350,8 +381,11 @@ class Dispatcher(Model):
         while (stopped := self._stopped.get(call)) is not None:
             with trio.move_on_after(period, shield=True):
                 await stopped.wait()
-            if grace is not None and (seat := self._seat_of.get(call)) is not None:
-                seat.enforce(call, grace)
+            if (
+                grace is not None
+                and (instance_state := self._instance_state_of.get(call)) is not None
+            ):
+                instance_state.enforce(call, grace)
         while call.children:  # The tasks of those that it has adopted are in another's nursery.
             with trio.CancelScope(shield=True):
                 await next(iter(call.children)).wait_until_released()
@@ -375,15 +409,19 @@ class Dispatcher(Model):
     def _room(self, call: Call) -> int:
         return max(1, self.spec.max_batch_size // call.batch_size) if self.spec.batching else 1
 
-    def _free_seat(self, now: float) -> Seat | None:
-        if len(self._seats) == 1 and not self._seats[0].draining:
+    def _free_instance_state(self, now: float) -> InstanceState | None:
+        if len(self._instance_states) == 1 and not self._instance_states[0].draining:
             # Work goes ahead only where no batch, priority or other instance could have had it.
             spec = self.spec
             ahead = spec.batching is None and spec.instances == 1 and not spec.decoupled
             ahead = ahead and not (self.calls_models or self.limiter)
-            return self._seats[0] if self._seats[0].can_take(now, ahead=ahead) else None
-        free = [s for s in self._seats if not s.draining and s.can_take(now, ahead=False)]
-        if self.limiter is not None and all(seat.limiter for seat in free):
+            return (
+                self._instance_states[0]
+                if self._instance_states[0].can_take(now, ahead=ahead)
+                else None
+            )
+        free = [s for s in self._instance_states if not s.draining and s.can_take(now, ahead=False)]
+        if self.limiter is not None and all(instance_state.limiter for instance_state in free):
             return min(free, key=self.limiter.rank, default=None)
         return self.runtime.routing.choose(free) if free else None
 
@@ -399,5 +437,5 @@ class Dispatcher(Model):
                 return
             del self._turns[call]
             call.respond(response)
-            if call not in self._seat_of:
+            if call not in self._instance_state_of:
                 self.release(call)

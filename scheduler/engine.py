@@ -11,14 +11,14 @@ import trio
 
 from tercet.scheduler.call import WINDOW, Call
 from tercet.scheduler.deadlocks import MAX_DEPTH
-from tercet.scheduler.dynamic_batcher import Dispatcher
+from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.events import Event
-from tercet.scheduler.instance_state import Seat
+from tercet.scheduler.instance_state import InstanceState
 from tercet.scheduler.messages import Request
 from tercet.scheduler.model import Model
 from tercet.scheduler.policies import CancelPolicy, QueueOrder
-from tercet.scheduler.registry import Roster
+from tercet.scheduler.registry import ModelRegistry
 from tercet.scheduler.routing import Routing
 from tercet.scheduler.runtime import Limits, Runtime, Tracer
 from tercet.scheduler.statistics import (
@@ -32,7 +32,7 @@ from tercet.scheduler.statistics import (
 from tercet.scheduler.validation import Prepared, prepare
 
 
-class Engine(Roster):
+class Engine(ModelRegistry):
     def __init__(self, nursery: trio.Nursery, runtime: Runtime) -> None:
         super().__init__(nursery, runtime)
         self._stopping = False
@@ -59,13 +59,13 @@ class Engine(Roster):
 
     def call_from_model(
         self,
-        sponsors: Sequence[Call],
+        owners: Sequence[Call],
         name: str,
         version: int | None,
         request: Request,
         *,
         stream: bool,
-        blocks: Seat | None = None,
+        blocks: InstanceState | None = None,
         cleanup: bool = False,
     ) -> Call:
         """Admit what a model asks of another, for the requests that it is running.
@@ -74,8 +74,8 @@ class Engine(Roster):
         that can do nothing until the first response. A `cleanup` call runs although those requests
         are cancelled. Raises `InferenceError`.
         """
-        parent = max(sponsors, key=lambda sponsor: sponsor.deadline, default=None)
-        model = self._callee(name, version, sponsors)
+        parent = max(owners, key=lambda owner: owner.deadline, default=None)
+        model = self._callee(name, version, owners)
         if model.spec.decoupled and not stream:
             raise InferenceError(
                 f"Model {name} is using the decoupled transaction policy, so its responses must be "
@@ -87,11 +87,11 @@ class Engine(Roster):
         if parent.depth >= MAX_DEPTH:
             message = f"model '{parent.model.spec.name}' cannot call '{name}': calls between models"
             raise InferenceError(f"{message} are nested more than {MAX_DEPTH} deep", Code.INTERNAL)
-        assert isinstance(parent.model, Dispatcher)
+        assert isinstance(parent.model, DynamicBatcher)
         call, on_release = self._admit(
             model, request, math.inf if cleanup else parent.deadline, parent, cleanup=cleanup
         )
-        call.sponsors, call.depth = sponsors, parent.depth + 1
+        call.owners, call.depth = owners, parent.depth + 1
         if blocks is not None:
             blocks.block_on(call)
         parent.model.calls_models = True
@@ -176,7 +176,7 @@ class Engine(Roster):
             limit = f"{model.budget.limit} bytes of inputs (--max-request-bytes)"
         else:
             return
-        model.tally.failures[Reason.REJECTED] += 1
+        model.counters.failures[Reason.REJECTED] += 1
         raise InferenceError(
             f"Exceeds maximum queue size: model '{model.spec.name}' holds at most {limit}",
             Code.UNAVAILABLE,

@@ -22,15 +22,15 @@ import trio
 
 from tercet.scheduler.call import Call
 from tercet.scheduler.deadlocks import refuse_own_turn
-from tercet.scheduler.ensemble_run import Passage, Step
+from tercet.scheduler.ensemble_run import EnsembleRun, Step
 from tercet.scheduler.events import Kind
 from tercet.scheduler.graph import CALLER, Graph
 from tercet.scheduler.limits import Tokens
 from tercet.scheduler.messages import Request, SequenceId
 from tercet.scheduler.model import Model
-from tercet.scheduler.queue import Line
+from tercet.scheduler.queue import RequestQueue
 from tercet.scheduler.runtime import Runtime
-from tercet.scheduler.sequence_batcher import Sequencer
+from tercet.scheduler.sequence_batcher import SequenceBatcher
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.statistics import Cause
 
@@ -54,14 +54,14 @@ class Ensemble(Model):
         # To wait at the gate is to wait for the steps, so their priorities hold.
         self._batchings = [model.spec.batching for model in models if model.spec.batching]
         # The gate keeps a line of its own, because tasks would reach its channel in any order.
-        self._line = Line(runtime.queue_order)
+        self._line = RequestQueue(runtime.queue_order)
         self._outside: dict[Call, trio.Event] = {}
-        self._inside: dict[Call, Passage] = {}
+        self._inside: dict[Call, EnsembleRun] = {}
         self._guests: set[Call] = set()
         self.models = tuple(models)
         self._leaves = list(dict.fromkeys(leaf for model in models for leaf in model.leaves))
         # Steps run in any order, so the requests of a sequence pass through one at a time.
-        self._stateful = [leaf for leaf in self._leaves if isinstance(leaf, Sequencer)]
+        self._stateful = [leaf for leaf in self._leaves if isinstance(leaf, SequenceBatcher)]
         self._sequences: dict[SequenceId, deque[Call]] = {}
         self._last_of_sequence: set[Call] = set()  # A later request of each was cancelled.
 
@@ -191,7 +191,7 @@ class Ensemble(Model):
         key = call.request.parameters.get("sequence_id") if self._stateful else None
         return key if isinstance(key, int | str) else None
 
-    def _homes(self, key: SequenceId) -> list[Sequencer]:
+    def _homes(self, key: SequenceId) -> list[SequenceBatcher]:
         request = Request([], parameters={"sequence_id": key})
         return [leaf.home_of(request) for leaf in self._stateful]
 
@@ -202,7 +202,7 @@ class Ensemble(Model):
     async def _stop(self, call: Call) -> None:
         was_inside = self._inside.pop(call, None) is not None
         if call.cause is Cause.DONE and call.started_at is not None:
-            self.tally.observe_batch(call.batch_size, trio.current_time() - call.started_at)
+            self.counters.observe_batch(call.batch_size, trio.current_time() - call.started_at)
         if call in self._guests:
             self._guests.remove(call)
         elif was_inside and self._line:  # The token passes to the first in line.
@@ -235,12 +235,12 @@ class Ensemble(Model):
             self._outside.pop(call).set()
         call.started_at = trio.current_time()
         call.note(Kind.STARTED)
-        self.tally.executions += 1
+        self.counters.executions += 1
         route = self._route(call.request.outputs)
         steps = self._steps
         if call in self._guests:
             steps = [replace(step, tokens=Tokens(step.tokens.limit)) for step in steps]
-        self._inside[call] = Passage(call, self.graph, route, steps)
+        self._inside[call] = EnsembleRun(call, self.graph, route, steps)
 
     def _tokens_held(self) -> int:
         steps = sum(step.tokens.held for step in self._steps)

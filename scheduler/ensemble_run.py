@@ -34,7 +34,7 @@ class Step:
     tokens: Tokens
 
 
-class Passage:
+class EnsembleRun:
     def __init__(self, call: Call, graph: Graph, route: Route, steps: Sequence[Step]) -> None:
         self.waiting_for_tokens: list[Model] = []
         self._call = call

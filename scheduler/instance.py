@@ -9,7 +9,7 @@ from tercet.scheduler.messages import Job, Response, SequenceId
 class Instance(Protocol):
     """A running copy of a model. No method blocks, and none reports before it returns.
 
-    It reports to the `Seat` that it got from `Dispatcher.attach`. For each batch, in the order of
+    It reports to the `InstanceState` that it got from `DynamicBatcher.attach`. For each batch, in the order of
     submission: `started` with the members that were not cancelled, unless there are none, and
     `finished` when the batch's slot is free. For each job: `responded` any number of times, then
     `released` once, which may come before or after its batch has finished. A job of an iterative
@@ -22,10 +22,10 @@ class Instance(Protocol):
 
     def submit(self, batch: list[Job]) -> None: ...
 
-    def cancel(self, ticket: int) -> None:
+    def cancel(self, job_id: int) -> None:
         """Tell the job's model, or release the job if it has not started."""
 
-    def credit(self, ticket: int, count: int, size: int) -> None:
+    def credit(self, job_id: int, count: int, size: int) -> None:
         """Add to the job's room for responses and bytes."""
 
     def end_sequence(self, sequence: SequenceId, why: str) -> None:
@@ -39,17 +39,17 @@ class Instance(Protocol):
 
 
 class Reports(Protocol):
-    """What an instance tells its `Seat`."""
+    """What an instance tells its `InstanceState`."""
 
-    def started(self, tickets: list[int]) -> None: ...
+    def started(self, job_ids: list[int]) -> None: ...
 
-    def responded(self, ticket: int, response: Response) -> None: ...
+    def responded(self, job_id: int, response: Response) -> None: ...
 
-    def jammed(self, ticket: int) -> None: ...
+    def send_blocked(self, job_id: int) -> None: ...
 
-    def released(self, ticket: int, *, rescheduled: bool = False) -> None: ...
+    def released(self, job_id: int, *, rescheduled: bool = False) -> None: ...
 
-    def finished(self, first_ticket: int, seconds: float | None) -> None: ...
+    def finished(self, first_job_id: int, seconds: float | None) -> None: ...
 
     def measured(self, name: str, description: str, value: float) -> None: ...
 

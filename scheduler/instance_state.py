@@ -17,7 +17,7 @@ from tercet.scheduler.spec import RateLimit
 from tercet.scheduler.tensors import LARGE
 
 if TYPE_CHECKING:
-    from tercet.scheduler.dynamic_batcher import Dispatcher
+    from tercet.scheduler.dynamic_batcher import DynamicBatcher
     from tercet.scheduler.rate_limiter import RateLimiter
 
 # A model whose calls are this short is sent work ahead, so that it never waits for the server.
@@ -27,11 +27,11 @@ MAX_AHEAD = 32
 MIN_UNWIND = 0.25
 
 
-class Seat:
-    def __init__(self, dispatcher: Dispatcher, instance: Instance, number: int) -> None:
+class InstanceState:
+    def __init__(self, dispatcher: DynamicBatcher, instance: Instance, number: int) -> None:
         self.number = number
         self.instance = instance
-        self.tickets: dict[Call, int] = {}  # Submitted and not yet released.
+        self.job_ids: dict[Call, int] = {}  # Submitted and not yet released.
         self.batches: dict[int, list[Call]] = {}  # Not yet finished, by their first ticket.
         self.turn = 0
         self.sequences = 0
@@ -45,22 +45,22 @@ class Seat:
         self._blocking_call: Call | None = None
         self.dispatcher = dispatcher
         self._calls: dict[int, Call] = {}
-        self._next_ticket = count(1)
+        self._next_job_id = count(1)
         self._short_calls = False
         self._large_responses = False  # Work sent ahead could not be paused.
         self._last_start = 0.0
         self._overdue: dict[Call, None] = {}
         self._interrupted_at: float | None = None
         self._terminated = False
-        self._jammed_by: Call | None = None
+        self._send_blocked_by: Call | None = None
 
     @property
     def load(self) -> int:
-        return len(self.tickets) + self.sequences
+        return len(self.job_ids) + self.sequences
 
     @property
     def idle(self) -> bool:
-        return not (self.tickets or self.batches or self.sequences)
+        return not (self.job_ids or self.batches or self.sequences)
 
     @property
     def usable(self) -> bool:
@@ -91,25 +91,25 @@ class Seat:
     def submit(self, batch: list[Call], now: float, slots: Sequence[int] = ()) -> None:
         jobs = []
         for call in batch:
-            ticket = self.tickets[call] = next(self._next_ticket)
-            self._calls[ticket] = call
-            jobs.append(Job(ticket, call.request, call.room, call.room_bytes, call.deadline - now))
+            job_id = self.job_ids[call] = next(self._next_job_id)
+            self._calls[job_id] = call
+            jobs.append(Job(job_id, call.request, call.room, call.room_bytes, call.deadline - now))
         if slots:
             for job, slot in zip(jobs, slots, strict=True):
                 job.slot = slot
-        self.batches[jobs[0].ticket] = batch
+        self.batches[jobs[0].job_id] = batch
         if self.limiter is not None:
-            self.limiter.take(self, jobs[0].ticket, batch)
+            self.limiter.take(self, jobs[0].job_id, batch)
         if self.dispatcher.runtime.record is not None:
             for call in batch:
-                call.note(Kind.SUBMITTED, instance=self.number, batch=jobs[0].ticket)
+                call.note(Kind.SUBMITTED, instance=self.number, batch=jobs[0].job_id)
         self.instance.submit(jobs)
 
     def enforce(self, call: Call, grace: float) -> None:
         """Take the next step against a call that has outstayed its grace, if it hurts no other."""
         now = trio.current_time()
         self._overdue[call] = None
-        for other in self.tickets:
+        for other in self.job_ids:
             if other.started_at is not None and (
                 other.cause is None or (other.cancelled_at or 0) + grace > now
             ):
@@ -131,7 +131,7 @@ class Seat:
         """The stream or the call that the instance's only thread waits for, if there is one."""
         if self._blocking_call is not None:
             return [self._blocking_call]
-        jam = self._jammed_by
+        jam = self._send_blocked_by
         return [jam] if jam is not None and jam.full else None
 
     def blocked_by(self) -> list[Call] | None:
@@ -165,15 +165,15 @@ class Seat:
             call in b for b in islice(self.batches.values(), self.instance.concurrency, None)
         )
 
-    def sponsors(self, tickets: list[int], *, cleanup: bool = False) -> list[Call]:
+    def owners(self, job_ids: list[int], *, cleanup: bool = False) -> list[Call]:
         """The requests with these tickets that still want their work. For a clean-up, all do."""
-        calls = [self._calls[ticket] for ticket in tickets if ticket in self._calls]
+        calls = [self._calls[job_id] for job_id in job_ids if job_id in self._calls]
         if cleanup:
             return calls
         for call in calls:
             if call.cause is None and call.overdue:  # Or the refusal could become its answer.
                 call.miss_deadline()
-        present = [call for call in calls if self.dispatcher.can_sponsor(call)]
+        present = [call for call in calls if self.dispatcher.can_owner(call)]
         return [call for call in present if call.cause is None] or present
 
     def block_on(self, child: Call | None) -> None:
@@ -190,55 +190,55 @@ class Seat:
     def recorded(self, series: Series) -> None:
         keep(self.series, series)
 
-    def started(self, tickets: list[int]) -> None:
+    def started(self, job_ids: list[int]) -> None:
         self._last_start = now = self.dispatcher.runtime.now()
-        self.dispatcher.tally.executions += 1
-        for ticket in tickets:
-            call = self._calls[ticket]
+        self.dispatcher.counters.executions += 1
+        for job_id in job_ids:
+            call = self._calls[job_id]
             call.started_at = now
             if self.dispatcher.runtime.record is not None:
                 call.note(Kind.STARTED)
 
-    def responded(self, ticket: int, response: Response) -> None:
-        call = self._calls[ticket]
-        if call is self._jammed_by:
-            self._jammed_by = None
+    def responded(self, job_id: int, response: Response) -> None:
+        call = self._calls[job_id]
+        if call is self._send_blocked_by:
+            self._send_blocked_by = None
         self._large_responses = response.size >= LARGE
         self.dispatcher.deliver(call, response)
 
-    def jammed(self, ticket: int) -> None:
+    def send_blocked(self, job_id: int) -> None:
         """The model is waiting to send on this job, and does nothing else meanwhile."""
-        self._jammed_by = self._calls[ticket]
+        self._send_blocked_by = self._calls[job_id]
 
-    def released(self, ticket: int, *, rescheduled: bool = False) -> None:
-        call = self._calls.pop(ticket)
-        del self.tickets[call]
+    def released(self, job_id: int, *, rescheduled: bool = False) -> None:
+        call = self._calls.pop(job_id)
+        del self.job_ids[call]
         self.dispatcher.release(call, rescheduled=rescheduled)
         if self.draining:
             self.check_drained()
-        if call is self._jammed_by:
-            self._jammed_by = None
+        if call is self._send_blocked_by:
+            self._send_blocked_by = None
         if self._overdue:
             self._overdue.pop(call, None)
             if not self._overdue:
                 self._interrupted_at = None
                 self.dispatcher.dispatch()
 
-    def finished(self, first_ticket: int, seconds: float | None) -> None:
+    def finished(self, first_job_id: int, seconds: float | None) -> None:
         """`seconds` is how long the model ran, or None if the whole batch was cancelled first."""
-        batch = self.batches.pop(first_ticket)
+        batch = self.batches.pop(first_job_id)
         if seconds is not None:
             self._short_calls = seconds < SHORT_CALL and not self._large_responses
             size, cut_short = 0, True
             for call in batch:
                 size += call.batch_size
                 cut_short &= call.cancelled_at is not None
-            self.dispatcher.tally.observe_batch(size, seconds)
+            self.dispatcher.counters.observe_batch(size, seconds)
             if not self.dispatcher.spec.decoupled:  # A stream's length says little of the next.
                 self.dispatcher.shedder.observe(seconds, cut_short=cut_short)
         self.dispatcher.finish(batch)
         if self.limiter is not None:  # By now it has joined those that wait, if it has more work.
-            self.limiter.give_back(self, first_ticket)
+            self.limiter.give_back(self, first_job_id)
         if self.draining:
             self.check_drained()
 

@@ -72,7 +72,7 @@ class Response(msgspec.Struct, array_like=True, gc=False):
 class Job(msgspec.Struct, array_like=True, gc=False):
     """A request as an instance gets it. Tickets rise in the order of submission."""
 
-    ticket: int
+    job_id: int
     request: Request
     # The model may send a response that is not final while both are above zero.
     room: int = 0

@@ -18,7 +18,7 @@ from tercet.scheduler.limits import ByteBudget, Tokens
 from tercet.scheduler.messages import Request, SequenceId
 from tercet.scheduler.runtime import Runtime
 from tercet.scheduler.spec import ModelSpec
-from tercet.scheduler.statistics import Cause, LiveRequest, ModelStatistics, Tally
+from tercet.scheduler.statistics import Cause, Counters, LiveRequest, ModelStatistics
 
 
 class Owner(Protocol):
@@ -39,7 +39,7 @@ class Model(ABC):
         self.tokens = Tokens(runtime.limits.max_requests)
         self.budget = ByteBudget(runtime.limits.max_request_bytes)
         self.pauses = 0  # While there are any, its queued requests stay in the queue.
-        self.tally = Tally()
+        self.counters = Counters()
         self.live: dict[Call, None] = {}
         self.reshapes = any(tensor.reshape is not None for tensor in spec.outputs.values())
         self.ragged = frozenset(name for name, tensor in spec.inputs.items() if tensor.ragged)
@@ -84,7 +84,7 @@ class Model(ABC):
         """For each slot, the calls that its model has made there. Empty if a slot is free."""
         return []
 
-    def can_sponsor(self, call: Call) -> bool:
+    def can_owner(self, call: Call) -> bool:
         """Whether an instance is working on the call, which still wants that work."""
         return False
 
@@ -157,10 +157,10 @@ class Model(ABC):
 
     def statistics(self) -> ModelStatistics:
         pending = sum(call.started_at is None and call.cause is None for call in self.live)
-        spec, tally = self.spec, deepcopy(self.tally)
+        spec, counters = self.spec, deepcopy(self.counters)
         live, held = len(self.live), self._tokens_held()
         measures = self._gauges(), self._series()
-        return ModelStatistics(spec.name, spec.version, live, pending, held, tally, *measures)
+        return ModelStatistics(spec.name, spec.version, live, pending, held, counters, *measures)
 
     def snapshot(self, call: Call) -> LiveRequest:
         now = trio.current_time()
@@ -189,7 +189,7 @@ class Model(ABC):
             return False
         key = cache.key(self._load, call.request)
         response = None if key is None else cache.get(key)
-        self.tally.observe_lookup(trio.current_time() - began, hit=response is not None)
+        self.counters.observe_lookup(trio.current_time() - began, hit=response is not None)
         if response is None:
             call.cache_key = key
         else:
@@ -243,7 +243,7 @@ class Model(ABC):
             await self._wind_down(call)
             if call.cancelled_at is not None:
                 seconds = trio.current_time() - call.cancelled_at
-                self.tally.observe_cancel(seconds)
+                self.counters.observe_cancel(seconds)
                 if call.recent is not None:
                     call.recent.released_after = seconds
             if self.runtime.record is not None:

@@ -13,7 +13,7 @@ from tercet.scheduler.call import Call
 from tercet.scheduler.policies import QueueOrder
 
 
-class Line:
+class RequestQueue:
     def __init__(self, order: QueueOrder | None) -> None:
         self._order = order
         self._ordered_calls = 0

@@ -15,7 +15,7 @@ from tercet.scheduler.spec import Resource
 
 if TYPE_CHECKING:
     from tercet.scheduler.call import Call
-    from tercet.scheduler.instance_state import Seat
+    from tercet.scheduler.instance_state import InstanceState
     from tercet.scheduler.model import Model
 
 _MAX_TOKENS = 1024  # A resource may count megabytes, and each token costs a channel operation.
@@ -51,10 +51,14 @@ class RateLimiter:
         """`copies` has the counts that the operator set. With no device, one is for each device."""
         self._given = copies
         self._wanted: dict[Model, list[tuple[Resource, int]]] = {}  # By all of its instances.
-        self._seats: dict[Seat, float] = {}  # Of those that wait, the lowest value goes first.
+        self._instance_states: dict[
+            InstanceState, float
+        ] = {}  # Of those that wait, the lowest value goes first.
         self._now = 0.0  # The value of the instance that went last.
-        self._waiting: dict[Seat, None] = {}
-        self._running: dict[tuple[Seat, int], list[Call]] = {}  # By each batch's first ticket.
+        self._waiting: dict[InstanceState, None] = {}
+        self._running: dict[
+            tuple[InstanceState, int], list[Call]
+        ] = {}  # By each batch's first ticket.
         self._pools: dict[Resource, _Pool] = {}
         self._overdrawn = False  # A pool has shrunk below what is running.
 
@@ -83,72 +87,81 @@ class RateLimiter:
         if self._wanted.pop(model):
             self._resize()
 
-    def add(self, seat: Seat) -> None:
-        self._seats[seat] = self._now
+    def add(self, instance_state: InstanceState) -> None:
+        self._instance_states[instance_state] = self._now
         self._resize()
 
-    def remove(self, seat: Seat) -> None:
-        del self._seats[seat]
-        self._waiting.pop(seat, None)
-        self._running = {key: batch for key, batch in self._running.items() if key[0] is not seat}
+    def remove(self, instance_state: InstanceState) -> None:
+        del self._instance_states[instance_state]
+        self._waiting.pop(instance_state, None)
+        self._running = {
+            key: batch for key, batch in self._running.items() if key[0] is not instance_state
+        }
         self._resize()
 
-    def rank(self, seat: Seat) -> tuple[float, int]:
+    def rank(self, instance_state: InstanceState) -> tuple[float, int]:
         """An instance that has been idle gains nothing by it, so it cannot starve the others."""
-        return max(self._seats[seat], self._now), seat.rate_limit.priority
+        return max(
+            self._instance_states[instance_state], self._now
+        ), instance_state.rate_limit.priority
 
-    def allows(self, seat: Seat) -> bool:
+    def allows(self, instance_state: InstanceState) -> bool:
         """If the instance may not execute now, its model dispatches again when it may."""
-        if self._has_tokens(seat) and not self._is_outranked(seat):
+        if self._has_tokens(instance_state) and not self._is_outranked(instance_state):
             return True
-        self._waiting[seat] = None
+        self._waiting[instance_state] = None
         return False
 
-    def holders(self, seat: Seat) -> list[list[Call]]:
+    def holders(self, instance_state: InstanceState) -> list[list[Call]]:
         """The batches that hold a resource of which too little is left for the instance."""
-        short = {r for r, n in seat.rate_limit.resources.items() if not self._pools[r].has(n)}
+        short = {
+            r for r, n in instance_state.rate_limit.resources.items() if not self._pools[r].has(n)
+        }
         running = self._running.items()
         return [batch for (other, _), batch in running if short & other.rate_limit.resources.keys()]
 
-    def take(self, seat: Seat, ticket: int, batch: list[Call]) -> None:
-        self._waiting.pop(seat, None)
-        self._now, priority = self.rank(seat)
-        self._seats[seat] = self._now + priority
-        self._running[seat, ticket] = batch
-        for resource, count in seat.rate_limit.resources.items():
+    def take(self, instance_state: InstanceState, job_id: int, batch: list[Call]) -> None:
+        self._waiting.pop(instance_state, None)
+        self._now, priority = self.rank(instance_state)
+        self._instance_states[instance_state] = self._now + priority
+        self._running[instance_state, job_id] = batch
+        for resource, count in instance_state.rate_limit.resources.items():
             self._pools[resource].take(count)
 
-    def give_back(self, seat: Seat, ticket: int) -> None:
-        del self._running[seat, ticket]
+    def give_back(self, instance_state: InstanceState, job_id: int) -> None:
+        del self._running[instance_state, job_id]
         if self._overdrawn:
             self._resize()
             return
-        for resource, count in seat.rate_limit.resources.items():
+        for resource, count in instance_state.rate_limit.resources.items():
             self._pools[resource].give_back(count)
         self.wake()
 
     def wake(self) -> None:
         """Let the waiting instances try again, in the order of their rank."""
-        for seat in sorted(self._waiting, key=self.rank):
-            if seat in self._waiting and self.allows(seat):
-                before = self._seats[seat]
-                seat.dispatcher.dispatch()
-                if self._seats[seat] == before:  # It had nothing to run after all.
-                    self._waiting.pop(seat, None)
-        for seat in list(self._waiting):
-            seat.dispatcher.refuse_cycles()
+        for instance_state in sorted(self._waiting, key=self.rank):
+            if instance_state in self._waiting and self.allows(instance_state):
+                before = self._instance_states[instance_state]
+                instance_state.dispatcher.dispatch()
+                if (
+                    self._instance_states[instance_state] == before
+                ):  # It had nothing to run after all.
+                    self._waiting.pop(instance_state, None)
+        for instance_state in list(self._waiting):
+            instance_state.dispatcher.refuse_cycles()
 
-    def _has_tokens(self, seat: Seat) -> bool:
-        resources = seat.rate_limit.resources.items()
+    def _has_tokens(self, instance_state: InstanceState) -> bool:
+        resources = instance_state.rate_limit.resources.items()
         return all(self._pools[resource].has(count) for resource, count in resources)
 
-    def _is_outranked(self, seat: Seat) -> bool:
+    def _is_outranked(self, instance_state: InstanceState) -> bool:
         # A holder that has called another model may be waiting for this very instance.
         if any(call.children for batch in self._running.values() for call in batch):
             return False
-        resources = seat.rate_limit.resources.keys()
+        resources = instance_state.rate_limit.resources.keys()
         return any(
-            self.rank(other) < self.rank(seat) and resources & other.rate_limit.resources.keys()
+            self.rank(other) < self.rank(instance_state)
+            and resources & other.rate_limit.resources.keys()
             for other in self._waiting
             if other.dispatcher.waiting
         )
@@ -167,7 +180,7 @@ class RateLimiter:
         counts: dict[Resource, list[int]] = {}
         for items in (
             *self._wanted.values(),
-            *(s.rate_limit.resources.items() for s in self._seats),
+            *(s.rate_limit.resources.items() for s in self._instance_states),
         ):
             for resource, count in items:
                 counts.setdefault(resource, []).append(count)
@@ -176,7 +189,7 @@ class RateLimiter:
             for resource, wanted in counts.items()
         }
         self._overdrawn = False
-        for seat, _ in self._running:
-            for resource, count in seat.rate_limit.resources.items():
+        for instance_state, _ in self._running:
+            for resource, count in instance_state.rate_limit.resources.items():
                 self._overdrawn |= not self._pools[resource].take(count)
         self.wake()

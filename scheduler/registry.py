@@ -10,17 +10,17 @@ from dataclasses import replace
 import trio
 
 from tercet.scheduler.call import Call
-from tercet.scheduler.dynamic_batcher import Dispatcher
+from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.scheduler.ensemble import Ensemble
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.graph import GraphError
 from tercet.scheduler.model import Model
 from tercet.scheduler.runtime import Runtime
-from tercet.scheduler.sequence_batcher import Sequencer
+from tercet.scheduler.sequence_batcher import SequenceBatcher
 from tercet.scheduler.spec import ModelSpec
 
 
-class Roster:
+class ModelRegistry:
     def __init__(self, nursery: trio.Nursery, runtime: Runtime) -> None:
         self._nursery = nursery
         self._runtime = runtime
@@ -28,7 +28,7 @@ class Roster:
         self._failures: set[str] = set()
         self._shelved: set[str] = set()  # Known, and not served.
 
-    def add_model(self, spec: ModelSpec) -> Dispatcher:
+    def add_model(self, spec: ModelSpec) -> DynamicBatcher:
         """Requests to it wait until an instance is attached."""
         self.install(model := self.create_model(spec))
         return model
@@ -56,12 +56,12 @@ class Roster:
                 ) from None
         return tuple(steps)
 
-    def create_model(self, spec: ModelSpec) -> Dispatcher:
+    def create_model(self, spec: ModelSpec) -> DynamicBatcher:
         """It is not served until it is installed. Either way, it lasts until it is retired.
 
         Raises `ResourceError` if the rate limiter could never let it execute.
         """
-        model = (Sequencer if spec.sequencing else Dispatcher)(spec, self._runtime)
+        model = (SequenceBatcher if spec.sequencing else DynamicBatcher)(spec, self._runtime)
         if model.limiter is not None:
             model.limiter.add_model(model)
         self._inherit(model)
@@ -134,11 +134,11 @@ class Roster:
         """Counters go on across a reload."""
         for old in self._all_models():
             if (old.spec.name, old.spec.version) == (model.spec.name, model.spec.version):
-                model.tally = old.tally
-                if isinstance(old, Dispatcher) and isinstance(model, Dispatcher):
-                    model.seat_numbers = old.seat_numbers
+                model.counters = old.counters
+                if isinstance(old, DynamicBatcher) and isinstance(model, DynamicBatcher):
+                    model.instance_state_numbers = old.instance_state_numbers
 
-    async def _keep_time(self, model: Dispatcher) -> None:
+    async def _keep_time(self, model: DynamicBatcher) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(model.keep_time)
             await model.closed.wait()
@@ -153,7 +153,7 @@ class Roster:
                     await call.wait_until_released()
             for ensemble in [other for other in self._all_models() if other.holds(model)]:
                 await ensemble.closed.wait()  # Until then a parent may call it by name.
-            if isinstance(model, Sequencer) and model.spec.name not in self._models:
+            if isinstance(model, SequenceBatcher) and model.spec.name not in self._models:
                 model.end_all()
             await model.wait_until_idle()
             if not model.live and not self._callers_of(model):
@@ -175,7 +175,7 @@ class Roster:
             or (call.root.number < model.retired_at and call not in model.spared)
         ]
 
-    def _callee(self, name: str, version: int | None, sponsors: Sequence[Call]) -> Model:
+    def _callee(self, name: str, version: int | None, owners: Sequence[Call]) -> Model:
         """A request may still call what was served when it came."""
         try:
             return self.model(name, version)
@@ -184,7 +184,7 @@ class Roster:
                 is_wanted = old.spec.name == name and version in (None, old.spec.version)
                 if is_wanted and any(
                     call.root.number < (old.retired_at or 0) and call not in old.spared
-                    for call in sponsors
+                    for call in owners
                 ):
                     return old
             raise

@@ -17,10 +17,10 @@ import trio
 from tercet.scheduler.batching import WaitUntil, plan, plan_rows
 from tercet.scheduler.call import Call
 from tercet.scheduler.deadlocks import refuse_own_turn
-from tercet.scheduler.dynamic_batcher import Dispatcher
+from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.events import Kind
-from tercet.scheduler.instance_state import Seat
+from tercet.scheduler.instance_state import InstanceState
 from tercet.scheduler.messages import Request, Response, SequenceId
 from tercet.scheduler.policies import Moment
 from tercet.scheduler.runtime import Runtime
@@ -41,7 +41,7 @@ _ENDINGS = {
 
 
 class _Sequence:
-    seat: Seat | None = None
+    instance_state: InstanceState | None = None
     slot = 0
     running: Call | None = None  # Submitted, and the next request may not go yet.
     in_batch = False  # The batch of `running` has not finished.
@@ -56,10 +56,10 @@ class _Sequence:
     @property
     def waits(self) -> bool:
         """Whether it has yet to get a slot."""
-        return self.seat is None and not self.begun
+        return self.instance_state is None and not self.begun
 
 
-class Sequencer(Dispatcher):
+class SequenceBatcher(DynamicBatcher):
     def __init__(self, spec: ModelSpec, runtime: Runtime) -> None:
         super().__init__(spec, runtime)
         assert spec.sequencing is not None
@@ -69,7 +69,7 @@ class Sequencer(Dispatcher):
         # All that have not gone, oldest first. Only the first has a slot or is in the backlog.
         self._namesakes: dict[SequenceId, OrderedDict[_Sequence, None]] = {}
         self._backlog: OrderedDict[_Sequence, None] = OrderedDict()
-        self._slots: dict[Seat, dict[int, _Sequence]] = {}
+        self._slots: dict[InstanceState, dict[int, _Sequence]] = {}
         self._idle: OrderedDict[_Sequence, float] = OrderedDict()  # With when each times out.
         self._ended: OrderedDict[SequenceId, str] = OrderedDict()
         # Each call's sequence, and its request as it came: the model gets more inputs and outputs.
@@ -83,9 +83,9 @@ class Sequencer(Dispatcher):
 
     @property
     def waiting(self) -> int:
-        return len(self._stopped) - len(self._seat_of)
+        return len(self._stopped) - len(self._instance_state_of)
 
-    def home_of(self, request: Request) -> "Sequencer":
+    def home_of(self, request: Request) -> "SequenceBatcher":
         sequence = request.parameters.get("sequence_id")
         if request.parameters.get("sequence_start") or sequence in self._open:
             return self
@@ -120,10 +120,10 @@ class Sequencer(Dispatcher):
         while self._idle and next(iter(self._idle.values())) <= now:
             self._close(self._idle.popitem(last=False)[0], "timeout", wake=False)
         alarm = next(iter(self._idle.values()), math.inf)
-        while self._backlog and (seat := self._seat_with_room()) is not None:
-            self._place(self._backlog.popitem(last=False)[0], seat)
-        for seat, slots in self._slots.items():
-            alarm = min(alarm, self._feed(seat, slots, now))
+        while self._backlog and (instance_state := self._instance_state_with_room()) is not None:
+            self._place(self._backlog.popitem(last=False)[0], instance_state)
+        for instance_state, slots in self._slots.items():
+            alarm = min(alarm, self._feed(instance_state, slots, now))
         self._alarm.deadline = alarm
 
     def deliver(self, call: Call, response: Response) -> None:
@@ -145,7 +145,7 @@ class Sequencer(Dispatcher):
     def release(self, call: Call, *, rescheduled: bool = False) -> None:
         sequence, request = self._members[call]
         if rescheduled and call.cause is None and self._rules.iterative:
-            del self._seat_of[call]
+            del self._instance_state_of[call]
             parameters = request.parameters | {"sequence_start": False, "sequence_end": False}
             self._members[call] = sequence, msgspec.structs.replace(request, parameters=parameters)
             call.started_at = None
@@ -177,10 +177,10 @@ class Sequencer(Dispatcher):
             later += reversed(sequence.queue)
             sequence.queue.clear()
         for dropped in (call, *later):
-            if dropped not in self._seat_of:
+            if dropped not in self._instance_state_of:
                 del self._members[dropped]
         super().withdraw(call)
-        if sequence.running is call and not (sequence.in_batch or call in self._seat_of):
+        if sequence.running is call and not (sequence.in_batch or call in self._instance_state_of):
             sequence.running, sequence.begun = None, True  # Its response was waiting for its turn.
         self._close(sequence, "cancelled")
         for dropped in reversed(later):
@@ -190,7 +190,7 @@ class Sequencer(Dispatcher):
 
     def credit(self, call: Call, count: int, size: int) -> None:
         super().credit(call, count, size)
-        if self._rules.iterative and call not in self._seat_of:
+        if self._rules.iterative and call not in self._instance_state_of:
             self._alarm.cancel()
 
     def obstacles(self, call: Call) -> list[Call] | None:
@@ -200,14 +200,14 @@ class Sequencer(Dispatcher):
             sequence = next(iter(self._namesakes.get(self._members[call][0].id, ())), None)
             if sequence is not None and sequence.running not in (None, call):
                 return [sequence.running]
-            if sequence is not None and sequence.seat is not None:
-                return sequence.seat.blocked_by()
+            if sequence is not None and sequence.instance_state is not None:
+                return sequence.instance_state.blocked_by()
         return super().obstacles(call)
 
-    def _forerunners(self) -> list["Sequencer"]:
+    def _forerunners(self) -> list["SequenceBatcher"]:
         """What this model has replaced, and is still finishing its sequences."""
         name, retired = self.spec.name, self.runtime.retired
-        loads = [m for m in retired if isinstance(m, Sequencer) and m.spec.name == name]
+        loads = [m for m in retired if isinstance(m, SequenceBatcher) and m.spec.name == name]
         return [m for m in loads if m.spec.version == self.spec.version or not m.reloaded]
 
     def _sequence_of(self, call: Call) -> SequenceId | None:
@@ -241,8 +241,8 @@ class Sequencer(Dispatcher):
             ahead = [first.running] if first.running else []
             if first.running in self._turns:
                 ahead += takewhile(lambda other: other is not first.running, self._turns)
-            if first.seat is not None and first.seat.instance.concurrency == 1:
-                ahead += [c for batch in first.seat.batches.values() for c in batch]
+            if first.instance_state is not None and first.instance_state.instance.concurrency == 1:
+                ahead += [c for batch in first.instance_state.batches.values() for c in batch]
             refuse_own_turn(call, ahead)
 
     def _join(self, call: Call) -> _Sequence:
@@ -285,21 +285,30 @@ class Sequencer(Dispatcher):
                 for member in reversed(list(sequence.queue)):
                     member.fail(message, Code.UNAVAILABLE, Reason.REJECTED)
 
-    def _seat_with_room(self) -> Seat | None:
-        free = [seat for seat in self._seats if seat.usable and seat.sequences < self._rules.slots]
+    def _instance_state_with_room(self) -> InstanceState | None:
+        free = [
+            instance_state
+            for instance_state in self._instance_states
+            if instance_state.usable and instance_state.sequences < self._rules.slots
+        ]
         return self.runtime.routing.choose(free) if free else None
 
-    def _place(self, sequence: _Sequence, seat: Seat) -> None:
-        slots = self._slots.setdefault(seat, {})
-        sequence.seat, sequence.slot = seat, next(slot for slot in count() if slot not in slots)
+    def _place(self, sequence: _Sequence, instance_state: InstanceState) -> None:
+        slots = self._slots.setdefault(instance_state, {})
+        sequence.instance_state, sequence.slot = (
+            instance_state,
+            next(slot for slot in count() if slot not in slots),
+        )
         slots[sequence.slot] = sequence
-        seat.sequences += 1
-        seat.turn = next(self._turn_numbers)
+        instance_state.sequences += 1
+        instance_state.turn = next(self._turn_numbers)
 
-    def _feed(self, seat: Seat, slots: dict[int, _Sequence], now: float) -> float:
+    def _feed(
+        self, instance_state: InstanceState, slots: dict[int, _Sequence], now: float
+    ) -> float:
         """Submit all that the instance can take. Return when to look again."""
         rules = self._rules
-        while seat.can_take(now, ahead=False):
+        while instance_state.can_take(now, ahead=False):
             for sequence in list(slots.values()):
                 if sequence.queue and sequence.queue[0].deadline <= now:
                     sequence.queue[0].miss_deadline()
@@ -326,7 +335,9 @@ class Sequencer(Dispatcher):
                 sequence = heads[call]
                 sequence.running, sequence.in_batch = sequence.queue.popleft(), True
                 call.attempts += 1
-            self._submit(batch, seat, now, () if rules.batching else [heads[c].slot for c in batch])
+            self._submit(
+                batch, instance_state, now, () if rules.batching else [heads[c].slot for c in batch]
+            )
         return math.inf
 
     def _dress(self, sequence: _Sequence) -> Call:
@@ -345,7 +356,9 @@ class Sequencer(Dispatcher):
 
     def _advance(self, sequence: _Sequence) -> None:
         """Its running request's batch has finished. The next needs its state too, if any."""
-        if sequence.running in self._seat_of and (self._rules.states or self._rules.iterative):
+        if sequence.running in self._instance_state_of and (
+            self._rules.states or self._rules.iterative
+        ):
             return
         if sequence.running in self._turns:
             return
@@ -373,34 +386,36 @@ class Sequencer(Dispatcher):
             return
         self._idle.pop(sequence, None)
         self._backlog.pop(sequence, None)
-        if (seat := sequence.seat) is not None:
-            if sequence.ending and sequence.begun and seat in self._seats:
-                seat.instance.end_sequence(sequence.id, sequence.ending)
-            self._unplace(sequence, seat)
+        if (instance_state := sequence.instance_state) is not None:
+            if sequence.ending and sequence.begun and instance_state in self._instance_states:
+                instance_state.instance.end_sequence(sequence.id, sequence.ending)
+            self._unplace(sequence, instance_state)
         if sequence in (namesakes := self._namesakes.get(sequence.id, OrderedDict())):
             del namesakes[sequence]
             if not namesakes:
                 del self._namesakes[sequence.id]
-            elif (heir := next(iter(namesakes))).seat is None:
+            elif (heir := next(iter(namesakes))).instance_state is None:
                 self._backlog[heir] = None
 
-    def _unplace(self, sequence: _Sequence, seat: Seat) -> None:
-        del self._slots[seat][sequence.slot]
-        sequence.seat = None
-        seat.sequences -= 1
-        seat.check_drained()
+    def _unplace(self, sequence: _Sequence, instance_state: InstanceState) -> None:
+        del self._slots[instance_state][sequence.slot]
+        sequence.instance_state = None
+        instance_state.sequences -= 1
+        instance_state.check_drained()
         self._one_ended.set()
 
-    def _vacate(self, seat: Seat) -> None:
-        for sequence in reversed(list(self._slots.get(seat, {}).values())):
+    def _vacate(self, instance_state: InstanceState) -> None:
+        for sequence in reversed(list(self._slots.get(instance_state, {}).values())):
             first, sequence.running, sequence.in_batch = sequence.running, None, False
-            if not sequence.begun and not (first and (seat.may_have_started(first) or first.cause)):
+            if not sequence.begun and not (
+                first and (instance_state.may_have_started(first) or first.cause)
+            ):
                 if first is not None:  # No model has seen it, so it can start anywhere.
-                    del self._seat_of[first], seat.tickets[first]
+                    del self._instance_state_of[first], instance_state.job_ids[first]
                     self._turns.pop(first, None)
                     sequence.queue.appendleft(first)
                     first.note(Kind.QUEUED)
-                self._unplace(sequence, seat)
+                self._unplace(sequence, instance_state)
                 self._backlog[sequence] = None
                 self._backlog.move_to_end(sequence, last=False)
                 continue
@@ -408,7 +423,7 @@ class Sequencer(Dispatcher):
             message = f"sequence {sequence.id} of model '{self.spec.name}' has ended: "
             for call in reversed(list(sequence.queue)):
                 call.fail(message + _ENDINGS["lost"], Code.UNAVAILABLE, Reason.BACKEND)
-        for call in seat.tickets:
+        for call in instance_state.job_ids:
             self.release(call)
         self._take_turns()
-        self._slots.pop(seat, None)
+        self._slots.pop(instance_state, None)

@@ -56,7 +56,7 @@ class Stalls:
         limit = trio.current_time() - self._timeout
         for call in list(self._backlogged):
             # A parent that is still running reads at its own pace.
-            is_read_outside = call.parent is None or (call.sponsors and call.parent.cause)
+            is_read_outside = call.parent is None or (call.owners and call.parent.cause)
             if is_read_outside and call.unread_since is not None and call.unread_since <= limit:
                 call.cancel(Cause.SLOW_READER)
 

@@ -35,7 +35,7 @@ class Reason(StrEnum):
 
 
 @dataclass(slots=True)
-class Tally:
+class Counters:
     """Running totals for one version of a model. Durations are sums of seconds."""
 
     outcomes: Counter[Cause] = field(default_factory=Counter)
@@ -82,7 +82,7 @@ class ModelStatistics:
     live: int  # Admitted and not yet released.
     pending: int  # Not yet started, nor answered.
     tokens_held: int
-    tally: Tally  # A copy.
+    counters: Counters  # A copy.
     gauges: Mapping[tuple[str, str], float]  # By name and description.
     series: tuple[Series, ...] = ()  # Its own metrics, from each of its instances.
 

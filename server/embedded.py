@@ -27,7 +27,7 @@ from tercet.server.serve.endpoints import Endpoint
 from tercet.server.serve.lifecycle import Owner, repositories_of, serve
 from tercet.server.settings import parser as flags
 from tercet.server.settings.fields import Settings
-from tercet.server.state import Metadata
+from tercet.server.state import ServerState
 from tercet.server.system.terminal import printable
 from tercet.server.telemetry.event_log import EventLogError
 
@@ -42,7 +42,7 @@ _NO_PORTS = {"allow_http": False, "allow_grpc": False, "allow_metrics": False}
 class Server(LocalClient):
     """A client of the models in this process, which also says where others can reach them."""
 
-    def __init__(self, engine: Engine, metadata: Metadata, endpoints: list[Endpoint]) -> None:
+    def __init__(self, engine: Engine, metadata: ServerState, endpoints: list[Endpoint]) -> None:
         super().__init__(engine, metadata)
         self.addresses: Mapping[str, str] = {e.flag: e.scheme + e.port.address for e in endpoints}
         """For each open port, by the name that its flags have: "http", "grpc", "metrics"."""
@@ -112,7 +112,7 @@ class _Guest(Owner):
         for note in repository.notes:
             log.warning("%s", printable(note))
 
-    def listening(self, engine: Engine, metadata: Metadata, endpoints: list[Endpoint]) -> None:
+    def listening(self, engine: Engine, metadata: ServerState, endpoints: list[Endpoint]) -> None:
         self._task_status.started(Server(engine, metadata, endpoints))
 
     async def tend(self) -> None:

@@ -30,7 +30,7 @@ _EXTENSIONS = (
 )
 
 
-class Metadata:
+class ServerState:
     control: Control  # Set before any port listens.
 
     def __init__(
@@ -102,30 +102,30 @@ def _tensor(tensor: TensorSpec) -> dict[str, Any]:
 
 
 def _statistics(model: ModelStatistics) -> dict[str, Any]:
-    tally = model.tally
-    done = tally.outcomes[Cause.DONE]
+    counters = model.counters
+    done = counters.outcomes[Cause.DONE]
     durations = {
-        "success": (done, tally.request_seconds),
-        "fail": (tally.failures.total(), tally.failure_seconds),
-        "queue": (done, tally.queue_seconds),
-        **_computing(done - tally.cache_hits, tally.compute_seconds),
-        "cache_hit": (tally.cache_hits, tally.cache_hit_seconds),
-        "cache_miss": (tally.cache_misses, tally.cache_miss_seconds),
+        "success": (done, counters.request_seconds),
+        "fail": (counters.failures.total(), counters.failure_seconds),
+        "queue": (done, counters.queue_seconds),
+        **_computing(done - counters.cache_hits, counters.compute_seconds),
+        "cache_hit": (counters.cache_hits, counters.cache_hit_seconds),
+        "cache_miss": (counters.cache_misses, counters.cache_miss_seconds),
     }
     last = 0.0
-    if tally.last_answer is not None:  # It is on Trio's clock.
-        last = time.time() - (trio.current_time() - tally.last_answer)
+    if counters.last_answer is not None:  # It is on Trio's clock.
+        last = time.time() - (trio.current_time() - counters.last_answer)
     return {
         "name": model.name,
         "version": str(model.version),
         "last_inference": int(1e3 * last),
-        "inference_count": tally.inferences,
-        "execution_count": tally.executions,
+        "inference_count": counters.inferences,
+        "execution_count": counters.executions,
         "inference_stats": _durations(durations),
         "response_stats": {},
         "batch_stats": [
-            {"batch_size": size} | _durations(_computing(*tally.batches[size]))
-            for size in sorted(tally.batches)
+            {"batch_size": size} | _durations(_computing(*counters.batches[size]))
+            for size in sorted(counters.batches)
         ],
         "memory_usage": [],
     }

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tercet.model_repo.backends.base import Backend, describe_exception, is_models_own, log
 from tercet.model_repo.backends.triton import custom_metrics
-from tercet.model_repo.host.child_calls import Errands
+from tercet.model_repo.host.child_calls import ChildCalls
 from tercet.model_repo.host.controls import Controls
 from tercet.model_repo.host.files import pin_files
 from tercet.model_repo.host.session import Session
@@ -42,7 +42,7 @@ def main() -> None:
         lane.set_inheritable(False)
         os.register_at_fork(after_in_child=lane.close)
     session = Session(work_lane, signal_lane)
-    Errands.current = Errands(session, reply_lane)
+    ChildCalls.current = ChildCalls(session, reply_lane)
     custom_metrics.session = session
 
     load = session.receive()

@@ -12,8 +12,8 @@ from tercet.model_repo.ipc import framing, link
 from tercet.scheduler.messages import Request, Response
 
 
-class Errands:
-    current: "Errands | None" = None
+class ChildCalls:
+    current: "ChildCalls | None" = None
 
     def __init__(self, session: Session, reply_lane: socket.socket) -> None:
         self.session = session
@@ -24,7 +24,7 @@ class Errands:
 
     def invoke(
         self,
-        tickets: Sequence[int],
+        job_ids: Sequence[int],
         model: str,
         version: int | None,
         request: Request,
@@ -35,24 +35,24 @@ class Errands:
     ) -> "Child":
         number = next(self._numbers)
         invoke = link.Invoke(number, [], model, version, request, stream, blocking, cleanup)
-        return Child(self, number, self.ask(invoke, tickets))
+        return Child(self, number, self.ask(invoke, job_ids))
 
-    def manage(self, tickets: Sequence[int], order: link.Manage) -> Response:
+    def manage(self, job_ids: Sequence[int], order: link.Manage) -> Response:
         order.number = next(self._numbers)
-        return self.ask(order, tickets).result()
+        return self.ask(order, job_ids).result()
 
     def ask(
-        self, errand: link.Invoke | link.Read | link.Manage, tickets: Sequence[int] = ()
+        self, child_call: link.Invoke | link.Read | link.Manage, job_ids: Sequence[int] = ()
     ) -> Future[Response]:
-        link.check(errand)
+        link.check(child_call)
         if self._unstarted.acquire(blocking=False):
             threading.Thread(target=self._listen, name="tercet replies", daemon=True).start()
-        future = self._awaited[errand.number] = Future()
+        future = self._awaited[child_call.number] = Future()
         future.set_running_or_notify_cancel()
-        if isinstance(errand, link.Read):
-            self.session.post(errand)
+        if isinstance(child_call, link.Read):
+            self.session.post(child_call)
         else:
-            self.session.post_for(tickets, errand)
+            self.session.post_for(job_ids, child_call)
         self.session.flush()
         return future
 
@@ -72,20 +72,20 @@ class Errands:
 class Child:
     """One call. To drop it cancels it."""
 
-    def __init__(self, errands: Errands, number: int, first: Future[Response]) -> None:
+    def __init__(self, child_calls: ChildCalls, number: int, first: Future[Response]) -> None:
         self.ended = False
-        self._errands = errands
+        self._child_calls = child_calls
         self._number = number
         self._next: Future[Response] | None = first
 
     def __del__(self) -> None:
         if not self.ended:  # A finalizer may run inside any lock, so it leaves the write to others.
-            self._errands.session.post(link.Abandon(self._number, for_good=True))
+            self._child_calls.session.post(link.Abandon(self._number, for_good=True))
 
     def peek(self) -> Future[Response]:
         """The next response, which stays the next until it is taken."""
         if self._next is None:
-            self._next = self._errands.ask(link.Read(self._number))
+            self._next = self._child_calls.ask(link.Read(self._number))
         return self._next
 
     def take(self) -> Response:
@@ -97,10 +97,10 @@ class Child:
     def close(self) -> None:
         self.__del__()
         self.ended = True
-        self._errands.session.flush()
+        self._child_calls.session.flush()
 
     def cancel(self) -> None:
         """Its last response is then an error, unless it had finished."""
         if not self.ended:
-            self._errands.session.post(link.Abandon(self._number))
-            self._errands.session.flush()
+            self._child_calls.session.post(link.Abandon(self._number))
+            self._child_calls.session.flush()

@@ -42,7 +42,7 @@ class Work:
     on_cancel: Callable[[], None] | None = None  # Likewise, and first: it raises a kernel's flag.
 
     def __init__(self, job: Job) -> None:
-        self.ticket = job.ticket
+        self.job_id = job.job_id
         self.request = job.request
         self.room = job.room
         self.room_bytes = job.room_bytes
@@ -60,7 +60,7 @@ class Work:
 
 @dataclass(slots=True)
 class Batch:
-    first_ticket: int
+    first_job_id: int
     works: list[Work]
     started_at: float
 
@@ -111,16 +111,16 @@ class Session:
         """Queue a report. It is written before the host next waits or runs the model."""
         self._outbox.append(message)
 
-    def post_for(self, tickets: Sequence[int], errand: link.Invoke | link.Manage) -> None:
+    def post_for(self, job_ids: Sequence[int], child_call: link.Invoke | link.Manage) -> None:
         """Queue an errand for those jobs. If they have all been released, it is for none."""
         with self._lock:
-            errand.tickets = self.unreleased(tickets)
-            if isinstance(errand, link.Invoke) and not errand.tickets:
-                errand.cleanup = False
-            self.post(errand)
+            child_call.job_ids = self.unreleased(job_ids)
+            if isinstance(child_call, link.Invoke) and not child_call.job_ids:
+                child_call.cleanup = False
+            self.post(child_call)
 
-    def unreleased(self, tickets: Sequence[int]) -> list[int]:
-        return [ticket for ticket in tickets if ticket in self._works]
+    def unreleased(self, job_ids: Sequence[int]) -> list[int]:
+        return [job_id for job_id in job_ids if job_id in self._works]
 
     def catch_up(self) -> None:
         with self._lock:
@@ -138,29 +138,29 @@ class Session:
 
     def begin(self, submit: link.Submit) -> Batch | None:
         """Start the jobs that are still wanted. If there are any, the caller must `end` them."""
-        first_ticket = submit.jobs[0].ticket
+        first_job_id = submit.jobs[0].job_id
         works = []
         with self._lock:
             self._read_signals()
             for job in submit.jobs:
-                if job.ticket in self._withdrawn:
-                    self._withdrawn.remove(job.ticket)
+                if job.job_id in self._withdrawn:
+                    self._withdrawn.remove(job.job_id)
                 else:
-                    work = self._works[job.ticket] = Work(job)
+                    work = self._works[job.job_id] = Work(job)
                     works.append(work)
-            self._last_begun = submit.jobs[-1].ticket
+            self._last_begun = submit.jobs[-1].job_id
             if not works:
-                self.post(link.Finished(first_ticket, None))
+                self.post(link.Finished(first_job_id, None))
                 return None
-            self.post(link.Started([work.ticket for work in works]))
+            self.post(link.Started([work.job_id for work in works]))
         self.flush()
         if self.controls is not None:
-            slots = {job.ticket: job.slot for job in submit.jobs}
+            slots = {job.job_id: job.slot for job in submit.jobs}
             for work in works:
-                work.row = slots[work.ticket]
+                work.row = slots[work.job_id]
                 self.controls.add_to(work.request)
             works = self.in_rows(works)
-        return Batch(first_ticket, works, time.perf_counter())
+        return Batch(first_job_id, works, time.perf_counter())
 
     def in_rows(self, works: list[Work]) -> list[Work]:
         """Where sequences own rows, put each work in its own, and fill the rows that have none."""
@@ -183,7 +183,7 @@ class Session:
                 elif work.closed and not work.filler:
                     work.rescheduled = False
                     self._release(work)
-            self.post(link.Finished(batch.first_ticket, seconds))
+            self.post(link.Finished(batch.first_job_id, seconds))
 
     def respond(self, work: Work, response: Response) -> None:
         """Queue a response. One to work that is cancelled or closed is discarded."""
@@ -191,7 +191,7 @@ class Session:
             if work.closed:
                 return
             if not work.cancelled:
-                self.post(link.Responded(work.ticket, response))
+                self.post(link.Responded(work.job_id, response))
             if response.final:
                 work.closed = True
                 if not work.in_batch:
@@ -208,7 +208,7 @@ class Session:
                 if response.final or self._room.wait_for(lambda: not work.must_wait, patience):
                     self.respond(work, response)
                     break
-                self.post(link.Jammed(work.ticket))
+                self.post(link.SendBlocked(work.job_id))
                 patience = None
             self.flush()
         self.flush()
@@ -234,8 +234,8 @@ class Session:
 
     def _release(self, work: Work, *, rescheduled: bool = False) -> None:
         work.on_signal = None
-        del self._works[work.ticket]
-        self.post(link.Released(work.ticket, rescheduled))
+        del self._works[work.job_id]
+        self.post(link.Released(work.job_id, rescheduled))
 
     def _watch_signals(self) -> None:
         poller = select.poll()
@@ -265,11 +265,11 @@ class Session:
                 elif isinstance(message, link.Logging):
                     self._apply_logging(message.settings)
                     self._apply_logging = logs.change_logging
-                elif (work := self._works.get(message.ticket)) is not None:
+                elif (work := self._works.get(message.job_id)) is not None:
                     self._signal(work, message)
-                elif isinstance(message, link.Cancel) and message.ticket > self._last_begun:
-                    self._withdrawn.add(message.ticket)
-                    self.post(link.Released(message.ticket))
+                elif isinstance(message, link.Cancel) and message.job_id > self._last_begun:
+                    self._withdrawn.add(message.job_id)
+                    self.post(link.Released(message.job_id))
 
     def _signal(self, work: Work, message: link.Cancel | link.Credit) -> None:
         if isinstance(message, link.Cancel):

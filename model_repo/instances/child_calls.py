@@ -14,7 +14,7 @@ import trio
 from tercet.model_repo.ipc import link
 from tercet.scheduler.call import Call
 from tercet.scheduler.errors import Code, InferenceError
-from tercet.scheduler.instance_state import Seat
+from tercet.scheduler.instance_state import InstanceState
 from tercet.scheduler.messages import Response
 from tercet.scheduler.statistics import Cause
 
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from tercet.model_repo.repository.control import Control
 
 
-class Errands:
-    """For one instance. It has no `seat` while it loads."""
+class ChildCalls:
+    """For one instance. It has no `instance_state` while it loads."""
 
     def __init__(
         self,
@@ -32,29 +32,29 @@ class Errands:
         reply: Callable[[link.Reply], None],
         nursery: trio.Nursery,
     ) -> None:
-        self.seat: Seat | None = None
+        self.instance_state: InstanceState | None = None
         self._control = control
         self._model = model
         self._reply = reply
         self._nursery = nursery
         self._calls: dict[int, Call] = {}
 
-    def handle(self, errand: link.Errand) -> None:
-        if isinstance(errand, link.Invoke):
-            if self.seat is None:
-                self._nursery.start_soon(self._invoke_while_loading, errand)
+    def handle(self, child_call: link.ChildCallMessage) -> None:
+        if isinstance(child_call, link.Invoke):
+            if self.instance_state is None:
+                self._nursery.start_soon(self._invoke_while_loading, child_call)
             else:
-                self._invoke(errand)
-        elif isinstance(errand, link.Manage):
-            self._nursery.start_soon(self._manage, errand)
-        elif (call := self._calls.get(errand.number)) is None:
+                self._invoke(child_call)
+        elif isinstance(child_call, link.Manage):
+            self._nursery.start_soon(self._manage, child_call)
+        elif (call := self._calls.get(child_call.number)) is None:
             pass  # It was abandoned just as it ended.
-        elif isinstance(errand, link.Abandon):
+        elif isinstance(child_call, link.Abandon):
             call.cancel(Cause.CLIENT_LEFT)
-            if errand.for_good:
-                del self._calls[errand.number]
+            if child_call.for_good:
+                del self._calls[child_call.number]
         else:
-            self._nursery.start_soon(self._relay, errand.number, call, False)
+            self._nursery.start_soon(self._relay, child_call.number, call, False)
 
     def abandon_all(self) -> None:
         for call in self._calls.values():
@@ -62,19 +62,23 @@ class Errands:
 
     def _invoke(self, invoke: link.Invoke) -> None:
         """Not async, so that calls are admitted in the order that they came, as sequences need."""
-        engine, seat = self._control.engine, self.seat
+        engine, instance_state = self._control.engine, self.instance_state
         try:
-            sponsors = seat.sponsors(invoke.tickets, cleanup=invoke.cleanup) if seat else []
-            if seat and invoke.tickets and not (sponsors or invoke.cleanup):
+            owners = (
+                instance_state.owners(invoke.job_ids, cleanup=invoke.cleanup)
+                if instance_state
+                else []
+            )
+            if instance_state and invoke.job_ids and not (owners or invoke.cleanup):
                 message = f"Request was cancelled: its caller left (model '{invoke.model}')"
                 raise InferenceError(message, Code.CANCELLED)
             call = engine.call_from_model(
-                sponsors,
+                owners,
                 invoke.model,
                 invoke.version,
                 invoke.request,
                 stream=invoke.stream,
-                blocks=seat if invoke.blocking else None,
+                blocks=instance_state if invoke.blocking else None,
                 cleanup=invoke.cleanup,
             )
         except InferenceError as error:
@@ -96,17 +100,19 @@ class Errands:
         if response.final:
             self._calls.pop(number, None)
         self._reply(link.Reply(number, response))
-        if blocking and self.seat:
-            self.seat.block_on(None)
+        if blocking and self.instance_state:
+            self.instance_state.block_on(None)
 
     async def _manage(self, order: link.Manage) -> None:
         control, response = self._control, Response()
         try:
             if order.action == "load":
                 parameters = {"config": order.config, **order.files}
-                await control.load(order.model, parameters, "" if self.seat else self._model)
+                await control.load(
+                    order.model, parameters, "" if self.instance_state else self._model
+                )
             elif order.action == "unload":
-                by = self.seat.sponsors(order.tickets) if self.seat else []
+                by = self.instance_state.owners(order.job_ids) if self.instance_state else []
                 control.unload(order.model, {"unload_dependents": order.dependents}, by)
             elif not control.engine.model(order.model, order.version).ready:
                 raise InferenceError("Model version not ready", Code.UNAVAILABLE)
@@ -116,14 +122,14 @@ class Errands:
 
 
 @asynccontextmanager
-async def open_errands(
+async def open_child_calls(
     control: Control, model: str, reply: Callable[[link.Reply], None]
-) -> AsyncIterator[Errands]:
+) -> AsyncIterator[ChildCalls]:
     """Leaving the block cancels all that the instance had asked for."""
     async with trio.open_nursery() as nursery:
-        errands = Errands(control, model, reply, nursery)
+        child_calls = ChildCalls(control, model, reply, nursery)
         try:
-            yield errands
+            yield child_calls
         finally:
-            errands.abandon_all()
+            child_calls.abandon_all()
             nursery.cancel_scope.cancel()

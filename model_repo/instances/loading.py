@@ -88,10 +88,10 @@ async def _expect(host: HostProcess, kind: type[R]) -> R:
 
 
 async def _warm_up(host: HostProcess, warmups: list[Warmup]) -> None:
-    tickets = itertools.count(-sys.maxsize)  # They rise, and stay below the scheduler's.
+    job_ids = itertools.count(-sys.maxsize)  # They rise, and stay below the scheduler's.
     for warmup in warmups:
         for _ in range(warmup.count):
-            host.submit([Job(next(tickets), r, sys.maxsize, sys.maxsize) for r in warmup.batch])
+            host.submit([Job(next(job_ids), r, sys.maxsize, sys.maxsize) for r in warmup.batch])
             awaited = len(warmup.batch) + 1  # A release for each request, and the batch's end.
             while awaited:
                 report = await host.receive_while_loading()

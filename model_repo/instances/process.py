@@ -85,7 +85,7 @@ class HostProcess:
         self.orders = _Outbox(work)
         self.signals = _Outbox(signals)
         self.replies = _Outbox(replies)
-        self.on_errand: Callable[[link.Errand], None] = self._refuse
+        self.on_child_call: Callable[[link.ChildCallMessage], None] = self._refuse
         self._early_gauges: dict[str, link.Measured] = {}  # From while it was loading.
         self._early_series: dict[Key, Series] = {}
         self._unfinished = 0
@@ -98,11 +98,11 @@ class HostProcess:
         self.orders.post(link.Submit(batch), now=self._unfinished < self.concurrency)
         self._unfinished += 1
 
-    def cancel(self, ticket: int) -> None:
-        self.signals.post(link.Cancel(ticket))
+    def cancel(self, job_id: int) -> None:
+        self.signals.post(link.Cancel(job_id))
 
-    def credit(self, ticket: int, count: int, size: int) -> None:
-        self.signals.post(link.Credit(ticket, count, size))
+    def credit(self, job_id: int, count: int, size: int) -> None:
+        self.signals.post(link.Credit(job_id, count, size))
 
     def end_sequence(self, sequence: SequenceId, why: str) -> None:
         self.orders.post(link.EndSequence(sequence, why))
@@ -133,22 +133,22 @@ class HostProcess:
                 self._early_gauges[report.name] = report
             elif isinstance(report, link.Recorded):
                 keep(self._early_series, report.series)
-            elif isinstance(report, link.Errand):
-                self.on_errand(report)
+            elif isinstance(report, link.ChildCallMessage):
+                self.on_child_call(report)
             else:
                 return report
 
-    def report_early(self, seat: Reports) -> None:
+    def report_early(self, instance_state: Reports) -> None:
         """Hand over what it measured while it was loading."""
         for gauge in self._early_gauges.values():
-            gauge.tell(seat)
+            gauge.tell(instance_state)
         for series in self._early_series.values():
-            seat.recorded(series)
+            instance_state.recorded(series)
 
-    async def report_to(self, seat: Reports) -> None:
+    async def report_to(self, instance_state: Reports) -> None:
         """Runs until it raises `HostGone`."""
         while True:
-            self._pass_on(seat)
+            self._pass_on(instance_state)
             await self._read()
 
     async def watch(self) -> None:
@@ -164,20 +164,20 @@ class HostProcess:
             raise HostGone(await self._obituary()) from None
         self._unfinished -= [*map(type, self._reports)].count(link.Finished)
 
-    def _pass_on(self, seat: Reports) -> None:
+    def _pass_on(self, instance_state: Reports) -> None:
         try:
             while self._reports:
                 if isinstance(report := self._reports.popleft(), link.Progress):
-                    report.tell(seat)
-                elif isinstance(report, link.Errand):
-                    self.on_errand(report)
+                    report.tell(instance_state)
+                elif isinstance(report, link.ChildCallMessage):
+                    self.on_child_call(report)
         except KeyError:
             raise HostGone("its process reported on work that it did not have") from None
 
-    def _refuse(self, errand: link.Errand) -> None:
-        if isinstance(errand, link.Invoke | link.Manage):
-            message = f"model '{errand.model}' cannot be reached: no server is connected"
-            self.reply(link.Reply(errand.number, Response.failure(message, Code.UNAVAILABLE)))
+    def _refuse(self, child_call: link.ChildCallMessage) -> None:
+        if isinstance(child_call, link.Invoke | link.Manage):
+            message = f"model '{child_call.model}' cannot be reached: no server is connected"
+            self.reply(link.Reply(child_call.number, Response.failure(message, Code.UNAVAILABLE)))
 
     async def _obituary(self) -> str:
         with trio.move_on_after(1):  # It may be running its exit handlers.

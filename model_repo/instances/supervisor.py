@@ -16,7 +16,7 @@ import msgspec
 import trio
 
 from tercet.model_repo.config.folder import ModelFolder
-from tercet.model_repo.instances.child_calls import open_errands
+from tercet.model_repo.instances.child_calls import open_child_calls
 from tercet.model_repo.instances.environments import open_environment
 from tercet.model_repo.instances.loading import Loaded, load_host
 from tercet.model_repo.instances.process import HostGone, HostProcess, open_host
@@ -26,9 +26,9 @@ from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.model_repo.repository.catalog import files_open_for_writing
 from tercet.model_repo.repository.control import Control
 from tercet.scheduler.instance import Reports
-from tercet.scheduler.instance_state import Seat
+from tercet.scheduler.instance_state import InstanceState
 from tercet.scheduler.spec import ModelSpec
-from tercet.scheduler.statistics import Tally
+from tercet.scheduler.statistics import Counters
 
 log = logging.getLogger("tercet")
 
@@ -43,19 +43,21 @@ _TURN = 2
 _REMIND = 10  # Seconds between the log's lines about a load that goes on.
 
 
-class Post(Reports, Protocol):
-    """A `Seat`, or what stands for one in a worker."""
+class InstanceReports(Reports, Protocol):
+    """A `InstanceState`, or what stands for one in a worker."""
 
     @property
     def batches(self) -> Sized: ...
 
 
-class Employer(Protocol):
-    """A `Dispatcher`, or what stands for one in a worker."""
+class InstanceOwner(Protocol):
+    """A `DynamicBatcher`, or what stands for one in a worker."""
 
-    tally: Tally
+    counters: Counters
 
-    def attach(self, instance: HostProcess, index: int, /) -> AbstractContextManager[Post]: ...
+    def attach(
+        self, instance: HostProcess, index: int, /
+    ) -> AbstractContextManager[InstanceReports]: ...
 
     def report_outage(self, reason: str) -> None: ...
 
@@ -66,7 +68,7 @@ class Supervisor:
         folder: ModelFolder,
         loads: list[link.Load],
         load_limiter: trio.CapacityLimiter,
-        publish: Callable[[ModelSpec], Employer],
+        publish: Callable[[ModelSpec], InstanceOwner],
         control: Control | None = None,
         escort: Callable[[HostProcess], AbstractAsyncContextManager[object]] = nullcontext,
     ) -> None:
@@ -86,7 +88,7 @@ class Supervisor:
         self._folder = folder
         self._loads = loads
         self._load_limiter = load_limiter
-        self._model: Employer | None = None
+        self._model: InstanceOwner | None = None
         self._loaded: list[Loaded] = []
         self._first_problem: Problem | None = None
         self._all_loaded = trio.Event()
@@ -217,11 +219,11 @@ class Supervisor:
             self._hosts.add(host)
             stack.callback(self._hosts.remove, host)
             await stack.enter_async_context(self._escort(host))
-            errands = None
+            child_calls = None
             if self._control is not None:
-                opening = open_errands(self._control, load.config["name"], host.reply)
-                errands = await stack.enter_async_context(opening)
-                host.on_errand = errands.handle
+                opening = open_child_calls(self._control, load.config["name"], host.reply)
+                child_calls = await stack.enter_async_context(opening)
+                host.on_child_call = child_calls.handle
             try:
                 loaded = await self._load(host, load)
                 turn.cancel()
@@ -232,14 +234,14 @@ class Supervisor:
                 return False
             self._restarts.remove(restart)
             born = trio.current_time()
-            with model.attach(host, load.instance_index) as seat:
-                if errands is not None and isinstance(seat, Seat):
-                    errands.seat = seat
-                host.report_early(seat)
+            with model.attach(host, load.instance_index) as instance_state:
+                if child_calls is not None and isinstance(instance_state, InstanceState):
+                    child_calls.instance_state = instance_state
+                host.report_early(instance_state)
                 self._attached.set()
-                ending = await self._serve(host, seat)
+                ending = await self._serve(host, instance_state)
         if not self._stopping.is_set():
-            model.tally.restarts += 1
+            model.counters.restarts += 1
             if host.terminated:
                 ending = "it was stuck in cancelled work"
             log.warning("replacing instance '%s': %s", load.instance_name, ending)
@@ -251,7 +253,7 @@ class Supervisor:
             with turn:
                 await trio.sleep(_TURN)
 
-    async def _join(self, loaded: Loaded) -> Employer:
+    async def _join(self, loaded: Loaded) -> InstanceOwner:
         self._loaded.append(loaded)
         if len(self._loaded) == len(self._loads):
             self._model = self._publish(loaded.spec)
@@ -260,12 +262,12 @@ class Supervisor:
         assert self._model is not None
         return self._model
 
-    async def _serve(self, host: HostProcess, seat: Post) -> str:
+    async def _serve(self, host: HostProcess, instance_state: InstanceReports) -> str:
         ending = ""
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._stop_when_asked, host, seat)
+            nursery.start_soon(self._stop_when_asked, host, instance_state)
             try:
-                await host.report_to(seat)
+                await host.report_to(instance_state)
             except HostGone as error:
                 ending = str(error)
             except trio.Cancelled:
@@ -276,12 +278,12 @@ class Supervisor:
             nursery.cancel_scope.cancel()
         return ending
 
-    async def _stop_when_asked(self, host: HostProcess, seat: Post) -> None:
+    async def _stop_when_asked(self, host: HostProcess, instance_state: InstanceReports) -> None:
         await self._stopping.wait()
         host.orders.post(link.Stop())
         for force in (host.interrupt, host.terminate):
             await trio.sleep(_STOP_GRACE)
-            if seat.batches:
+            if instance_state.batches:
                 force()
 
     def _failed(self, load: link.Load, problem: Problem) -> None:

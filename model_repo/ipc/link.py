@@ -57,11 +57,11 @@ class Stop(Message):
 
 
 class Cancel(Message):
-    ticket: int
+    job_id: int
 
 
 class Credit(Message):
-    ticket: int
+    job_id: int
     count: int
     size: int
 
@@ -94,41 +94,41 @@ class LoadFailed(Message):
 
 
 class Started(Message):
-    tickets: list[int]
+    job_ids: list[int]
 
-    def tell(self, seat: Reports) -> None:
-        seat.started(self.tickets)
+    def tell(self, instance_state: Reports) -> None:
+        instance_state.started(self.job_ids)
 
 
 class Responded(Message):
-    ticket: int
+    job_id: int
     response: Response
 
-    def tell(self, seat: Reports) -> None:
-        seat.responded(self.ticket, self.response)
+    def tell(self, instance_state: Reports) -> None:
+        instance_state.responded(self.job_id, self.response)
 
 
-class Jammed(Message):
-    ticket: int
+class SendBlocked(Message):
+    job_id: int
 
-    def tell(self, seat: Reports) -> None:
-        seat.jammed(self.ticket)
+    def tell(self, instance_state: Reports) -> None:
+        instance_state.send_blocked(self.job_id)
 
 
 class Released(Message):
-    ticket: int
+    job_id: int
     rescheduled: bool = False
 
-    def tell(self, seat: Reports) -> None:
-        seat.released(self.ticket, rescheduled=self.rescheduled)
+    def tell(self, instance_state: Reports) -> None:
+        instance_state.released(self.job_id, rescheduled=self.rescheduled)
 
 
 class Finished(Message):
-    first_ticket: int
+    first_job_id: int
     seconds: float | None
 
-    def tell(self, seat: Reports) -> None:
-        seat.finished(self.first_ticket, self.seconds)
+    def tell(self, instance_state: Reports) -> None:
+        instance_state.finished(self.first_job_id, self.seconds)
 
 
 class Measured(Message):
@@ -138,22 +138,22 @@ class Measured(Message):
     description: str
     value: int | float
 
-    def tell(self, seat: Reports) -> None:
-        seat.measured(self.name, self.description, self.value)
+    def tell(self, instance_state: Reports) -> None:
+        instance_state.measured(self.name, self.description, self.value)
 
 
 class Recorded(Message):
     series: Series
 
-    def tell(self, seat: Reports) -> None:
-        seat.recorded(self.series)
+    def tell(self, instance_state: Reports) -> None:
+        instance_state.recorded(self.series)
 
 
 class Invoke(Message):
     """Call a model, and read its first response. The host numbers its errands."""
 
     number: int
-    tickets: list[int]  # The jobs that it is for.
+    job_ids: list[int]  # The jobs that it is for.
     model: str
     version: int | None
     request: Request
@@ -173,7 +173,7 @@ class Abandon(Message):
 
 class Manage(Message):
     number: int
-    tickets: list[int]
+    job_ids: list[int]
     action: Literal["load", "unload", "ready"]
     model: str
     version: int | None = None
@@ -191,9 +191,9 @@ class Reply(Message):
 
 Order = Load | Initialize | Submit | EndSequence | Stop
 Signal = Cancel | Credit | Interrupt | Logging
-Errand = Invoke | Read | Abandon | Manage
-Progress = Started | Responded | Jammed | Released | Finished | Measured | Recorded
-Report = Described | Ready | LoadFailed | Progress | Errand
+ChildCallMessage = Invoke | Read | Abandon | Manage
+Progress = Started | Responded | SendBlocked | Released | Finished | Measured | Recorded
+Report = Described | Ready | LoadFailed | Progress | ChildCallMessage
 
 _encoder = msgspec.msgpack.Encoder()
 

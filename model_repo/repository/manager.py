@@ -33,7 +33,7 @@ from tercet.model_repo.repository.control import Control, Mode
 from tercet.model_repo.repository.ensembles import Draft, Ensembles
 from tercet.model_repo.repository.overrides import Override
 from tercet.scheduler.call import Call
-from tercet.scheduler.dynamic_batcher import Dispatcher
+from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.model import Model
 from tercet.scheduler.rate_limiter import ResourceError
@@ -72,7 +72,7 @@ class LoadState:
 
 @dataclass(frozen=True, slots=True)
 class _Version:
-    model: Dispatcher
+    model: DynamicBatcher
     loaded: Loaded
     source: tuple[Override | None, Stamp]  # It needs no reload while this stays the same.
 
@@ -244,7 +244,7 @@ class Repository:
         finally:
             self._waits -= Counter([(waiter, name)])
 
-    def adopt(self, spec: ModelSpec) -> Dispatcher:
+    def adopt(self, spec: ModelSpec) -> DynamicBatcher:
         """Serve a model whose instances are elsewhere. Raises `LoadError`."""
         self._check_free(spec.name)
         model = self.engine.add_model(spec)
@@ -442,12 +442,12 @@ class Repository:
         folder: ModelFolder,
         version: int,
         override: Override | None,  # Held so that its uploaded files are not removed.
-        task_status: trio.TaskStatus[tuple[Dispatcher, Loaded]],
+        task_status: trio.TaskStatus[tuple[DynamicBatcher, Loaded]],
     ) -> None:
         """Own one version's processes, from its load until nothing needs it."""
-        made: list[Dispatcher] = []
+        made: list[DynamicBatcher] = []
 
-        def publish(spec: ModelSpec) -> Dispatcher:
+        def publish(spec: ModelSpec) -> DynamicBatcher:
             try:
                 made.append(self.engine.create_model(spec))
             except ResourceError as error:

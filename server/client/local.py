@@ -11,7 +11,7 @@ from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.spec import ModelSpec
 from tercet.server.client.base import Client, Read
-from tercet.server.state import Metadata
+from tercet.server.state import ServerState
 
 
 def refuse_if_decoupled(spec: ModelSpec) -> None:
@@ -28,7 +28,7 @@ async def infer_once(engine: Engine, name: str, version: int | None, request: Re
 
 
 class LocalClient(Client):
-    def __init__(self, engine: Engine, metadata: Metadata) -> None:
+    def __init__(self, engine: Engine, metadata: ServerState) -> None:
         self._engine = engine
         self._metadata = metadata
         self._closed = False

@@ -11,24 +11,24 @@ from tercet.server.extensions.shared_memory import Regions
 from tercet.server.grpc.transport.limits import MAX_DESCRIPTION, MAX_FIELDS
 from tercet.server.grpc.transport.rpc import Rpc
 from tercet.server.grpc.wire import Splitter
-from tercet.server.state import Metadata
+from tercet.server.state import ServerState
 
 _FILE = messages.ModelRepositoryParameter.DESCRIPTOR.fields_by_name["bytes_param"]
 
 
-async def index(metadata: Metadata, rpc: Rpc) -> None:
+async def index(metadata: ServerState, rpc: Rpc) -> None:
     request = await _receive(rpc, messages.RepositoryIndexRequest)
     rows = await metadata.control.index(ready=request.ready)
     await rpc.send(messages.RepositoryIndexResponse(models=rows).SerializeToString())
 
 
-async def load(metadata: Metadata, rpc: Rpc) -> None:
+async def load(metadata: ServerState, rpc: Rpc) -> None:
     name, parameters = await rpc.receive_one(lambda _: None, _parse_load)
     await metadata.control.load(name, parameters)
     await rpc.send(b"")
 
 
-async def unload(metadata: Metadata, rpc: Rpc) -> None:
+async def unload(metadata: ServerState, rpc: Rpc) -> None:
     request = await _receive(rpc, messages.RepositoryModelUnloadRequest)
     metadata.control.unload(request.model_name, _values(request.parameters))
     await rpc.send(b"")
@@ -40,7 +40,7 @@ def log_settings(request: Any) -> dict[str, Any]:
     return {"settings": {name: {kinds[type(value)]: value} for name, value in settings.items()}}
 
 
-def trace_settings(metadata: Metadata, request: Any) -> dict[str, Any]:
+def trace_settings(metadata: ServerState, request: Any) -> dict[str, Any]:
     changes: dict[str, object] = {}
     for name, setting in request.settings.items():
         values = list(setting.value)

@@ -9,14 +9,14 @@ from google.protobuf.wrappers_pb2 import Int32Value, StringValue
 
 from tercet.server.grpc.transport.rpc import Rpc
 from tercet.server.grpc.transport.status import RpcError, Status
-from tercet.server.state import Metadata
+from tercet.server.state import ServerState
 
 _SERVING = Int32Value(value=1).SerializeToString()
 _NOT_SERVING = Int32Value(value=2).SerializeToString()
 _WATCH_PERIOD = 0.25
 
 
-async def check(metadata: Metadata, rpc: Rpc) -> None:
+async def check(metadata: ServerState, rpc: Rpc) -> None:
     await rpc.receive_one(StringValue.FromString)
     await rpc.send(_status(metadata))
 
@@ -24,7 +24,7 @@ async def check(metadata: Metadata, rpc: Rpc) -> None:
 class Watchers:
     """One watcher at a time polls, and the others wait in line, so that any number cost as one."""
 
-    def __init__(self, metadata: Metadata, draining: trio.Event) -> None:
+    def __init__(self, metadata: ServerState, draining: trio.Event) -> None:
         self._metadata = metadata
         self._draining = draining
         self._polling = trio.StrictFIFOLock()
@@ -53,5 +53,5 @@ class Watchers:
         return self._changes
 
 
-def _status(metadata: Metadata) -> bytes:
+def _status(metadata: ServerState) -> bytes:
     return _SERVING if metadata.is_ready() else _NOT_SERVING

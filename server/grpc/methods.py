@@ -16,7 +16,7 @@ from tercet.server.grpc.inference import Inference
 from tercet.server.grpc.requests import parse_version
 from tercet.server.grpc.transport.rpc import Handler, Rpc
 from tercet.server.grpc.transport.status import RpcError, Status
-from tercet.server.state import Metadata
+from tercet.server.state import ServerState
 
 _INFERENCE = "/inference.GRPCInferenceService/"
 _HEALTH = "/grpc.health.v1.Health/"
@@ -24,7 +24,9 @@ _HEALTH = "/grpc.health.v1.Health/"
 Query = Callable[[Any], dict[str, Any]]  # From a request to the fields of its response.
 
 
-def router(engine: Engine, metadata: Metadata, rules: HeaderRules, draining: trio.Event) -> Handler:
+def router(
+    engine: Engine, metadata: ServerState, rules: HeaderRules, draining: trio.Event
+) -> Handler:
     inference = Inference(engine, metadata.regions, rules)
     methods: dict[str, tuple[Api, Handler]] = {
         "ModelInfer": (Api.INFERENCE, inference.infer),
@@ -52,7 +54,7 @@ def router(engine: Engine, metadata: Metadata, rules: HeaderRules, draining: tri
     return route
 
 
-def _queries(engine: Engine, metadata: Metadata) -> dict[Api, dict[str, Query]]:
+def _queries(engine: Engine, metadata: ServerState) -> dict[Api, dict[str, Query]]:
     def model(request: Any) -> tuple[str, int | None]:
         return request.name, parse_version(request.version)
 

@@ -14,14 +14,14 @@ from tercet.server.grpc.transport.session import Session
 from tercet.server.grpc.transport.status import RpcError, Status
 from tercet.server.net.connection import Connection
 from tercet.server.net.tls import secured
-from tercet.server.state import Metadata
+from tercet.server.state import ServerState
 
 
 class GrpcService:
     def __init__(
         self,
         engine: Engine,
-        metadata: Metadata,
+        metadata: ServerState,
         rules: HeaderRules,
         limits: Limits,
         tls: ssl.SSLContext | None,

@@ -21,14 +21,14 @@ from tercet.server.http.views import (
     part_of,
     plain_response,
 )
-from tercet.server.state import Metadata
+from tercet.server.state import ServerState
 from tercet.server.system import machine
 from tercet.server.telemetry import live_page as debug
 from tercet.server.telemetry import metrics
 
 
 def inference_app(
-    engine: Engine, inference: Inference, metadata: Metadata, access: Access, max_upload: int
+    engine: Engine, inference: Inference, metadata: ServerState, access: Access, max_upload: int
 ) -> QuartTrio:
     app = new_app(access)
 

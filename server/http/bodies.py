@@ -8,7 +8,7 @@ import msgspec
 import trio
 
 from tercet.scheduler.tensors import Data
-from tercet.server.http.parser_pool import Converters
+from tercet.server.http.parser_pool import JsonParserPool
 from tercet.server.http.replies import Headers, HttpError
 from tercet.server.net import compression
 from tercet.server.net.memory import Claim, Memory, RequestBudget, http_share
@@ -40,7 +40,7 @@ class Received(msgspec.Struct, gc=False):
 
 class Bodies:
     def __init__(
-        self, max_size: int, max_json_size: int, memory: Memory, converters: Converters
+        self, max_size: int, max_json_size: int, memory: Memory, converters: JsonParserPool
     ) -> None:
         self.max_json_size = max_json_size
         self.requests = RequestBudget(http_share(max_size), memory.requests)

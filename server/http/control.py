@@ -14,7 +14,7 @@ from tercet.server.http.middleware import Exchange
 from tercet.server.http.replies import HttpError, Reply
 from tercet.server.http.views import current_exchange, json_response, part_of, plain_response
 from tercet.server.net.offload import convert, offload
-from tercet.server.state import Metadata
+from tercet.server.state import ServerState
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ def _too_large(limit: str) -> HttpError:
     return HttpError(f"the request's JSON is over the limit of {limit}", 413)
 
 
-def add_control_routes(app: QuartTrio, metadata: Metadata, max_upload: int) -> None:
+def add_control_routes(app: QuartTrio, metadata: ServerState, max_upload: int) -> None:
     """`max_upload` bounds a load request that brings files. It is 0 where none may."""
 
     async def receive(limit: int, note: str = "") -> Exchange:

@@ -30,7 +30,7 @@ from tercet.server.http.inference import Inference
 from tercet.server.http.replies import Headers, HttpError, Reply, error_reply, health_reply
 from tercet.server.net.connection import Connection
 from tercet.server.net.memory import Claim
-from tercet.server.state import Metadata
+from tercet.server.state import ServerState
 
 _INFER = re.compile(rb"/v2/models/([\w.+@=:,~-]+)(?:/versions/(\d{1,18}))?/infer")
 PROBES = (b"/v2/health/live", b"/v2/health/ready")
@@ -85,9 +85,9 @@ def _head_before_length(status: int, headers: tuple[tuple[str, str], ...], close
     )
 
 
-class FastLane:
+class FastPath:
     def __init__(
-        self, inference: Inference, metadata: Metadata, bodies: Bodies, access: Access
+        self, inference: Inference, metadata: ServerState, bodies: Bodies, access: Access
     ) -> None:
         self._access = access
         self._inference = inference

@@ -171,7 +171,7 @@ class _Server(TCPServer):
         await self.idle_task.stop()  # It would keep a closed connection for the whole idle time.
 
 
-class HypercornLane:
+class HypercornPath:
     def __init__(self, app: ASGIFramework) -> None:
         self._app = ASGIWrapper(app)
         self._context = WorkerContext(None)
@@ -184,7 +184,7 @@ class HypercornLane:
         config.keep_alive_timeout = IDLE_TIMEOUT
         config.ssl_handshake_timeout = READ_TIMEOUT
         # With a bound here, a body that is refused unread blocks its connection for good.
-        # `Guard` empties the queue as it fills, and bounds the body itself.
+        # `BodyMiddleware` empties the queue as it fills, and bounds the body itself.
         config.max_app_queue_size = math.inf  # type: ignore[assignment]
 
     async def serve(

@@ -34,7 +34,7 @@ class _Disconnected(Exception):
     pass
 
 
-class Guard:
+class BodyMiddleware:
     def __init__(
         self, app: ASGIFramework, bodies: Bodies, browsers: BrowserPolicy, *, beside_fast_lane: bool
     ) -> None:

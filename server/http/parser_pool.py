@@ -43,7 +43,7 @@ class _Failure(NamedTuple):
         return error
 
 
-class Converters:
+class JsonParserPool:
     """They start when they are first needed, and end with the `with` block or with the server."""
 
     def __init__(self) -> None:

@@ -13,17 +13,17 @@ from tercet.server.extensions.headers import HeaderRules
 from tercet.server.http.apps import inference_app
 from tercet.server.http.bodies import Bodies
 from tercet.server.http.browsers import BrowserPolicy
-from tercet.server.http.fast_path import FastLane, head_of
-from tercet.server.http.hypercorn_path import HypercornLane
+from tercet.server.http.fast_path import FastPath, head_of
+from tercet.server.http.hypercorn_path import HypercornPath
 from tercet.server.http.inference import Inference
-from tercet.server.http.middleware import Guard
+from tercet.server.http.middleware import BodyMiddleware
 from tercet.server.http.replies import Reply, error_body
 from tercet.server.net.connection import Connection
 from tercet.server.net.tls import secured
 from tercet.server.openai.embeddings import add_embedding_route
-from tercet.server.state import Metadata
+from tercet.server.state import ServerState
 
-AddRoutes = Callable[[QuartTrio, Engine, Metadata], None]
+AddRoutes = Callable[[QuartTrio, Engine, ServerState], None]
 
 _PROBE = re.compile(rb"GET /(?:v2/health/(?:live|ready)|health) HTTP/1\.[01]\r\n")
 _PROBE_WAIT = 0.5
@@ -35,12 +35,12 @@ class HttpService:
         app: ASGIFramework,
         bodies: Bodies,
         browsers: BrowserPolicy,
-        fast_lane: FastLane | None = None,
+        fast_lane: FastPath | None = None,
         tls: ssl.SSLContext | None = None,
     ) -> None:
         self._fast_lane = fast_lane
-        guard = Guard(app, bodies, browsers, beside_fast_lane=fast_lane is not None)
-        self._hypercorn = HypercornLane(guard)
+        guard = BodyMiddleware(app, bodies, browsers, beside_fast_lane=fast_lane is not None)
+        self._hypercorn = HypercornPath(guard)
         self._tls = tls
 
     async def serve(self, connection: Connection) -> None:
@@ -67,7 +67,7 @@ class HttpService:
 
 def inference_service(
     engine: Engine,
-    metadata: Metadata,
+    metadata: ServerState,
     rules: HeaderRules,
     bodies: Bodies,
     browsers: BrowserPolicy,
@@ -79,7 +79,7 @@ def inference_service(
 ) -> HttpService:
     inference = Inference(engine, bodies, metadata.regions, rules)
     lane = (
-        FastLane(inference, metadata, bodies, rules.access) if fast_lane and tls is None else None
+        FastPath(inference, metadata, bodies, rules.access) if fast_lane and tls is None else None
     )
     max_upload = bodies.max_json_size if allow_upload else 0
     app = inference_app(engine, inference, metadata, rules.access, max_upload)

@@ -1,10 +1,10 @@
-"""From a request's body to an `Ask`, within the limits on what a process may hold."""
+"""From a request's body to an `CompletionRequest`, within the limits on what a process may hold."""
 
 from tercet.scheduler.limits import ByteBudget
 from tercet.server.http.middleware import Exchange
 from tercet.server.net.offload import convert, offload
 from tercet.server.openai.errors import ApiError
-from tercet.server.openai.requests import Ask, parse
+from tercet.server.openai.requests import CompletionRequest, parse
 from tercet.server.settings.fields import Settings
 
 # Parsing holds the GIL, and the event loop uses all that it gives, so both must be bounded.
@@ -19,7 +19,7 @@ class Intake:
         self._max_size = settings.http_max_json_size
         self._budget = ByteBudget(settings.max_request_bytes)
 
-    async def read(self, path: str, sent: Exchange) -> Ask:
+    async def read(self, path: str, sent: Exchange) -> CompletionRequest:
         """The body counts against the budget until its exchange ends. Raises `ApiError`."""
         size = len(sent.body)
         if size > self._max_size:

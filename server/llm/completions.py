@@ -20,7 +20,7 @@ from tercet.model_repo.backends.llm.request import (
     INDEX_FILE,
     KV_TENSOR,
     ORDER_INPUT,
-    Order,
+    GenerationRequest,
     tokens_to_make,
 )
 from tercet.scheduler.call import WINDOW, Call
@@ -29,20 +29,20 @@ from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.tensors import Tensor
 from tercet.scheduler.validation import Prepared
-from tercet.server.http.parser_pool import Converters
+from tercet.server.http.parser_pool import JsonParserPool
 from tercet.server.http.replies import EventStream, Reply
 from tercet.server.llm.client import new_client
-from tercet.server.llm.kv_transfer import Handover
+from tercet.server.llm.kv_transfer import KvTransfer
 from tercet.server.llm.leases import Leases
 from tercet.server.llm.routes import add_openai_routes, add_peer_routes
 from tercet.server.llm.tokenizing import Tokenizing
 from tercet.server.openai.errors import ApiError
 from tercet.server.openai.replies import error_event, json_reply
-from tercet.server.openai.requests import Ask, Chat, DisaggregatedParams, is_called
+from tercet.server.openai.requests import Chat, CompletionRequest, DisaggregatedParams, is_called
 from tercet.server.openai.responses import Piece, Writer, usage
 from tercet.server.serve.lifecycle import serve
 from tercet.server.settings.fields import Settings
-from tercet.server.state import Metadata
+from tercet.server.state import ServerState
 from tercet.server.telemetry import metrics
 
 log = logging.getLogger("tercet")
@@ -65,14 +65,14 @@ async def serve_model(
     served: Served, settings: Settings, lease_timeout: float, advertised: str | None
 ) -> int:
     async with new_client() as client, trio.open_nursery() as nursery:
-        handover = Handover(served.checkpoint, Leases(nursery, lease_timeout), client)
+        handover = KvTransfer(served.checkpoint, Leases(nursery, lease_timeout), client)
 
-        def add_routes(app: QuartTrio, engine: Engine, metadata: Metadata) -> None:
+        def add_routes(app: QuartTrio, engine: Engine, metadata: ServerState) -> None:
             local = Local(served, engine, metadata, handover, converters)
             add_openai_routes(app, local, settings, advertised)
             add_peer_routes(app, handover, local.probe, settings)
 
-        with Converters() as converters:
+        with JsonParserPool() as converters:
             status = await serve(settings, [served.folder.parent], add_routes=add_routes)
         nursery.cancel_scope.cancel()
     return status
@@ -83,9 +83,9 @@ class Local:
         self,
         served: Served,
         engine: Engine,
-        metadata: Metadata,
-        handover: Handover,
-        converters: Converters,
+        metadata: ServerState,
+        handover: KvTransfer,
+        converters: JsonParserPool,
     ) -> None:
         self._tokenizing = Tokenizing(served.checkpoint.folder, served.longest, converters)
         self.handover = handover
@@ -107,15 +107,17 @@ class Local:
     def metrics(self) -> str:
         return metrics.render(self._engine.statistics())
 
-    async def probe(self, ask: Ask) -> Reply:
+    async def probe(self, ask: CompletionRequest) -> Reply:
         """How long the prompt is, and how much of it the pool has."""
         prompt = await self._prompt(ask)
         index = np.fromfile(self._served.folder / INDEX_FILE, np.uint64).tolist()
         cached = indexed_tokens(index, prompt)
         return json_reply({"prompt_tokens": len(prompt), "cached_tokens": cached})
 
-    async def complete(self, ask: Ask, origin: str, lifetime: ExitStack) -> Reply | EventStream:
-        order = Order(await self._prompt(ask), ask.options)
+    async def complete(
+        self, ask: CompletionRequest, origin: str, lifetime: ExitStack
+    ) -> Reply | EventStream:
+        order = GenerationRequest(await self._prompt(ask), ask.options)
         writer = Writer(self._served.id, ask)
         params = ask.body.disaggregated_params
         kv = cached = None
@@ -134,7 +136,7 @@ class Local:
         return json_reply(writer.whole(first))
 
     async def _context(
-        self, order: Order, params: DisaggregatedParams, origin: str, writer: Writer
+        self, order: GenerationRequest, params: DisaggregatedParams, origin: str, writer: Writer
     ) -> Reply:
         leases, number = self.handover.leases, params.disagg_request_id
         if order.options.stream:
@@ -152,7 +154,7 @@ class Local:
         whole["choices"][0]["disaggregated_params"] = params
         return json_reply(whole | {"prompt_token_ids": order.prompt})
 
-    def _start(self, order: Order, writer: Writer, kv: bytes | None = None) -> Call:
+    def _start(self, order: GenerationRequest, writer: Writer, kv: bytes | None = None) -> Call:
         given = {ORDER_INPUT: msgspec.msgpack.encode(order), KV_TENSOR: kv}
         inputs = [Tensor(name, "UINT8", (len(data),), data) for name, data in given.items() if data]
         model = self._engine.model(self._served.name)
@@ -161,7 +163,7 @@ class Local:
         window = 0 if order.context_only else WINDOW
         return self._engine.infer(model, Prepared(request, 1), window=window)
 
-    async def _prompt(self, ask: Ask) -> list[int]:
+    async def _prompt(self, ask: CompletionRequest) -> list[int]:
         served, body, prompt = self._served, ask.body, ask.prompt
         if body.model not in (None, served.name) and not is_called(served.id, body.model or ""):
             message = f"The model '{body.model}' does not exist; this server has '{served.id}'"

@@ -20,7 +20,7 @@ from tercet.server.openai.requests import DisaggregatedParams
 _STALL_TIMEOUT = 30
 
 
-class Handover:
+class KvTransfer:
     """Its methods raise `ApiError`."""
 
     def __init__(self, checkpoint: Checkpoint, leases: Leases, client: httpx2.AsyncClient) -> None:

@@ -11,10 +11,10 @@ from tercet.server.http.replies import JSON, EventStream, Reply
 from tercet.server.http.views import current_exchange
 from tercet.server.llm.bodies import Intake
 from tercet.server.llm.client import LEASES, PROBE
-from tercet.server.llm.kv_transfer import Handover
+from tercet.server.llm.kv_transfer import KvTransfer
 from tercet.server.openai.errors import ApiError
 from tercet.server.openai.replies import error_reply, json_reply
-from tercet.server.openai.requests import CHAT, COMPLETIONS, Ask, is_called
+from tercet.server.openai.requests import CHAT, COMPLETIONS, CompletionRequest, is_called
 from tercet.server.openai.views import route
 from tercet.server.settings.fields import Settings
 from tercet.server.telemetry import metrics
@@ -30,7 +30,9 @@ class Completer(Protocol):
 
     def metrics(self) -> str: ...
 
-    async def complete(self, ask: Ask, origin: str, lifetime: ExitStack) -> Reply | EventStream:
+    async def complete(
+        self, ask: CompletionRequest, origin: str, lifetime: ExitStack
+    ) -> Reply | EventStream:
         """`origin` is the URL of this server. The work is cancelled when `lifetime` closes."""
 
 
@@ -75,7 +77,10 @@ def add_openai_routes(
 
 
 def add_peer_routes(
-    app: QuartTrio, handover: Handover, probe: Callable[[Ask], Awaitable[Reply]], settings: Settings
+    app: QuartTrio,
+    handover: KvTransfer,
+    probe: Callable[[CompletionRequest], Awaitable[Reply]],
+    settings: Settings,
 ) -> None:
     intake = Intake(settings)
 

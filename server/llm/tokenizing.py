@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tercet.model_repo.backends.llm.prompts import Prompts
 from tercet.model_repo.backends.llm.request import TooLong
-from tercet.server.http.parser_pool import Converters
+from tercet.server.http.parser_pool import JsonParserPool
 from tercet.server.net.offload import offload
 
 Prompt = str | list[dict[str, str]]
@@ -20,7 +20,7 @@ _LONG = 64 << 10
 
 
 class Tokenizing:
-    def __init__(self, folder: Path, longest: int, converters: Converters) -> None:
+    def __init__(self, folder: Path, longest: int, converters: JsonParserPool) -> None:
         self._source = folder, longest
         self._converters = converters
 

@@ -100,7 +100,7 @@ class Chat(_Shared):
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class CompletionRequest:
     path: str
     fields: dict[str, Any]  # As they were sent, for a proxy to pass on.
     body: Completion | Chat
@@ -116,7 +116,7 @@ class Ask:
         return bool(self.body.stream_options.include_usage)
 
 
-def parse(path: str, data: bytes) -> Ask:
+def parse(path: str, data: bytes) -> CompletionRequest:
     """Raises `ApiError`."""
     try:
         given = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
@@ -148,7 +148,7 @@ def parse(path: str, data: bytes) -> Ask:
         ignore_eos=body.ignore_eos,
         stream=body.stream,
     )
-    return Ask(path, fields, body, prompt, options)
+    return CompletionRequest(path, fields, body, prompt, options)
 
 
 def is_called(model: str, name: str) -> bool:

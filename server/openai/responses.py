@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tercet.server.openai.replies import DONE, event
-from tercet.server.openai.requests import Ask
+from tercet.server.openai.requests import CompletionRequest
 
 
 class Piece(NamedTuple):
@@ -29,7 +29,7 @@ def usage(prompt: int, completion: int, cached: int) -> dict[str, Any]:
 
 
 class Writer:
-    def __init__(self, model: str, ask: Ask) -> None:
+    def __init__(self, model: str, ask: CompletionRequest) -> None:
         self.id = f"{'chatcmpl' if ask.is_chat else 'cmpl'}-{secrets.token_hex(16)}"
         self._ask = ask
         self._head = {"id": self.id, "created": int(time.time()), "model": model}

@@ -13,14 +13,14 @@ from tercet.server.grpc.transport.limits import Limits as GrpcLimits
 from tercet.server.http.apps import metrics_app
 from tercet.server.http.bodies import Bodies
 from tercet.server.http.browsers import BrowserPolicy
-from tercet.server.http.parser_pool import Converters
+from tercet.server.http.parser_pool import JsonParserPool
 from tercet.server.http.service import AddRoutes, HttpService, inference_service
 from tercet.server.net.descriptors import Descriptors
 from tercet.server.net.port import Port, Service
 from tercet.server.net.tls import load_context
 from tercet.server.settings.fields import Settings
-from tercet.server.state import Metadata
-from tercet.server.workers.frontend.listener import Desk
+from tercet.server.state import ServerState
+from tercet.server.workers.frontend.listener import WorkerListener
 
 log = logging.getLogger("tercet")
 
@@ -39,7 +39,7 @@ class Endpoint:
 def bind_endpoints(
     settings: Settings,
     engine: Engine,
-    metadata: Metadata,
+    metadata: ServerState,
     ports: ExitStack,
     add_routes: AddRoutes | None = None,
 ) -> list[Endpoint]:
@@ -71,7 +71,7 @@ def bind_endpoints(
     access = Access(settings.http_restricted_api)
     restricted = Access(settings.grpc_restricted_protocol, "triton-grpc-protocol-")
     origins, memory = settings.cors_origin, metadata.memory
-    converters = ports.enter_context(Converters())
+    converters = ports.enter_context(JsonParserPool())
     if settings.allow_http:
         secure = tls("http/1.1")
         bound = port(
@@ -107,9 +107,9 @@ def bind_endpoints(
         )
         endpoints.append(Endpoint("metrics", "metrics", "http://", bound, pages))
     if settings.worker_port is not None:
-        desk = Desk(settings)
+        listener = WorkerListener(settings)
         bound = port("worker", settings.worker_address, settings.worker_port)
-        endpoints.append(Endpoint("workers", "worker", "", bound, desk))
+        endpoints.append(Endpoint("workers", "worker", "", bound, listener))
     return endpoints
 
 

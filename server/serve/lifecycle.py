@@ -24,11 +24,11 @@ from tercet.server.net.memory import Memory
 from tercet.server.serve.endpoints import Endpoint, announce, bind_endpoints
 from tercet.server.serve.report import print_report
 from tercet.server.settings.fields import Settings
-from tercet.server.state import Metadata
+from tercet.server.state import ServerState
 from tercet.server.system.signals import MIN_FINALIZE, Stopper
 from tercet.server.system.tuning import allow_many_files, bound_malloc, settle, tidy
 from tercet.server.telemetry.event_log import open_event_log
-from tercet.server.workers.frontend.listener import Desk
+from tercet.server.workers.frontend.listener import WorkerListener
 
 log = logging.getLogger("tercet")
 
@@ -47,7 +47,7 @@ class Owner:
     def loaded(self, repository: Repository) -> None:
         print_report(repository, stderr=True)
 
-    def listening(self, engine: Engine, metadata: Metadata, endpoints: list[Endpoint]) -> None:
+    def listening(self, engine: Engine, metadata: ServerState, endpoints: list[Endpoint]) -> None:
         settle()
 
     async def tend(self) -> None:
@@ -99,7 +99,7 @@ async def serve(
             ) as engine,
             trio.open_nursery() as nursery,
         ):
-            metadata = Metadata(
+            metadata = ServerState(
                 engine,
                 strict_readiness=settings.strict_readiness,
                 name=settings.id,
@@ -130,7 +130,7 @@ async def _run(
     settings: Settings,
     roots: Sequence[Path],
     engine: Engine,
-    metadata: Metadata,
+    metadata: ServerState,
     endpoints: list[Endpoint],
     stopper: Stopper,
     owner: Owner,
@@ -160,7 +160,7 @@ async def _run(
                     if mode is Mode.POLL and settings.repository_poll_secs:
                         background.start_soon(poll, repository, settings.repository_poll_secs)
                     for endpoint in endpoints:
-                        if isinstance(endpoint.service, Desk):
+                        if isinstance(endpoint.service, WorkerListener):
                             await background.start(endpoint.service.run, repository, endpoint.port)
                     for endpoint in endpoints:
                         endpoint.port.listen()
@@ -176,7 +176,7 @@ async def _run(
 async def _serve_ports(
     settings: Settings,
     engine: Engine,
-    metadata: Metadata,
+    metadata: ServerState,
     endpoints: list[Endpoint],
     stopper: Stopper,
 ) -> None:

@@ -24,32 +24,37 @@ _PLAIN: list[tuple[str, str, str, Callable[[ModelStatistics], float]]] = [
         "nv_inference_request_success",
         "counter",
         "Requests that succeeded",
-        lambda model: model.tally.outcomes[Cause.DONE],
+        lambda model: model.counters.outcomes[Cause.DONE],
     ),
     (
         "nv_inference_count",
         "counter",
         "Inferences that succeeded, where a batch of n counts n",
-        lambda model: model.tally.inferences,
+        lambda model: model.counters.inferences,
     ),
-    ("nv_inference_exec_count", "counter", "Batches started", lambda model: model.tally.executions),
+    (
+        "nv_inference_exec_count",
+        "counter",
+        "Batches started",
+        lambda model: model.counters.executions,
+    ),
     (
         "nv_inference_request_duration_us",
         "counter",
         "Microseconds from admission to answer",
-        lambda model: model.tally.request_seconds * 1e6,
+        lambda model: model.counters.request_seconds * 1e6,
     ),
     (
         "nv_inference_queue_duration_us",
         "counter",
         "Microseconds from admission to start",
-        lambda model: model.tally.queue_seconds * 1e6,
+        lambda model: model.counters.queue_seconds * 1e6,
     ),
     (
         "nv_inference_compute_infer_duration_us",
         "counter",
         "Microseconds from start to answer",
-        lambda model: model.tally.compute_seconds * 1e6,
+        lambda model: model.counters.compute_seconds * 1e6,
     ),
     *(
         (
@@ -66,22 +71,27 @@ _PLAIN: list[tuple[str, str, str, Callable[[ModelStatistics], float]]] = [
         "Requests waiting to start",
         lambda model: model.pending,
     ),
-    ("nv_cache_num_hits_per_model", "counter", "Cache hits", lambda m: m.tally.cache_hits),
-    ("nv_cache_num_misses_per_model", "counter", "Cache misses", lambda m: m.tally.cache_misses),
+    ("nv_cache_num_hits_per_model", "counter", "Cache hits", lambda m: m.counters.cache_hits),
+    ("nv_cache_num_misses_per_model", "counter", "Cache misses", lambda m: m.counters.cache_misses),
     (
         "nv_cache_hit_duration_per_model",
         "counter",
         "Microseconds of looking up hits",
-        lambda model: model.tally.cache_hit_seconds * 1e6,
+        lambda model: model.counters.cache_hit_seconds * 1e6,
     ),
     (
         "nv_cache_miss_duration_per_model",
         "counter",
         "Microseconds of looking up misses",
-        lambda model: model.tally.cache_miss_seconds * 1e6,
+        lambda model: model.counters.cache_miss_seconds * 1e6,
     ),
     ("tercet_requests_live", "gauge", "Requests admitted and not yet released", lambda m: m.live),
-    ("tercet_instance_restarts_total", "counter", "Processes replaced", lambda m: m.tally.restarts),
+    (
+        "tercet_instance_restarts_total",
+        "counter",
+        "Processes replaced",
+        lambda m: m.counters.restarts,
+    ),
 ]
 
 
@@ -105,20 +115,20 @@ def _lines(models: tuple[ModelStatistics, ...]) -> Iterator[str]:
     name = "nv_inference_request_failure"
     yield from _heading(name, "counter", "Requests that failed")
     for model in models:
-        yield from (_sample(name, model, model.tally.failures[r], reason=r) for r in Reason)
+        yield from (_sample(name, model, model.counters.failures[r], reason=r) for r in Reason)
 
     name = "tercet_request_outcomes_total"
     yield from _heading(name, "counter", "Requests answered, by the first cause")
     for model in models:
-        yield from (_sample(name, model, model.tally.outcomes[c], cause=c) for c in Cause)
+        yield from (_sample(name, model, model.counters.outcomes[c], cause=c) for c in Cause)
 
     name = "tercet_cancel_to_release_seconds"
     yield from _heading(name, "histogram", "Time from a cancel until the work had stopped")
     for model in models:
-        totals = list(accumulate(model.tally.cancel_counts))
+        totals = list(accumulate(model.counters.cancel_counts))
         for bound, total in zip([*CANCEL_BUCKETS, "+Inf"], totals, strict=True):
             yield _sample(f"{name}_bucket", model, total, le=str(bound))
-        yield _sample(f"{name}_sum", model, model.tally.cancel_seconds)
+        yield _sample(f"{name}_sum", model, model.counters.cancel_seconds)
         yield _sample(f"{name}_count", model, totals[-1])
 
 

@@ -18,19 +18,19 @@ from tercet.scheduler.events import Event
 from tercet.scheduler.statistics import LiveRequest
 from tercet.server.embedded import as_built_in, check_loaded
 from tercet.server.lab.trace.invariants import Checker
-from tercet.server.state import Metadata
+from tercet.server.state import ServerState
 
 _FINALIZE = 10  # Seconds in which models may finalize, before they are killed.
 _POLL = 0.002
 _SHOWN = 10
 
 
-class Backstage:
+class EngineThread:
     """Other threads may touch only `token`, through which they reach this one."""
 
     token: trio.lowlevel.TrioToken
     engine: Engine
-    metadata: Metadata
+    metadata: ServerState
 
     def __init__(self, roots: Sequence[Path]) -> None:
         self.problems: list[str] = []
@@ -79,7 +79,7 @@ class Backstage:
         async with open_engine(record=self._record) as engine, open_repository(engine) as models:
             await models.load(self._roots)
             check_loaded(models)
-            self.engine, self.metadata = engine, Metadata(engine, strict_readiness=True)
+            self.engine, self.metadata = engine, ServerState(engine, strict_readiness=True)
             self._loaded.set()
             if not ready.done():
                 ready.set_result(None)
@@ -98,15 +98,15 @@ def _describe(request: LiveRequest) -> str:
 
 
 @contextmanager
-def open_backstage(roots: Sequence[Path]) -> Iterator[Backstage]:
+def open_engine_thread(roots: Sequence[Path]) -> Iterator[EngineThread]:
     """Blocks until the models are loaded. Raises `RuntimeError` if any is not."""
-    backstage, running = Backstage(roots), threading.Event()
+    engine_thread, running = EngineThread(roots), threading.Event()
     ready, ended = Future[None](), Future[None]()
 
     async def main() -> None:
-        backstage.token = trio.lowlevel.current_trio_token()
+        engine_thread.token = trio.lowlevel.current_trio_token()
         running.set()
-        await backstage.run(ready)
+        await engine_thread.run(ready)
 
     def run() -> None:
         try:
@@ -121,10 +121,10 @@ def open_backstage(roots: Sequence[Path]) -> Iterator[Backstage]:
     running.wait()
     try:
         ready.result()
-        yield backstage
+        yield engine_thread
     finally:
         with suppress(trio.RunFinishedError):
-            backstage.token.run_sync_soon(backstage.stop)
+            engine_thread.token.run_sync_soon(engine_thread.stop)
         thread.join()
         if ended.done():
             ended.result()

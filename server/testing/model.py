@@ -25,7 +25,7 @@ from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.validation import prepare, reshape_outputs
 from tercet.server.client.base import Arrays, Parameters, arrays_of, request_of
 from tercet.server.client.local import refuse_if_decoupled
-from tercet.server.testing.model_thread import Bench, open_bench
+from tercet.server.testing.model_thread import ModelThread, open_bench
 
 Given: TypeAlias = Mapping[str, ArrayLike]
 StandIns: TypeAlias = Mapping[str, Callable[[Arrays], Given | Iterable[Given]]]
@@ -34,7 +34,7 @@ StandIns: TypeAlias = Mapping[str, Callable[[Arrays], Given | Iterable[Given]]]
 class Model:
     """Get one from `load_model`. An exception in the model is raised as it is."""
 
-    def __init__(self, bench: Bench, spec: ModelSpec, module: ModuleType) -> None:
+    def __init__(self, bench: ModelThread, spec: ModelSpec, module: ModuleType) -> None:
         self.module = module
         """The imported `model.py`."""
         self.instance: Any = getattr(bench.backend, "_model", None)

@@ -17,7 +17,7 @@ from unittest.mock import patch
 from tercet.model_repo.backends.base import Backend, is_models_own, model_file
 from tercet.model_repo.backends.python import open_python_model
 from tercet.model_repo.backends.triton import pb_utils
-from tercet.model_repo.host.child_calls import Errands
+from tercet.model_repo.host.child_calls import ChildCalls
 from tercet.model_repo.host.session import Session, Work
 from tercet.model_repo.ipc import framing, link
 from tercet.scheduler.errors import Code, InferenceError
@@ -26,8 +26,8 @@ from tercet.scheduler.messages import Job, Request, Response
 StandIn = Callable[[link.Invoke], Iterator[Response]]
 
 _FINALIZE = 10
-_tickets = itertools.count(1)
-_open: list["Bench"] = []
+_job_ids = itertools.count(1)
+_open: list["ModelThread"] = []
 _before: list[list[Any]] = []  # `sys.path` and `sys.path_hooks`, before the first bench opened.
 
 
@@ -36,7 +36,7 @@ class _Session(Session):
         """It needs no thread here: the bench calls `catch_up` after each signal that it sends."""
 
 
-class _Errands(Errands):
+class _ChildCalls(ChildCalls):
     def _listen(self) -> None:
         """It needs no thread here: the bench hands each reply to `answer`."""
 
@@ -44,7 +44,7 @@ class _Errands(Errands):
         self._awaited.pop(number).set_result(response)
 
 
-class Bench:
+class ModelThread:
     """Not for several threads at once."""
 
     backend: Backend
@@ -55,7 +55,7 @@ class Bench:
         self._work, self._far_work = map(resources.enter_context, socket.socketpair())
         self._signals, far_signals = map(resources.enter_context, socket.socketpair())
         self._session = _Session(self._far_work, far_signals)
-        self._errands = _Errands(self._session, far_signals)
+        self._child_calls = _ChildCalls(self._session, far_signals)
         self._reader = framing.Reader[link.Report](link.Report)
         self._reports: list[link.Report] = []
         self._children: dict[int, Iterator[Response]] = {}
@@ -82,8 +82,8 @@ class Bench:
         if self._running:
             raise RuntimeError("the model is still streaming: leave that `with` block first")
         self._take_over()
-        jobs = [Job(next(_tickets), request, 1, sys.maxsize) for request in requests]
-        indices = {job.ticket: index for index, job in enumerate(jobs)}
+        jobs = [Job(next(_job_ids), request, 1, sys.maxsize) for request in requests]
+        indices = {job.job_id: index for index, job in enumerate(jobs)}
         live = set(indices)
         framing.send(self._work, [link.Submit(jobs)])
         self._running = True
@@ -91,12 +91,12 @@ class Bench:
             while live:
                 report = self._receive()
                 if isinstance(report, link.Released):
-                    live.discard(report.ticket)
-                elif isinstance(report, link.Responded) and report.ticket in live:
-                    if report.response.final and report.ticket in self._raised:
-                        raise self._raised.pop(report.ticket)
-                    yield indices[report.ticket], report.response
-                    self._signal(link.Credit(report.ticket, 1, 0))
+                    live.discard(report.job_id)
+                elif isinstance(report, link.Responded) and report.job_id in live:
+                    if report.response.final and report.job_id in self._raised:
+                        raise self._raised.pop(report.job_id)
+                    yield indices[report.job_id], report.response
+                    self._signal(link.Credit(report.job_id, 1, 0))
         except (Exception, GeneratorExit):  # Not for Ctrl-C or a timeout: the model may be stuck.
             self._cancel(live)
             raise
@@ -114,11 +114,11 @@ class Bench:
 
     def _cancel(self, live: set[int]) -> None:
         """Returns when the model has stopped."""
-        for ticket in live:
-            self._signal(link.Cancel(ticket))
+        for job_id in live:
+            self._signal(link.Cancel(job_id))
         while live and self._thread.is_alive():
             if isinstance(report := self._receive(), link.Released):
-                live.discard(report.ticket)
+                live.discard(report.job_id)
         self._raised.clear()
 
     def _signal(self, signal: link.Cancel | link.Credit) -> None:
@@ -138,31 +138,33 @@ class Bench:
                         raise
                     raise crash from crash.__cause__
             report = self._reports.pop(0)
-            if isinstance(report, link.Errand):
-                self._run_errand(report)
+            if isinstance(report, link.ChildCallMessage):
+                self._run_child_call(report)
             elif isinstance(report, link.Described | link.Ready | link.Responded | link.Released):
                 return report
 
-    def _run_errand(self, errand: link.Errand) -> None:
-        if isinstance(errand, link.Manage):
+    def _run_child_call(self, child_call: link.ChildCallMessage) -> None:
+        if isinstance(child_call, link.Manage):
             message = "models cannot be loaded or unloaded here: use `tercet.testing.serve`"
-            self._errands.answer(errand.number, Response.failure(message, Code.UNSUPPORTED))
-        elif isinstance(errand, link.Abandon):
-            self._children[errand.number] = iter([Response.failure("cancelled", Code.CANCELLED)])
+            self._child_calls.answer(child_call.number, Response.failure(message, Code.UNSUPPORTED))
+        elif isinstance(child_call, link.Abandon):
+            self._children[child_call.number] = iter(
+                [Response.failure("cancelled", Code.CANCELLED)]
+            )
         else:
-            if isinstance(errand, link.Invoke):
-                self._children[errand.number] = self._stand_in(errand)
+            if isinstance(child_call, link.Invoke):
+                self._children[child_call.number] = self._stand_in(child_call)
             response = Response.failure("the stand-in failed")
             try:
-                response = next(self._children[errand.number], Response())
+                response = next(self._children[child_call.number], Response())
             except InferenceError as error:
                 response = Response.failure(error.message, error.code)
             finally:
-                self._errands.answer(errand.number, response)
+                self._child_calls.answer(child_call.number, response)
 
     def _take_over(self) -> None:
         """Point at this model the globals that a host, with its one model, sets only once."""
-        Errands.current = self._errands
+        ChildCalls.current = self._child_calls
         pb_utils._model_dir = str(model_file(self._load).parent)
 
     def _run(self) -> None:
@@ -185,15 +187,15 @@ class Bench:
 
     def _fail(self, session: Session, works: list[Work], error: BaseException) -> None:
         """The test gets the exception itself, with its traceback."""
-        self._raised |= dict.fromkeys([work.ticket for work in works], error)
+        self._raised |= dict.fromkeys([work.job_id for work in works], error)
         session.fail(works, repr(error))
 
 
 @contextmanager
-def open_bench(load: link.Load, stand_in: StandIn) -> Iterator[Bench]:
+def open_bench(load: link.Load, stand_in: StandIn) -> Iterator[ModelThread]:
     """Models share module names, such as `1.model`, so each load starts without the others'."""
     with ExitStack() as resources:
-        bench = Bench(load, stand_in, resources)
+        bench = ModelThread(load, stand_in, resources)
         for other in _open:
             _forget_modules(other._load)
         if not _open:
@@ -211,12 +213,12 @@ def _without_arguments() -> AbstractContextManager[object]:
     return patch.object(sys, "argv", sys.argv[:1])
 
 
-def _close(bench: Bench) -> None:
+def _close(bench: ModelThread) -> None:
     _open.remove(bench)
     _forget_modules(bench._load)
     if not _open:
         sys.path[:], sys.path_hooks[:] = _before
-        Errands.current = None
+        ChildCalls.current = None
 
 
 def _forget_modules(load: link.Load) -> None:

@@ -14,27 +14,27 @@ from tercet.scheduler.call import Call
 from tercet.scheduler.messages import Request, Response
 from tercet.server.client.base import Client, Read
 from tercet.server.client.local import infer_once
-from tercet.server.testing.engine_thread import Backstage, open_backstage
+from tercet.server.testing.engine_thread import EngineThread, open_engine_thread
 from tercet.server.testing.portal import run_in
 
 
 class Server(Client):
     """Loaded models, behind the real engine. Get one from `serve` or `server_fixture`."""
 
-    def __init__(self, backstage: Backstage) -> None:
-        self._backstage = backstage
+    def __init__(self, engine_thread: EngineThread) -> None:
+        self._engine_thread = engine_thread
 
     def config(self, model: str, *, version: int | None = None) -> dict[str, Any]:
         """The model's complete config, as `GET /v2/models/NAME/config` gives it."""
         # The models do not change once loaded, so this thread may read them.
-        return to_json(self._backstage.engine.model(model, version).spec.config)
+        return to_json(self._engine_thread.engine.model(model, version).spec.config)
 
     async def metadata(self, model: str, *, version: int | None = None) -> dict[str, Any]:
         async def describe() -> dict[str, Any]:
-            await self._backstage.loaded()
-            return self._backstage.metadata.model(model, version)
+            await self._engine_thread.loaded()
+            return self._engine_thread.metadata.model(model, version)
 
-        return await run_in(self._backstage.token, describe)
+        return await run_in(self._engine_thread.token, describe)
 
     async def check(self, *, within: float = 5) -> None:
         """Assert that every request is released `within` seconds, and no invariant has broken.
@@ -42,20 +42,22 @@ class Server(Client):
         If work is still alive then, the models are loaded afresh before this raises.
         """
         __tracebackhide__ = True
-        _assert_none(await run_in(self._backstage.token, partial(self._backstage.check, within)))
+        _assert_none(
+            await run_in(self._engine_thread.token, partial(self._engine_thread.check, within))
+        )
 
     async def _infer(self, model: str, version: int | None, request: Request) -> Response:
         async def infer() -> Response:
-            return await infer_once(await self._backstage.loaded(), model, version, request)
+            return await infer_once(await self._engine_thread.loaded(), model, version, request)
 
-        return await run_in(self._backstage.token, infer)
+        return await run_in(self._engine_thread.token, infer)
 
     @asynccontextmanager
     async def _open(self, model: str, version: int | None, request: Request) -> AsyncIterator[Read]:
-        token = self._backstage.token
+        token = self._engine_thread.token
 
         async def start() -> Call:
-            engine = await self._backstage.loaded()
+            engine = await self._engine_thread.loaded()
             return engine.infer(engine.model(model, version), request)
 
         async def leave() -> None:
@@ -76,9 +78,9 @@ def serve(repository: str | os.PathLike[str], *others: str | os.PathLike[str]) -
     Entering and leaving block, so do both outside Trio. Raises `RuntimeError` if a model does not
     load, and on leaving `AssertionError` for a broken invariant that no `check` has reported.
     """
-    with open_backstage([Path(root) for root in (repository, *others)]) as backstage:
-        yield Server(backstage)
-    _assert_none(backstage.problems)
+    with open_engine_thread([Path(root) for root in (repository, *others)]) as engine_thread:
+        yield Server(engine_thread)
+    _assert_none(engine_thread.problems)
 
 
 def server_fixture(

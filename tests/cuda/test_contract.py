@@ -38,9 +38,9 @@ def body(name, *rows, **parameters):
     return probe_body(name, list(rows), [len(rows), 1], **parameters)
 
 
-def tally(server, model="probe"):
+def counters(server, model="probe"):
     """The rows that kernels have begun, and those that a flag has stopped."""
-    answer = server.http.infer(model, body("", 0, tally=True))
+    answer = server.http.infer(model, body("", 0, counters=True))
     return tuple(answer.data())
 
 
@@ -51,24 +51,24 @@ def launched(server, model, name, *rows, **parameters):
 
 
 def test_a_running_kernel_stops_when_its_caller_leaves(server, name):
-    begun, stopped = tally(server)
+    begun, stopped = counters(server)
     pending = launched(server, "probe", name, UNTIL_CANCELLED)
-    wait_for(lambda: tally(server) == (begun + 1, stopped), "the kernel to begin")
+    wait_for(lambda: counters(server) == (begun + 1, stopped), "the kernel to begin")
     pending.hang_up()
     server.wait_live(0, model="probe")
-    assert tally(server) == (begun + 1, stopped + 1)
+    assert counters(server) == (begun + 1, stopped + 1)
 
 
 def test_a_deadline_stops_it_too(server, name):
-    stopped = tally(server)[1]
+    stopped = counters(server)[1]
     pending = launched(server, "probe", name, UNTIL_CANCELLED, deadline_ms=1000)
     assert pending.answer().status == 504
     server.wait_live(0, model="probe")
-    assert tally(server)[1] == stopped + 1
+    assert counters(server)[1] == stopped + 1
 
 
 def test_streams_overlap_and_what_waits_for_one_never_launches(server, name):
-    begun, stopped = tally(server)
+    begun, stopped = counters(server)
     running = [launched(server, "probe", f"{name}-{n}", UNTIL_CANCELLED) for n in range(3)]
     waiting = server.http.start("probe", body(name, 1))
     server.wait_live(4, model="probe")
@@ -80,11 +80,11 @@ def test_streams_overlap_and_what_waits_for_one_never_launches(server, name):
     for pending in running:
         pending.hang_up()
     server.wait_live(0, model="probe")
-    assert tally(server) == (begun + 4, stopped + 3)
+    assert counters(server) == (begun + 4, stopped + 3)
 
 
 def test_work_cancelled_between_upload_and_launch_never_launches(server, name):
-    before = tally(server)
+    before = counters(server)
     left = server.metric("tercet_request_outcomes", model="probe", cause="client_left")
     pending = server.http.start("probe", body(name, 1, pause=True))
     server.wait_event("paused", name)
@@ -92,10 +92,10 @@ def test_work_cancelled_between_upload_and_launch_never_launches(server, name):
     wait_for(
         lambda: server.metric("tercet_request_outcomes", model="probe", cause="client_left") > left
     )
-    assert tally(server) == before  # The host reads its cancels before it starts this.
+    assert counters(server) == before  # The host reads its cancels before it starts this.
     server.let_go(name)
     server.wait_live(0, model="probe")
-    assert tally(server) == before
+    assert counters(server) == before
 
 
 @pytest.mark.parametrize("leaver_first", [True, False])
@@ -114,10 +114,10 @@ def test_each_request_of_a_batch_has_its_own_flag(server, name, leaver_first):
 
 @pytest.mark.parametrize("when", ["at once", "while downloading"])
 def test_a_kernel_is_stopped_when_its_own_infer_fails(server, name, when):
-    stopped = tally(server)[1]
+    stopped = counters(server)[1]
     answer = server.http.infer("probe", body(name, UNTIL_CANCELLED, **{"raise": when}))
     assert (answer.status, answer.error) == (400, "changed its mind")
-    assert tally(server)[1] == stopped + 1
+    assert counters(server)[1] == stopped + 1
 
 
 def test_a_kernel_that_ignores_its_flag_keeps_its_place_until_the_process_is_replaced(server, name):

@@ -37,7 +37,7 @@ class Judge:
         self._callers = callers
         self._checker = Checker()
         self._bytes = {}
-        self._seats = {}  # Where each request was last submitted.
+        self._instance_states = {}  # Where each request was last submitted.
         self._unstarted = set()  # Requests that an instance has, and has not started.
 
     def record(self, event):
@@ -126,27 +126,29 @@ class Judge:
 
     def _check_submission(self, call):
         """An instance that was cut off may have started all that it was sent."""
-        if self._seats.get(call.number, _NO_SEAT).cut_off:
+        if self._instance_states.get(call.number, _NO_SEAT).cut_off:
             problem = f"request {call.number} may run twice"
             self._expect(call.model.spec.retry, Invariant.ONE_OUTCOME, problem)
-        self._seats[call.number] = call.model._seat_of[call]
+        self._instance_states[call.number] = call.model._instance_state_of[call]
         running = [
             batch
             for instance in self.world.serving
             if instance.spec.rate_limits
-            and instance.seat in instance.model._seats
-            and instance.seat.limiter
-            for batch in instance.seat.batches
+            and instance.instance_state in instance.model._instance_states
+            and instance.instance_state.limiter
+            for batch in instance.instance_state.batches
         ]
         problem = f"{len(running)} batches hold the one resource"
         self._expect(len(running) <= 1, Invariant.HONEST_CAPACITY, problem)
 
     def _check_loss(self, call):
         """Only a sequence is tied to its instance before it starts there."""
-        is_tied = call.model.spec.sequencing or self._seats.get(call.number, _NO_SEAT).cut_off
+        is_tied = (
+            call.model.spec.sequencing or self._instance_states.get(call.number, _NO_SEAT).cut_off
+        )
         if call.number in self._unstarted and not is_tied:
             problem = f"request {call.number} was lost with an instance that had not started it"
-            self._expect(call in call.model._seat_of, Invariant.ISOLATION, problem)
+            self._expect(call in call.model._instance_state_of, Invariant.ISOLATION, problem)
 
     def _check_model(self, model):
         name, roots = model.spec.name, [self.live[call.number] for call in at_door(model)]

@@ -6,15 +6,15 @@ from unittest.mock import patch
 
 from tercet.scheduler import stalls
 from tercet.scheduler.call import Call
-from tercet.scheduler.dynamic_batcher import Dispatcher
+from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.ensemble import Ensemble
 from tercet.scheduler.events import Kind
-from tercet.scheduler.instance_state import Seat
+from tercet.scheduler.instance_state import InstanceState
 from tercet.scheduler.limits import ByteBudget
 from tercet.scheduler.messages import Response
 from tercet.scheduler.model import Model
-from tercet.scheduler.sequence_batcher import Sequencer
+from tercet.scheduler.sequence_batcher import SequenceBatcher
 from tercet.scheduler.statistics import Cause
 from tercet.server.lab.trace.invariants import Invariant
 
@@ -63,12 +63,12 @@ def leaked_bytes(give_back, budget, size):
         give_back(budget, size)
 
 
-@fault(Dispatcher, "_stop", Invariant.HONEST_CAPACITY)
+@fault(DynamicBatcher, "_stop", Invariant.HONEST_CAPACITY)
 async def early_release(stop, dispatcher, call):
     """A cancelled request is released while its model still runs."""
 
 
-@fault(Dispatcher, "_drop_if_futile", Invariant.NO_LATE_START)
+@fault(DynamicBatcher, "_drop_if_futile", Invariant.NO_LATE_START)
 def late_start(drop, dispatcher, call, now):
     """A request is submitted in the instant of its deadline, before its own task has woken."""
     if call.deadline > now:
@@ -83,10 +83,10 @@ def two_answers(respond, call, response):
     respond(call, response)
 
 
-@fault(Dispatcher, "withdraw", Invariant.REACH)
+@fault(DynamicBatcher, "withdraw", Invariant.REACH)
 def untold_instance(withdraw, dispatcher, call):
     """The log says that the instance was told, and it was not."""
-    if call in dispatcher._seat_of and call not in dispatcher._turns:
+    if call in dispatcher._instance_state_of and call not in dispatcher._turns:
         call.note(Kind.TOLD)
     else:
         withdraw(dispatcher, call)
@@ -99,20 +99,20 @@ def cancel_stops_at_nesting(cancel, call, cause, detail=""):
         cancel(call, cause, detail)
 
 
-@fault(Dispatcher, "withdraw", Invariant.ISOLATION)
+@fault(DynamicBatcher, "withdraw", Invariant.ISOLATION)
 def cancel_takes_the_batch(withdraw, dispatcher, call):
     """A cancel stops the other members of the request's batch too."""
     withdraw(dispatcher, call)
-    if seat := dispatcher._seat_of.get(call):
-        for other in list(seat.tickets):
+    if instance_state := dispatcher._instance_state_of.get(call):
+        for other in list(instance_state.job_ids):
             other.root.cancel(Cause.CLIENT_LEFT)
 
 
-@fault(Seat, "enforce", Invariant.ENFORCEMENT)
-def never_killed(enforce, seat, call, grace):
+@fault(InstanceState, "enforce", Invariant.ENFORCEMENT)
+def never_killed(enforce, instance_state, call, grace):
     """Work that ignores the interrupt is left to run."""
-    if seat._interrupted_at is None:
-        enforce(seat, call, grace)
+    if instance_state._interrupted_at is None:
+        enforce(instance_state, call, grace)
 
 
 @fault(Call, "respond", Invariant.BOUNDED_MEMORY)
@@ -138,7 +138,7 @@ def deadlock_between_requests(break_cycle, roots):
         break_cycle(roots)
 
 
-@fault(Dispatcher, "release", Invariant.ISOLATION)
+@fault(DynamicBatcher, "release", Invariant.ISOLATION)
 def crash_looks_like_success(release, dispatcher, call, **how):
     """A stream whose instance dies is ended as if it were whole."""
     if dispatcher.spec.decoupled:
@@ -157,17 +157,17 @@ def cancel_stops_at_a_model(leave_children, call, cause):
 def no_adoption(leave_children, call, cause):
     """A call that was made for a whole batch is cancelled with one of its requests."""
     for child in call.children:
-        child.sponsors = ()
+        child.owners = ()
     leave_children(call, cause)
 
 
-@fault(Dispatcher, "slot_holders", Invariant.PROGRESS, "calls")
+@fault(DynamicBatcher, "slot_holders", Invariant.PROGRESS, "calls")
 def unseen_cycle(slot_holders, dispatcher):
     """A call waits for the instance that its own caller holds."""
     return []
 
 
-@fault(Sequencer, "_join", Invariant.ISOLATION, "sequences")
+@fault(SequenceBatcher, "_join", Invariant.ISOLATION, "sequences")
 def forgotten_state(join, sequencer, call):
     """A sequence that has ended early goes on, with empty state."""
     parameters = call.request.parameters
@@ -186,15 +186,15 @@ def closed_too_soon(callers_of, engine, model):
     return callers_of(engine, model)
 
 
-@fault(Seat, "check_drained", Invariant.ISOLATION, "everything")
-def hasty_drain(check_drained, seat):
+@fault(InstanceState, "check_drained", Invariant.ISOLATION, "everything")
+def hasty_drain(check_drained, instance_state):
     """A worker that is leaving is let go before it has finished."""
-    if seat.draining:
-        seat._drained.set()
+    if instance_state.draining:
+        instance_state._drained.set()
 
 
-@fault(Seat, "may_have_started", Invariant.ONE_OUTCOME, "everything")
-def resent_after_partition(may_have_started, seat, call):
+@fault(InstanceState, "may_have_started", Invariant.ONE_OUTCOME, "everything")
+def resent_after_partition(may_have_started, instance_state, call):
     """Work whose start may have gone unreported is sent to another instance."""
     return call.started_at is not None
 
@@ -207,9 +207,9 @@ def cancelled_cleanup(leave_children, call, cause):
     leave_children(call, cause)
 
 
-@fault(Dispatcher, "_vacate", Invariant.ISOLATION, "everything")
-def lost_unstarted(vacate, dispatcher, seat):
+@fault(DynamicBatcher, "_vacate", Invariant.ISOLATION, "everything")
+def lost_unstarted(vacate, dispatcher, instance_state):
     """An instance that dies loses work that it is known not to have started."""
-    for call in seat.tickets:
+    for call in instance_state.job_ids:
         call.started_at = call.started_at or 0
-    vacate(dispatcher, seat)
+    vacate(dispatcher, instance_state)

@@ -18,7 +18,7 @@ from tercet.scheduler.validation import prepare
 from tercet.server.extensions.access import Access
 from tercet.server.http import generate, json_values, kserve
 from tercet.server.http.bodies import Bodies
-from tercet.server.http.fast_path import FastLane
+from tercet.server.http.fast_path import FastPath
 from tercet.server.http.replies import Reply
 from tercet.server.net.connection import Connection
 from tercet.server.net.memory import Memory
@@ -47,7 +47,7 @@ async def _through_the_lane(stream, step):
         statuses.extend(re.findall(rb"\AHTTP/1.1 (\d+)", data))
 
     metadata = SimpleNamespace(draining=False, is_ready=lambda: True)
-    lane = FastLane(
+    lane = FastPath(
         SimpleNamespace(infer=infer), metadata, Bodies(2048, 2048, Memory(), None), Access()
     )
     ours, theirs = socket.socketpair()

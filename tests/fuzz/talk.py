@@ -19,7 +19,7 @@ from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.tensors import Tensor
 from tercet.server.telemetry import metrics
 from tercet.server.workers.frontend.registry import Registry
-from tercet.server.workers.frontend.worker_connection import Downlink
+from tercet.server.workers.frontend.worker_connection import WorkerConnection
 from tercet.server.workers.protocol import messages
 from tercet.server.workers.protocol.frames import LinkError
 from tests.fuzz.support import Target
@@ -77,7 +77,9 @@ async def _converse(said):
                 for number in (1, 2, 3):
                     callers.start_soon(ask, number)
                 with suppress(LinkError, ExceptionGroup):  # The desk ends only this link.
-                    await Downlink(Registry(repository, background), _Wire(said, seated), "").run()
+                    await WorkerConnection(
+                        Registry(repository, background), _Wire(said, seated), ""
+                    ).run()
                 metrics.render(engine.statistics())
             await trio.sleep(10)
             assert engine.statistics().live == 0
@@ -102,7 +104,7 @@ def talk_seeds():
     start, answer = (2, link.Started([1])), (2, link.Responded(1, Response([_Y, _STATE])))
     finish = [answer, (2, link.Released(1)), (2, link.Finished(1, 0.5))]
     middles = [
-        [(2, link.Responded(1, Response([_Y], final=False))), (2, link.Jammed(1))],
+        [(2, link.Responded(1, Response([_Y], final=False))), (2, link.SendBlocked(1))],
         [(3, messages.Joined(1, 2)), (3, link.Started([1])), (3, messages.Gone(True))],
         [(2, link.Invoke(1, [1], "m", None, Request([_X]), False, True)), (2, link.Read(1))],
         [(2, link.Abandon(1, True)), (2, link.Manage(2, [1], "ready", "m"))],

@@ -73,7 +73,7 @@ async def test_a_full_queue_refuses_until_someone_leaves(autojump_clock, world):
     calls[1].cancel(Cause.CLIENT_LEFT)
     world.call("m", "e")
     assert await batches(world) == list("ace")
-    assert model.tally.failures == {"REJECTED": 1, "CANCELED": 1}
+    assert model.counters.failures == {"REJECTED": 1, "CANCELED": 1}
 
 
 async def test_a_queue_timeout_fires_on_the_clock(autojump_clock, world):

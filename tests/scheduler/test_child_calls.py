@@ -49,7 +49,7 @@ async def test_a_child_inherits_the_deadline(autojump_clock, world, callee):
     assert [child.deadline for child in call.children] == [3]
     await call.wait_until_released()
     assert (trio.current_time(), call.cause) == (3, Cause.DEADLINE)
-    assert callee.tally.outcomes == {Cause.DEADLINE: 1}
+    assert callee.counters.outcomes == {Cause.DEADLINE: 1}
 
 
 async def test_a_childs_own_deadline_is_its_parents_error(autojump_clock, world, callee):
@@ -73,7 +73,7 @@ async def test_a_batchs_child_goes_on_for_those_who_stay(autojump_clock, world, 
     first.cancel(Cause.CLIENT_LEFT)
     assert (len(first.children), len(second.children)) == (0, 1)
     assert text_of(await second.result()) == "q>a"
-    assert callee.tally.outcomes == {Cause.DONE: 1}
+    assert callee.counters.outcomes == {Cause.DONE: 1}
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -99,14 +99,14 @@ async def test_a_parent_that_is_done_is_released_after_its_child(autojump_clock,
     await call.result()
     assert trio.current_time() == 1
     await call.wait_until_released()
-    assert (trio.current_time(), callee.tally.outcomes) == (10, {Cause.DONE: 1})
+    assert (trio.current_time(), callee.counters.outcomes) == (10, {Cause.DONE: 1})
 
 
 async def test_so_is_one_whose_response_is_held(autojump_clock, world, callee):
     world.add_model("a", instances=2, batching=Batching(preserve_ordering=True))
     world.call("a", "slow", {"a.seconds": 5})
     await world.call("a", "r", A_CALLS_B | {"a.forgets": 1}).wait_until_released()
-    assert callee.tally.outcomes == {Cause.DONE: 1}
+    assert callee.counters.outcomes == {Cause.DONE: 1}
 
 
 @pytest.mark.parametrize("trouble", ["fail", "crash", "shutdown", "deadline"])
@@ -129,7 +129,7 @@ async def test_a_stream_that_a_finished_parent_left_unread_is_cancelled(autojump
     callee = world.add_model("b", decoupled=True)
     call = world.call("a", "r", A_CALLS_B | {"a.forgets": 1, "b.count": 1000})
     await call.wait_until_released()
-    assert callee.tally.outcomes == {Cause.SLOW_READER: 1}
+    assert callee.counters.outcomes == {Cause.SLOW_READER: 1}
 
 
 async def test_a_stream_must_be_called_as_one(autojump_clock, world):

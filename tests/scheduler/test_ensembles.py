@@ -35,7 +35,7 @@ async def test_a_failed_step_cancels_its_sibling_and_the_caller_does_not_wait(
     assert world.engine.statistics().live == 2  # The deaf step, and the request that owns it.
     await trio.sleep(100)
     assert world.seen("submit", "d") == []
-    assert models["c"].tally.outcomes == {Cause.SIBLING_FAILED: 1}
+    assert models["c"].counters.outcomes == {Cause.SIBLING_FAILED: 1}
 
 
 async def test_a_deadline_reaches_a_nested_step(autojump_clock, world, models):
@@ -45,7 +45,7 @@ async def test_a_deadline_reaches_a_nested_step(autojump_clock, world, models):
     with pytest.raises(InferenceError, match="Deadline"):
         await world.call("outer", "late", {"deadline_ms": 1500}).result()
     assert world.seen("told", "b") == ["late"]
-    assert models["b"].tally.outcomes[Cause.DEADLINE] == 1
+    assert models["b"].counters.outcomes[Cause.DEADLINE] == 1
 
 
 async def test_only_the_steps_for_the_requested_outputs_run(autojump_clock, world, models):
@@ -91,7 +91,7 @@ async def test_an_ensemble_counts_its_batches(autojump_clock, world):
     ensemble = world.add_ensemble("e", ("m", "x", "y"))
     for parameters in ({}, {}, {"m.fail": 1}):
         await world.call("e", "r", parameters).wait_until_released()
-    assert ensemble.statistics().tally.batches == {1: (2, 4)}
+    assert ensemble.statistics().counters.batches == {1: (2, 4)}
 
 
 async def test_an_output_that_was_named_is_required(autojump_clock, world, models):

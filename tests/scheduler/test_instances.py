@@ -45,7 +45,7 @@ async def test_a_draining_instance_finishes_and_gets_no_more(autojump_clock, wor
     model = world.add_model("m", 5)
     running, waiting = world.call("m", "p"), world.call("m", "q")
     await trio.sleep(1)
-    drained = world.instances["m", 0].seat.drain()
+    drained = world.instances["m", 0].instance_state.drain()
     assert not model.ready
     await drained.wait()
     assert (trio.current_time(), running.cause, world.seen("submit")) == (5, Cause.DONE, ["p"])
@@ -109,4 +109,4 @@ async def test_a_retry_cancels_the_first_attempts_child(autojump_clock, world):
     await trio.sleep(1)
     world.partition(world.instances["a", 0], 1)
     assert text_of(await call.result()) == "r>b>a"
-    assert callee.tally.outcomes == {Cause.CLIENT_LEFT: 1, Cause.DONE: 1}
+    assert callee.counters.outcomes == {Cause.CLIENT_LEFT: 1, Cause.DONE: 1}

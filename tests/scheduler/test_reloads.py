@@ -24,7 +24,7 @@ async def test_the_old_version_serves_its_line_and_the_new_one_the_rest(autojump
     assert trio.current_time() == 5
     assert await closes_at(old) == 10
     [counted] = world.engine.statistics().models
-    assert counted.tally.outcomes == {Cause.DONE: 3}
+    assert counted.counters.outcomes == {Cause.DONE: 3}
 
 
 async def test_a_step_stays_for_the_requests_in_its_old_ensemble(autojump_clock, world):

@@ -257,7 +257,7 @@ async def test_the_oldest_strategy_preserves_ordering(autojump_clock, world, ord
 async def test_a_draining_instance_finishes_its_sequences_and_takes_no_more(autojump_clock, world):
     add(world, slots=2)
     await send(world, "p", 1, "S").result()
-    drained = world.instances["s", 0].seat.drain()
+    drained = world.instances["s", 0].instance_state.drain()
     waiting = send(world, "z", 2, "SE")
     await trio.sleep(10)
     assert not drained.is_set()

@@ -21,7 +21,7 @@ from tests.support.server import PATIENCE
 _ENDLESS = 1 << 40
 
 
-class Errand(HttpLoads):
+class ChildCallMessage(HttpLoads):
     def __init__(self, name, seed, clients, deployment):
         self.name = name
         self.random = random.Random(seed)

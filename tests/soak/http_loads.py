@@ -25,7 +25,7 @@ def _post(path, body, *fields):
 
 
 class HttpLoads:
-    """A part of `Errand`."""
+    """A part of `ChildCallMessage`."""
 
     async def left_conversion(self):
         """Leave while a large request is being decompressed or parsed, or its answer encoded."""

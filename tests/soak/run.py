@@ -14,7 +14,7 @@ from contextlib import redirect_stdout
 from tests.soak import gauges
 from tests.soak.clients import open_clients
 from tests.soak.deployment import FAULTS, deploy
-from tests.soak.errands import MIX, Errand
+from tests.soak.errands import MIX, ChildCallMessage
 from tests.soak.ledger import Ledger
 from tests.support.server import PATIENCE, TERCET
 
@@ -83,7 +83,9 @@ class Soak:
         while not harm.done():
             await room.acquire()
             number, kind = next(self._errands)
-            errand = Errand(f"{kind}-{number}", self._random.getrandbits(64), clients, deployment)
+            errand = ChildCallMessage(
+                f"{kind}-{number}", self._random.getrandbits(64), clients, deployment
+            )
             task = group.create_task(errand.run(kind, self.ledger))
             task.add_done_callback(lambda _: room.release())
             due = max(due, time.monotonic() - 1) + self._random.expovariate(self._rate)

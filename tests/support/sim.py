@@ -70,7 +70,7 @@ class SimInstance(SimulatedInstance):
 
     def fall_silent(self):
         """As across a partition: it keeps its seat, and reports nothing more."""
-        self.silent = self.seat.cut_off = True
+        self.silent = self.instance_state.cut_off = True
         for voice in self._voices:
             voice.cancel()
 
@@ -83,9 +83,9 @@ class SimInstance(SimulatedInstance):
             self._note("submit", job)
         super().submit(batch)
 
-    def cancel(self, ticket):
-        self._note("told", self.works[ticket])
-        super().cancel(ticket)
+    def cancel(self, job_id):
+        self._note("told", self.works[job_id])
+        super().cancel(job_id)
 
     def interrupt(self):
         for work in self.works.values():
@@ -161,7 +161,7 @@ class SimInstance(SimulatedInstance):
                 self.respond(work, Response(outputs + state))
                 return False
             if self._blocking and work.must_wait:
-                self.seat.jammed(work.ticket)
+                self.instance_state.send_blocked(work.job_id)
             await self.until(lambda: not work.must_wait)
             self._note("sent", work)
             padded = f"{text}{number}".ljust(option("size"))
@@ -219,7 +219,7 @@ class SimInstance(SimulatedInstance):
         try:
             async for response in child:
                 if blocks:
-                    blocks = self.seat.block_on(None)
+                    blocks = self.instance_state.block_on(None)
                 response.raise_error()
                 text = text_of(response) if response.outputs else text
         finally:
@@ -287,7 +287,7 @@ class World:
             await drained.wait()
             instance.terminate()
 
-        self._nursery.start_soon(wait, instance.seat.drain())
+        self._nursery.start_soon(wait, instance.instance_state.drain())
 
     def partition(self, instance, seconds):
         async def drop():

@@ -13,7 +13,7 @@ from tercet.model_repo.backends.llm import tensors
 from tercet.model_repo.backends.llm.blocks import BLOCK_TOKENS, BlockPool
 from tercet.model_repo.backends.llm.checkpoint import Checkpoint
 from tercet.model_repo.backends.llm.generation import Generation, Shared
-from tercet.model_repo.backends.llm.model_runner import Network
+from tercet.model_repo.backends.llm.model_runner import ModelRunner
 from tercet.model_repo.backends.llm.prompts import Prompts
 from tercet.model_repo.backends.llm.request import INDEX_FILE, Sizes
 from tercet.model_repo.backends.llm.scheduler import Batcher, Sequence
@@ -43,7 +43,7 @@ class LlmBackend(Backend):
     def initialize(self, config: link.Config) -> None:
         super().initialize(config)
         sizes, blocks = self._sizes, self._architecture.pool_blocks(self._sizes)
-        self._network = Network(self._checkpoint, blocks, sizes.threads)
+        self._network = ModelRunner(self._checkpoint, blocks, sizes.threads)
         index = Path(self.load.folder, INDEX_FILE)
         self._pool = BlockPool(blocks, _mapped_index(index, blocks) if index.exists() else None)
         self._batcher = Batcher(self._pool, sizes.max_batch_size, sizes.max_num_tokens, self._store)

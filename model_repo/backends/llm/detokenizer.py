@@ -6,7 +6,7 @@ turn out to be the start of a stop string.
 
 from collections.abc import Collection
 
-from tercet.model_repo.backends.llm.request import Order
+from tercet.model_repo.backends.llm.request import GenerationRequest
 from tercet.model_repo.backends.tokenizer import Tokenizer
 
 _BROKEN = "\ufffd"  # What a tokenizer writes for part of a character.
@@ -14,7 +14,7 @@ _BROKEN = "\ufffd"  # What a tokenizer writes for part of a character.
 
 class Answer:
     def __init__(
-        self, tokenizer: Tokenizer, order: Order, most: int, end_tokens: Collection[int]
+        self, tokenizer: Tokenizer, order: GenerationRequest, most: int, end_tokens: Collection[int]
     ) -> None:
         self.tokens: list[int] = []
         self.finish_reason = ""

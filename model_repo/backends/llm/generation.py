@@ -9,9 +9,14 @@ from tercet.model_repo.backends.llm import tensors
 from tercet.model_repo.backends.llm.blocks import BLOCK_TOKENS
 from tercet.model_repo.backends.llm.checkpoint import Checkpoint
 from tercet.model_repo.backends.llm.detokenizer import Answer
-from tercet.model_repo.backends.llm.model_runner import Network
+from tercet.model_repo.backends.llm.model_runner import ModelRunner
 from tercet.model_repo.backends.llm.prompts import Prompts
-from tercet.model_repo.backends.llm.request import KV_TENSOR, NOT_FINISHED, Order, tokens_to_make
+from tercet.model_repo.backends.llm.request import (
+    KV_TENSOR,
+    NOT_FINISHED,
+    GenerationRequest,
+    tokens_to_make,
+)
 from tercet.model_repo.backends.llm.scheduler import Batcher, Sequence
 from tercet.model_repo.backends.llm.step_loop import Member, Stepper
 from tercet.model_repo.host.session import Session, Work
@@ -28,7 +33,7 @@ class Shared:
     checkpoint: Checkpoint
     prompts: Prompts
     longest: int
-    network: Network
+    network: ModelRunner
     batcher: Batcher
     stepper: Stepper
 
@@ -77,13 +82,13 @@ class Generation:
                     return Response()
         return self._response(self._answer.finish_reason, final=True)
 
-    async def _read_order(self) -> Order:
+    async def _read_order(self) -> GenerationRequest:
         request, prompts = self._work.request, self._shared.prompts
         if any(tensor.name == "text_input" for tensor in request.inputs):  # Tokenizing takes time.
             return await trio.to_thread.run_sync(tensors.read_order, request, prompts)
         return tensors.read_order(request, prompts)
 
-    def _begin(self, order: Order) -> None:
+    def _begin(self, order: GenerationRequest) -> None:
         shared, work, options = self._shared, self._work, order.options
         vocabulary = shared.checkpoint.architecture.vocab_size
         most = tokens_to_make(order.prompt, options.max_tokens, vocabulary, shared.longest)

@@ -28,7 +28,7 @@ class _Pass(NamedTuple):
     options: Any  # ONNX Runtime's `RunOptions`, by which another thread can stop it.
 
 
-class Network:
+class ModelRunner:
     def __init__(self, checkpoint: Checkpoint, blocks: int, threads: int) -> None:
         """Raises `LoadError`."""
         self._shape = shape = checkpoint.architecture

@@ -9,8 +9,8 @@ from msgspec import Meta
 from tercet.scheduler.errors import InferenceError
 
 # Inputs that no config lists, so that only the server's own code can send them.
-ORDER_INPUT = "tercet order"  # An `Order`, in MessagePack.
-KV_TENSOR = "tercet kv"  # Keys and values, as `Network.read` gives them.
+ORDER_INPUT = "tercet order"  # An `GenerationRequest`, in MessagePack.
+KV_TENSOR = "tercet kv"  # Keys and values, as `ModelRunner.read` gives them.
 NOT_FINISHED = "not_finished"
 # If a model's folder has this file, the pool keeps its index there, for `tercet llm` to read.
 INDEX_FILE = ".tercet-kv-index"
@@ -35,7 +35,7 @@ class Options(msgspec.Struct, kw_only=True):
     stream: bool = False
 
 
-class Order(msgspec.Struct):
+class GenerationRequest(msgspec.Struct):
     prompt: list[int]
     options: Options
     # For the context phase: answer with the first token, and if there is more to come, hold the

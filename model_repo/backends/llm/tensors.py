@@ -7,7 +7,7 @@ import numpy as np
 
 from tercet.model_repo.backends.llm.detokenizer import Answer
 from tercet.model_repo.backends.llm.prompts import Prompts
-from tercet.model_repo.backends.llm.request import ORDER_INPUT, Options, Order
+from tercet.model_repo.backends.llm.request import ORDER_INPUT, GenerationRequest, Options
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import config_error
 from tercet.scheduler.errors import InferenceError
@@ -68,10 +68,10 @@ def complete(config: link.Config) -> None:
     config["model_transaction_policy"] = {"decoupled": True}
 
 
-def read_order(request: Request, prompts: Prompts) -> Order:
+def read_order(request: Request, prompts: Prompts) -> GenerationRequest:
     """An option may be an input or a parameter. Raises `InferenceError`."""
     if request.inputs and request.inputs[0].name == ORDER_INPUT:
-        return msgspec.msgpack.decode(request.inputs[0].data, type=Order)
+        return msgspec.msgpack.decode(request.inputs[0].data, type=GenerationRequest)
     fields: dict[str, Any] = dict(request.parameters)
     for name in _REFUSED:
         if name in fields:
@@ -84,12 +84,14 @@ def read_order(request: Request, prompts: Prompts) -> Order:
     except msgspec.ValidationError as error:
         raise InferenceError(str(error)) from None
     if given.input_ids is not None and given.text_input is None and not given.chat:
-        return Order(given.input_ids, options)
+        return GenerationRequest(given.input_ids, options)
     if given.input_ids is not None or given.text_input is None:
         raise InferenceError("give either 'text_input' or 'input_ids'; 'chat' needs the first")
     if given.chat:
-        return Order(prompts.of_chat([{"role": "user", "content": given.text_input}]), options)
-    return Order(prompts.of_text(given.text_input), options)
+        return GenerationRequest(
+            prompts.of_chat([{"role": "user", "content": given.text_input}]), options
+        )
+    return GenerationRequest(prompts.of_text(given.text_input), options)
 
 
 def outputs_of(answer: Answer, reason: str, request: Request, *, batched: bool) -> list[Tensor]:

@@ -8,7 +8,7 @@ from typing import Self
 import trio
 
 from tercet.model_repo.backends.arrays import Arrays
-from tercet.model_repo.host.child_calls import Child, Errands
+from tercet.model_repo.host.child_calls import Child, ChildCalls
 from tercet.model_repo.host.session import Work
 from tercet.scheduler.messages import Request
 
@@ -25,10 +25,10 @@ class Caller:
     def call(
         self, model: str, version: int | None, request: Request, *, stream: bool
     ) -> Iterator[AsyncIterator[Arrays]]:
-        assert Errands.current is not None
-        tickets, cleanup = [work.ticket for work in self._works], is_shielded(self._scope)
-        child = Errands.current.invoke(
-            tickets, model, version, request, stream=stream, cleanup=cleanup
+        assert ChildCalls.current is not None
+        job_ids, cleanup = [work.job_id for work in self._works], is_shielded(self._scope)
+        child = ChildCalls.current.invoke(
+            job_ids, model, version, request, stream=stream, cleanup=cleanup
         )
         try:
             yield _Responses(child)

@@ -49,7 +49,7 @@ def _new_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -
         if is_background(task, coroutine):
             serving.set(())
 
-    if (origin := current_origin()).tickets:
+    if (origin := current_origin()).job_ids:
         context = options["context"] = (options.get("context") or copy_context()).copy()
         if origin.cleanup:
             context.run(cleaning_up.set, True)

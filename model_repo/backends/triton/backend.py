@@ -138,24 +138,24 @@ class TritonBackend(Backend):
 
     def _execute(self, works: list[Work]) -> Awaitable[None] | None:
         """Returns what is left to await, if `execute` gave a coroutine."""
-        requests, tickets = self._requests(works), [work.ticket for work in works]
-        token = serving.set(tickets)
+        requests, job_ids = self._requests(works), [work.job_id for work in works]
+        token = serving.set(job_ids)
         try:
             returned = call_model(self._model.execute, list(requests))
         finally:
             serving.reset(token)
         if type(returned) is not list and isinstance(returned, Coroutine):
-            return self._answer_later(requests, tickets, returned)
+            return self._answer_later(requests, job_ids, returned)
         self._answer(requests, returned)
         return None
 
     async def _answer_later(
         self,
         requests: list[pb_utils.InferenceRequest],
-        tickets: list[int],
+        job_ids: list[int],
         returned: Awaitable[object],
     ) -> None:
-        serving.set(tickets)  # For this task, and those that it starts.
+        serving.set(job_ids)  # For this task, and those that it starts.
         self._answer(requests, await await_model(returned))
 
     def _requests(self, works: list[Work]) -> list[pb_utils.InferenceRequest]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 from tercet.model_repo.backends.triton import pb_utils
 from tercet.model_repo.backends.triton.origin import current_origin
-from tercet.model_repo.host.child_calls import Child, Errands
+from tercet.model_repo.host.child_calls import Child, ChildCalls
 from tercet.model_repo.ipc import link
 from tercet.scheduler.messages import Request, Response
 
@@ -76,20 +76,20 @@ def is_model_ready(model: str, version: int | None) -> bool:
 def _invoke(
     model: str, version: int | None, request: Request, *, stream: bool, blocking: bool
 ) -> Child:
-    tickets, cleanup = current_origin()
-    return _errands().invoke(
-        tickets, model, version, request, stream=stream, cleanup=cleanup, blocking=blocking
+    job_ids, cleanup = current_origin()
+    return _child_calls().invoke(
+        job_ids, model, version, request, stream=stream, cleanup=cleanup, blocking=blocking
     )
 
 
 def _manage(order: link.Manage) -> Response:
-    return _errands().manage(current_origin().tickets, order)
+    return _child_calls().manage(current_origin().job_ids, order)
 
 
-def _errands() -> Errands:
-    if Errands.current is None:
+def _child_calls() -> ChildCalls:
+    if ChildCalls.current is None:
         raise pb_utils.TritonModelException("a model can call another only while it is served")
-    return Errands.current
+    return ChildCalls.current
 
 
 def _check(response: Response) -> None:

@@ -26,7 +26,7 @@ _MOST_FIELDS = 1024  # Objects that are searched for requests at each depth. Mor
 
 
 class Origin(NamedTuple):
-    tickets: Sequence[int] = ()
+    job_ids: Sequence[int] = ()
     cleanup: bool = False
 
 
@@ -40,9 +40,9 @@ _model: object = None
 def current_origin() -> Origin:
     """Clean-up must be known before any cancel, which the server passes to a child at once."""
     handed = _of_threads.get(threading.current_thread(), _NONE)
-    if not (tickets := serving.get(handed.tickets)):
+    if not (job_ids := serving.get(handed.job_ids)):
         return _NONE
-    return Origin(tickets, handed.cleanup or cleaning_up.get() or in_cleanup(sys._getframe()))
+    return Origin(job_ids, handed.cleanup or cleaning_up.get() or in_cleanup(sys._getframe()))
 
 
 def follow_model(model: object) -> None:
@@ -54,7 +54,7 @@ def is_background(runner: object, work: object) -> bool:
     """Whether a thread or task is meant to outlast requests, and its work was given none."""
     kept = list(getattr(_model, "__dict__", {}).values())
     lasts = getattr(runner, "daemon", False) or any(value is runner for value in kept)
-    return lasts and not _tickets_in(work, depth=4)
+    return lasts and not _job_ids_in(work, depth=4)
 
 
 def follow_threads(session: Session) -> None:
@@ -64,7 +64,7 @@ def follow_threads(session: Session) -> None:
     @wraps(start)
     def start_thread(thread: threading.Thread) -> None:
         origin = current_origin()
-        if origin.tickets and (origin.cleanup or not is_background(thread, thread)):
+        if origin.job_ids and (origin.cleanup or not is_background(thread, thread)):
             _of_threads[thread] = origin
         start(thread)
 
@@ -81,10 +81,10 @@ def follow_threads(session: Session) -> None:
     def take_on(item: Any) -> Any:
         thread = threading.current_thread()
         # The main thread's tasks each have their own requests, so it takes on none for them all.
-        if thread is not threading.main_thread() and (tickets := _tickets_in(item, depth=2)):
+        if thread is not threading.main_thread() and (job_ids := _job_ids_in(item, depth=2)):
             # A thread that takes several requests may make one call for them all.
-            earlier = session.unreleased(_of_threads.get(thread, _NONE).tickets)
-            _of_threads[thread] = Origin(list({*earlier, *tickets}))
+            earlier = session.unreleased(_of_threads.get(thread, _NONE).job_ids)
+            _of_threads[thread] = Origin(list({*earlier, *job_ids}))
         return item
 
     @wraps(get)
@@ -113,18 +113,18 @@ def _working_for(origin: Origin) -> Iterator[None]:
         _of_threads[threading.current_thread()] = _NONE
 
 
-def _tickets_in(item: object, depth: int) -> list[int]:
+def _job_ids_in(item: object, depth: int) -> list[int]:
     """Of the requests and senders that the item is, or holds."""
-    tickets, level = [], [item]
+    job_ids, level = [], [item]
     for left in range(depth, -1, -1):
         below: list[object] = []
         for value in level:
             if isinstance(value, InferenceRequest | InferenceResponseSender):
-                tickets += [] if value._work is None else [value._work.ticket]
+                job_ids += [] if value._work is None else [value._work.job_id]
             elif left and len(below) + len(fields := _fields(value)) <= _MOST_FIELDS:
                 below += fields
         level = below
-    return tickets
+    return job_ids
 
 
 def _fields(item: object) -> Collection[object]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import trio
 
 from tercet.scheduler.call import Call
-from tercet.scheduler.dynamic_batcher import Dispatcher
+from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Job, Request, Response, SequenceId
@@ -21,7 +21,7 @@ class Work:
     cancelled = False
 
     def __init__(self, job: Job) -> None:
-        self.ticket = job.ticket
+        self.job_id = job.job_id
         self.request = job.request
         self.slot = job.slot
         self.room = job.room
@@ -48,9 +48,9 @@ class SimulatedInstance(ABC):
     async def execute(self, batch: list[Work]) -> None:
         """Run the members that have `started`. All are released on its return, if not sooner."""
 
-    async def run(self, model: Dispatcher, index: int | None = None) -> None:
+    async def run(self, model: DynamicBatcher, index: int | None = None) -> None:
         """Serve until terminated."""
-        with model.attach(self, index) as self.seat, self._life:
+        with model.attach(self, index) as self.instance_state, self._life:
             async with trio.open_nursery() as nursery:
                 for _ in range(self.concurrency):
                     nursery.start_soon(self._run_batches)
@@ -59,15 +59,15 @@ class SimulatedInstance(ABC):
 
     def submit(self, batch: list[Job]) -> None:
         works = [Work(job) for job in batch]
-        self.works.update((work.ticket, work) for work in works)
+        self.works.update((work.job_id, work) for work in works)
         self._submitted.send_nowait(works)
 
-    def cancel(self, ticket: int) -> None:
-        self.works[ticket].cancelled = True
+    def cancel(self, job_id: int) -> None:
+        self.works[job_id].cancelled = True
         self._wake()
 
-    def credit(self, ticket: int, count: int, size: int) -> None:
-        work = self.works[ticket]
+    def credit(self, job_id: int, count: int, size: int) -> None:
+        work = self.works[job_id]
         work.room += count
         work.room_bytes += size
         self._wake()
@@ -98,11 +98,11 @@ class SimulatedInstance(ABC):
         if not response.final:
             work.room -= 1
             work.room_bytes -= response.size
-        self.seat.responded(work.ticket, response)
+        self.instance_state.responded(work.job_id, response)
 
     def release(self, work: Work, *, rescheduled: bool = False) -> None:
-        if self.works.pop(work.ticket, None) is not None:
-            self.seat.released(work.ticket, rescheduled=rescheduled)
+        if self.works.pop(work.job_id, None) is not None:
+            self.instance_state.released(work.job_id, rescheduled=rescheduled)
 
     def invoke(
         self,
@@ -115,11 +115,13 @@ class SimulatedInstance(ABC):
         cleanup: bool = False,
     ) -> Call:
         """Call a model for the batch, as a host would. Raises `InferenceError`."""
-        if not (sponsors := self.seat.sponsors([work.ticket for work in batch], cleanup=cleanup)):
+        if not (
+            owners := self.instance_state.owners([work.job_id for work in batch], cleanup=cleanup)
+        ):
             raise InferenceError("Request was cancelled: its caller left", Code.CANCELLED)
-        seat = self.seat if blocks else None
+        instance_state = self.instance_state if blocks else None
         return engine.call_from_model(
-            sponsors, name, None, request, stream=True, blocks=seat, cleanup=cleanup
+            owners, name, None, request, stream=True, blocks=instance_state, cleanup=cleanup
         )
 
     def _wake(self) -> None:
@@ -134,10 +136,12 @@ class SimulatedInstance(ABC):
             for work in wanted:
                 work.started = True
             if wanted:
-                self.seat.started([work.ticket for work in wanted])
+                self.instance_state.started([work.job_id for work in wanted])
             await self.execute(batch)
             for work in batch:
                 self.release(work)
             # An interrupt is for all the work that was running, and for none that comes later.
             self.interrupted &= any(work.started for work in self.works.values())
-            self.seat.finished(batch[0].ticket, trio.current_time() - began if wanted else None)
+            self.instance_state.finished(
+                batch[0].job_id, trio.current_time() - began if wanted else None
+            )

@@ -9,7 +9,7 @@ import trio
 from trio.testing import MockClock, wait_all_tasks_blocked
 
 from tercet.scheduler.call import Call
-from tercet.scheduler.dynamic_batcher import Dispatcher
+from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.scheduler.engine import Engine, open_engine
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.events import Event, Kind
@@ -141,7 +141,7 @@ class _Run:
                 engine.add_ensemble(spec)
                 replaced.add(name)
 
-    async def _keep_instance(self, engine: Engine, dispatcher: Dispatcher, index: int) -> None:
+    async def _keep_instance(self, engine: Engine, dispatcher: DynamicBatcher, index: int) -> None:
         model = self._setup.models[dispatcher.spec.name]
         while not dispatcher.closed.is_set():
             instance = TimedInstance(dispatcher.spec, model, self._workload, engine)

@@ -62,7 +62,7 @@ _Seat = tuple[str, int | None, int | None]
 
 class _Life:
     place = Kind.ADMITTED
-    seat: _Seat | None = None
+    instance_state: _Seat | None = None
     cancel: Event | None = None
     answer: Event | None = None
     told = False
@@ -103,7 +103,7 @@ class Checker:
     def __init__(self) -> None:
         self._live: dict[int, _Life] = {}
         self._released: OrderedDict[int, _Life] = OrderedDict()
-        self._seats: dict[_Seat, dict[_Life, None]] = {}  # What each instance is running.
+        self._instance_states: dict[_Seat, dict[_Life, None]] = {}  # What each instance is running.
         self._just_cancelled: list[_Life] = []
         self._known_from: float = 0  # Requests with lower numbers began before a gap.
         self._time = 0.0
@@ -127,7 +127,7 @@ class Checker:
     def skip_gap(self) -> None:
         """Events are missing here, so judge only the requests that are admitted from now on."""
         self._live.clear()
-        self._seats.clear()
+        self._instance_states.clear()
         self._just_cancelled.clear()
         self._known_from = float("inf")
 
@@ -192,7 +192,7 @@ class Checker:
         if heir is not None:
             heir.steps[life] = None
         if old is not None and heir is not None:
-            if old.first.ensemble or old.seat != heir.seat or heir.answer:
+            if old.first.ensemble or old.instance_state != heir.instance_state or heir.answer:
                 problem = (
                     f"was adopted by request {event.parent}, which is not running beside its parent"
                 )
@@ -249,11 +249,11 @@ class Checker:
         if kind is Kind.ADMITTED:
             return
         life.place = kind
-        self._leave_seat(life)
+        self._leave_instance_state(life)
         if kind is Kind.SUBMITTED:
-            life.seat = (first.model, first.version, event.instance)
-        elif kind is Kind.STARTED and life.seat is not None and not life.answer:
-            self._seats.setdefault(life.seat, {})[life] = None
+            life.instance_state = (first.model, first.version, event.instance)
+        elif kind is Kind.STARTED and life.instance_state is not None and not life.answer:
+            self._instance_states.setdefault(life.instance_state, {})[life] = None
 
     def _respond(self, life: _Life) -> None:
         if life.answer:
@@ -272,7 +272,7 @@ class Checker:
         elif event.cause is Cause.DONE and life.place not in _RUNNING:
             self._report(Invariant.LIFECYCLE, life, "was done before it started")
         life.answer = event
-        self._leave_seat(life)
+        self._leave_instance_state(life)
 
     def _cancel(self, life: _Life, event: Event) -> None:
         if life.answer or life.cancel:
@@ -305,7 +305,7 @@ class Checker:
             if not life.answer:
                 self._report(Invariant.ONE_OUTCOME, life, "was cancelled but not answered at once")
             # An error may be the death of its instance, and then there is nobody to tell.
-            running = life.seat is not None and life.place in _ON_INSTANCE
+            running = life.instance_state is not None and life.place in _ON_INSTANCE
             if running and not life.told and life.cancel.cause is not Cause.ERROR:
                 self._report(Invariant.REACH, life, "was cancelled, but its instance was not told")
             for step in life.steps:
@@ -317,7 +317,9 @@ class Checker:
     def _enforce(self, life: _Life, event: Event) -> None:
         if not life.answer:
             self._report(Invariant.ENFORCEMENT, life, f"was {event.event} with no cancel")
-        elif life.seat is not None and (running := self._seats.get(life.seat)):
+        elif life.instance_state is not None and (
+            running := self._instance_states.get(life.instance_state)
+        ):
             other = next(iter(running))
             problem = f"was {event.event} while its instance ran request {other.first.request}"
             self._report(Invariant.ENFORCEMENT, life, problem, other.history[-1])
@@ -331,17 +333,19 @@ class Checker:
             self._report(Invariant.OWNERSHIP, life, problem, step.history[-1])
         if life.parent is not None:
             life.parent.steps.pop(life, None)
-        self._leave_seat(life)
+        self._leave_instance_state(life)
         self._released[life.first.request] = self._live.pop(life.first.request)
         if len(self._released) > _REMEMBERED:
             self._released.popitem(last=False)
 
-    def _leave_seat(self, life: _Life) -> None:
+    def _leave_instance_state(self, life: _Life) -> None:
         """Only work that someone still waits for is kept there."""
-        if life.seat is not None and (running := self._seats.get(life.seat)):
+        if life.instance_state is not None and (
+            running := self._instance_states.get(life.instance_state)
+        ):
             running.pop(life, None)
             if not running:
-                del self._seats[life.seat]
+                del self._instance_states[life.instance_state]
 
     def _report_time(self, life: _Life, event: Event) -> None:
         problem = f"has the event '{event.event}' at {event.time}, after one at {self._time}"

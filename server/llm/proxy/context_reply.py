@@ -9,7 +9,7 @@ from tercet.model_repo.backends.llm.request import NOT_FINISHED
 from tercet.server.http.replies import EVENTS, Reply
 from tercet.server.openai.errors import ApiError
 from tercet.server.openai.replies import json_reply
-from tercet.server.openai.requests import Ask
+from tercet.server.openai.requests import CompletionRequest
 from tercet.server.openai.responses import Piece, Writer
 
 
@@ -34,7 +34,7 @@ class _Reply(msgspec.Struct):
 
 @dataclass(frozen=True, slots=True)
 class ContextReply:
-    ask: Ask
+    ask: CompletionRequest
     model: str
     piece: Piece
     params: dict[str, Any]
@@ -63,7 +63,7 @@ class ContextReply:
         return Reply(200, events, EVENTS)
 
 
-def check_reply(url: str, data: bytes, ask: Ask) -> ContextReply:
+def check_reply(url: str, data: bytes, ask: CompletionRequest) -> ContextReply:
     """Raises `ApiError`."""
 
     def bad(problem: str) -> ApiError:

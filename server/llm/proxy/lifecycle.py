@@ -7,7 +7,7 @@ import trio
 
 from tercet.server.http.bodies import Bodies
 from tercet.server.http.browsers import BrowserPolicy
-from tercet.server.http.parser_pool import Converters
+from tercet.server.http.parser_pool import JsonParserPool
 from tercet.server.http.service import HttpService
 from tercet.server.http.views import new_app
 from tercet.server.llm.client import new_client
@@ -46,7 +46,7 @@ async def serve_proxy(config: Config, settings: Settings, servers: dict[str, lis
             max_connections=settings.max_connections,
             send_timeout=settings.slow_reader_timeout_secs,
         ) as port,
-        Converters() as converters,
+        JsonParserPool() as converters,
     ):
         async with new_client() as client, trio.open_nursery() as nursery:
             stopper = Stopper(signals)

@@ -22,7 +22,7 @@ from tercet.server.llm.proxy.routers import Probe, Router
 from tercet.server.llm.proxy.upstream import Refused, Unavailable, Upstream
 from tercet.server.openai.errors import ApiError
 from tercet.server.openai.replies import DONE, error_event, event
-from tercet.server.openai.requests import Ask
+from tercet.server.openai.requests import CompletionRequest
 
 log = logging.getLogger("tercet")
 
@@ -38,8 +38,8 @@ class Fleet:
     max_local_prefill_length: int | None
 
 
-class Passage:
-    def __init__(self, fleet: Fleet, ask: Ask, answering: Answering) -> None:
+class ProxyRequest:
+    def __init__(self, fleet: Fleet, ask: CompletionRequest, answering: Answering) -> None:
         self._fleet = fleet
         self._upstream = fleet.upstream
         self._ask = ask
@@ -150,7 +150,7 @@ class Passage:
         return [url for url, rank in ranks.items() if rank == best]
 
 
-def _for_context(ask: Ask, lease: int) -> dict[str, Any]:
+def _for_context(ask: CompletionRequest, lease: int) -> dict[str, Any]:
     fields = {name: value for name, value in ask.fields.items() if name != "stream_options"}
     params = {"request_type": "context_only", "disagg_request_id": lease}
     return fields | {"stream": False, "disaggregated_params": params}

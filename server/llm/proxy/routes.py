@@ -11,11 +11,11 @@ import trio
 from tercet.scheduler.errors import InferenceError
 from tercet.server.http.replies import EventStream, Reply
 from tercet.server.llm.proxy.config import Config
-from tercet.server.llm.proxy.request import Answering, Fleet, Passage
+from tercet.server.llm.proxy.request import Answering, Fleet, ProxyRequest
 from tercet.server.llm.proxy.routers import Router
 from tercet.server.llm.proxy.upstream import Refused, Upstream
 from tercet.server.openai.errors import ApiError
-from tercet.server.openai.requests import Ask
+from tercet.server.openai.requests import CompletionRequest
 from tercet.server.settings.fields import Settings
 
 log = logging.getLogger("tercet")
@@ -78,7 +78,9 @@ class Proxy:
             lines += [f"{name}{labels} {value}\n" for labels, value in samples.items()]
         return "".join(lines)
 
-    async def complete(self, ask: Ask, origin: str, lifetime: ExitStack) -> Reply | EventStream:
+    async def complete(
+        self, ask: CompletionRequest, origin: str, lifetime: ExitStack
+    ) -> Reply | EventStream:
         for name in ("disaggregated_params", "prompt_token_ids"):
             if name in ask.fields:
                 message = f"parameter '{name}' is for the proxy to set, and not its clients"
@@ -92,11 +94,13 @@ class Proxy:
         answer: Reply | EventStream = await self._nursery.start(self._own, ask, scope)
         return answer
 
-    async def _own(self, ask: Ask, scope: trio.CancelScope, task_status: Answering) -> None:
+    async def _own(
+        self, ask: CompletionRequest, scope: trio.CancelScope, task_status: Answering
+    ) -> None:
         try:
             with scope:
                 async with self._places:
-                    await Passage(self._fleet, ask, task_status).run()
+                    await ProxyRequest(self._fleet, ask, task_status).run()
         except InferenceError:
             raise
         except Exception:  # It must not take the other requests with it.

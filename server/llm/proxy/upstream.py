@@ -12,7 +12,7 @@ from tercet.server.http.replies import JSON, Reply
 from tercet.server.llm.client import LEASES, PROBE, describe
 from tercet.server.llm.proxy.routers import Probe
 from tercet.server.openai.errors import ApiError
-from tercet.server.openai.requests import Ask
+from tercet.server.openai.requests import CompletionRequest
 
 log = logging.getLogger("tercet")
 
@@ -71,7 +71,7 @@ class Upstream:
         if scope.cancelled_caught:
             raise Unavailable(url, f"has answered nothing for {FROZEN_AFTER} seconds")
 
-    async def probe(self, urls: Iterable[str], ask: Ask) -> dict[str, Probe]:
+    async def probe(self, urls: Iterable[str], ask: CompletionRequest) -> dict[str, Probe]:
         """What each of those that answer in time has of a prompt."""
         probes = {}
 

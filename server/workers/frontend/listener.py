@@ -14,17 +14,17 @@ from tercet.server.net.port import Port, PortError
 from tercet.server.net.tls import load_context
 from tercet.server.settings.fields import Settings
 from tercet.server.workers.frontend.registry import Registry
-from tercet.server.workers.frontend.worker_connection import Downlink
+from tercet.server.workers.frontend.worker_connection import WorkerConnection
 from tercet.server.workers.protocol import messages, sockets
 from tercet.server.workers.protocol.frames import LinkError
 from tercet.server.workers.protocol.handshake import Terms, greet_worker
-from tercet.server.workers.protocol.multiplexer import Wire
+from tercet.server.workers.protocol.multiplexer import Multiplexer
 from tercet.server.workers.protocol.settings import Address, Cluster, WorkerError, read_token
 
 log = logging.getLogger("tercet")
 
 
-class Desk:
+class WorkerListener:
     def __init__(self, settings: Settings) -> None:
         """Raises `PortError`."""
         try:
@@ -81,8 +81,8 @@ class Desk:
     async def _keep(self, sock: socket.socket, peer: Address, ended: trio.Event) -> None:
         try:
             with sock:
-                wire = Wire[messages.FromWorker](sock, messages.FromWorker, self._terms)
-                await Downlink(self._registry, wire, str(peer)).run()
+                wire = Multiplexer[messages.FromWorker](sock, messages.FromWorker, self._terms)
+                await WorkerConnection(self._registry, wire, str(peer)).run()
         except Exception:  # Whatever one worker provokes ends only its own link.
             log.exception("error on a connection")
         finally:

@@ -8,7 +8,7 @@ import trio
 
 from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.model_repo.repository.manager import Repository
-from tercet.scheduler.dynamic_batcher import Dispatcher
+from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.scheduler.spec import ModelSpec
 from tercet.server.workers.protocol.offers import differences
 
@@ -31,7 +31,7 @@ class Holder(Protocol):
 class Entry:
     """One version of a model. An ensemble has no `model`: the front end runs it."""
 
-    def __init__(self, spec: ModelSpec, model: Dispatcher | None) -> None:
+    def __init__(self, spec: ModelSpec, model: DynamicBatcher | None) -> None:
         self.spec = spec
         self.model = model
         self.holders: dict[Holder, None] = {}
@@ -96,7 +96,7 @@ class Registry:
                 if version.is_deserted:
                     self._forget(version)
 
-    async def wait_for_callers(self, model: Dispatcher) -> None:
+    async def wait_for_callers(self, model: DynamicBatcher) -> None:
         """Until no request that has been admitted so far may still need the model."""
         engine, newest = self.repository.engine, model.runtime.admitted
         while True:

@@ -13,7 +13,7 @@ from tercet.scheduler.messages import Job, Response, SequenceId
 from tercet.scheduler.tensors import ITEM_SIZES, Tensor
 from tercet.server.workers.protocol import messages
 from tercet.server.workers.protocol.frames import LinkError, TooLongError
-from tercet.server.workers.protocol.multiplexer import Wire
+from tercet.server.workers.protocol.multiplexer import Multiplexer
 
 _GAUGE_NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
 _MAX_GAUGES = 64
@@ -22,13 +22,13 @@ _MAX_SECONDS = 1e9
 
 class RemoteInstance:
     # Whoever attaches it sets these.
-    seat: Reports
-    on_errand: Callable[[link.Errand], None]
+    instance_state: Reports
+    on_child_call: Callable[[link.ChildCallMessage], None]
     is_attached = True
 
     def __init__(
         self,
-        wire: Wire[messages.FromWorker],
+        wire: Multiplexer[messages.FromWorker],
         channel: int,
         slots: int,
         on_room: Callable[[], None],
@@ -55,21 +55,21 @@ class RemoteInstance:
             trio.lowlevel.current_trio_token().run_sync_soon(self._refuse, batch, str(error))
             return
         for job in batch:
-            self._room[job.ticket] = [job.room, job.room_bytes]
-            self._unstarted.add(job.ticket)
+            self._room[job.job_id] = [job.room, job.room_bytes]
+            self._unstarted.add(job.job_id)
         if not self._unfinished:
             self._wire.flush()
-        self._unfinished.add(batch[0].ticket)
+        self._unfinished.add(batch[0].job_id)
 
-    def cancel(self, ticket: int) -> None:
-        if ticket in self._room:
-            self._wire.signal(self._channel, link.Cancel(ticket))
+    def cancel(self, job_id: int) -> None:
+        if job_id in self._room:
+            self._wire.signal(self._channel, link.Cancel(job_id))
 
-    def credit(self, ticket: int, count: int, size: int) -> None:
-        if room := self._room.get(ticket):
+    def credit(self, job_id: int, count: int, size: int) -> None:
+        if room := self._room.get(job_id):
             room[0] += count
             room[1] += size
-            self._wire.signal(self._channel, link.Credit(ticket, count, size))
+            self._wire.signal(self._channel, link.Credit(job_id, count, size))
 
     def end_sequence(self, sequence: SequenceId, why: str) -> None:
         self._wire.post(self._channel, link.EndSequence(sequence, why))
@@ -86,43 +86,43 @@ class RemoteInstance:
         try:
             self._wire.post(self._channel, reply)
         except TooLongError as error:
-            self.on_errand(link.Abandon(reply.number, for_good=True))
+            self.on_child_call(link.Abandon(reply.number, for_good=True))
             self.reply(link.Reply(reply.number, Response.failure(f"the response has {error}")))
 
     def report(self, report: messages.FromInstance) -> None:
         """Raises `LinkError`."""
         try:
             if type(report) is link.Started:
-                self._note_start(report.tickets)
+                self._note_start(report.job_ids)
             elif type(report) is link.Responded:
-                self._check(self._room[report.ticket], report.response)
-                if report.ticket in self._unstarted:  # Such as a worker's own timeout.
-                    self._note_start([report.ticket])
-                self.seat.responded(report.ticket, report.response)
+                self._check(self._room[report.job_id], report.response)
+                if report.job_id in self._unstarted:  # Such as a worker's own timeout.
+                    self._note_start([report.job_id])
+                self.instance_state.responded(report.job_id, report.response)
             elif type(report) is link.Released:
-                del self._room[report.ticket]
-                self._unstarted.discard(report.ticket)
-                self.seat.released(report.ticket, rescheduled=report.rescheduled)
+                del self._room[report.job_id]
+                self._unstarted.discard(report.job_id)
+                self.instance_state.released(report.job_id, rescheduled=report.rescheduled)
             elif type(report) is link.Finished:
                 if report.seconds is not None and not 0 <= report.seconds < _MAX_SECONDS:
                     raise LinkError(f"it said that a batch took {report.seconds} s")
-                self._unfinished.remove(report.first_ticket)
-                self.seat.finished(report.first_ticket, report.seconds)
+                self._unfinished.remove(report.first_job_id)
+                self.instance_state.finished(report.first_job_id, report.seconds)
             else:
                 self._take_rare(report)
         except KeyError:
             raise LinkError("it reported on work that it did not have") from None
 
     def _take_rare(self, report: messages.FromInstance) -> None:
-        if isinstance(report, link.Errand):
-            self.on_errand(report)
+        if isinstance(report, link.ChildCallMessage):
+            self.on_child_call(report)
         elif isinstance(report, messages.Occupied):
             self._occupied = report.occupied
             self._on_room()
         else:
             if isinstance(report, link.Measured):
                 self._check_gauge(report)
-            report.tell(self.seat)
+            report.tell(self.instance_state)
 
     def _check_gauge(self, gauge: link.Measured) -> None:
         if not _GAUGE_NAME.fullmatch(gauge.name):
@@ -131,12 +131,12 @@ class RemoteInstance:
         if len(self._gauges) > _MAX_GAUGES:
             raise LinkError(f"one of its instances has over {_MAX_GAUGES} gauges")
 
-    def _note_start(self, tickets: list[int]) -> None:
-        if not self._unstarted.issuperset(tickets):
-            tickets = [ticket for ticket in tickets if ticket in self._unstarted]
-        if tickets:
-            self._unstarted.difference_update(tickets)
-            self.seat.started(tickets)
+    def _note_start(self, job_ids: list[int]) -> None:
+        if not self._unstarted.issuperset(job_ids):
+            job_ids = [job_id for job_id in job_ids if job_id in self._unstarted]
+        if job_ids:
+            self._unstarted.difference_update(job_ids)
+            self.instance_state.started(job_ids)
 
     def _check(self, room: list[int], response: Response) -> None:
         if not response.final:
@@ -151,11 +151,11 @@ class RemoteInstance:
     def _refuse(self, batch: list[Job], problem: str) -> None:
         if self.is_attached:
             failure = Response.failure(f"the request's batch has {problem}", Code.INVALID_ARG)
-            self.seat.started([job.ticket for job in batch])
+            self.instance_state.started([job.job_id for job in batch])
             for job in batch:
-                self.seat.responded(job.ticket, failure)
-                self.seat.released(job.ticket)
-            self.seat.finished(batch[0].ticket, None)
+                self.instance_state.responded(job.job_id, failure)
+                self.instance_state.released(job.job_id)
+            self.instance_state.finished(batch[0].job_id, None)
 
 
 def _is_whole(tensor: Tensor) -> bool:

@@ -6,16 +6,16 @@ from contextlib import ExitStack
 
 import trio
 
-from tercet.model_repo.instances.child_calls import Errands
+from tercet.model_repo.instances.child_calls import ChildCalls
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError
-from tercet.scheduler.dynamic_batcher import Dispatcher
+from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.server.system.terminal import printable
 from tercet.server.workers.frontend.registry import Entry, Registry
 from tercet.server.workers.frontend.remote_instance import RemoteInstance
 from tercet.server.workers.protocol import messages
 from tercet.server.workers.protocol.frames import LinkError
-from tercet.server.workers.protocol.multiplexer import Wire
+from tercet.server.workers.protocol.multiplexer import Multiplexer
 from tercet.server.workers.protocol.offers import spec_of
 
 log = logging.getLogger("tercet")
@@ -50,35 +50,43 @@ class _Place:
     """One instance of the worker's, on its seat."""
 
     def __init__(
-        self, holding: _Holding, model: Dispatcher, instance: RemoteInstance, errands: Errands
+        self,
+        holding: _Holding,
+        model: DynamicBatcher,
+        instance: RemoteInstance,
+        child_calls: ChildCalls,
     ) -> None:
         self.holding = holding
         self.instance = instance
         self._stack = ExitStack()
-        self._stack.callback(errands.abandon_all)
-        self.seat = instance.seat = errands.seat = self._stack.enter_context(model.attach(instance))
-        self.seat.measured(*_INSTANCES, 1)
+        self._stack.callback(child_calls.abandon_all)
+        self.instance_state = instance.instance_state = child_calls.instance_state = (
+            self._stack.enter_context(model.attach(instance))
+        )
+        self.instance_state.measured(*_INSTANCES, 1)
 
     async def drain(self) -> None:
         """Return when it is idle, or gone."""
         with trio.CancelScope() as scope:
             self._stack.callback(scope.cancel)
             if self.instance.is_attached:
-                await self.seat.drain().wait()
+                await self.instance_state.drain().wait()
 
     def vacate(self) -> None:
         self.instance.is_attached = False
         self._stack.close()
 
 
-class Downlink:
-    def __init__(self, registry: Registry, wire: Wire[messages.FromWorker], peer: str) -> None:
+class WorkerConnection:
+    def __init__(
+        self, registry: Registry, wire: Multiplexer[messages.FromWorker], peer: str
+    ) -> None:
         self._registry = registry
         self._wire = wire
         self._name = self._peer = peer
         self._holdings: dict[int, _Holding] = {}
         self._places: dict[int, _Place] = {}
-        self._visits: dict[int, Errands] = {}
+        self._visits: dict[int, ChildCalls] = {}
         self._refusals: dict[int, str] = {}
         self._is_leaving = False
 
@@ -87,7 +95,7 @@ class Downlink:
             try:
                 ending = await self._wire.run(self._handle)
             finally:
-                lost = sum(len(place.seat.tickets) for place in self._places.values())
+                lost = sum(len(place.instance_state.job_ids) for place in self._places.values())
                 self._close()
             self._nursery.cancel_scope.cancel()
         if self._is_leaving and not lost:
@@ -97,14 +105,14 @@ class Downlink:
 
     def _close(self) -> None:
         for place in self._places.values():
-            place.seat.cut_off = True
-            place.seat.drain()  # What one of them gives up must not go to another.
+            place.instance_state.cut_off = True
+            place.instance_state.drain()  # What one of them gives up must not go to another.
         for holding in self._holdings.values():
             holding.is_leaving = True
         for channel in list(self._places):
             self._unseat(channel)
-        for errands in self._visits.values():
-            errands.abandon_all()
+        for child_calls in self._visits.values():
+            child_calls.abandon_all()
         for holding in self._holdings.values():
             self._registry.let_go(holding.entry, holding)
 
@@ -112,7 +120,7 @@ class Downlink:
         if channel in self._places and isinstance(message, messages.FromInstance):
             self._places[channel].instance.report(message)
         elif channel in self._visits:
-            self._take_errand(channel, message)
+            self._take_child_call(channel, message)
         else:
             self._take_news(channel, message)
 
@@ -125,7 +133,7 @@ class Downlink:
             case messages.Visiting(model):
                 _, self._visits[channel] = self._connect(channel, model, 0, lambda: None)
             case messages.Joined():
-                self._seat(channel, message)
+                self._instance_state(channel, message)
             case messages.Recall():
                 self._nursery.start_soon(self._give_back, channel, self._place(channel))
             case messages.Gone(died):
@@ -176,31 +184,35 @@ class Downlink:
 
     def _connect(
         self, channel: int, model: str, slots: int, on_room: Callable[[], None]
-    ) -> tuple[RemoteInstance, Errands]:
+    ) -> tuple[RemoteInstance, ChildCalls]:
         instance = RemoteInstance(self._wire, channel, slots, on_room)
-        errands = Errands(self._registry.repository.control, model, instance.reply, self._nursery)
-        instance.on_errand = errands.handle
-        return instance, errands
+        child_calls = ChildCalls(
+            self._registry.repository.control, model, instance.reply, self._nursery
+        )
+        instance.on_child_call = child_calls.handle
+        return instance, child_calls
 
-    def _take_errand(self, channel: int, message: messages.FromWorker) -> None:
-        if isinstance(message, link.Errand):
+    def _take_child_call(self, channel: int, message: messages.FromWorker) -> None:
+        if isinstance(message, link.ChildCallMessage):
             self._visits[channel].handle(message)
         else:
             self._visits.pop(channel).abandon_all()
 
-    def _seat(self, channel: int, joined: messages.Joined) -> None:
+    def _instance_state(self, channel: int, joined: messages.Joined) -> None:
         holding = self._holding(joined.model)
         if (model := holding.entry.model) is None or joined.concurrency < 1:
             raise LinkError("it offered an instance that cannot exist")
         if channel in self._places:
             raise LinkError("it offered an instance twice")
-        instance, errands = self._connect(
+        instance, child_calls = self._connect(
             channel, model.spec.name, joined.concurrency, model.dispatch
         )
-        self._places[channel] = holding.places[channel] = _Place(holding, model, instance, errands)
+        self._places[channel] = holding.places[channel] = _Place(
+            holding, model, instance, child_calls
+        )
         holding.problem = None
         if holding.is_draining:
-            self._places[channel].seat.drain()
+            self._places[channel].instance_state.drain()
         self._registry.review(holding.entry)
 
     def _unseat(self, channel: int) -> _Holding:
@@ -211,7 +223,7 @@ class Downlink:
 
     def _take_loss(self, entry: Entry, *, died: bool) -> None:
         if died and entry.model is not None:
-            entry.model.tally.restarts += 1
+            entry.model.counters.restarts += 1
             log.warning("worker %s is replacing an instance of '%s'", self._name, entry.spec.name)
         self._registry.review(entry)
 
@@ -250,8 +262,8 @@ class Downlink:
     async def _drain(self, holding: _Holding) -> None:
         holding.is_draining = True
         for place in holding.places.values():
-            place.seat.drain()
-        while busy := [place for place in holding.places.values() if not place.seat.idle]:
+            place.instance_state.drain()
+        while busy := [place for place in holding.places.values() if not place.instance_state.idle]:
             await busy[0].drain()
 
 

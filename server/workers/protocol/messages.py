@@ -88,6 +88,6 @@ class Gone(Message):
 
 Signal = link.Cancel | link.Credit | link.Interrupt | Terminate
 ToInstance = link.Submit | link.EndSequence | link.Reply | Signal
-FromInstance = link.Progress | link.Errand | Occupied
+FromInstance = link.Progress | link.ChildCallMessage | Occupied
 ToWorker = Accepted | Refused | Returned | ToInstance
 FromWorker = Hello | Leaving | Offer | Outage | Joined | Recall | Visiting | Gone | FromInstance

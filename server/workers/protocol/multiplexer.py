@@ -17,7 +17,7 @@ _TLS_RECORD = 16 << 10
 M = TypeVar("M")
 
 
-class Wire(Generic[M]):
+class Multiplexer(Generic[M]):
     """What is posted in one turn of the event loop is written together, unless it is flushed."""
 
     def __init__(self, sock: socket.socket, messages: object, terms: Terms) -> None:

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 import trio
 
 from tercet.scheduler.spec import ModelSpec
-from tercet.scheduler.statistics import Tally
+from tercet.scheduler.statistics import Counters
 from tercet.server.workers.protocol import messages
 from tercet.server.workers.worker.relay import Relay, Runner
 
 if TYPE_CHECKING:
-    from tercet.server.workers.worker.front_end_connection import Uplink
+    from tercet.server.workers.worker.front_end_connection import FrontEndConnection
 
 
 class Catalog:
@@ -23,7 +23,7 @@ class Catalog:
         self.nursery = nursery
         self.channels = count(1)
         self.models: dict[int, Offered] = {}
-        self.uplinks: dict[Uplink, None] = {}
+        self.connections: dict[FrontEndConnection, None] = {}
         self.is_open = False
         self.is_complete = False
         self.news = trio.lowlevel.ParkingLot()  # Of loads, links and verdicts.
@@ -32,8 +32,8 @@ class Catalog:
         model = Offered(self, spec, offer)
         self.models[model.channel] = model
         if self.is_open:
-            for uplink in self.uplinks:
-                uplink.offer(model)
+            for connection in self.connections:
+                connection.offer(model)
         return model
 
     def open(self, *, complete: bool = False) -> None:
@@ -41,8 +41,8 @@ class Catalog:
         self.is_complete |= complete
         if not self.is_open:
             self.is_open = True
-            for uplink in self.uplinks:
-                uplink.offer_all()
+            for connection in self.connections:
+                connection.offer_all()
 
     def allot(self) -> None:
         for model in self.models.values():
@@ -57,7 +57,7 @@ class Offered:
         self.offer = offer
         self.channel = next(catalog.channels)
         self.relays: dict[int, Relay] = {}
-        self.tally = Tally()
+        self.counters = Counters()
         self._catalog = catalog
         self._recalled: set[int] = set()  # Instances that a front end is to give back.
         self._problem: str | None = None
@@ -80,9 +80,9 @@ class Offered:
         finally:
             scope.cancel()
             del self.relays[channel]
-            for uplink in self._uplinks():
-                if channel in uplink.shares:
-                    uplink.unshare(channel, died=True)
+            for connection in self._connections():
+                if channel in connection.shares:
+                    connection.unshare(channel, died=True)
 
     def report_outage(self, reason: str) -> None:
         self._problem = reason
@@ -90,40 +90,49 @@ class Offered:
 
     def allot(self) -> None:
         """Give the instances to the front ends that have accepted the model."""
-        uplinks = self._uplinks()
+        connections = self._connections()
         if self._problem:
-            for uplink in uplinks:
-                uplink.wire.post(self.channel, messages.Outage(self._problem))
+            for connection in connections:
+                connection.wire.post(self.channel, messages.Outage(self._problem))
         if self.spec.sequencing is None:
-            for uplink in uplinks:
+            for connection in connections:
                 for channel in self.relays:
-                    if channel not in uplink.shares:
-                        uplink.share(self, channel)
-        elif uplinks and self.relays:
-            self._deal(uplinks)
+                    if channel not in connection.shares:
+                        connection.share(self, channel)
+        elif connections and self.relays:
+            self._deal(connections)
 
-    def _deal(self, uplinks: list[Uplink]) -> None:
+    def _deal(self, connections: list[FrontEndConnection]) -> None:
         """Sequence ids and slots are one front end's, so each instance goes to one, evenly."""
         self._recalled = {c for c in self._recalled if c in self.relays and self.relays[c].shares}
         kept = [channel for channel in self.relays if channel not in self._recalled]
-        hands = {uplink: [c for c in kept if c in uplink.shares] for uplink in uplinks}
+        hands = {
+            connection: [c for c in kept if c in connection.shares] for connection in connections
+        }
         # How many each will have, once the recalled ones have come back and been dealt again.
-        due = {uplink: len(hand) for uplink, hand in hands.items()}
+        due = {connection: len(hand) for connection, hand in hands.items()}
         for channel in [*(c for c in kept if not self.relays[c].shares), *self._recalled]:
-            poorest = min(uplinks, key=due.__getitem__)
+            poorest = min(connections, key=due.__getitem__)
             due[poorest] += 1
             if channel not in self._recalled:
                 poorest.share(self, channel)
         while max(due.values()) > min(due.values()) + 1:
-            richest, poorest = max(uplinks, key=due.__getitem__), min(uplinks, key=due.__getitem__)
+            richest, poorest = (
+                max(connections, key=due.__getitem__),
+                min(connections, key=due.__getitem__),
+            )
             due[richest] -= 1
             due[poorest] += 1
             self._recalled.add(channel := hands[richest].pop())
             richest.wire.post(channel, messages.Recall())
-        for uplink in uplinks:
-            if not due[uplink]:
+        for connection in connections:
+            if not due[connection]:
                 reason = "its worker's instances all hold sequences for other front ends"
-                uplink.wire.post(self.channel, messages.Outage(reason))
+                connection.wire.post(self.channel, messages.Outage(reason))
 
-    def _uplinks(self) -> list[Uplink]:
-        return [uplink for uplink in self._catalog.uplinks if self.channel in uplink.accepted]
+    def _connections(self) -> list[FrontEndConnection]:
+        return [
+            connection
+            for connection in self._catalog.connections
+            if self.channel in connection.accepted
+        ]

@@ -10,7 +10,7 @@ from tercet.model_repo.ipc import link
 from tercet.scheduler.errors import Code
 from tercet.scheduler.messages import Response
 from tercet.server.workers.protocol.frames import LinkError, TooLongError
-from tercet.server.workers.worker.sessions import Ride, Share
+from tercet.server.workers.worker.sessions import FrontEndSession, RemoteJob
 
 _GONE = "the front end that was to run this call has gone"
 
@@ -19,54 +19,63 @@ _GONE = "the front end that was to run this call has gone"
 class _Trip:
     """A call that a front end is running."""
 
-    share: Share
+    share: FrontEndSession
     # The jobs that it is for, if they are several front ends': only we see when all have left.
-    sponsors: Sequence[Ride] = ()
+    owners: Sequence[RemoteJob] = ()
     awaited: bool = True  # The model is owed a reply.
     dropped: bool = False  # The model will ask for no more.
 
 
-class Courier:
+class ChildCallRouter:
     def __init__(self, reply: Callable[[link.Reply], None]) -> None:
         self.trips: dict[int, _Trip] = {}
         self._reply = reply
 
     def begin(
-        self, errand: link.Invoke | link.Manage, rides: list[Ride], shares: Collection[Share]
+        self,
+        child_call: link.Invoke | link.Manage,
+        remote_jobs: list[RemoteJob],
+        shares: Collection[FrontEndSession],
     ) -> None:
-        """`rides` are the jobs that it is for. With none, any front end will do."""
-        cleanup = isinstance(errand, link.Invoke) and errand.cleanup
+        """`remote_jobs` are the jobs that it is for. With none, any front end will do."""
+        cleanup = isinstance(child_call, link.Invoke) and child_call.cleanup
         if cleanup:  # It runs whatever has become of its jobs, and even of their front end.
-            rides = [ride for ride in rides if ride.share.is_open]
-        rides = [ride for ride in rides if not ride.cancelled] or rides
-        owners = [*dict.fromkeys(ride.share for ride in rides)] or [*shares][:1]
+            remote_jobs = [remote_job for remote_job in remote_jobs if remote_job.share.is_open]
+        remote_jobs = [
+            remote_job for remote_job in remote_jobs if not remote_job.cancelled
+        ] or remote_jobs
+        owners = [*dict.fromkeys(remote_job.share for remote_job in remote_jobs)] or [*shares][:1]
         if not (owners and owners[0].is_open):
-            self._fail(errand.number, _GONE, Code.UNAVAILABLE)
+            self._fail(child_call.number, _GONE, Code.UNAVAILABLE)
             return
-        is_shared = len(owners) > 1 and not (rides[0].cancelled or cleanup)
-        own = [ride.their_ticket for ride in rides if ride.share is owners[0]]
-        errand.tickets = [] if is_shared else own
+        is_shared = len(owners) > 1 and not (remote_jobs[0].cancelled or cleanup)
+        own = [
+            remote_job.their_job_id for remote_job in remote_jobs if remote_job.share is owners[0]
+        ]
+        child_call.job_ids = [] if is_shared else own
         try:
-            owners[0].post(errand)
+            owners[0].post(child_call)
         except TooLongError as error:
-            self._fail(errand.number, f"the call to '{errand.model}' has {error}", Code.INVALID_ARG)
+            self._fail(
+                child_call.number, f"the call to '{child_call.model}' has {error}", Code.INVALID_ARG
+            )
         else:
-            self.trips[errand.number] = _Trip(owners[0], rides if is_shared else ())
+            self.trips[child_call.number] = _Trip(owners[0], remote_jobs if is_shared else ())
 
-    def follow(self, errand: link.Read | link.Abandon) -> None:
-        if (trip := self.trips.get(errand.number)) is None:
-            if isinstance(errand, link.Read):
-                self._fail(errand.number, _GONE, Code.UNAVAILABLE)
+    def follow(self, child_call: link.Read | link.Abandon) -> None:
+        if (trip := self.trips.get(child_call.number)) is None:
+            if isinstance(child_call, link.Read):
+                self._fail(child_call.number, _GONE, Code.UNAVAILABLE)
             return
-        trip.share.post(errand)
-        if isinstance(errand, link.Read):
+        trip.share.post(child_call)
+        if isinstance(child_call, link.Read):
             trip.awaited = True
-        elif errand.for_good:
+        elif child_call.for_good:
             trip.dropped = True
             if not trip.awaited:
-                del self.trips[errand.number]
+                del self.trips[child_call.number]
 
-    def deliver(self, share: Share, reply: link.Reply) -> None:
+    def deliver(self, share: FrontEndSession, reply: link.Reply) -> None:
         """Raises `LinkError`."""
         trip = self.trips.get(reply.number)
         if trip is None or trip.share is not share or not trip.awaited:
@@ -78,11 +87,11 @@ class Courier:
 
     def abandon_unwanted(self) -> None:
         for number, trip in self.trips.items():
-            if trip.sponsors and all(ride.cancelled for ride in trip.sponsors):
-                trip.sponsors = ()
+            if trip.owners and all(remote_job.cancelled for remote_job in trip.owners):
+                trip.owners = ()
                 trip.share.post(link.Abandon(number))
 
-    def close(self, share: Share) -> None:
+    def close(self, share: FrontEndSession) -> None:
         for number in [number for number, trip in self.trips.items() if trip.share is share]:
             if self.trips.pop(number).awaited:
                 self._fail(number, _GONE, Code.UNAVAILABLE)

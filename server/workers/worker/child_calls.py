@@ -16,14 +16,14 @@ from tercet.server.workers.worker.loops import TrioLoop
 class Calls:
     """Those of one instance. Only `reply` runs on Trio; the rest is on the program's loop."""
 
-    def __init__(self, loop: TrioLoop, send: Callable[[link.Errand], None]) -> None:
+    def __init__(self, loop: TrioLoop, send: Callable[[link.ChildCallMessage], None]) -> None:
         self.loop = loop
         self.open: dict[int, _Responses] = {}
         self.numbers = count(1)
         self._send = send
 
-    def send(self, errand: link.Errand) -> None:
-        self.loop.call_back(self._send, errand)
+    def send(self, child_call: link.ChildCallMessage) -> None:
+        self.loop.call_back(self._send, child_call)
 
     def reply(self, reply: link.Reply) -> None:
         if (responses := self.open.get(reply.number)) is not None:
@@ -31,9 +31,9 @@ class Calls:
 
 
 class Caller:
-    def __init__(self, calls: Calls, ticket: int, scope: trio.CancelScope) -> None:
+    def __init__(self, calls: Calls, job_id: int, scope: trio.CancelScope) -> None:
         self._calls = calls
-        self._ticket = ticket
+        self._job_id = job_id
         self._scope = scope
 
     async def checkpoint(self) -> None:
@@ -44,7 +44,7 @@ class Caller:
         self, model: str, version: int | None, request: Request, *, stream: bool
     ) -> Iterator[AsyncIterator[Arrays]]:
         calls, number = self._calls, next(self._calls.numbers)
-        invoke = link.Invoke(number, [self._ticket], model, version, request, stream, False)
+        invoke = link.Invoke(number, [self._job_id], model, version, request, stream, False)
         invoke.cleanup = calls.loop.is_cleaning_up(self._scope)
         link.check(invoke)
         responses = calls.open[number] = _Responses(calls, number)

@@ -14,10 +14,10 @@ import trio
 from tercet.server.workers.protocol import messages, sockets
 from tercet.server.workers.protocol.frames import LinkError
 from tercet.server.workers.protocol.handshake import PATIENCE, MismatchError, greet_front_end
-from tercet.server.workers.protocol.multiplexer import Wire
+from tercet.server.workers.protocol.multiplexer import Multiplexer
 from tercet.server.workers.protocol.settings import Address, Cluster, WorkerError, read_token
 from tercet.server.workers.worker.catalog import Catalog
-from tercet.server.workers.worker.front_end_connection import Uplink
+from tercet.server.workers.worker.front_end_connection import FrontEndConnection
 
 log = logging.getLogger("tercet")
 
@@ -80,8 +80,8 @@ class Dialer:
         for scope in self._searches:
             scope.cancel()
         if self._catalog is not None:
-            for uplink in self._catalog.uplinks:
-                uplink.wire.post(0, messages.Leaving())
+            for connection in self._catalog.connections:
+                connection.wire.post(0, messages.Leaving())
 
     @contextmanager
     def _search(self) -> Iterator[None]:
@@ -130,9 +130,9 @@ class Dialer:
                 terms = await greet_front_end(sock, self._token)
             if self._leaving:
                 return
-            wire = Wire[messages.ToWorker](sock, messages.ToWorker, terms)
-            uplink = Uplink(self._catalog, wire, address, self._note_verdict)
-            ending = await uplink.run(f"{socket.gethostname()}/{os.getpid()}")
+            wire = Multiplexer[messages.ToWorker](sock, messages.ToWorker, terms)
+            connection = FrontEndConnection(self._catalog, wire, address, self._note_verdict)
+            ending = await connection.run(f"{socket.gethostname()}/{os.getpid()}")
         if not self._leaving:
             log.warning("lost %s, and cancelled its work: %s", address, ending)
 
@@ -143,12 +143,12 @@ class Dialer:
                 return sockets.adopt(stream.socket, self._tls, address.host)
         raise LinkError(f"no answer within {PATIENCE} s")
 
-    def _note_verdict(self, uplink: Uplink) -> None:
+    def _note_verdict(self, connection: FrontEndConnection) -> None:
         assert self._catalog is not None
-        self._was_accepted |= bool(uplink.accepted)
-        if self._catalog.is_complete and len(uplink.refused) == len(self._catalog.models):
-            reasons = "; ".join(uplink.refused.values())
-            self._note_refusal(uplink.address, f"refused by {uplink.address}: {reasons}")
+        self._was_accepted |= bool(connection.accepted)
+        if self._catalog.is_complete and len(connection.refused) == len(self._catalog.models):
+            reasons = "; ".join(connection.refused.values())
+            self._note_refusal(connection.address, f"refused by {connection.address}: {reasons}")
 
     def _note_refusal(self, address: Address, problem: str) -> None:
         self._refusals[address] = problem

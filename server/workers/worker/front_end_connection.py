@@ -9,12 +9,12 @@ from tercet.model_repo.ipc import link
 from tercet.server.system.terminal import printable
 from tercet.server.workers.protocol import messages
 from tercet.server.workers.protocol.frames import TooLongError
-from tercet.server.workers.protocol.multiplexer import Wire
+from tercet.server.workers.protocol.multiplexer import Multiplexer
 from tercet.server.workers.protocol.settings import Address
 from tercet.server.workers.worker.catalog import Catalog, Offered
-from tercet.server.workers.worker.child_call_router import Courier
+from tercet.server.workers.worker.child_call_router import ChildCallRouter
 from tercet.server.workers.worker.relay import Relay
-from tercet.server.workers.worker.sessions import Share
+from tercet.server.workers.worker.sessions import FrontEndSession
 
 log = logging.getLogger("tercet")
 
@@ -22,20 +22,24 @@ log = logging.getLogger("tercet")
 _OFFER_AGAIN = 2
 
 
-class Uplink:
+class FrontEndConnection:
     def __init__(
         self,
         catalog: Catalog,
-        wire: Wire[messages.ToWorker],
+        wire: Multiplexer[messages.ToWorker],
         address: Address,
-        on_verdict: Callable[["Uplink"], None],
+        on_verdict: Callable[["FrontEndConnection"], None],
     ) -> None:
         self.wire = wire
         self.address = address
         self.accepted: set[int] = set()  # Models, by their channels.
         self.refused: dict[int, str] = {}
-        self.shares: dict[int, tuple[Relay, Share]] = {}  # The instances that this front end has.
-        self._visits: dict[int, tuple[Courier, Share]] = {}  # Of processes that are loading.
+        self.shares: dict[
+            int, tuple[Relay, FrontEndSession]
+        ] = {}  # The instances that this front end has.
+        self._visits: dict[
+            int, tuple[ChildCallRouter, FrontEndSession]
+        ] = {}  # Of processes that are loading.
         self._catalog = catalog
         self._on_verdict = on_verdict
 
@@ -49,19 +53,19 @@ class Uplink:
         self.wire.post(0, messages.Hello(name))
         if self._catalog.is_open:
             self.offer_all()
-        self._catalog.uplinks[self] = None
+        self._catalog.connections[self] = None
         self._catalog.news.unpark_all()
         try:
             async with trio.open_nursery() as self._nursery:
                 ending = await self.wire.run(self._handle, fenced=True)
                 self._nursery.cancel_scope.cancel()
         finally:
-            del self._catalog.uplinks[self]
+            del self._catalog.connections[self]
             for relay, share in self.shares.values():
                 relay.close(share)
-            for courier, share in self._visits.values():
+            for router, share in self._visits.values():
                 share.is_open = False
-                courier.close(share)
+                router.close(share)
             self._catalog.allot()
         return ending
 
@@ -77,18 +81,21 @@ class Uplink:
             self._note_refusal(model, f"{about} have {error}")
             self._announce_verdict()
 
-    def visit(self, model: str, courier: Courier) -> Share:
-        share = Share(self.wire, next(self._catalog.channels))
-        self._visits[share.channel] = courier, share
+    def visit(self, model: str, router: ChildCallRouter) -> FrontEndSession:
+        share = FrontEndSession(self.wire, next(self._catalog.channels))
+        self._visits[share.channel] = router, share
         share.post(messages.Visiting(model))
         return share
 
-    def end_visit(self, share: Share) -> None:
+    def end_visit(self, share: FrontEndSession) -> None:
         del self._visits[share.channel]
         share.post(messages.Gone(died=False))
 
     def share(self, model: Offered, channel: int) -> None:
-        relay, share = self.shares[channel] = model.relays[channel], Share(self.wire, channel)
+        relay, share = self.shares[channel] = (
+            model.relays[channel],
+            FrontEndSession(self.wire, channel),
+        )
         share.post(messages.Joined(model.channel, relay.instance.concurrency))
         relay.open(share)
 
@@ -103,8 +110,8 @@ class Uplink:
                 relay, share = self.shares[channel]
                 relay.handle(share, message)
             elif channel in self._visits and isinstance(message, link.Reply):
-                courier, share = self._visits[channel]
-                courier.deliver(share, message)
+                router, share = self._visits[channel]
+                router.deliver(share, message)
         elif isinstance(message, messages.Returned):
             if channel in self.shares:
                 relay, share = self.shares[channel]

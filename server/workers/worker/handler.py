@@ -49,7 +49,7 @@ class _Work:
 
 
 class HandlerInstance:
-    on_errand: Callable[[link.Errand], None]
+    on_child_call: Callable[[link.ChildCallMessage], None]
 
     def __init__(
         self,
@@ -67,23 +67,23 @@ class HandlerInstance:
         self._endpoint = endpoint
         self._loop = loop
         self._controls = Controls(self._config) if spec.sequencing else None
-        self._calls = Calls(loop, lambda errand: self.on_errand(errand))
+        self._calls = Calls(loop, lambda child_call: self.on_child_call(child_call))
         self._works: dict[int, _Work] = {}
         self._waiting: deque[list[_Work]] = deque()
         self._running = 0
         self._starter = trio.lowlevel.ParkingLot()
 
     def submit(self, batch: list[Job]) -> None:
-        works = {job.ticket: _Work(job) for job in batch}
+        works = {job.job_id: _Work(job) for job in batch}
         self._works |= works
         self._waiting.append(list(works.values()))
         self._starter.unpark()
 
-    def cancel(self, ticket: int) -> None:
-        self._works[ticket].scope.cancel()
+    def cancel(self, job_id: int) -> None:
+        self._works[job_id].scope.cancel()
 
-    def credit(self, ticket: int, count: int, size: int) -> None:
-        if work := self._works.get(ticket):
+    def credit(self, job_id: int, count: int, size: int) -> None:
+        if work := self._works.get(job_id):
             work.job.room += count
             work.job.room_bytes += size
             if (has_room := work.has_room) is not None:
@@ -113,13 +113,13 @@ class HandlerInstance:
                 await self._starter.park()
 
     def _start(self, batch: list[_Work], nursery: trio.Nursery) -> None:
-        first_ticket, began = batch[0].job.ticket, time.perf_counter()
-        unended = {work.job.ticket: work for work in batch if not work.scope.cancel_called}
+        first_job_id, began = batch[0].job.job_id, time.perf_counter()
+        unended = {work.job.job_id: work for work in batch if not work.scope.cancel_called}
         for work in batch:
-            if work.job.ticket not in unended:
+            if work.job.job_id not in unended:
                 self._release(work)
         if not unended:
-            self._relay.finished(first_ticket, None)
+            self._relay.finished(first_job_id, None)
             return
 
         async def run(work: _Work) -> None:
@@ -127,11 +127,11 @@ class HandlerInstance:
                 await trio.lowlevel.checkpoint_if_cancelled()
                 await self._loop.run(self._generate, work)
             last = work.last or Response.failure("the worker cancelled it", Code.UNAVAILABLE)
-            self._relay.responded(work.job.ticket, last)
-            self._release(unended.pop(work.job.ticket))
+            self._relay.responded(work.job.job_id, last)
+            self._release(unended.pop(work.job.job_id))
             if not unended:
                 self._running -= 1
-                self._relay.finished(first_ticket, time.perf_counter() - began)
+                self._relay.finished(first_job_id, time.perf_counter() - began)
                 if self._waiting:
                     self._starter.unpark()
 
@@ -141,8 +141,8 @@ class HandlerInstance:
             nursery.start_soon(run, work, name=self._spec.name)
 
     def _release(self, work: _Work) -> None:
-        del self._works[work.job.ticket]
-        self._relay.released(work.job.ticket)
+        del self._works[work.job.job_id]
+        self._relay.released(work.job.job_id)
 
     # What follows runs on the program's loop.
 
@@ -154,7 +154,7 @@ class HandlerInstance:
             log.exception("sequence_ended failed")
 
     async def _generate(self, work: _Work) -> None:
-        request, caller = work.job.request, Caller(self._calls, work.job.ticket, work.scope)
+        request, caller = work.job.request, Caller(self._calls, work.job.job_id, work.scope)
         try:
             if self._controls is not None:
                 self._controls.add_to(request)
@@ -172,7 +172,7 @@ class HandlerInstance:
             response = from_handler(item, work.job.request.outputs, self._spec.name)
             work.sent += 1
             work.sent_bytes += response.size
-            loop.call_back(self._relay.responded, work.job.ticket, response)
+            loop.call_back(self._relay.responded, work.job.job_id, response)
             del item, response
             if time.perf_counter() > turn_ends:
                 await loop.checkpoint()

@@ -19,7 +19,7 @@ from tercet.model_repo.repository.manager import LoadState
 from tercet.scheduler.spec import ModelSpec
 from tercet.server.workers.protocol.offers import offer_of
 from tercet.server.workers.worker.catalog import Catalog, Offered
-from tercet.server.workers.worker.startup_calls import Lobby
+from tercet.server.workers.worker.startup_calls import StartupCalls
 
 
 class Loader:
@@ -28,7 +28,7 @@ class Loader:
         self.states: list[LoadState] = []
         self.notes: list[Problem] = [*options.notes]
         self._catalog = catalog
-        self._lobby = Lobby(catalog)
+        self._startup_calls = StartupCalls(catalog)
         self._nursery = nursery
         self._options = options
         self._supervisors: list[Supervisor] = []
@@ -46,8 +46,8 @@ class Loader:
                     self.states.append(LoadState(name, None, error.problem))
                     continue
                 self.notes += folder.notes
-                self._lobby.loading[name] = len(folder.versions)
-                self._lobby.needs[name] = [
+                self._startup_calls.loading[name] = len(folder.versions)
+                self._startup_calls.needs[name] = [
                     step.model_name for step in folder.config.ensemble_scheduling.step
                 ]
                 for version in folder.versions:
@@ -74,7 +74,7 @@ class Loader:
             self.states.append(LoadState(name, version, error.problem))
         else:
             self.states.append(LoadState(name, version, remark=remark))
-        self._lobby.loading[name] -= 1
+        self._startup_calls.loading[name] -= 1
         self._catalog.news.unpark_all()
 
     def _load_ensemble(self, folder: ModelFolder, version: int) -> str:
@@ -85,7 +85,7 @@ class Loader:
     async def _load_instances(self, folder: ModelFolder, version: int) -> str:
         folder.check_files(version)
         loads = plan_instances(folder, version)
-        escort = partial(self._lobby.escort, folder.config.name)
+        escort = partial(self._startup_calls.escort, folder.config.name)
         supervisor = Supervisor(folder, loads, self._limiter, self._publish, escort=escort)
         loaded = await self._nursery.start(supervisor.run)
         self._supervisors.append(supervisor)

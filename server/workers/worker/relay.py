@@ -22,8 +22,8 @@ from tercet.scheduler.messages import Job, Response, SequenceId
 from tercet.scheduler.spec import ModelSpec
 from tercet.server.workers.protocol import messages
 from tercet.server.workers.protocol.frames import LinkError, TooLongError
-from tercet.server.workers.worker.child_call_router import Courier
-from tercet.server.workers.worker.sessions import Ride, Share
+from tercet.server.workers.worker.child_call_router import ChildCallRouter
+from tercet.server.workers.worker.sessions import FrontEndSession, RemoteJob
 
 # A front end cancels at the deadline itself. A worker does so this much later, in case it cannot.
 _DEADLINE_SLACK = 0.05
@@ -35,7 +35,7 @@ _ENFORCE_PERIOD = 0.025
 class Runner(Instance, Protocol):
     """An instance that may call other models."""
 
-    on_errand: Callable[[link.Errand], None]
+    on_child_call: Callable[[link.ChildCallMessage], None]
 
     def reply(self, reply: link.Reply) -> None: ...
 
@@ -43,30 +43,32 @@ class Runner(Instance, Protocol):
 class Relay:
     def __init__(self, instance: Runner, spec: ModelSpec) -> None:
         self.instance = instance
-        self.shares: dict[Share, None] = {}
+        self.shares: dict[FrontEndSession, None] = {}
         # By each batch's first ticket here: its front end, and its first ticket there.
-        self.batches: dict[int, tuple[Share, int]] = {}
+        self.batches: dict[int, tuple[FrontEndSession, int]] = {}
         self._grace = spec.cancel_grace
         self._sequencing = spec.sequencing
         self._sequences: dict[SequenceId, None] = {}  # Those that the model takes for open.
         self._sequences_are_lost = False  # Their front end has gone, and the model is yet to hear.
         self._gauges: dict[str, link.Measured] = {}
         self._series: dict[Key, Series] = {}
-        self._courier = Courier(instance.reply)
-        self._tickets = count(1)
-        self._rides: dict[int, Ride] = {}
-        self._held: deque[tuple[Share, list[Job]]] = deque()  # Bounded by the front ends' seats.
+        self._router = ChildCallRouter(instance.reply)
+        self._job_ids = count(1)
+        self._remote_jobs: dict[int, RemoteJob] = {}
+        self._held: deque[tuple[FrontEndSession, list[Job]]] = (
+            deque()
+        )  # Bounded by the front ends' seats.
         self._moved_at = 0.0  # When a batch last started or finished.
         self._occupied = False
         # Set while abandoned work is overdue: to infinity if live work keeps the interrupt back.
         self._interrupted_at: float | None = None
         self._condemned = False  # The process is to be killed, once no live work runs in it.
         self._alarm = trio.CancelScope()
-        instance.on_errand = self._run_errand
+        instance.on_child_call = self._run_child_call
 
     # The front ends' side.
 
-    def open(self, share: Share) -> None:
+    def open(self, share: FrontEndSession) -> None:
         self.shares[share] = None
         for gauge in self._gauges.values():
             share.post(gauge)
@@ -76,27 +78,27 @@ class Relay:
             share.post(messages.Occupied(True))
         self._wake_by(trio.current_time())
 
-    def close(self, share: Share) -> None:
+    def close(self, share: FrontEndSession) -> None:
         """The front end has gone, so all of its work is cancelled."""
         share.is_open = False
         del self.shares[share]
-        for ride in list(share.rides.values()):
+        for remote_job in list(share.remote_jobs.values()):
             if self._grace is not None:
-                ride.overdue_at = trio.current_time() + self._grace
-                self._wake_by(ride.overdue_at)
-            self._cancel(ride)
-        self._courier.close(share)
+                remote_job.overdue_at = trio.current_time() + self._grace
+                self._wake_by(remote_job.overdue_at)
+            self._cancel(remote_job)
+        self._router.close(share)
         self._sequences_are_lost = bool(self._sequences)
         self._wake_by(trio.current_time())
 
-    def handle(self, share: Share, message: messages.ToInstance) -> None:
+    def handle(self, share: FrontEndSession, message: messages.ToInstance) -> None:
         """Raises `LinkError`."""
         if isinstance(message, link.Submit):
             self._submit(share, message.jobs)
         elif isinstance(message, link.Cancel | link.Credit):
             self._signal(share, message)
         elif isinstance(message, link.Reply):
-            self._courier.deliver(share, message)
+            self._router.deliver(share, message)
         elif isinstance(message, link.EndSequence):
             # While old sequences are lost, work is held, so the model has not seen this one.
             if not self._sequences_are_lost:
@@ -108,68 +110,70 @@ class Relay:
             self._condemned = True
             self._wake_by(trio.current_time())
 
-    def _submit(self, share: Share, jobs: list[Job]) -> None:
+    def _submit(self, share: FrontEndSession, jobs: list[Job]) -> None:
         if not jobs:
             raise LinkError("it sent an empty batch")
         for job in jobs:
-            if job.ticket <= share.last_ticket:
+            if job.job_id <= share.last_job_id:
                 raise LinkError("it sent tickets that do not rise")
-            share.last_ticket = job.ticket
+            share.last_job_id = job.job_id
         for job in jobs:
             deadline = math.inf
             if job.timeout < math.inf:
                 deadline = trio.current_time() + job.timeout
                 self._wake_by(deadline + _DEADLINE_SLACK)
-            share.rides[job.ticket] = Ride(share, job.ticket, deadline)
+            share.remote_jobs[job.job_id] = RemoteJob(share, job.job_id, deadline)
         self._held.append((share, jobs))
         if share.early:
             for job in jobs:
-                for signal in share.early.pop(job.ticket, ()):
+                for signal in share.early.pop(job.job_id, ()):
                     self._signal(share, signal)
         self._forward()
 
-    def _signal(self, share: Share, message: link.Cancel | link.Credit) -> None:
-        if (ride := share.rides.get(message.ticket)) is None:
-            if message.ticket > share.last_ticket:
-                share.early.setdefault(message.ticket, []).append(message)
+    def _signal(self, share: FrontEndSession, message: link.Cancel | link.Credit) -> None:
+        if (remote_job := share.remote_jobs.get(message.job_id)) is None:
+            if message.job_id > share.last_job_id:
+                share.early.setdefault(message.job_id, []).append(message)
         elif isinstance(message, link.Cancel):
-            self._cancel(ride)
-        elif ride.ticket:
-            self.instance.credit(ride.ticket, message.count, message.size)
+            self._cancel(remote_job)
+        elif remote_job.job_id:
+            self.instance.credit(remote_job.job_id, message.count, message.size)
         else:
-            ride.owed += message.count
-            ride.owed_bytes += message.size
+            remote_job.owed += message.count
+            remote_job.owed_bytes += message.size
 
-    def _cancel(self, ride: Ride) -> None:
-        if not ride.cancelled:
-            ride.cancelled = True
-            if ride.ticket:
-                self.instance.cancel(ride.ticket)
-                self._courier.abandon_unwanted()
+    def _cancel(self, remote_job: RemoteJob) -> None:
+        if not remote_job.cancelled:
+            remote_job.cancelled = True
+            if remote_job.job_id:
+                self.instance.cancel(remote_job.job_id)
+                self._router.abandon_unwanted()
             else:
                 self._drop_cancelled()
 
-    def _fail(self, ride: Ride, message: str, code: Code) -> None:
-        ride.share.post(link.Responded(ride.their_ticket, Response.failure(message, code)))
-        self._cancel(ride)
+    def _fail(self, remote_job: RemoteJob, message: str, code: Code) -> None:
+        remote_job.share.post(
+            link.Responded(remote_job.their_job_id, Response.failure(message, code))
+        )
+        self._cancel(remote_job)
 
     def _drop_cancelled(self) -> None:
         held, self._held = self._held, deque()
         self._held.extend(batch for batch in held if self._wanted(*batch))
 
-    def _wanted(self, share: Share, jobs: list[Job]) -> list[Job]:
+    def _wanted(self, share: FrontEndSession, jobs: list[Job]) -> list[Job]:
         """Release those of a held batch that are cancelled, and finish it if that is all."""
         wanted = []
         for job in jobs:
-            if (ride := share.rides.get(job.ticket)) is None:
+            if (remote_job := share.remote_jobs.get(job.job_id)) is None:
                 continue
-            if ride.cancelled:
-                del share.rides[job.ticket]
-                share.post(link.Released(job.ticket))
+            if remote_job.cancelled:
+                del share.remote_jobs[job.job_id]
+                share.post(link.Released(job.job_id))
             else:
                 wanted.append(job)
         if not wanted:
-            share.post(link.Finished(jobs[0].ticket, None))
+            share.post(link.Finished(jobs[0].job_id, None))
         return wanted
 
     def _forward(self) -> None:
@@ -179,63 +183,65 @@ class Relay:
             if self._condemned or self._interrupted_at is not None or self._sequences_are_lost:
                 return
             share, jobs = self._held.popleft()
-            first_ticket = jobs[0].ticket
+            first_job_id = jobs[0].job_id
             if jobs := self._wanted(share, jobs):
                 for job in jobs:
-                    self._renumber(job, share.rides[job.ticket])
-                self.batches[jobs[0].ticket] = (share, first_ticket)
+                    self._renumber(job, share.remote_jobs[job.job_id])
+                self.batches[jobs[0].job_id] = (share, first_job_id)
                 self.instance.submit(jobs)
 
-    def _renumber(self, job: Job, ride: Ride) -> None:
-        job.ticket = ride.ticket = next(self._tickets)
-        self._rides[job.ticket] = ride
-        if ride.deadline < math.inf:
-            job.timeout = max(0, ride.deadline - trio.current_time())
-        job.room += ride.owed
-        job.room_bytes += ride.owed_bytes
+    def _renumber(self, job: Job, remote_job: RemoteJob) -> None:
+        job.job_id = remote_job.job_id = next(self._job_ids)
+        self._remote_jobs[job.job_id] = remote_job
+        if remote_job.deadline < math.inf:
+            job.timeout = max(0, remote_job.deadline - trio.current_time())
+        job.room += remote_job.owed
+        job.room_bytes += remote_job.owed_bytes
         if self._sequencing is not None:
             parameters = job.request.parameters
             if isinstance(sequence := parameters.get("sequence_id"), int | str):
                 self._sequences[sequence] = None
                 if self._sequencing.iterative or parameters.get("sequence_end"):
-                    ride.ends = sequence
+                    remote_job.ends = sequence
 
     # The instance's reports.
 
-    def started(self, tickets: list[int]) -> None:
-        rides = [self._rides[ticket] for ticket in tickets]
-        for ride in rides:
-            ride.started = True
+    def started(self, job_ids: list[int]) -> None:
+        remote_jobs = [self._remote_jobs[job_id] for job_id in job_ids]
+        for remote_job in remote_jobs:
+            remote_job.started = True
         # Ahead of any tensor: what the front end takes for unstarted, it may send elsewhere.
-        rides[0].share.signal(link.Started([ride.their_ticket for ride in rides]))
+        remote_jobs[0].share.signal(
+            link.Started([remote_job.their_job_id for remote_job in remote_jobs])
+        )
         self._moved_at = trio.current_time()
         if len(self.shares) > 1:
             self._wake_by(self._moved_at + _LONG_WORK)
 
-    def responded(self, ticket: int, response: Response) -> None:
-        ride = self._rides[ticket]
+    def responded(self, job_id: int, response: Response) -> None:
+        remote_job = self._remote_jobs[job_id]
         try:
-            if not ride.cancelled:
-                ride.share.post(link.Responded(ride.their_ticket, response))
+            if not remote_job.cancelled:
+                remote_job.share.post(link.Responded(remote_job.their_job_id, response))
         except TooLongError as error:
-            self._fail(ride, f"a response has {error}", Code.INTERNAL)
+            self._fail(remote_job, f"a response has {error}", Code.INTERNAL)
 
-    def jammed(self, ticket: int) -> None:
-        ride = self._rides[ticket]
-        ride.share.post(link.Jammed(ride.their_ticket))
+    def send_blocked(self, job_id: int) -> None:
+        remote_job = self._remote_jobs[job_id]
+        remote_job.share.post(link.SendBlocked(remote_job.their_job_id))
 
-    def released(self, ticket: int, *, rescheduled: bool = False) -> None:
-        ride = self._rides.pop(ticket)
-        del ride.share.rides[ride.their_ticket]
-        ride.share.post(link.Released(ride.their_ticket, rescheduled))
-        if ride.ends is not None and not (rescheduled or ride.cancelled):
-            self._sequences.pop(ride.ends, None)
+    def released(self, job_id: int, *, rescheduled: bool = False) -> None:
+        remote_job = self._remote_jobs.pop(job_id)
+        del remote_job.share.remote_jobs[remote_job.their_job_id]
+        remote_job.share.post(link.Released(remote_job.their_job_id, rescheduled))
+        if remote_job.ends is not None and not (rescheduled or remote_job.cancelled):
+            self._sequences.pop(remote_job.ends, None)
         if self._sequences_are_lost or self._interrupted_at is not None:
             self._wake_by(trio.current_time())
 
-    def finished(self, first_ticket: int, seconds: float | None) -> None:
-        share, their_ticket = self.batches.pop(first_ticket)
-        share.post(link.Finished(their_ticket, seconds))
+    def finished(self, first_job_id: int, seconds: float | None) -> None:
+        share, their_job_id = self.batches.pop(first_job_id)
+        share.post(link.Finished(their_job_id, seconds))
         if self._held:
             self._forward()
         elif not self.batches:  # Nothing is coming that could share the write.
@@ -254,12 +260,16 @@ class Relay:
         for share in self.shares:
             share.post(link.Recorded(series))
 
-    def _run_errand(self, errand: link.Errand) -> None:
-        if isinstance(errand, link.Invoke | link.Manage):
-            rides = [self._rides[ticket] for ticket in errand.tickets if ticket in self._rides]
-            self._courier.begin(errand, rides, self.shares)
+    def _run_child_call(self, child_call: link.ChildCallMessage) -> None:
+        if isinstance(child_call, link.Invoke | link.Manage):
+            remote_jobs = [
+                self._remote_jobs[job_id]
+                for job_id in child_call.job_ids
+                if job_id in self._remote_jobs
+            ]
+            self._router.begin(child_call, remote_jobs, self.shares)
         else:
-            self._courier.follow(errand)
+            self._router.follow(child_call)
 
     def flush(self) -> None:
         for share in self.shares:
@@ -283,31 +293,38 @@ class Relay:
             self._alarm.deadline = time
 
     def _expire(self, now: float) -> None:
-        for ride in [ride for share in self.shares for ride in share.rides.values()]:
-            if ride.cancelled:
+        for remote_job in [
+            remote_job for share in self.shares for remote_job in share.remote_jobs.values()
+        ]:
+            if remote_job.cancelled:
                 continue
-            if (due := ride.deadline + _DEADLINE_SLACK) <= now:
-                self._fail(ride, "Deadline exceeded", Code.DEADLINE_EXCEEDED)
+            if (due := remote_job.deadline + _DEADLINE_SLACK) <= now:
+                self._fail(remote_job, "Deadline exceeded", Code.DEADLINE_EXCEEDED)
             else:
                 self._wake_by(due)
 
     def _end_lost_sequences(self) -> None:
         """This must precede the next front end's work, which may use the same ids."""
-        if self._sequences_are_lost and not self._rides:
+        if self._sequences_are_lost and not self._remote_jobs:
             for sequence in self._sequences:
                 self.instance.end_sequence(sequence, "cancelled")
             self._sequences, self._sequences_are_lost = {}, False
 
     def _enforce(self, now: float) -> None:
-        """Do for work whose front end has gone what `Seat.enforce` would, and obey `Terminate`."""
-        overdue_at = min((ride.overdue_at for ride in self._rides.values()), default=math.inf)
+        """Do for work whose front end has gone what `InstanceState.enforce` would, and obey `Terminate`."""
+        overdue_at = min(
+            (remote_job.overdue_at for remote_job in self._remote_jobs.values()), default=math.inf
+        )
         if overdue_at > now and not self._condemned:
             self._interrupted_at = None
             self._wake_by(overdue_at)
             self._forward()
             return
         self._wake_by(now + _ENFORCE_PERIOD)
-        if any(ride.started and not ride.cancelled for ride in self._rides.values()):
+        if any(
+            remote_job.started and not remote_job.cancelled
+            for remote_job in self._remote_jobs.values()
+        ):
             self._interrupted_at = math.inf
         elif self._condemned:
             self.instance.terminate()

@@ -7,17 +7,17 @@ import msgspec
 from tercet.model_repo.ipc import link
 from tercet.scheduler.messages import SequenceId
 from tercet.server.workers.protocol import messages
-from tercet.server.workers.protocol.multiplexer import Wire
+from tercet.server.workers.protocol.multiplexer import Multiplexer
 
 
-class Share:
+class FrontEndSession:
     """One front end's part of a relay."""
 
-    def __init__(self, wire: Wire[messages.ToWorker], channel: int) -> None:
+    def __init__(self, wire: Multiplexer[messages.ToWorker], channel: int) -> None:
         self.wire = wire
         self.channel = channel
-        self.rides: dict[int, Ride] = {}  # By the front end's tickets.
-        self.last_ticket = 0
+        self.remote_jobs: dict[int, RemoteJob] = {}  # By the front end's tickets.
+        self.last_job_id = 0
         # Signals that have overtaken their jobs.
         self.early: dict[int, list[link.Cancel | link.Credit]] = {}
         self.is_open = True
@@ -32,13 +32,13 @@ class Share:
             self.wire.signal(self.channel, message)
 
 
-class Ride(msgspec.Struct, eq=False):
+class RemoteJob(msgspec.Struct, eq=False):
     """A job, from its arrival to its release."""
 
-    share: Share
-    their_ticket: int
+    share: FrontEndSession
+    their_job_id: int
     deadline: float
-    ticket: int = 0  # The instance's, once it has been sent there.
+    job_id: int = 0  # The instance's, once it has been sent there.
     owed: int = 0  # Credit that came before then, for responses and for bytes.
     owed_bytes: int = 0
     started: bool = False

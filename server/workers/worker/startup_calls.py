@@ -14,14 +14,14 @@ import trio
 from tercet.model_repo.instances.process import HostProcess
 from tercet.model_repo.ipc import link
 from tercet.server.workers.worker.catalog import Catalog
-from tercet.server.workers.worker.child_call_router import Courier
-from tercet.server.workers.worker.front_end_connection import Uplink
-from tercet.server.workers.worker.sessions import Share
+from tercet.server.workers.worker.child_call_router import ChildCallRouter
+from tercet.server.workers.worker.front_end_connection import FrontEndConnection
+from tercet.server.workers.worker.sessions import FrontEndSession
 
 log = logging.getLogger("tercet")
 
 
-class Lobby:
+class StartupCalls:
     def __init__(self, catalog: Catalog) -> None:
         self.loading: Counter[str] = Counter()  # Versions of each model.
         # What each model waits for: an ensemble's steps, and the callees of one that is loading.
@@ -31,33 +31,36 @@ class Lobby:
     @asynccontextmanager
     async def escort(self, name: str, host: HostProcess) -> AsyncIterator[None]:
         # A host waits for its replies, which bounds this.
-        send, receive = trio.open_memory_channel[link.Errand](math.inf)
-        host.on_errand = send.send_nowait
+        send, receive = trio.open_memory_channel[link.ChildCallMessage](math.inf)
+        host.on_child_call = send.send_nowait
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._carry, name, receive, Courier(host.reply))
+            nursery.start_soon(self._carry, name, receive, ChildCallRouter(host.reply))
             yield
             nursery.cancel_scope.cancel()
 
     async def _carry(
-        self, name: str, errands: trio.MemoryReceiveChannel[link.Errand], courier: Courier
+        self,
+        name: str,
+        child_calls: trio.MemoryReceiveChannel[link.ChildCallMessage],
+        router: ChildCallRouter,
     ) -> None:
-        visits: dict[Uplink, Share] = {}
+        visits: dict[FrontEndConnection, FrontEndSession] = {}
         try:
-            async for errand in errands:
-                if isinstance(errand, link.Read | link.Abandon):
-                    courier.follow(errand)
+            async for child_call in child_calls:
+                if isinstance(child_call, link.Read | link.Abandon):
+                    router.follow(child_call)
                     continue
-                if (uplink := await self._wait_turn(name, errand.model)) not in visits:
-                    visits[uplink] = uplink.visit(name, courier)
-                courier.begin(errand, [], [visits[uplink]])
+                if (connection := await self._wait_turn(name, child_call.model)) not in visits:
+                    visits[connection] = connection.visit(name, router)
+                router.begin(child_call, [], [visits[connection]])
         finally:
-            for uplink, share in visits.items():
-                uplink.end_visit(share)
+            for connection, share in visits.items():
+                connection.end_visit(share)
 
-    async def _wait_turn(self, caller: str, callee: str) -> Uplink:
+    async def _wait_turn(self, caller: str, callee: str) -> FrontEndConnection:
         catalog, needs = self._catalog, self.needs.setdefault(caller, [])
         catalog.open()
-        if not catalog.uplinks:
+        if not catalog.connections:
             log.info("model '%s' is loading, and needs a front end to reach %r", caller, callee)
         needs.append(callee)
         try:
@@ -65,9 +68,9 @@ class Lobby:
                 awaited = self._closure(callee)
                 # In a cycle it goes at once, and is told that the other is not there.
                 if caller in awaited or not any(self.loading[name] for name in awaited):
-                    for uplink in catalog.uplinks:
-                        if uplink.is_settled:
-                            return uplink
+                    for connection in catalog.connections:
+                        if connection.is_settled:
+                            return connection
                 await catalog.news.park()
         finally:
             needs.remove(callee)

@@ -7,14 +7,14 @@ import trio
 import tercet
 from tercet import cuda
 
-tally = cuda.resident(np.zeros(2, np.int32))
+counters = cuda.resident(np.zeros(2, np.int32))
 kept = []
 
 
 async def infer(x, context: tercet.Context):
     told, [name, *_] = context.parameters, context.request_ids
     if "tally" in told:
-        return np.array(await cuda.download(tally))
+        return np.array(await cuda.download(counters))
     cuda.empty(told.get("scratch", 0) * len(x), np.uint8)
     source, target = await cuda.upload(x), await cuda.zeros(x.shape, x.dtype)
     if "keep" in told:
@@ -46,5 +46,5 @@ def sequence_ended(sequence, why):
 
 async def launch(source, target, told):
     rows, width = source.shape
-    arguments = (source, target, width, tally, cuda.CANCEL)
+    arguments = (source, target, width, counters, cuda.CANCEL)
     await cuda.launch("obey", *arguments, grid=rows, block=1, shared_bytes=told.get("shared", 0))

@@ -47,7 +47,7 @@ def test_a_host_looks_for_cancels_before_each_start(host):
     framing.send(signals, [link.Cancel(1), link.Cancel(3)])
     assert session.begin(link.Submit([Job(1, Request([]))])) is None
     batch = session.begin(link.Submit([Job(2, Request([])), Job(3, Request([]))]))
-    assert [started.ticket for started in batch.works] == [2]
+    assert [started.job_id for started in batch.works] == [2]
     assert framing.Reader(link.Report).read(work) == [
         link.Released(1),
         link.Released(3),

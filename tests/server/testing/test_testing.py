@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tercet import Code, InferenceError
-from tercet.scheduler.dynamic_batcher import Dispatcher
+from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.testing import inputs, serve
 from tests.support.repos import X_TO_Y, write_model
 
@@ -102,7 +102,7 @@ async def test_work_left_alive_is_named_and_spoils_no_later_test(server, tmp_pat
 
 async def test_a_broken_invariant_is_reported_once(server, tmp_path, monkeypatch):
     # A scheduler that tells nobody of a cancel.
-    monkeypatch.setattr(Dispatcher, "withdraw", lambda self, call: None)
+    monkeypatch.setattr(DynamicBatcher, "withdraw", lambda self, call: None)
     await cancel_once_started(server, tmp_path / "note")
     monkeypatch.undo()
     async with server.stream("count", ONE) as responses:

@@ -15,7 +15,7 @@ from tercet.scheduler.messages import Job, Request, Response
 from tercet.scheduler.tensors import Tensor
 from tercet.server.workers.frontend.remote_instance import RemoteInstance
 from tercet.server.workers.protocol import handshake, messages, sockets
-from tercet.server.workers.protocol.multiplexer import Wire
+from tercet.server.workers.protocol.multiplexer import Multiplexer
 from tests.server.workers.support import (
     TOKEN,
     Network,
@@ -150,7 +150,7 @@ def test_a_model_that_is_too_large_to_offer_is_refused_alone(front, name):
 async def test_a_worker_cannot_finish_a_batch_that_was_too_large_to_send_it():
     """Or the refusal that is on its way would raise in Trio's own task, and end the front end."""
     with socket.socket() as sock:
-        wire = Wire(sock, messages.FromWorker, handshake.Terms(5, limit := 10))
+        wire = Multiplexer(sock, messages.FromWorker, handshake.Terms(5, limit := 10))
         instance = RemoteInstance(wire, 1, 1, lambda: None)
         instance.submit([Job(1, Request([], id="x" * limit), 1, 1, 1)])
         instance.is_attached = False
@@ -208,7 +208,9 @@ async def test_a_worker_that_breaks_the_rules_ends_only_its_link(front, name, re
 
     pending, config = [], ModelConfig(name=name, model_transaction_policy={"decoupled": True})
     with dial(front) as plain, sockets.adopt(plain, None, None) as sock:
-        wire = Wire(sock, messages.ToWorker, await handshake.greet_front_end(sock, TOKEN.encode()))
+        wire = Multiplexer(
+            sock, messages.ToWorker, await handshake.greet_front_end(sock, TOKEN.encode())
+        )
         wire.post(1, messages.Offer(config.SerializeToString(), 1, endpoint="generate"))
         await wire.run(handle)
     assert pending[0].answer().status in (400, 503)

@@ -19,7 +19,7 @@ from tercet.scheduler.tensors import Tensor
 from tercet.server.workers.frontend.remote_instance import RemoteInstance
 from tercet.server.workers.protocol import messages, sockets
 from tercet.server.workers.protocol.handshake import Terms, greet_worker
-from tercet.server.workers.protocol.multiplexer import Wire
+from tercet.server.workers.protocol.multiplexer import Multiplexer
 from tercet.server.workers.protocol.settings import Address
 from tercet.server.workers.worker.catalog import Catalog
 from tercet.server.workers.worker.dialer import Dialer
@@ -54,16 +54,16 @@ TERMS = Terms(PATIENCE, 1 << 30)
 
 
 class Witness:
-    """Stands where the `Seat` would, and fails on any report that the protocol does not allow."""
+    """Stands where the `InstanceState` would, and fails on any report that the protocol does not allow."""
 
     def __init__(self):
-        self.errands = []
+        self.child_calls = []
         self.unfinished = {}  # Each batch's tickets, by its first.
         self.seconds = {}
         self.responses = {}
         self.starts = []
         self.gone = set()
-        self._last_ticket = 0
+        self._last_job_id = 0
         self._is_calling = False
         self._news = trio.lowlevel.ParkingLot()
 
@@ -82,15 +82,15 @@ class Witness:
         x = Tensor.from_numpy("x", np.zeros(size, np.float32))
         jobs = []
         for parameters in batch:
-            self._last_ticket += 1
-            self.responses[self._last_ticket] = []
-            jobs.append(Job(self._last_ticket, Request([x], ("y",), "", parameters), room, 1 << 20))
-        tickets = self.unfinished[jobs[0].ticket] = [job.ticket for job in jobs]
+            self._last_job_id += 1
+            self.responses[self._last_job_id] = []
+            jobs.append(Job(self._last_job_id, Request([x], ("y",), "", parameters), room, 1 << 20))
+        job_ids = self.unfinished[jobs[0].job_id] = [job.job_id for job in jobs]
         self.submit(jobs)
-        return tickets
+        return job_ids
 
-    def values(self, ticket):
-        return [r.outputs[0].to_numpy().item() for r in self.responses[ticket] if r.outputs]
+    def values(self, job_id):
+        return [r.outputs[0].to_numpy().item() for r in self.responses[job_id] if r.outputs]
 
     async def until(self, condition):
         with trio.fail_after(PATIENCE):
@@ -104,34 +104,34 @@ class Witness:
         assert not self._is_calling, "it reported before its method had returned"
         self._news.unpark_all()
 
-    def started(self, tickets):
+    def started(self, job_ids):
         self._note()
-        assert any(set(tickets) <= set(batch) for batch in self.unfinished.values())
-        assert min(tickets) > max(self.starts, default=0), "batches start in order, and once"
-        assert self.gone.isdisjoint(tickets)
-        self.starts += tickets
+        assert any(set(job_ids) <= set(batch) for batch in self.unfinished.values())
+        assert min(job_ids) > max(self.starts, default=0), "batches start in order, and once"
+        assert self.gone.isdisjoint(job_ids)
+        self.starts += job_ids
 
-    def responded(self, ticket, response):
+    def responded(self, job_id, response):
         self._note()
-        assert ticket in self.starts
-        assert ticket not in self.gone
-        assert not any(earlier.final for earlier in self.responses[ticket])
-        self.responses[ticket].append(response)
+        assert job_id in self.starts
+        assert job_id not in self.gone
+        assert not any(earlier.final for earlier in self.responses[job_id])
+        self.responses[job_id].append(response)
 
-    def released(self, ticket, *, rescheduled=False):
+    def released(self, job_id, *, rescheduled=False):
         self._note()
-        assert ticket in self.responses.keys() - self.gone
-        self.gone.add(ticket)
+        assert job_id in self.responses.keys() - self.gone
+        self.gone.add(job_id)
 
-    def finished(self, first_ticket, seconds):
+    def finished(self, first_job_id, seconds):
         self._note()
-        has_run = any(ticket in self.starts for ticket in self.unfinished.pop(first_ticket))
+        has_run = any(job_id in self.starts for job_id in self.unfinished.pop(first_job_id))
         assert (seconds is not None) == has_run
-        self.seconds[first_ticket] = seconds
+        self.seconds[first_job_id] = seconds
 
-    def errand(self, errand):
+    def child_call(self, child_call):
         self._note()
-        self.errands.append(errand)
+        self.child_calls.append(child_call)
 
 
 @asynccontextmanager
@@ -139,7 +139,7 @@ async def local_host(root, witness, slots):
     folder = read_folder(root / "model")
     async with open_host("model") as host, trio.open_nursery() as nursery:
         await load_host(host, folder, plan_instances(folder, 1)[0])
-        witness.instance, host.on_errand = host, witness.errand
+        witness.instance, host.on_child_call = host, witness.child_call
         nursery.start_soon(host.report_to, witness)
         yield
         nursery.cancel_scope.cancel()
@@ -152,7 +152,10 @@ async def far_end(listener, witness):
             wire.post(channel, messages.Accepted())
         elif isinstance(message, messages.Joined):
             witness.instance = RemoteInstance(wire, channel, message.concurrency, lambda: None)
-            witness.instance.seat, witness.instance.on_errand = witness, witness.errand
+            witness.instance.instance_state, witness.instance.on_child_call = (
+                witness,
+                witness.child_call,
+            )
             joined.set()
         elif isinstance(message, messages.FromInstance):
             witness.instance.report(message)
@@ -160,7 +163,7 @@ async def far_end(listener, witness):
     await trio.lowlevel.wait_readable(listener)
     with listener.accept()[0] as accepted, sockets.adopt(accepted, None, None) as sock:
         await greet_worker(sock, TOKEN.encode(), TERMS)
-        wire, joined = Wire(sock, messages.FromWorker, TERMS), trio.Event()
+        wire, joined = Multiplexer(sock, messages.FromWorker, TERMS), trio.Event()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(wire.run, handle)
             await joined.wait()
@@ -225,7 +228,7 @@ async def answers_in_order(witness):
     [one], [two, three] = witness.send({"count": 3}), witness.send({"count": 0}, {"fail": True})
     await witness.until_idle()
     assert (witness.values(one), witness.values(two)) == ([0, 1, 2], [])
-    assert all(witness.responses[ticket][-1].final for ticket in (one, two, three))
+    assert all(witness.responses[job_id][-1].final for job_id in (one, two, three))
     last = witness.responses[three][-1]
     assert (last.error, last.code.name) == ("as asked", "UNSUPPORTED")
 
@@ -250,13 +253,13 @@ async def never_starts_what_a_cancel_has_overtaken(witness):
 
 
 async def sends_only_what_it_has_credit_for(witness):
-    [ticket] = witness.send({"count": 1000}, room=2)
+    [job_id] = witness.send({"count": 1000}, room=2)
     for total in (2, 5):
-        await witness.until(lambda total=total: len(witness.values(ticket)) >= total)
+        await witness.until(lambda total=total: len(witness.values(job_id)) >= total)
         await trio.sleep(0.02)
-        assert witness.values(ticket) == list(range(total))
-        witness.credit(ticket, 3, 0)
-    witness.cancel(ticket)
+        assert witness.values(job_id) == list(range(total))
+        witness.credit(job_id, 3, 0)
+    witness.cancel(job_id)
     await witness.until_idle()
 
 
@@ -269,29 +272,29 @@ async def runs_as_many_batches_as_it_declares(witness):
         witness.cancel(dropped)
         await trio.sleep(0.02)
         assert witness.starts[-1] == held[0]
-    for ticket in held:
-        witness.cancel(ticket)
+    for job_id in held:
+        witness.cancel(job_id)
     await witness.until_idle()
     assert slots > 1 or witness.starts[-2:] == [held[0], kept]
 
 
-async def asks_for_calls_under_its_tickets(witness):
-    [ticket] = witness.send({"call": "other"})
-    await witness.until(lambda: witness.errands)
-    invoke = witness.errands.pop()
-    assert (invoke.model, invoke.tickets) == ("other", [ticket])
+async def asks_for_calls_under_its_job_ids(witness):
+    [job_id] = witness.send({"call": "other"})
+    await witness.until(lambda: witness.child_calls)
+    invoke = witness.child_calls.pop()
+    assert (invoke.model, invoke.job_ids) == ("other", [job_id])
     y = Tensor.from_numpy("y", np.array([7], np.float32))
     witness.reply(link.Reply(invoke.number, Response([y])))
     await witness.until_idle()
-    assert (witness.values(ticket), witness.errands) == ([7], [])
+    assert (witness.values(job_id), witness.child_calls) == ([7], [])
 
 
 async def abandons_the_calls_of_what_is_cancelled(witness):
-    [ticket] = witness.send({"call": "other"})
-    await witness.until(lambda: witness.errands)
-    witness.cancel(ticket)
-    await witness.until(lambda: len(witness.errands) == 2)
-    invoke, abandon = witness.errands
+    [job_id] = witness.send({"call": "other"})
+    await witness.until(lambda: witness.child_calls)
+    witness.cancel(job_id)
+    await witness.until(lambda: len(witness.child_calls) == 2)
+    invoke, abandon = witness.child_calls
     assert abandon == link.Abandon(invoke.number, for_good=True)
     witness.reply(link.Reply(invoke.number, Response.failure("cancelled")))
     await witness.until_idle()
@@ -299,20 +302,20 @@ async def abandons_the_calls_of_what_is_cancelled(witness):
 
 async def hears_of_a_sequences_end_before_later_work(witness):
     witness.end_sequence(5, "timeout")
-    [ticket] = witness.send({})
+    [job_id] = witness.send({})
     await witness.until_idle()
-    assert witness.values(ticket) == [100]
+    assert witness.values(job_id) == [100]
 
 
 async def reports_on_work_that_came_with_a_sequences_end(witness):
     [held] = witness.send({"hold": True})
     await witness.until(lambda: witness.values(held))
-    [ticket] = witness.send({})
+    [job_id] = witness.send({})
     witness.end_sequence(6, "timeout")
     await trio.sleep(0.02)  # A busy host then finds both at once.
     witness.cancel(held)
     await witness.until_idle()
-    assert witness.responses[ticket][-1].final
+    assert witness.responses[job_id][-1].final
 
 
 @pytest.mark.parametrize("slots", [1, 3])
@@ -327,7 +330,7 @@ async def test_the_contract(tmp_path, kind, slots):
         await never_starts_what_a_cancel_has_overtaken(witness)
         await sends_only_what_it_has_credit_for(witness)
         await runs_as_many_batches_as_it_declares(witness)
-        await asks_for_calls_under_its_tickets(witness)
+        await asks_for_calls_under_its_job_ids(witness)
         await abandons_the_calls_of_what_is_cancelled(witness)
         await hears_of_a_sequences_end_before_later_work(witness)
         await reports_on_work_that_came_with_a_sequences_end(witness)

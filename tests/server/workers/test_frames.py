@@ -26,8 +26,8 @@ INNER = ("types", "item_type", "item_types", "key_type", "value_type")
 UNIONS = st.sampled_from([messages.FromWorker, messages.ToWorker])
 
 
-def responded(size, ticket=1):
-    return link.Responded(ticket, Response([Tensor("y", "UINT8", (size,), bytes(size))]))
+def responded(size, job_id=1):
+    return link.Responded(job_id, Response([Tensor("y", "UINT8", (size,), bytes(size))]))
 
 
 def frames(packer):

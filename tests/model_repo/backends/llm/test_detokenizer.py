@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tercet.model_repo.backends.llm.detokenizer import Answer
-from tercet.model_repo.backends.llm.request import Options, Order
+from tercet.model_repo.backends.llm.request import GenerationRequest, Options
 from tercet.model_repo.backends.llm.sampling import sample
 from tercet.model_repo.backends.tokenizer import parse_tokenizer
 from tests.support import tiny_llm
@@ -20,7 +20,9 @@ texts = st.text("ab é€🙂\n", min_size=1, max_size=12)
 
 
 def pieces_of(tokenizer, prompt, tokens, **options):
-    answer = Answer(tokenizer, Order(prompt, Options(**options)), len(tokens), {tiny_llm.END})
+    answer = Answer(
+        tokenizer, GenerationRequest(prompt, Options(**options)), len(tokens), {tiny_llm.END}
+    )
     pieces = []
     while not answer.finish_reason:
         answer.add(tokens[len(pieces)])

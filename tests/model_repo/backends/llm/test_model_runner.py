@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from tercet.model_repo.backends.llm.blocks import BlockPool
 from tercet.model_repo.backends.llm.checkpoint import Checkpoint
-from tercet.model_repo.backends.llm.model_runner import Network
+from tercet.model_repo.backends.llm.model_runner import ModelRunner
 from tercet.model_repo.backends.llm.prompts import Prompts
 from tercet.model_repo.backends.llm.request import Options
 from tercet.model_repo.backends.llm.scheduler import Batcher, Sequence
@@ -27,7 +27,7 @@ def sequence_of(length):
 
 
 async def greedy(folder, lengths, count=16, max_num_tokens=300):
-    network = Network(Checkpoint(str(folder)), 64, 1)
+    network = ModelRunner(Checkpoint(str(folder)), 64, 1)
     for block in range(64):  # What a broken request might leave behind.
         network.write(block, memoryview(np.full(len(network.read(0, 32)) // 4, np.nan, np.float32)))
     batcher = Batcher(BlockPool(64), 8, max_num_tokens, None)
@@ -52,7 +52,10 @@ async def test_greedy_tokens_equal_transformers(tmp_path, name, max_num_tokens):
 
 
 async def test_a_pass_that_nobody_wants_is_not_finished(model):
-    network, batcher = Network(Checkpoint(str(model)), 99, 1), Batcher(BlockPool(99), 8, 3000, None)
+    network, batcher = (
+        ModelRunner(Checkpoint(str(model)), 99, 1),
+        Batcher(BlockPool(99), 8, 3000, None),
+    )
     dropped, kept = sequence_of(2500), sequence_of(5)
     batcher.add(dropped)
     batcher.add(kept)
@@ -145,4 +148,4 @@ def test_what_cannot_be_loaded_is_named(tmp_path, file, content, words):
             content if isinstance(content, str) else json.dumps(tiny_llm.CONFIG | content)
         )
     with pytest.raises(LoadError, match=words):
-        Network(Checkpoint(str(tmp_path)), 1, 1), Prompts(tmp_path, 99)
+        ModelRunner(Checkpoint(str(tmp_path)), 1, 1), Prompts(tmp_path, 99)

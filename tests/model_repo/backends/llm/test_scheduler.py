@@ -38,7 +38,7 @@ def alone(prompt, count):
     return tokens[len(prompt) :]
 
 
-class Bench:
+class ModelThread:
     """A step takes one second."""
 
     def __init__(self, blocks, max_batch_size, max_num_tokens):
@@ -115,7 +115,7 @@ class Bench:
 
 @asynccontextmanager
 async def open_bench(blocks=8, max_batch_size=4, max_num_tokens=64):
-    bench = Bench(blocks, max_batch_size, max_num_tokens)
+    bench = ModelThread(blocks, max_batch_size, max_num_tokens)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(bench.stepper.run)
         with trio.fail_after(100_000):
