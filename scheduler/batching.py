@@ -1,4 +1,4 @@
-"""The dynamic batcher's decision, as a function of the line and the time."""
+"""The dynamic batcher's decision, as a function of the queue and the time."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ class WaitUntil:
 
 
 def plan(
-    line: Iterable[Call], now: float, batching: Batching, max_size: int
+    queue: Iterable[Call], now: float, batching: Batching, max_size: int
 ) -> list[Call] | WaitUntil:
-    """Choose the next batch from the head of a line that is not empty, by Triton's rules.
+    """Choose the next batch from the head of a queue that is not empty, by Triton's rules.
 
     The largest preferred size goes at once. So does a batch that cannot grow, because it is full
     or the next request has other shapes. Any other waits until its oldest member's delay is over.
@@ -24,7 +24,7 @@ def plan(
     batch: list[Call] = []
     size = preferred_count = 0
     can_grow = True
-    for call in line:
+    for call in queue:
         if not batch:
             shapes = _shapes(call)
         elif size + call.batch_size > max_size or _shapes(call) != shapes:
@@ -45,13 +45,13 @@ def plan(
     return WaitUntil(due)
 
 
-def plan_rows(line: Sequence[Call], now: float, rules: Sequencing) -> list[Call] | WaitUntil:
+def plan_rows(queue: Sequence[Call], now: float, rules: Sequencing) -> list[Call] | WaitUntil:
     """The direct strategy: of each sequence's next request, all that fit beside the oldest."""
-    due = line[0].admitted_at + rules.delay
-    if now < due and len(line) / rules.slots < rules.utilization:
+    due = queue[0].admitted_at + rules.delay
+    if now < due and len(queue) / rules.slots < rules.utilization:
         return WaitUntil(due)
-    shapes = _shapes(line[0])
-    return [call for call in line if _shapes(call) == shapes]
+    shapes = _shapes(queue[0])
+    return [call for call in queue if _shapes(call) == shapes]
 
 
 def _shapes(call: Call) -> dict[str, Shape]:

@@ -30,7 +30,9 @@ class ResponseCache:
         parameters = sorted(
             item for item in request.parameters.items() if item[0] not in _SCHEDULING
         )
-        head = msgspec.msgpack.encode((load, layout, request.outputs, request.insists, parameters))
+        head = msgspec.msgpack.encode(
+            (load, layout, request.outputs, request.named_outputs, parameters)
+        )
         digest = hashlib.sha256(head)
         for tensor in inputs:
             digest.update(tensor.data)

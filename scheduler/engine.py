@@ -1,16 +1,20 @@
-"""The front door: every request enters here, and lives in the engine's nursery until released."""
+"""The scheduler's entrance. It validates each request, takes a token for it and returns a `Call`.
+
+A nursery owns every call. A call with one response can run in its caller's own task. Any other has
+a task in the engine's nursery, and so has a call whose work is still stopping.
+"""
 
 import heapq
 import math
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import msgspec
 import trio
 
-from tercet.scheduler.call import WINDOW, Call
-from tercet.scheduler.deadlocks import MAX_DEPTH
+from tercet.scheduler.call import Call
+from tercet.scheduler.children import MAX_DEPTH
 from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.events import Event
@@ -21,6 +25,7 @@ from tercet.scheduler.policies import CancelPolicy, QueueOrder
 from tercet.scheduler.registry import ModelRegistry
 from tercet.scheduler.routing import Routing
 from tercet.scheduler.runtime import Limits, Runtime, Tracer
+from tercet.scheduler.state import WAITING
 from tercet.scheduler.statistics import (
     Cause,
     EngineStatistics,
@@ -30,13 +35,11 @@ from tercet.scheduler.statistics import (
     RecentCancel,
 )
 from tercet.scheduler.validation import Prepared, prepare
+from tercet.scheduler.window import WINDOW
 
 
 class Engine(ModelRegistry):
-    def __init__(self, nursery: trio.Nursery, runtime: Runtime) -> None:
-        super().__init__(nursery, runtime)
-        self._stopping = False
-        nursery.start_soon(runtime.stalls.sweep)
+    _stopping = False
 
     def infer(
         self,
@@ -44,17 +47,22 @@ class Engine(ModelRegistry):
         request: Request | Prepared,
         deadline: float = math.inf,
         *,
+        in_callers_task: bool = False,
         ordered: bool = False,
         window: int = WINDOW,
     ) -> Call:
         """Admit a request at once, or raise `InferenceError`. Use the result in a `with` block.
 
-        `ordered` is for one of a stream of requests, which no queue order may rearrange.
+        `in_callers_task` is a promise to read the call at once, which then runs it and saves a
+        task. `ordered` is for one of a stream of requests, which no queue order may rearrange.
         """
-        if model.retired_at is not None:  # While the request was being read.
+        if model.retired_at is not None:  # It was replaced while the request was being read.
             model, request = self._redirect(model, request)
-        call, on_release = self._admit(model, request, deadline, None, window, ordered)
-        call.model.launch(call, self._nursery, on_release)
+        model, prepared, deadline, on_release = self._reserve(model, request, deadline)
+        call = Call(model, prepared, deadline=deadline, window=window, ordered=ordered)
+        model.admit(call, on_release)
+        if not in_callers_task or model.spec.decoupled:  # A stream runs while its caller writes.
+            call.start_task()
         return call
 
     def call_from_model(
@@ -68,13 +76,12 @@ class Engine(ModelRegistry):
         blocks: InstanceState | None = None,
         cleanup: bool = False,
     ) -> Call:
-        """Admit what a model asks of another, for the requests that it is running.
+        """Admit a child call, which a model makes for the requests that it is running.
 
-        With none, as while it loads, the call is a request of its own. `blocks` is an instance
-        that can do nothing until the first response. A `cleanup` call runs although those requests
-        are cancelled. Raises `InferenceError`.
+        With no owners, as while a model loads, the call is a request of its own. `blocks` is an
+        instance that can do nothing until the first response. A `cleanup` call runs although its
+        owners are cancelled. Raises `InferenceError`.
         """
-        parent = max(owners, key=lambda owner: owner.deadline, default=None)
         model = self._callee(name, version, owners)
         if model.spec.decoupled and not stream:
             raise InferenceError(
@@ -82,22 +89,23 @@ class Engine(ModelRegistry):
                 "read as a stream: use `exec(decoupled=True)`, or `context.stream`",
                 Code.INTERNAL,
             )
-        if parent is None:
+        if not owners:
             return self.infer(model, request)
+        parent = max(owners, key=lambda owner: owner.deadline)
         if parent.depth >= MAX_DEPTH:
             message = f"model '{parent.model.spec.name}' cannot call '{name}': calls between models"
             raise InferenceError(f"{message} are nested more than {MAX_DEPTH} deep", Code.INTERNAL)
         assert isinstance(parent.model, DynamicBatcher)
-        call, on_release = self._admit(
-            model, request, math.inf if cleanup else parent.deadline, parent, cleanup=cleanup
-        )
+        parent.model.calls_models = True
+        deadline = math.inf if cleanup else parent.deadline
+        model, prepared, deadline, on_release = self._reserve(model, request, deadline)
+        call = Call(model, prepared, parent=parent, deadline=deadline, cleanup=cleanup)
         call.owners, call.depth = owners, parent.depth + 1
         if blocks is not None:
             blocks.block_on(call)
-        parent.model.calls_models = True
-        # A clean-up call cannot live in its parent's nursery, whose scope may have been left.
-        owner = self._nursery if cleanup else parent.model.brood_of(parent)
-        call.model.launch(call, owner, on_release)
+        model.admit(call, on_release)
+        # It may outlive any one of its owners, so it lives in the engine's nursery.
+        call.start_task()
         if self._runtime.rate_limiter is not None:
             self._runtime.rate_limiter.wake()
         return call
@@ -105,9 +113,8 @@ class Engine(ModelRegistry):
     def shut_down(self) -> None:
         """Cancel every request, and refuse any more."""
         self._stopping = True
-        for model in self._all_models():
-            for call in list(model.live):
-                call.root.cancel(Cause.SHUTDOWN)
+        for call in list(self.live_calls()):
+            call.root.cancel(Cause.SHUTDOWN)
 
     def statistics(self) -> EngineStatistics:
         """A version that is still draining counts with the one that replaced it."""
@@ -117,54 +124,33 @@ class Engine(ModelRegistry):
             merged[key] = merged[key].plus(counted) if key in merged else counted
         return EngineStatistics(tuple(merged.values()))
 
+    def live_calls(self) -> Iterator[Call]:
+        return (call for model in self._all_models() for call in model.live)
+
     def live_requests(self, most: int) -> list[LiveRequest]:
         """The oldest requests that are not yet released, each with its steps."""
-        roots = (c for model in self._all_models() for c in model.live if c.parent is None)
-        oldest = heapq.nsmallest(most, roots, key=lambda call: call.number)
-        return [call.model.snapshot(call) for call in oldest]
+        roots = (call for call in self.live_calls() if call.parent is None)
+        return list(map(_snapshot, heapq.nsmallest(most, roots, key=lambda call: call.number)))
 
     def recent_cancels(self) -> list[RecentCancel]:
-        """Copies, newest first."""
+        """Return copies, newest first."""
         return [replace(cancel) for cancel in reversed(self._runtime.recent_cancels)]
 
-    def _admit(
-        self,
-        model: Model,
-        request: Request | Prepared,
-        deadline: float,
-        parent: Call | None,
-        window: int = WINDOW,
-        ordered: bool = False,
-        cleanup: bool = False,
-    ) -> tuple[Call, Callable[[], None]]:
-        """The call, and what gives its token back."""
-        request, batch_size = (
-            request if isinstance(request, Prepared) else prepare(model.spec, request)
-        )
-        if "deadline_ms" in request.parameters:
-            allowed = float(request.parameters["deadline_ms"]) / 1000
-            deadline = min(deadline, trio.current_time() + allowed)
-        model, size = model.home_of(request), request.footprint
+    def _reserve(
+        self, model: Model, request: Request | Prepared, deadline: float
+    ) -> tuple[Model, Prepared, float, Callable[[], None]]:
+        """Validate a request and count it against its model's limits, until the callback runs."""
+        prepared = request if isinstance(request, Prepared) else prepare(model.spec, request)
+        if (allowed := prepared.request.parameters.get("deadline_ms")) is not None:
+            deadline = min(deadline, trio.current_time() + float(allowed) / 1000)
+        model, size = model.model_for(prepared.request), prepared.request.footprint
         self._take_token(model, size)
 
         def on_release() -> None:
             model.tokens.give_back()
             model.budget.give_back(size)
 
-        call = Call(model, request, batch_size, parent, deadline, window, ordered, cleanup)
-        return call, on_release
-
-    def _redirect(
-        self, old: Model, request: Request | Prepared
-    ) -> tuple[Model, Request | Prepared]:
-        name, version = old.spec.name, old.spec.version
-        model = self.model(name, version if version in self.versions(name) else None)
-        if isinstance(request, Prepared):
-            before, after = old.spec, model.spec
-            if (before.inputs, before.outputs.keys()) != (after.inputs, after.outputs.keys()):
-                outputs = request.request.outputs if request.request.insists else ()
-                return model, msgspec.structs.replace(request.request, outputs=outputs)
-        return model, request
+        return model, prepared, deadline, on_release
 
     def _take_token(self, model: Model, size: int) -> None:
         if self._stopping:
@@ -182,6 +168,37 @@ class Engine(ModelRegistry):
             Code.UNAVAILABLE,
         )
 
+    def _redirect(
+        self, old: Model, request: Request | Prepared
+    ) -> tuple[Model, Request | Prepared]:
+        """Find a retired model's replacement. If their tensors differ, validate again."""
+        name, version = old.spec.name, old.spec.version
+        model = self.model(name, version if version in self.versions(name) else None)
+        if isinstance(request, Prepared):
+            before, after = old.spec, model.spec
+            if (before.inputs, before.outputs.keys()) != (after.inputs, after.outputs.keys()):
+                outputs = request.request.outputs if request.request.named_outputs else ()
+                return model, msgspec.structs.replace(request.request, outputs=outputs)
+        return model, request
+
+
+def _snapshot(call: Call) -> LiveRequest:
+    now, spec, waits = trio.current_time(), call.model.spec, call.state in WAITING
+    state = "queued" if waits else "blocked" if call.full else "running"
+    return LiveRequest(
+        request=call.number,
+        id=call.shown_id,
+        model=spec.name,
+        version=spec.version,
+        state=state if call.cause is None else "stopping",
+        cause=call.cause,
+        age=now - call.admitted_at,
+        deadline=None if call.deadline == math.inf else call.deadline - now,
+        # Each call holds its model's token or its step's. A started ensemble holds its gate's too.
+        tokens=2 if spec.steps and not waits else 1,
+        steps=tuple(map(_snapshot, call.children)),
+    )
+
 
 @asynccontextmanager
 async def open_engine(
@@ -195,14 +212,21 @@ async def open_engine(
 ) -> AsyncIterator[Engine]:
     """Leaving the block cancels every request, and waits until each is released.
 
-    `record` is called with each event, and must not block. With no policy, work stops as soon as
-    its caller leaves. With no order, queues are first in, first out.
+    `record` is called with each event, and must not block. With no cancel policy, work stops as
+    soon as its caller leaves. With no queue order, queues are first in, first out.
     """
     async with trio.open_nursery() as nursery:
-        runtime = Runtime(limits or Limits(), record, cancel_policy, queue_order, routing, tracer)
-        engine = Engine(nursery, runtime)
+        runtime = Runtime(
+            nursery, limits or Limits(), record, cancel_policy, queue_order, routing, tracer
+        )
+        nursery.start_soon(runtime.stalls.sweep)
+        engine = Engine(runtime)
         try:
             yield engine
         finally:
             engine.shut_down()
             nursery.cancel_scope.cancel()
+            # A call in a task outside this block needs the nursery until it is released.
+            with trio.CancelScope(shield=True):
+                for call in [call for call in engine.live_calls() if call.in_callers_task]:
+                    await call.wait_until_released()

@@ -1,6 +1,7 @@
-"""One request's way through an ensemble: a task for each step, joined by channels.
+"""One request's way through an ensemble. Each step runs inside the request's cancel scope.
 
-Steps that can only run one after another need neither: the request's own task calls them in turn.
+Steps that can only run one after another run in the request's own task. Branches and streams have a
+task for each step in the request's nursery, and those tasks are joined by channels.
 """
 
 import math
@@ -11,8 +12,8 @@ from dataclasses import dataclass
 import trio
 
 from tercet.scheduler import missing
-from tercet.scheduler.call import WINDOW, Call
-from tercet.scheduler.deadlocks import refuse_cycle
+from tercet.scheduler.call import Call
+from tercet.scheduler.deadlocks import fail_if_deadlocked
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.graph import CALLER, Graph, Route
 from tercet.scheduler.join import Join, StepResult, UnequalStreams, merge
@@ -21,8 +22,10 @@ from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.model import Model
 from tercet.scheduler.policies import Moment
 from tercet.scheduler.spec import StepSpec
+from tercet.scheduler.statistics import Cause
 from tercet.scheduler.tensors import Shape, Tensor, shapes_agree
 from tercet.scheduler.validation import prepare
+from tercet.scheduler.window import WINDOW
 
 _NOTHING = StepResult({}, {}, {})  # What a step gives once its request has failed.
 
@@ -65,11 +68,11 @@ class EnsembleRun:
             absent = missing.left_out("the request", call.model.spec.inputs.keys() - tensors.keys())
             self._fail_if_hopeless(absent)
         inputs = StepResult(tensors, {}, absent)
+        if self._route.spent is not None:
+            await self._run_in_turn({CALLER: inputs}, self._route.spent)
+            return
         async with trio.open_nursery() as self._nursery:
-            if self._route.spent is not None:
-                await self._run_in_turn({CALLER: inputs}, self._route.spent)
-            else:
-                await self._run_together(inputs)
+            await self._run_together(inputs)
         call.respond(Response())  # The end of a stream, unless its last response was final.
 
     async def _run_in_turn(
@@ -93,14 +96,17 @@ class EnsembleRun:
         while (result := await self._receive(CALLER)) is not None:
             self._joins[CALLER].acknowledge()
             self._respond(result, final=not self._call.model.spec.decoupled or self._is_over())
-            await self._call.wait_for_room()
+            while self._call.full:
+                await self._call.wait_for_change()
         self._has_responded = True
         self._fail_if_unequal()
 
     def _is_over(self) -> bool:
         """Whether it is already certain that no response and no error can follow."""
         return not any(join.pending for join in self._joins.values()) and all(
-            isinstance(child, Call) and child.exhausted
+            isinstance(child, Call)
+            and child.cause is Cause.DONE
+            and all(response.empty for response in child.responses.unread)
             for children in self._unread.values()
             for child in children
         )
@@ -133,22 +139,22 @@ class EnsembleRun:
     async def _run_streamed_step(self, index: int) -> None:
         """Start a call for each result, several at once, and forward their responses in order."""
         step = self._steps[index]
-        places = Tokens(1 if step.model.spec.decoupled else step.tokens.limit)
-        started, to_forward = trio.open_memory_channel[bool](places.limit)
+        slots = Tokens(1 if step.model.spec.decoupled else step.tokens.limit)
+        started, to_forward = trio.open_memory_channel[bool](slots.limit)
 
         async def forward_all() -> None:
             async for single in to_forward:
                 await self._forward(index, single=single)
-                places.give_back()
+                slots.give_back()
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(forward_all)
             with started:
-                await places.take()
+                await slots.take()
                 while (result := await self._receive(index)) is not None:
                     await self._start_joined(index, result)
                     started.send_nowait(result.single)
-                    await places.take()
+                    await slots.take()
 
     async def _receive(self, reader: int) -> StepResult | None:
         try:
@@ -183,30 +189,35 @@ class EnsembleRun:
             inputs, tuple(step.spec.outputs), call.request.id, call.request.parameters
         )
         try:
-            request, batch_size = prepare(step.model.spec, request)
+            prepared = prepare(step.model.spec, request)
         except InferenceError as error:
             self._fail(error.message, error.code)
             return _NOTHING
-
-        request.insists = False  # What it leaves out is for this ensemble to judge.
+        prepared.request.named_outputs = False  # This ensemble judges what the step leaves out.
         if not step.tokens.try_take():
             self.waiting_for_tokens.append(step.model)
             if call.depth:
-                refuse_cycle(call)
+                fail_if_deadlocked(call)
             await step.tokens.take()
             self.waiting_for_tokens.remove(step.model)
         if call.overdue:
             call.miss_deadline()
-        call.root.reconsider(Moment.NEXT_STEP)
+        call.root.apply_cancel_policy(Moment.NEXT_STEP)
         if call.cause is not None:  # The request was cancelled while this step waited.
             step.tokens.give_back()
             return _NOTHING
         window = max(1, min(WINDOW, step.tokens.limit // 2))
-        ordered = call.ordered or index in self._graph.streamed
-        model = step.model.home_of(request)
-        child = Call(model, request, batch_size, call, math.inf, window, ordered)
-        child.time_after = call.time_after + self._time_after.get(index, 0)
-        model.launch(child, self._nursery, step.tokens.give_back)
+        is_streamed, model = index in self._graph.streamed, step.model.model_for(request)
+        ordered = call.ordered or is_streamed
+        child = Call(
+            model, prepared, parent=call, deadline=call.deadline, window=window, ordered=ordered
+        )
+        child.depth, child.time_after = call.depth, call.time_after + self._time_after.get(index, 0)
+        model.admit(child, step.tokens.give_back)
+        if child.in_sequence:  # It outlives its request's error, so the engine's nursery owns it.
+            child.start_task()
+        elif is_streamed or model.spec.decoupled:  # Any other step runs in the task that reads it.
+            child.start_task(self._nursery)
         return child
 
     async def _forward(self, index: int, *, single: bool) -> None:
@@ -264,7 +275,7 @@ class EnsembleRun:
             never |= missing.skipped(step.spec, step.model.spec, never)
         wanted = call.request.outputs
         is_step = call.parent is not None and call.parent.model.spec.steps
-        hopeless = call.request.insists or (not is_step and never.keys() >= set(wanted))
+        hopeless = call.request.named_outputs or (not is_step and never.keys() >= set(wanted))
         lost = [name for name in wanted if missing.was_skipped(never.get(name, ""))]
         if hopeless and lost:
             self._fail(

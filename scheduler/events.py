@@ -9,13 +9,13 @@ from tercet.scheduler.statistics import Cause
 
 class Kind(StrEnum):
     ADMITTED = "admitted"
-    QUEUED = "queued"  # In a model's line, or at an ensemble's gate. Again, if its instance dies.
+    QUEUED = "queued"  # In a model's queue, or at an ensemble's gate. Again, if its instance dies.
     SUBMITTED = "submitted"  # Sent to an instance.
     STARTED = "started"  # Its instance has reported the start, or it has passed the gate.
     CACHED = "cached"  # The response cache answers it, so it never starts.
     RESPONSE = "response"  # The model's response was accepted for the caller.
-    REQUEUED = "requeued"  # It had started, and is in line again: rescheduled, or to be retried.
-    ADOPTED = "adopted"  # Its parent has left, and a batch mate of that one still wants it.
+    REQUEUED = "requeued"  # It had started, and is queued again: rescheduled, or to be retried.
+    ADOPTED = "adopted"  # Its parent has left, and another request of the batch still wants it.
     HELD = "held"  # Its model has answered, but `preserve_ordering` makes the response wait.
     DESERTED = "deserted"  # Its caller left, and the cancel policy let the work go on.
     CANCELLED = "cancelled"  # Its work is to stop. With the cause `error`, because it has failed.

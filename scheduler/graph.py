@@ -25,11 +25,12 @@ class Route:
 
     steps: tuple[int, ...]
     sources: Mapping[int, tuple[int, ...]]  # For each of those steps and for CALLER.
-    # Where no two steps can run at once, and none streams: the sources that each is last to read.
+    # This is set for a chain, in which no two steps can run at once and none streams. It has the
+    # sources that each step is the last to read, whose tensors can then be dropped.
     spent: Mapping[int, Sequence[int]] | None = None
 
     def time_after(self, estimates: Sequence[float]) -> dict[int, float]:
-        """The longest path that follows each step, and that follows CALLER's inputs."""
+        """Return the time of the longest path after each step, and after the request's inputs."""
         after = dict.fromkeys(self.sources, 0.0)
         for index in reversed(self.steps):
             for source in self.sources[index]:
@@ -172,7 +173,7 @@ class Graph:
 
     def _find_streamed(self) -> frozenset[int]:
         """The steps downstream of a stream, which run once for each of its responses."""
-        # For each step: the streams that it hangs on, each with the decoupled steps since.
+        # For each step: the streams that it depends on, each with the decoupled steps in between.
         paths: dict[int, dict[int, tuple[int, ...]]] = {CALLER: {}}
         streamed = set()
         ends = self._writers_of(self._spec.outputs)
@@ -180,7 +181,7 @@ class Graph:
             joined: dict[int, tuple[int, ...]] = {}
             for source in self._sources.get(index, ends):
                 for stream, since in paths[source].items():
-                    # One stream at two rates: to pair them could take a buffer of any size.
+                    # Pairing one stream with itself at two rates could take a buffer of any size.
                     if joined.setdefault(stream, since) != since:
                         problem = "receives inputs originated from different decoupled models"
                         raise self._about_join(index, problem)

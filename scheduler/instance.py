@@ -7,18 +7,11 @@ from tercet.scheduler.messages import Job, Response, SequenceId
 
 
 class Instance(Protocol):
-    """A running copy of a model. No method blocks, and none reports before it returns.
-
-    It reports to the `InstanceState` that it got from `DynamicBatcher.attach`. For each batch, in the order of
-    submission: `started` with the members that were not cancelled, unless there are none, and
-    `finished` when the batch's slot is free. For each job: `responded` any number of times, then
-    `released` once, which may come before or after its batch has finished. A job of an iterative
-    sequence may be `rescheduled` instead.
-    """
+    """A running copy of a model. No method blocks, and none makes a report before it returns."""
 
     @property
     def concurrency(self) -> int:
-        """How many batches it runs at once. With only one, it may be sent more to queue."""
+        """How many batches it runs at once. If that is one, it may be sent more to queue."""
 
     def submit(self, batch: list[Job]) -> None: ...
 
@@ -26,20 +19,25 @@ class Instance(Protocol):
         """Tell the job's model, or release the job if it has not started."""
 
     def credit(self, job_id: int, count: int, size: int) -> None:
-        """Add to the job's room for responses and bytes."""
+        """Widen the job's window by so many responses and bytes."""
 
     def end_sequence(self, sequence: SequenceId, why: str) -> None:
         """Tell the model, before any later batch, that a sequence has ended without its END."""
 
     def interrupt(self) -> None:
-        """Break into running work, all of which is cancelled."""
+        """Break into the running work, all of which is cancelled."""
 
     def terminate(self) -> None:
-        """Stop by force, and leave the seat."""
+        """Stop by force, and detach from the model."""
 
 
 class Reports(Protocol):
-    """What an instance tells its `InstanceState`."""
+    """What an instance tells the `InstanceState` that it got from `DynamicBatcher.attach`.
+
+    Each batch is reported in the order of submission: `started` with the jobs that were not
+    cancelled, if there are any, and `finished` when its slot is free. Each job is `responded` any
+    number of times and then `released` once, before or after its batch has finished.
+    """
 
     def started(self, job_ids: list[int]) -> None: ...
 

@@ -19,7 +19,7 @@ class Request(msgspec.Struct, array_like=True, gc=False):
     outputs: tuple[str, ...] = ()  # A caller leaves this empty to ask for all.
     id: str = ""
     parameters: Parameters = {}
-    insists: bool = False  # Once prepared: whether the caller named its outputs.
+    named_outputs: bool = False  # The caller listed `outputs`. Validation sets this.
     trace: dict[str, str] | None = None  # W3C trace context: the caller's, and then its own span's.
 
     @property
@@ -70,13 +70,13 @@ class Response(msgspec.Struct, array_like=True, gc=False):
 
 
 class Job(msgspec.Struct, array_like=True, gc=False):
-    """A request as an instance gets it. Tickets rise in the order of submission."""
+    """A request as an instance gets it. Job ids rise in the order of submission."""
 
     job_id: int
     request: Request
-    # The model may send a response that is not final while both are above zero.
-    room: int = 0
-    room_bytes: int = 0
+    # These two are what is left of its `Window`.
+    credit: int = 0
+    credit_bytes: int = 0
     timeout: float = math.inf  # Seconds until its deadline.
     slot: int | None = None  # The row of the batch that its sequence owns, if it owns one.
 

@@ -17,7 +17,7 @@ class RequestView(Protocol):
 
     @property
     def deadline(self) -> float:
-        """Infinite where there is none."""
+        """This is infinite if the request has no deadline."""
 
     @property
     def batch_size(self) -> int: ...
@@ -46,7 +46,7 @@ class QueueOrder(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class AdaptiveOrder:
-    """Newest first while a queue stands, since the oldest callers are the likeliest to leave."""
+    """Serve the newest first while a queue persists, since the oldest callers may soon leave."""
 
     standing: float = 0.05
 

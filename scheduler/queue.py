@@ -1,8 +1,9 @@
-"""A model's waiting line: by priority, then by arrival or a queue order. Any call can leave it.
+"""A model's queue: by priority level, and then by arrival or a queue order. Any call can leave it.
 
 While a call that belongs to a sequence or a stream is waiting, the queue order is set aside.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -10,50 +11,69 @@ from itertools import chain, islice
 import trio
 
 from tercet.scheduler.call import Call
+from tercet.scheduler.errors import Code
 from tercet.scheduler.policies import QueueOrder
+from tercet.scheduler.spec import Batching, ModelSpec
+from tercet.scheduler.statistics import Reason
 
 
 class RequestQueue:
     def __init__(self, order: QueueOrder | None) -> None:
         self._order = order
         self._ordered_calls = 0
-        # For each priority level, those on time and then those past their queue timeout.
-        self._lanes: dict[tuple[int, bool], OrderedDict[Call, None]] = {}
-        self._places: dict[Call, tuple[int, bool]] = {}
+        # Each priority level has its calls that are on time, and then those past their timeout.
+        self._levels: dict[tuple[int, bool], OrderedDict[Call, None]] = {}
+        self._keys: dict[Call, tuple[int, bool]] = {}
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._keys)
 
     def __contains__(self, call: Call) -> bool:
-        return call in self._places
+        return call in self._keys
 
     def __iter__(self) -> Iterator[Call]:
         if (order := self._order) is None or self._ordered_calls:
-            return chain.from_iterable(self._lanes.values())
+            return chain.from_iterable(self._levels.values())
         now = trio.current_time()
-        lanes = filter(None, self._lanes.values())
-        return chain.from_iterable(order.arrange(lane.keys(), now) for lane in lanes)
+        levels = filter(None, self._levels.values())
+        return chain.from_iterable(order.arrange(calls.keys(), now) for calls in levels)
 
     def newest(self, count: int) -> Iterator[Call]:
-        return islice(reversed(self._places), count)
+        return islice(reversed(self._keys), count)
 
     def waiting_at(self, level: int) -> int:
-        return sum(len(self._lanes.get((level, late), ())) for late in (False, True))
+        return sum(len(self._levels.get((level, late), ())) for late in (False, True))
 
     def add(self, call: Call, level: int, *, late: bool = False, first: bool = False) -> None:
-        place = self._places[call] = (level, late)
-        if place not in self._lanes:
-            self._lanes[place] = OrderedDict()
-            self._lanes = dict(sorted(self._lanes.items()))
-        self._lanes[place][call] = None
+        key = self._keys[call] = (level, late)
+        if key not in self._levels:
+            self._levels[key] = OrderedDict()
+            self._levels = dict(sorted(self._levels.items()))
+        self._levels[key][call] = None
         self._ordered_calls += call.ordered
         if first:
-            self._lanes[place].move_to_end(call, last=False)
+            self._levels[key].move_to_end(call, last=False)
 
     def remove(self, call: Call) -> None:
-        place = self._places.pop(call)
-        lane = self._lanes[place]
-        del lane[call]
+        key = self._keys.pop(call)
+        calls = self._levels[key]
+        del calls[call]
         self._ordered_calls -= call.ordered
-        if not lane and len(self._lanes) > 1:  # A config may allow billions of levels.
-            del self._lanes[place]
+        if not calls and len(self._levels) > 1:  # A config may allow billions of levels.
+            del self._levels[key]
+
+
+def priority_level(call: Call, batching: Batching | None) -> int:
+    return batching.level(int(call.request.parameters.get("priority", 0))) if batching else 0
+
+
+def timeout_at(call: Call, batching: Batching) -> float:
+    """When the call's time in the queue is up, by its level's policy and its own `timeout`."""
+    policy = batching.policy(priority_level(call, batching))
+    asked = int(call.request.parameters.get("timeout", 0)) / 1e6 if policy.allow_override else 0
+    return call.admitted_at + (min(policy.timeout, asked or math.inf) or math.inf)
+
+
+def expire(call: Call, spec: ModelSpec) -> None:
+    message = f"Request timeout expired in the queue of model '{spec.name}'"
+    call.fail(message, Code.UNAVAILABLE, Reason.REJECTED)

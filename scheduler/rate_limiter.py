@@ -51,7 +51,7 @@ class RateLimiter:
         """`copies` has the counts that the operator set. With no device, one is for each device."""
         self._given = copies
         self._wanted: dict[Model, list[tuple[Resource, int]]] = {}  # By all of its instances.
-        self._instance_states: dict[
+        self._ranks: dict[
             InstanceState, float
         ] = {}  # Of those that wait, the lowest value goes first.
         self._now = 0.0  # The value of the instance that went last.
@@ -87,83 +87,76 @@ class RateLimiter:
         if self._wanted.pop(model):
             self._resize()
 
-    def add(self, instance_state: InstanceState) -> None:
-        self._instance_states[instance_state] = self._now
+    def add(self, instance: InstanceState) -> None:
+        self._ranks[instance] = self._now
         self._resize()
 
-    def remove(self, instance_state: InstanceState) -> None:
-        del self._instance_states[instance_state]
-        self._waiting.pop(instance_state, None)
+    def remove(self, instance: InstanceState) -> None:
+        del self._ranks[instance]
+        self._waiting.pop(instance, None)
         self._running = {
-            key: batch for key, batch in self._running.items() if key[0] is not instance_state
+            key: batch for key, batch in self._running.items() if key[0] is not instance
         }
         self._resize()
 
-    def rank(self, instance_state: InstanceState) -> tuple[float, int]:
+    def rank(self, instance: InstanceState) -> tuple[float, int]:
         """An instance that has been idle gains nothing by it, so it cannot starve the others."""
-        return max(
-            self._instance_states[instance_state], self._now
-        ), instance_state.rate_limit.priority
+        return max(self._ranks[instance], self._now), instance.rate_limit.priority
 
-    def allows(self, instance_state: InstanceState) -> bool:
+    def allows(self, instance: InstanceState) -> bool:
         """If the instance may not execute now, its model dispatches again when it may."""
-        if self._has_tokens(instance_state) and not self._is_outranked(instance_state):
+        if self._has_tokens(instance) and not self._is_outranked(instance):
             return True
-        self._waiting[instance_state] = None
+        self._waiting[instance] = None
         return False
 
-    def holders(self, instance_state: InstanceState) -> list[list[Call]]:
+    def holders(self, instance: InstanceState) -> list[list[Call]]:
         """The batches that hold a resource of which too little is left for the instance."""
-        short = {
-            r for r, n in instance_state.rate_limit.resources.items() if not self._pools[r].has(n)
-        }
+        short = {r for r, n in instance.rate_limit.resources.items() if not self._pools[r].has(n)}
         running = self._running.items()
         return [batch for (other, _), batch in running if short & other.rate_limit.resources.keys()]
 
-    def take(self, instance_state: InstanceState, job_id: int, batch: list[Call]) -> None:
-        self._waiting.pop(instance_state, None)
-        self._now, priority = self.rank(instance_state)
-        self._instance_states[instance_state] = self._now + priority
-        self._running[instance_state, job_id] = batch
-        for resource, count in instance_state.rate_limit.resources.items():
+    def take(self, instance: InstanceState, job_id: int, batch: list[Call]) -> None:
+        self._waiting.pop(instance, None)
+        self._now, priority = self.rank(instance)
+        self._ranks[instance] = self._now + priority
+        self._running[instance, job_id] = batch
+        for resource, count in instance.rate_limit.resources.items():
             self._pools[resource].take(count)
 
-    def give_back(self, instance_state: InstanceState, job_id: int) -> None:
-        del self._running[instance_state, job_id]
+    def give_back(self, instance: InstanceState, job_id: int) -> None:
+        del self._running[instance, job_id]
         if self._overdrawn:
             self._resize()
             return
-        for resource, count in instance_state.rate_limit.resources.items():
+        for resource, count in instance.rate_limit.resources.items():
             self._pools[resource].give_back(count)
         self.wake()
 
     def wake(self) -> None:
         """Let the waiting instances try again, in the order of their rank."""
-        for instance_state in sorted(self._waiting, key=self.rank):
-            if instance_state in self._waiting and self.allows(instance_state):
-                before = self._instance_states[instance_state]
-                instance_state.dispatcher.dispatch()
-                if (
-                    self._instance_states[instance_state] == before
-                ):  # It had nothing to run after all.
-                    self._waiting.pop(instance_state, None)
-        for instance_state in list(self._waiting):
-            instance_state.dispatcher.refuse_cycles()
+        for instance in sorted(self._waiting, key=self.rank):
+            if instance in self._waiting and self.allows(instance):
+                before = self._ranks[instance]
+                instance.batcher.dispatch()
+                if self._ranks[instance] == before:  # It had nothing to run after all.
+                    self._waiting.pop(instance, None)
+        for instance in list(self._waiting):
+            instance.batcher.fail_deadlocked_calls()
 
-    def _has_tokens(self, instance_state: InstanceState) -> bool:
-        resources = instance_state.rate_limit.resources.items()
+    def _has_tokens(self, instance: InstanceState) -> bool:
+        resources = instance.rate_limit.resources.items()
         return all(self._pools[resource].has(count) for resource, count in resources)
 
-    def _is_outranked(self, instance_state: InstanceState) -> bool:
+    def _is_outranked(self, instance: InstanceState) -> bool:
         # A holder that has called another model may be waiting for this very instance.
         if any(call.children for batch in self._running.values() for call in batch):
             return False
-        resources = instance_state.rate_limit.resources.keys()
+        resources = instance.rate_limit.resources.keys()
         return any(
-            self.rank(other) < self.rank(instance_state)
-            and resources & other.rate_limit.resources.keys()
+            self.rank(other) < self.rank(instance) and resources & other.rate_limit.resources.keys()
             for other in self._waiting
-            if other.dispatcher.waiting
+            if other.batcher.waiting
         )
 
     def _given_count(self, resource: Resource) -> int | None:
@@ -180,7 +173,7 @@ class RateLimiter:
         counts: dict[Resource, list[int]] = {}
         for items in (
             *self._wanted.values(),
-            *(s.rate_limit.resources.items() for s in self._instance_states),
+            *(s.rate_limit.resources.items() for s in self._ranks),
         ):
             for resource, count in items:
                 counts.setdefault(resource, []).append(count)
@@ -189,7 +182,7 @@ class RateLimiter:
             for resource, wanted in counts.items()
         }
         self._overdrawn = False
-        for instance_state, _ in self._running:
-            for resource, count in instance_state.rate_limit.resources.items():
+        for instance, _ in self._running:
+            for resource, count in instance.rate_limit.resources.items():
                 self._overdrawn |= not self._pools[resource].take(count)
         self.wake()

@@ -1,4 +1,4 @@
-"""The models that are served, by name and version, and those that are on their way out.
+"""The models that are served, by name and version, and those that are being unloaded.
 
 A model that is replaced or unloaded is *retired*: no new request finds it. It is *closed* once no
 request is in it, and none can call it any more.
@@ -21,29 +21,29 @@ from tercet.scheduler.spec import ModelSpec
 
 
 class ModelRegistry:
-    def __init__(self, nursery: trio.Nursery, runtime: Runtime) -> None:
-        self._nursery = nursery
+    def __init__(self, runtime: Runtime) -> None:
+        self._nursery = runtime.nursery
         self._runtime = runtime
         self._models: dict[str, dict[int, Model]] = {}
         self._failures: set[str] = set()
-        self._shelved: set[str] = set()  # Known, and not served.
+        self._unloaded: set[str] = set()  # These names are known, although they are not served.
 
     def add_model(self, spec: ModelSpec) -> DynamicBatcher:
-        """Requests to it wait until an instance is attached."""
+        """Create a model and serve it. Its requests wait until an instance is attached."""
         self.install(model := self.create_model(spec))
         return model
 
     def add_ensemble(self, spec: ModelSpec) -> Ensemble:
-        """Its steps' models must have been added. Raises `GraphError`."""
+        """Serve an ensemble, whose steps' models must have been added. Raises `GraphError`."""
         steps = self.steps_of(spec)
         spec = replace(spec, decoupled=any(step.spec.decoupled for step in steps))
         model = Ensemble(spec, self._runtime, steps)
-        self._inherit(model)
+        self._inherit_counters(model)
         self.install(model)
         return model
 
     def steps_of(self, spec: ModelSpec) -> tuple[Model, ...]:
-        """Raises `GraphError`."""
+        """Return the model of each step. Raises `GraphError`."""
         steps = []
         for index, step in enumerate(spec.steps):
             try:
@@ -57,15 +57,15 @@ class ModelRegistry:
         return tuple(steps)
 
     def create_model(self, spec: ModelSpec) -> DynamicBatcher:
-        """It is not served until it is installed. Either way, it lasts until it is retired.
+        """Create a model that is not served until `install`. Either way it lasts until `retire`.
 
         Raises `ResourceError` if the rate limiter could never let it execute.
         """
         model = (SequenceBatcher if spec.sequencing else DynamicBatcher)(spec, self._runtime)
         if model.limiter is not None:
             model.limiter.add_model(model)
-        self._inherit(model)
-        self._nursery.start_soon(self._keep_time, model)
+        self._inherit_counters(model)
+        self._nursery.start_soon(self._run_timer, model)
         return model
 
     def install(self, model: Model) -> None:
@@ -78,7 +78,7 @@ class ModelRegistry:
             old.reloaded |= (old.spec.name, old.spec.version) == (name, version)
 
     def retire(self, model: Model, *, asked_by: Sequence[Call] = ()) -> None:
-        """Take the model from the front door. It is `closed` once no request can need it.
+        """Hide the model from new requests. It is `closed` once no request can need it.
 
         The requests that asked for this are not waited for, and cannot call it any more.
         """
@@ -89,15 +89,15 @@ class ModelRegistry:
             del self._models[name][version]
             if not self._models[name]:
                 del self._models[name]
-            self._shelved.add(name)
+            self._unloaded.add(name)
         model.retired_at = self._runtime.admitted + 1
-        model.spared = asked_by
+        model.unloaded_by = asked_by
         self._runtime.retired[model] = None
-        self._nursery.start_soon(self._see_off, model)
+        self._nursery.start_soon(self._close_when_unused, model)
 
     def set_failed(self, name: str, *, failed: bool) -> None:
         """Say whether a model that should be served, or a version of it, is not."""
-        self._shelved.add(name)
+        self._unloaded.add(name)
         if failed:
             self._failures.add(name)
         else:
@@ -110,7 +110,7 @@ class ModelRegistry:
                 return model
             problem = f"version {version} is not found"
         else:
-            problem = "has no available versions" if name in self._shelved else "is not found"
+            problem = "has no available versions" if name in self._unloaded else "is not found"
         raise InferenceError(f"Request for unknown model: '{name}' {problem}", Code.NOT_FOUND)
 
     @property
@@ -130,31 +130,31 @@ class ModelRegistry:
     def _all_models(self) -> list[Model]:
         return [*self._served(), *self._runtime.retired]
 
-    def _inherit(self, model: Model) -> None:
-        """Counters go on across a reload."""
+    def _inherit_counters(self, model: Model) -> None:
+        """A version keeps its counters across a reload."""
         for old in self._all_models():
             if (old.spec.name, old.spec.version) == (model.spec.name, model.spec.version):
                 model.counters = old.counters
                 if isinstance(old, DynamicBatcher) and isinstance(model, DynamicBatcher):
-                    model.instance_state_numbers = old.instance_state_numbers
+                    model.instance_numbers = old.instance_numbers
 
-    async def _keep_time(self, model: DynamicBatcher) -> None:
+    async def _run_timer(self, model: DynamicBatcher) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(model.keep_time)
+            nursery.start_soon(model.run_timer)
             await model.closed.wait()
             nursery.cancel_scope.cancel()
         if model.limiter is not None:
             model.limiter.remove_model(model)
 
-    async def _see_off(self, model: Model) -> None:
+    async def _close_when_unused(self, model: Model) -> None:
         while True:
             while callers := self._callers_of(model):
                 for call in callers:
                     await call.wait_until_released()
-            for ensemble in [other for other in self._all_models() if other.holds(model)]:
+            for ensemble in [other for other in self._all_models() if other.contains(model)]:
                 await ensemble.closed.wait()  # Until then a parent may call it by name.
             if isinstance(model, SequenceBatcher) and model.spec.name not in self._models:
-                model.end_all()
+                model.end_all_sequences()
             await model.wait_until_idle()
             if not model.live and not self._callers_of(model):
                 break
@@ -164,26 +164,26 @@ class ModelRegistry:
     def _callers_of(self, model: Model) -> list[Call]:
         """The requests that may yet call a retired model."""
         assert model.retired_at is not None
-        # A call by name goes to its replacement, so then only an ensemble that holds it counts.
+        # A call by name goes to its replacement, so only an ensemble that contains it counts.
         replaced = model.spec.version in self._models.get(model.spec.name, ())
         return [
             call
             for other in self._all_models()
-            if (other.holds(model) if replaced else other.may_call(model))
+            if (other.contains(model) if replaced else other.may_call(model))
             for call in other.live
-            if other.holds(model)
-            or (call.root.number < model.retired_at and call not in model.spared)
+            if other.contains(model)
+            or (call.root.number < model.retired_at and call not in model.unloaded_by)
         ]
 
     def _callee(self, name: str, version: int | None, owners: Sequence[Call]) -> Model:
-        """A request may still call what was served when it came."""
+        """Find the model for a child call. A request may call what was served when it came."""
         try:
             return self.model(name, version)
         except InferenceError:
             for old in reversed(self._runtime.retired):
                 is_wanted = old.spec.name == name and version in (None, old.spec.version)
                 if is_wanted and any(
-                    call.root.number < (old.retired_at or 0) and call not in old.spared
+                    call.root.number < (old.retired_at or 0) and call not in old.unloaded_by
                     for call in owners
                 ):
                     return old

@@ -26,7 +26,7 @@ _RECENT_CANCELS = 50
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    # These two are for each version of each model.
+    # These two apply to each version of each model.
     max_requests: int = 16384
     max_request_bytes: int = 2 << 30
     slow_reader_timeout: float = 30
@@ -37,7 +37,7 @@ class Limits:
 
 
 class Tracer(Protocol):
-    """It may set a request's `trace`, which its model then sees."""
+    """A tracer may set a request's `trace`, which its model then sees."""
 
     def admitted(self, call: "Call") -> None: ...
 
@@ -47,6 +47,7 @@ class Tracer(Protocol):
 class Runtime:
     def __init__(
         self,
+        nursery: trio.Nursery,
         limits: Limits,
         record: Callable[[Event], object] | None,
         cancel_policy: CancelPolicy | None,
@@ -54,6 +55,7 @@ class Runtime:
         routing: Routing,
         tracer: Tracer | None = None,
     ) -> None:
+        self.nursery = nursery  # The engine's.
         self.limits = limits
         self.record = record
         self.cancel_policy = cancel_policy

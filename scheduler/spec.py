@@ -54,14 +54,14 @@ class Batching:
 class Sequencing:
     slots: int = 1  # Sequences that each instance holds at once.
     idle: float = 1
-    # The oldest strategy has this. Without it a sequence owns one row of every batch.
+    # The `oldest` strategy sets this. Under `direct`, a sequence owns one row of every batch.
     batching: Batching | None = None
-    # A batch of rows waits this long for that share of its slots to have a request.
+    # Under `direct`, a batch waits up to `delay` for the share `utilization` of its slots to fill.
     delay: float = 0
     utilization: float = 0
     iterative: bool = False
     id_type: str | None = None  # The datatype of the control input that carries the id.
-    # For each output that is fed back: the input that the sequence's first request gets.
+    # Each state output's name, with the input that a sequence's first request gets in its place.
     states: Mapping[str, Tensor] = field(default_factory=dict)
 
 
@@ -105,9 +105,9 @@ class ModelSpec:
     max_inflight: int = 0
     retry: bool = False  # Work that has started may run again, if its instance dies.
     cached: bool = False  # Its responses may come from the response cache.
-    calls_models: bool = False  # As far as can be told before it has run.
-    open_ended: bool = False  # It checks its own requests, so unlisted tensors pass.
-    remote: bool = False  # Workers brought it, so the server is ready with or without it.
-    config: object = field(default=None, compare=False)  # For front ends to publish.
-    # Inputs' names, types, shapes and sizes that have passed validation, with their batch size.
+    calls_models: bool = False  # Its code looks as if it makes child calls.
+    open_ended: bool = False  # The model checks its own requests, so unlisted tensors pass.
+    remote: bool = False  # Workers serve it, so the server is ready with or without it.
+    config: object = field(default=None, compare=False)  # Front ends publish this.
+    # Validation keeps the names, types, shapes and sizes that passed, with their batch size.
     layouts: dict[object, int] = field(default_factory=dict, init=False, compare=False, repr=False)

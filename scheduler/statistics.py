@@ -5,8 +5,12 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
 from tercet.scheduler.custom_metrics import Series
+
+if TYPE_CHECKING:
+    from tercet.scheduler.call import Call
 
 CANCEL_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
@@ -58,6 +62,19 @@ class Counters:
     cancel_counts: list[int] = field(default_factory=lambda: [0] * (len(CANCEL_BUCKETS) + 1))
     cancel_seconds: float = 0
 
+    def observe_answer(self, call: "Call", cause: Cause, reason: Reason, now: float) -> None:
+        self.outcomes[cause] += 1
+        self.last_answer = now
+        if cause is Cause.DONE:
+            started_at = now if call.started_at is None else call.started_at
+            self.inferences += call.batch_size
+            self.request_seconds += now - call.admitted_at
+            self.queue_seconds += started_at - call.admitted_at
+            self.compute_seconds += now - started_at
+        else:
+            self.failures[reason] += 1
+            self.failure_seconds += now - call.admitted_at
+
     def observe_lookup(self, seconds: float, *, hit: bool) -> None:
         if hit:
             self.cache_hits += 1
@@ -87,7 +104,7 @@ class ModelStatistics:
     series: tuple[Series, ...] = ()  # Its own metrics, from each of its instances.
 
     def plus(self, other: "ModelStatistics") -> "ModelStatistics":
-        """For two loads of one version, which share their tally."""
+        """Add up two loads of one version, which share their counters."""
         return replace(
             self,
             live=self.live + other.live,

@@ -32,7 +32,7 @@ class Prepared(NamedTuple):
 
 
 def prepare(spec: ModelSpec, request: Request) -> Prepared:
-    """Raises `InferenceError`. It may run in any thread, which is worth it for many strings."""
+    """Validate a request, or raise `InferenceError`. Any thread may call this."""
     for name in request.outputs:
         if name not in spec.outputs and not spec.open_ended:
             raise InferenceError(f"unexpected inference output '{name}' for model '{spec.name}'")
@@ -47,8 +47,8 @@ def prepare(spec: ModelSpec, request: Request) -> Prepared:
                 spec.layouts.clear()
             spec.layouts[layout] = batch_size
     outputs = request.outputs or (() if spec.open_ended else tuple(spec.outputs))
-    insists, trace = bool(request.outputs), request.trace
-    prepared = Request(inputs, outputs, request.id, request.parameters, insists, trace)
+    named_outputs, trace = bool(request.outputs), request.trace
+    prepared = Request(inputs, outputs, request.id, request.parameters, named_outputs, trace)
     return Prepared(prepared, batch_size)
 
 

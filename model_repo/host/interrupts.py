@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_WRAPPERS = "tercet.model_repo.backends.triton.origin"  # Its frames only stand in for the standard library's.
+# This module's frames only stand in for the standard library's.
+_WRAPPERS = "tercet.model_repo.backends.triton.origin"
 
 
 class Interrupted(BaseException):

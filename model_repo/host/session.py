@@ -44,8 +44,8 @@ class Work:
     def __init__(self, job: Job) -> None:
         self.job_id = job.job_id
         self.request = job.request
-        self.room = job.room
-        self.room_bytes = job.room_bytes
+        self.credit = job.credit
+        self.credit_bytes = job.credit_bytes
 
     @classmethod
     def filling(cls, request: Request) -> "Work":
@@ -55,7 +55,7 @@ class Work:
 
     @property
     def must_wait(self) -> bool:
-        return (self.room <= 0 or self.room_bytes <= 0) and not (self.cancelled or self.closed)
+        return (self.credit <= 0 or self.credit_bytes <= 0) and not (self.cancelled or self.closed)
 
 
 @dataclass(slots=True)
@@ -197,8 +197,8 @@ class Session:
                 if not work.in_batch:
                     self._release(work)
             else:
-                work.room -= 1
-                work.room_bytes -= response.size
+                work.credit -= 1
+                work.credit_bytes -= response.size
 
     def respond_when_room(self, work: Work, response: Response) -> None:
         """Block this thread while the reader is behind, then send."""
@@ -277,8 +277,8 @@ class Session:
             if (on_cancel := work.on_cancel) is not None:
                 on_cancel()
         else:
-            work.room += message.count
-            work.room_bytes += message.size
+            work.credit += message.count
+            work.credit_bytes += message.size
         self._room.notify_all()
         if work.on_signal is not None:
             work.on_signal()

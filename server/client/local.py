@@ -23,7 +23,7 @@ def refuse_if_decoupled(spec: ModelSpec) -> None:
 async def infer_once(engine: Engine, name: str, version: int | None, request: Request) -> Response:
     model = engine.model(name, version)
     refuse_if_decoupled(model.spec)
-    with engine.infer(model, request) as call:
+    with engine.infer(model, request, in_callers_task=True) as call:
         return await anext(call)
 
 

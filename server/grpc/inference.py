@@ -80,7 +80,9 @@ class Inference:
         log.debug("request %r for model %r", decoded.id, model.spec.name)
         start = perf_counter()
         try:
-            call = self._engine.infer(model, prepared, rpc.deadline, ordered=ordered)
+            call = self._engine.infer(
+                model, prepared, rpc.deadline, ordered=ordered, in_callers_task=not ordered
+            )
         finally:
             stream.quota.time.spend(perf_counter() - start)
         rpc.own(call)
@@ -97,7 +99,7 @@ class Inference:
                 Code.UNSUPPORTED,
             )
         call = await self.admit(rpc, model, decoded)
-        response = await (call.sole_result() if model.spec.decoupled else call.result())
+        response = await call.result()
         rpc.disown(call)
         return call.model, response
 

@@ -90,7 +90,7 @@ class Exchange:
             decoupled = model.spec.decoupled
             call = await self._inference.admit(self._rpc, model, decoded, ordered=True)
             pending = _Pending(decoded, call)
-            call.on_response = lambda response: self._count(pending, model, response)
+            call.responses.on_response = lambda response: self._count(pending, model, response)
         except InferenceError as error:
             decoded.drop_request()
             self._rpc.stream.quota.time.spend(_REFUSAL_SECONDS)
@@ -123,7 +123,7 @@ class Exchange:
 
     def _release(self, pending: _Pending) -> None:
         if isinstance(pending.outcome, Call):
-            pending.outcome.on_response = None
+            pending.outcome.responses.on_response = None
         if pending.claim is not None:
             pending.claim.release()
 

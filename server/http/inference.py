@@ -58,7 +58,7 @@ class Inference:
             )
         decoded, call = await self._start(kserve.decode, model, sent)
         with call:
-            response = await (call.sole_result() if model.spec.decoupled else call.result())
+            response = await call.result()
         if decoded.options is None and (size := response.size + len(decoded.request.id)) <= SHORT:
             spec = call.model.spec
             if size <= BRIEF:
@@ -130,7 +130,7 @@ class Inference:
         request.inputs = []  # Only the call keeps them, and only until it is released.
         if sent.claim.size:
             sent.drop_body(length or 0)  # A tensor that is a view of the body keeps its JSON too.
-        return decoded, self._engine.infer(model, prepared)
+        return decoded, self._engine.infer(model, prepared, in_callers_task=True)
 
     async def _encode(
         self, encode: Encode, model: Model, decoded: Decoded, response: Response, headers: Headers

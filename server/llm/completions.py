@@ -23,12 +23,13 @@ from tercet.model_repo.backends.llm.request import (
     GenerationRequest,
     tokens_to_make,
 )
-from tercet.scheduler.call import WINDOW, Call
+from tercet.scheduler.call import Call
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.tensors import Tensor
 from tercet.scheduler.validation import Prepared
+from tercet.scheduler.window import WINDOW
 from tercet.server.http.parser_pool import JsonParserPool
 from tercet.server.http.replies import EventStream, Reply
 from tercet.server.llm.client import new_client

@@ -14,6 +14,7 @@ import trio
 
 from tercet.scheduler.call import Call
 from tercet.scheduler.statistics import Cause
+from tercet.scheduler.window import WINDOW
 
 
 class Lease:
@@ -47,7 +48,7 @@ class Lease:
         self._term.deadline = math.inf
         try:
             with self.call:
-                self.call.open_window()
+                self.call.grant(WINDOW, 0)
                 yield self.call
         finally:
             self._term.cancel()

@@ -65,7 +65,7 @@ def add_embedding_route(app: QuartTrio, engine: Engine, bodies: Bodies, rules: H
             rules.annotate(request, sent.headers.sent)
             bodies.responses.check(model)
             try:
-                with engine.infer(model, request) as call:
+                with engine.infer(model, request, in_callers_task=True) as call:
                     outputs = {t.name: t.to_numpy() for t in (await call.result()).outputs or ()}
             except InferenceError as error:
                 raise _renumbered(error, len(vectors)) from None

@@ -1,7 +1,8 @@
 """What needs PyTorch, which Tercet does not install. Run it in a virtualenv of its own:
 
     pip install torch transformers ml-dtypes gguf
-    python -m tests.benchmarks.llm_transformers reference > tests/model_repo/backends/llm/tiny-greedy.json
+    python -m tests.benchmarks.llm_transformers reference \\
+        > tests/model_repo/backends/llm/tiny-greedy.json
 
 `tests.benchmarks.llm` runs its other commands.
 """

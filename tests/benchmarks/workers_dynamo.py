@@ -2,7 +2,7 @@
 
 tests/server/workers/isolated python -m tests.benchmarks.workers_dynamo
 
-Load comes from `h2load` (nghttp2-client). See tests/server/dynamo/check_dynamo.py for what to install.
+Load comes from `h2load` (nghttp2-client). tests/server/dynamo/check_dynamo.py lists the rest.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The cancellation contract on the device. The probe's kernel keeps a tally of what it saw."""
+"""The cancellation contract on the device. The probe's kernel counts what it saw."""
 
 import itertools
 

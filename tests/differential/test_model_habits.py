@@ -1,4 +1,4 @@
-"""What `tests/model_repo/backends/triton/test_habits.py` expects of Tercet is what a real Triton does."""
+"""What `test_habits.py` expects of Tercet is what a real Triton does."""
 
 import pytest
 

@@ -10,16 +10,16 @@ from collections import Counter
 from itertools import pairwise
 from types import SimpleNamespace
 
-from tercet.scheduler.call import WINDOW
 from tercet.scheduler.events import Kind
 from tercet.scheduler.instance_state import MIN_UNWIND
 from tercet.scheduler.statistics import Cause
+from tercet.scheduler.window import WINDOW
 from tercet.server.lab.trace.invariants import Checker, Invariant
 from tercet.server.lab.trace.report import describe
 from tests.faults.repositories import IDLE
 from tests.support.sim import text_of
 
-_NO_SEAT = SimpleNamespace(cut_off=False)
+_NO_INSTANCE = SimpleNamespace(cut_off=False)
 
 
 def at_door(model):
@@ -37,7 +37,7 @@ class Judge:
         self._callers = callers
         self._checker = Checker()
         self._bytes = {}
-        self._instance_states = {}  # Where each request was last submitted.
+        self._instance_of = {}  # Where each request was last submitted.
         self._unstarted = set()  # Requests that an instance has, and has not started.
 
     def record(self, event):
@@ -126,15 +126,15 @@ class Judge:
 
     def _check_submission(self, call):
         """An instance that was cut off may have started all that it was sent."""
-        if self._instance_states.get(call.number, _NO_SEAT).cut_off:
+        if self._instance_of.get(call.number, _NO_INSTANCE).cut_off:
             problem = f"request {call.number} may run twice"
             self._expect(call.model.spec.retry, Invariant.ONE_OUTCOME, problem)
-        self._instance_states[call.number] = call.model._instance_state_of[call]
+        self._instance_of[call.number] = call.instance
         running = [
             batch
             for instance in self.world.serving
             if instance.spec.rate_limits
-            and instance.instance_state in instance.model._instance_states
+            and instance.instance_state in instance.model._instances
             and instance.instance_state.limiter
             for batch in instance.instance_state.batches
         ]
@@ -144,11 +144,11 @@ class Judge:
     def _check_loss(self, call):
         """Only a sequence is tied to its instance before it starts there."""
         is_tied = (
-            call.model.spec.sequencing or self._instance_states.get(call.number, _NO_SEAT).cut_off
+            call.model.spec.sequencing or self._instance_of.get(call.number, _NO_INSTANCE).cut_off
         )
         if call.number in self._unstarted and not is_tied:
             problem = f"request {call.number} was lost with an instance that had not started it"
-            self._expect(call in call.model._instance_state_of, Invariant.ISOLATION, problem)
+            self._expect(call.instance is not None, Invariant.ISOLATION, problem)
 
     def _check_model(self, model):
         name, roots = model.spec.name, [self.live[call.number] for call in at_door(model)]
@@ -165,9 +165,9 @@ class Judge:
         call = self._call(event)
         limit = call.parent and call.parent.model.spec.max_inflight
         window = max(1, limit // 2) if limit else WINDOW
-        unread = len(call._responses)
+        unread = len(call.responses.unread)
         problem = f"'{event.model}' sends with {unread} responses unread, in a window of {window}"
-        self._expect(unread <= window or call.spilled, Invariant.BOUNDED_MEMORY, problem)
+        self._expect(unread <= window or call.responses.spilled, Invariant.BOUNDED_MEMORY, problem)
 
     def _check_instances(self):
         live = Counter((event.model, event.id) for event in self.live.values())
@@ -186,14 +186,14 @@ class Judge:
         call, responses = caller.call, caller.responses
         name = call.request.id
         fair = caller.fair_causes | ({Cause.ERROR} if self.world.seen("crash") else set())
-        errors = [r.error for r in (*responses, *call._responses) if r.error is not None]
+        errors = [r.error for r in (*responses, *call.responses.unread) if r.error is not None]
         is_fair = call.cause in fair or (call.cause is Cause.ERROR and self._excuses(errors))
         self._expect(is_fair, Invariant.ISOLATION, f"{name} ended as '{call.cause}' {errors}")
         in_time = call.cause is None or self._end(call) <= call.deadline
         self._expect(in_time, Invariant.PROGRESS, f"{name} was answered after its deadline")
         if caller.left:
             return
-        finals = [response for response in (*responses, *call._responses) if response.final]
+        finals = [response for response in (*responses, *call.responses.unread) if response.final]
         agrees = [response.error is None for response in finals] == [call.cause is Cause.DONE]
         self._expect(agrees, Invariant.ONE_OUTCOME, f"{name} is '{call.cause}', and got {finals}")
         owed = 1 if caller.owed is None else len(caller.owed)

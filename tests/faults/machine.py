@@ -85,6 +85,7 @@ class Scheduler(RuleBasedStateMachine):
         seed=st.integers(0, 255),
         max_requests=st.sampled_from([100, 100, 2]),
         adaptive=st.booleans(),
+        in_callers_task=st.booleans(),
         data=st.data(),
     )
     def open(self, data, **setting):

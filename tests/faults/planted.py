@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 from unittest.mock import patch
 
+from tercet.scheduler import call as call_module
 from tercet.scheduler import stalls
 from tercet.scheduler.call import Call
 from tercet.scheduler.dynamic_batcher import DynamicBatcher
@@ -13,8 +14,8 @@ from tercet.scheduler.events import Kind
 from tercet.scheduler.instance_state import InstanceState
 from tercet.scheduler.limits import ByteBudget
 from tercet.scheduler.messages import Response
-from tercet.scheduler.model import Model
 from tercet.scheduler.sequence_batcher import SequenceBatcher
+from tercet.scheduler.state import State
 from tercet.scheduler.statistics import Cause
 from tercet.server.lab.trace.invariants import Invariant
 
@@ -48,10 +49,10 @@ def fault(owner, attribute, breaks, theme="streams"):
     return register
 
 
-@fault(Ensemble, "_stop", Invariant.HONEST_CAPACITY)
-async def leaked_token(stop, ensemble, call):
+@fault(Ensemble, "_release", Invariant.HONEST_CAPACITY)
+def leaked_token(release, ensemble, call):
     """A cancelled request keeps its token from the ensemble's gate."""
-    await stop(ensemble, call)
+    release(ensemble, call)
     if call.cancelled_at is not None:
         ensemble._gate.try_take()
 
@@ -63,16 +64,20 @@ def leaked_bytes(give_back, budget, size):
         give_back(budget, size)
 
 
-@fault(DynamicBatcher, "_stop", Invariant.HONEST_CAPACITY)
-async def early_release(stop, dispatcher, call):
+@fault(DynamicBatcher, "_release_later", Invariant.HONEST_CAPACITY)
+async def early_release(release_later, batcher, call):
     """A cancelled request is released while its model still runs."""
+    if call.cancelled_at is not None and call.state is State.STARTED and not call.children:
+        batcher._release(call)
+    else:
+        await release_later(batcher, call)
 
 
-@fault(DynamicBatcher, "_drop_if_futile", Invariant.NO_LATE_START)
-def late_start(drop, dispatcher, call, now):
+@fault(DynamicBatcher, "_cancel_if_futile", Invariant.NO_LATE_START)
+def late_start(drop, batcher, call, now):
     """A request is submitted in the instant of its deadline, before its own task has woken."""
     if call.deadline > now:
-        drop(dispatcher, call, now)
+        drop(batcher, call, now)
 
 
 @fault(Call, "respond", Invariant.ONE_OUTCOME)
@@ -84,12 +89,12 @@ def two_answers(respond, call, response):
 
 
 @fault(DynamicBatcher, "withdraw", Invariant.REACH)
-def untold_instance(withdraw, dispatcher, call):
+def untold_instance(withdraw, batcher, call):
     """The log says that the instance was told, and it was not."""
-    if call in dispatcher._instance_state_of and call not in dispatcher._turns:
-        call.note(Kind.TOLD)
+    if call.instance is not None and call not in batcher._in_order:
+        call.record(Kind.TOLD)
     else:
-        withdraw(dispatcher, call)
+        withdraw(batcher, call)
 
 
 @fault(Call, "cancel", Invariant.REACH)
@@ -100,19 +105,19 @@ def cancel_stops_at_nesting(cancel, call, cause, detail=""):
 
 
 @fault(DynamicBatcher, "withdraw", Invariant.ISOLATION)
-def cancel_takes_the_batch(withdraw, dispatcher, call):
+def cancel_takes_the_batch(withdraw, batcher, call):
     """A cancel stops the other members of the request's batch too."""
-    withdraw(dispatcher, call)
-    if instance_state := dispatcher._instance_state_of.get(call):
-        for other in list(instance_state.job_ids):
+    withdraw(batcher, call)
+    if instance := call.instance:
+        for other in list(instance.job_ids):
             other.root.cancel(Cause.CLIENT_LEFT)
 
 
 @fault(InstanceState, "enforce", Invariant.ENFORCEMENT)
-def never_killed(enforce, instance_state, call, grace):
+def never_killed(enforce, instance, call, grace):
     """Work that ignores the interrupt is left to run."""
-    if instance_state._interrupted_at is None:
-        enforce(instance_state, call, grace)
+    if instance._interrupted_at is None:
+        enforce(instance, call, grace)
 
 
 @fault(Call, "respond", Invariant.BOUNDED_MEMORY)
@@ -120,15 +125,13 @@ def credit_without_a_read(respond, call, response):
     """A stream's window opens again when a response arrives, not when it is read."""
     respond(call, response)
     if call.cause is None:
-        call._grant(1, response.size)
+        call.grant(1, response.size)
 
 
-@fault(Model, "launch", Invariant.OWNERSHIP)
-def orphaned_step(launch, model, call, nursery, on_release):
-    """A step's task is started in the engine's nursery, not in its request's."""
-    if call.parent is None:
-        model.runtime.nursery = nursery
-    launch(model, call, model.runtime.nursery, on_release)
+@fault(Ensemble, "_release_later", Invariant.OWNERSHIP)
+async def orphaned_step(release_later, ensemble, call):
+    """A request is released while one of its steps is still stopping."""
+    ensemble._release(call)
 
 
 @fault(stalls, "_break_cycle", Invariant.PROGRESS)
@@ -138,22 +141,22 @@ def deadlock_between_requests(break_cycle, roots):
         break_cycle(roots)
 
 
-@fault(DynamicBatcher, "release", Invariant.ISOLATION)
-def crash_looks_like_success(release, dispatcher, call, **how):
+@fault(DynamicBatcher, "work_stopped", Invariant.ISOLATION)
+def crash_looks_like_success(release, batcher, call, **how):
     """A stream whose instance dies is ended as if it were whole."""
-    if dispatcher.spec.decoupled:
+    if batcher.spec.decoupled:
         call.respond(Response())
-    release(dispatcher, call, **how)
+    release(batcher, call, **how)
 
 
-@fault(Call, "leave_children", Invariant.REACH, "calls")
+@fault(call_module, "leave_children", Invariant.REACH, "calls")
 def cancel_stops_at_a_model(leave_children, call, cause):
     """A cancel reaches an ensemble's steps, but not the calls that a model has made."""
-    if call.brood is None or cause is Cause.SHUTDOWN:
+    if call.model.spec.steps or cause is Cause.SHUTDOWN:
         leave_children(call, cause)
 
 
-@fault(Call, "leave_children", Invariant.ISOLATION, "calls")
+@fault(call_module, "leave_children", Invariant.ISOLATION, "calls")
 def no_adoption(leave_children, call, cause):
     """A call that was made for a whole batch is cancelled with one of its requests."""
     for child in call.children:
@@ -162,19 +165,19 @@ def no_adoption(leave_children, call, cause):
 
 
 @fault(DynamicBatcher, "slot_holders", Invariant.PROGRESS, "calls")
-def unseen_cycle(slot_holders, dispatcher):
+def unseen_cycle(slot_holders, batcher):
     """A call waits for the instance that its own caller holds."""
     return []
 
 
-@fault(SequenceBatcher, "_join", Invariant.ISOLATION, "sequences")
-def forgotten_state(join, sequencer, call):
+@fault(SequenceBatcher, "_find_or_start", Invariant.ISOLATION, "sequences")
+def forgotten_state(join, batcher, call):
     """A sequence that has ended early goes on, with empty state."""
     parameters = call.request.parameters
-    if parameters["sequence_id"] in sequencer._ended:
+    if parameters["sequence_id"] in batcher._ended:
         call.request.parameters = parameters | {"sequence_start": True}
     try:
-        return join(sequencer, call)
+        return join(batcher, call)
     finally:
         call.request.parameters = parameters
 
@@ -187,19 +190,19 @@ def closed_too_soon(callers_of, engine, model):
 
 
 @fault(InstanceState, "check_drained", Invariant.ISOLATION, "everything")
-def hasty_drain(check_drained, instance_state):
+def hasty_drain(check_drained, instance):
     """A worker that is leaving is let go before it has finished."""
-    if instance_state.draining:
-        instance_state._drained.set()
+    if instance.draining:
+        instance._drained.set()
 
 
 @fault(InstanceState, "may_have_started", Invariant.ONE_OUTCOME, "everything")
-def resent_after_partition(may_have_started, instance_state, call):
+def resent_after_partition(may_have_started, instance, call):
     """Work whose start may have gone unreported is sent to another instance."""
     return call.started_at is not None
 
 
-@fault(Call, "leave_children", Invariant.ISOLATION, "calls")
+@fault(call_module, "leave_children", Invariant.ISOLATION, "calls")
 def cancelled_cleanup(leave_children, call, cause):
     """A cancel reaches the call with which a model gives back what it had reserved."""
     for child in call.children:
@@ -207,9 +210,8 @@ def cancelled_cleanup(leave_children, call, cause):
     leave_children(call, cause)
 
 
-@fault(DynamicBatcher, "_vacate", Invariant.ISOLATION, "everything")
-def lost_unstarted(vacate, dispatcher, instance_state):
+@fault(DynamicBatcher, "_recover_work", Invariant.ISOLATION, "everything")
+def lost_unstarted(recover_work, batcher, instance):
     """An instance that dies loses work that it is known not to have started."""
-    for call in instance_state.job_ids:
-        call.started_at = call.started_at or 0
-    vacate(dispatcher, instance_state)
+    with patch.object(instance, "may_have_started", lambda call: True):
+        recover_work(batcher, instance)

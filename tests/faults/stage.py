@@ -28,6 +28,7 @@ class Setting(NamedTuple):
     seed: int = 0
     max_requests: int = 100
     adaptive: bool = False
+    in_callers_task: bool = False
 
 
 class Caller:
@@ -57,7 +58,7 @@ class Caller:
     async def read(self):
         with self._reading:
             while not (self.responses and self.responses[-1].final):
-                while self._allowance <= 0:
+                while self._allowance <= 0 and self.call.has_task:  # Or it must read at once.
                     self._allowed = trio.Event()
                     await self._allowed.wait()
                 self._allowance -= 1
@@ -111,10 +112,11 @@ class Stage(trio.abc.Instrument):
         parameters = trouble | {f"{model}.count": count for model in "abc"}
         if deadline is not None:
             parameters["deadline_ms"] = deadline * TICK * 1000
-        home = self._world.engine.model(model).home_of(Request([], parameters=parameters))
+        home = self._world.engine.model(model).model_for(Request([], parameters=parameters))
         due = not self._stopping and len(at_door(home)) < self._setting.max_requests
         try:
-            call = self._world.call(model, name, parameters)
+            inline = self._setting.in_callers_task
+            call = self._world.call(model, name, parameters, in_callers_task=inline)
         except InferenceError:
             call = None
         self.judge.check_admission(name, admitted=call is not None, due=due)

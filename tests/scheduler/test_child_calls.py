@@ -4,7 +4,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from tercet.scheduler.deadlocks import MAX_DEPTH
+from tercet.scheduler.children import MAX_DEPTH
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Request
 from tercet.scheduler.spec import Batching, Sequencing

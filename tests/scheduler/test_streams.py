@@ -1,9 +1,9 @@
 import pytest
 import trio
 
-from tercet.scheduler.call import WINDOW
 from tercet.scheduler.graph import GraphError
 from tercet.scheduler.statistics import Cause
+from tercet.scheduler.window import WINDOW
 from tests.support.sim import open_world, text_of
 
 MIB = 1 << 20
@@ -48,7 +48,7 @@ async def test_all_spills_together_are_bounded(autojump_clock):
         world.add_model("p", 0, decoupled=True, blocking=True)
         calls = [world.call("p", "r", {"p.count": 20, "p.size": MIB}) for _ in range(10)]
         await trio.sleep(5)
-        assert 40 <= sum(call.unread_bytes for call in calls) / MIB <= 64 + 4
+        assert 40 <= sum(call.responses.size for call in calls) / MIB <= 64 + 4
 
 
 async def test_a_stream_too_long_to_spill_delays_others_only_until_the_limit(

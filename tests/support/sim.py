@@ -338,11 +338,15 @@ class World:
         self.specs[name] = spec
         return model
 
-    def call(self, model, request_id, parameters=None, *, text=None, rows=None, outputs=()):
+    def call(
+        self, model, request_id, parameters=None, *, text=None, rows=None, outputs=(), **options
+    ):
         model = self.engine.model(model)
         rows = rows or (1 if model.spec.max_batch_size else None)
         x = text_tensor("x", text or request_id, rows)
-        return self.engine.infer(model, Request([x], outputs, request_id, parameters or {}))
+        return self.engine.infer(
+            model, Request([x], outputs, request_id, parameters or {}), **options
+        )
 
     async def assert_clean(self):
         """Once all work has had time to stop, nothing is held."""

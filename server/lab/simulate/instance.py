@@ -24,12 +24,12 @@ class Work:
         self.job_id = job.job_id
         self.request = job.request
         self.slot = job.slot
-        self.room = job.room
-        self.room_bytes = job.room_bytes
+        self.credit = job.credit
+        self.credit_bytes = job.credit_bytes
 
     @property
     def must_wait(self) -> bool:
-        return (self.room <= 0 or self.room_bytes <= 0) and not self.cancelled
+        return (self.credit <= 0 or self.credit_bytes <= 0) and not self.cancelled
 
 
 class SimulatedInstance(ABC):
@@ -68,8 +68,8 @@ class SimulatedInstance(ABC):
 
     def credit(self, job_id: int, count: int, size: int) -> None:
         work = self.works[job_id]
-        work.room += count
-        work.room_bytes += size
+        work.credit += count
+        work.credit_bytes += size
         self._wake()
 
     def end_sequence(self, sequence: SequenceId, why: str) -> None:  # noqa: B027 - It holds none.
@@ -96,8 +96,8 @@ class SimulatedInstance(ABC):
 
     def respond(self, work: Work, response: Response) -> None:
         if not response.final:
-            work.room -= 1
-            work.room_bytes -= response.size
+            work.credit -= 1
+            work.credit_bytes -= response.size
         self.instance_state.responded(work.job_id, response)
 
     def release(self, work: Work, *, rescheduled: bool = False) -> None:

@@ -87,7 +87,7 @@ class Registry:
                 self.repository.ensembles.relink()
             if not entry.is_staffed:  # Refuse work instead of holding it.
                 reason = next((h.outage for h in entry.holders), None) or "it has no worker"
-                model.close_door(reason)
+                model.refuse_new_requests(reason)
                 model.report_outage(reason)
         # A request that names no version goes to the highest, which must be one that is served.
         versions = list(self._entries.get(entry.spec.name, {}).values())

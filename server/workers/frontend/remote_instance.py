@@ -55,7 +55,7 @@ class RemoteInstance:
             trio.lowlevel.current_trio_token().run_sync_soon(self._refuse, batch, str(error))
             return
         for job in batch:
-            self._room[job.job_id] = [job.room, job.room_bytes]
+            self._room[job.job_id] = [job.credit, job.credit_bytes]
             self._unstarted.add(job.job_id)
         if not self._unfinished:
             self._wire.flush()

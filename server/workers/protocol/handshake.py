@@ -25,7 +25,7 @@ from tercet.server.workers.protocol.frames import LinkError
 from tercet.server.workers.protocol.sockets import receive_exactly, secure, send_all
 
 # Raise this with any change to the messages, here or in `link`, that an older peer would misread.
-VERSION = 1
+VERSION = 2
 PATIENCE = 3
 
 _MAGIC = b"TERCETWK"

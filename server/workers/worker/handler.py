@@ -32,7 +32,7 @@ _TURN = 0.001
 
 
 class _Work:
-    """Trio writes `job.room` and the program's loop `sent`, since they may be two threads."""
+    """Trio writes `job.credit` and the program's loop `sent`, since they may be two threads."""
 
     sent = 0
     sent_bytes = 0
@@ -45,7 +45,7 @@ class _Work:
 
     @property
     def must_wait(self) -> bool:
-        return self.sent >= self.job.room or self.sent_bytes >= self.job.room_bytes
+        return self.sent >= self.job.credit or self.sent_bytes >= self.job.credit_bytes
 
 
 class HandlerInstance:
@@ -84,8 +84,8 @@ class HandlerInstance:
 
     def credit(self, job_id: int, count: int, size: int) -> None:
         if work := self._works.get(job_id):
-            work.job.room += count
-            work.job.room_bytes += size
+            work.job.credit += count
+            work.job.credit_bytes += size
             if (has_room := work.has_room) is not None:
                 self._loop.call_there(has_room.set)
 

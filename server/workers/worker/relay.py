@@ -195,8 +195,8 @@ class Relay:
         self._remote_jobs[job.job_id] = remote_job
         if remote_job.deadline < math.inf:
             job.timeout = max(0, remote_job.deadline - trio.current_time())
-        job.room += remote_job.owed
-        job.room_bytes += remote_job.owed_bytes
+        job.credit += remote_job.owed
+        job.credit_bytes += remote_job.owed_bytes
         if self._sequencing is not None:
             parameters = job.request.parameters
             if isinstance(sequence := parameters.get("sequence_id"), int | str):
@@ -311,7 +311,7 @@ class Relay:
             self._sequences, self._sequences_are_lost = {}, False
 
     def _enforce(self, now: float) -> None:
-        """Do for work whose front end has gone what `InstanceState.enforce` would, and obey `Terminate`."""
+        """Enforce the grace period on work whose front end has gone, and obey `Terminate`."""
         overdue_at = min(
             (remote_job.overdue_at for remote_job in self._remote_jobs.values()), default=math.inf
         )

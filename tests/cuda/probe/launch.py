@@ -13,7 +13,7 @@ kept = []
 
 async def infer(x, context: tercet.Context):
     told, [name, *_] = context.parameters, context.request_ids
-    if "tally" in told:
+    if "counters" in told:
         return np.array(await cuda.download(counters))
     cuda.empty(told.get("scratch", 0) * len(x), np.uint8)
     source, target = await cuda.upload(x), await cuda.zeros(x.shape, x.dtype)

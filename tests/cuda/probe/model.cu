@@ -7,17 +7,17 @@
 
 enum Order { UNTIL_CANCELLED = -1, FOR_EVER = -2, CRASH = -3 };
 
-// It doubles any other number, unless that row's flag is up. `tally` counts the rows that it has
+// It doubles any other number, unless that row's flag is up. `counters` counts the rows that it has
 // begun, and those that a flag has stopped.
-extern "C" __global__ void obey(const float* x, float* y, int width, int* tally, tercet::Cancel cancel) {
+extern "C" __global__ void obey(const float* x, float* y, int width, int* counters, tercet::Cancel cancel) {
   const int row = blockIdx.x;
   const float order = x[row * width];
-  atomicAdd(&tally[0], 1);
+  atomicAdd(&counters[0], 1);
   if (order == CRASH) *(volatile float*)(long long)(8 * width) = 0;
   while (*(const volatile float*)&x[row * width] == FOR_EVER) __nanosleep(200000);
   while (order == UNTIL_CANCELLED && !cancel.requested(row)) __nanosleep(200000);
   if (cancel.requested(row)) {
-    atomicAdd(&tally[1], 1);
+    atomicAdd(&counters[1], 1);
     return;
   }
   for (int i = row * width; i < (row + 1) * width; ++i) y[i] = 2 * x[i];

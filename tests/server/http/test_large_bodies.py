@@ -63,7 +63,7 @@ def test_a_model_may_write_to_a_large_input(infer):
 
 def converters(server):
     children = psutil.Process(server.process.pid).children()
-    return [child for child in children if "converters" in "".join(child.cmdline())]
+    return [child for child in children if "parser_pool" in "".join(child.cmdline())]
 
 
 def test_large_json_is_parsed_like_any_other(server):

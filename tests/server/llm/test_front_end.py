@@ -61,4 +61,4 @@ def test_a_long_prompt_is_judged_in_another_process(servers):
     )
     assert (answer.status, answer.json["error"]["code"]) == (400, "context_length_exceeded")
     children = psutil.Process(server.process.pid).children()
-    assert any("converters" in "".join(child.cmdline()) for child in children)
+    assert any("parser_pool" in "".join(child.cmdline()) for child in children)

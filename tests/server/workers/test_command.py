@@ -25,7 +25,9 @@ TWO = "instance_group { count: 2 }\n"
 def shared(front, hasty, tmp_path_factory):
     """Its link to `hasty` can be broken, and starts so."""
     root = tmp_path_factory.mktemp("shared")
-    repos.write_probe(root, "probe", extra=repos.parameter("cancel_grace_ms", 20))
+    probe = repos.write_probe(root, "probe", extra=repos.parameter("cancel_grace_ms", 20))
+    with (probe / "model.py").open("a") as file:
+        file.write(f"import os\nif os.path.exists('{root}.down'): raise RuntimeError('not now')")
     repos.write_chain(root, "twice", "probe", "probe")
     with (write_script_model(root, "caller") / "model.py").open("a") as file:
         file.write("note('loading', got=seen(call('twice', x=[5]).exec()))")
@@ -118,11 +120,10 @@ def test_a_stubborn_model_is_replaced_and_other_front_ends_lose_nothing(front, h
 
 def test_a_model_whose_process_cannot_come_back_refuses_work_until_it_can(front, shared, name):
     front.http.infer("probe", probe_body(name))
-    code = (file := shared.root / "probe/1/model.py").read_text()
-    file.write_text("raise RuntimeError('not now')")
+    (down := shared.root.with_suffix(".down")).touch()
     os.kill(front.wait_event("start", name)["pid"], signal.SIGKILL)
     wait_for(lambda: b"not now" in front.http.infer("probe", probe_body()).body)
-    file.write_text(code)
+    down.unlink()
     wait_for(lambda: front.http.infer("probe", probe_body()).status == 200)
 
 

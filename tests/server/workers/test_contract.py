@@ -54,7 +54,7 @@ TERMS = Terms(PATIENCE, 1 << 30)
 
 
 class Witness:
-    """Stands where the `InstanceState` would, and fails on any report that the protocol does not allow."""
+    """Stands in for `InstanceState`, and fails on any report that the protocol does not allow."""
 
     def __init__(self):
         self.child_calls = []

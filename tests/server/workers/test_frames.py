@@ -144,4 +144,4 @@ def test_the_links_version_changes_with_its_messages():
         return [type(kind).__name__, *map(shape, inner)]
 
     schema = shape(msgspec.inspect.multi_type_info([messages.FromWorker, messages.ToWorker]))
-    assert (handshake.VERSION, zlib.crc32(repr(schema).encode())) == (1, 2065268195)
+    assert (handshake.VERSION, zlib.crc32(repr(schema).encode())) == (2, 2989195701)

@@ -47,8 +47,13 @@ async def greedy(folder, lengths, count=16, max_num_tokens=300):
 @pytest.mark.parametrize("max_num_tokens", [7, 300])
 @pytest.mark.parametrize("name", tiny_llm.FAMILY)
 async def test_greedy_tokens_equal_transformers(tmp_path, name, max_num_tokens):
-    folder = tiny_llm.write_tiny(tmp_path, **tiny_llm.FAMILY[name])
+    folder = tiny_llm.tiny_llm.write_tiny(tmp_path, **tiny_llm.FAMILY[name])
     assert await greedy(folder, REFERENCE[name], max_num_tokens=max_num_tokens) == REFERENCE[name]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_llm.write_tiny(tmp_path_factory.mktemp("models") / "tiny")
 
 
 async def test_a_pass_that_nobody_wants_is_not_finished(model):
@@ -71,7 +76,7 @@ async def test_a_pass_that_nobody_wants_is_not_finished(model):
 
 async def test_files_as_people_save_them(tmp_path):
     """In shards of other types, with byte-order marks, CRLF, and a template of its own."""
-    folder = tiny_llm.write_tiny(tmp_path / "my model")
+    folder = tiny_llm.tiny_llm.write_tiny(tmp_path / "my model")
     (folder / "model.safetensors").unlink()
     arrays = {n: a.astype(np.float32) for n, a in tiny_llm.weights(tiny_llm.CONFIG, 0).items()}
     places = {name: f"model-{number % 2}.safetensors" for number, name in enumerate(arrays)}
@@ -99,12 +104,12 @@ def test_a_path_that_is_no_folder_is_not_sought_on_the_hub(model):
 def test_of_several_templates_the_default_is_used(tmp_path):
     templates = [{"name": name, "template": name} for name in ("default", "tool_use")]
     config = json.dumps({"chat_template": templates})
-    (tiny_llm.write_tiny(tmp_path) / "tokenizer_config.json").write_text(config)
+    (tiny_llm.tiny_llm.write_tiny(tmp_path) / "tokenizer_config.json").write_text(config)
     assert bytes(Prompts(tmp_path, 99).of_chat([])) == b"default"
 
 
 def test_a_model_without_a_template_takes_no_chat(tmp_path):
-    (tiny_llm.write_tiny(tmp_path) / "tokenizer_config.json").unlink()
+    (tiny_llm.tiny_llm.write_tiny(tmp_path) / "tokenizer_config.json").unlink()
     with pytest.raises(InferenceError, match="no chat template"):
         Prompts(tmp_path, 99).of_chat([{"role": "user", "content": "Hi"}])
 
@@ -140,7 +145,7 @@ def test_a_model_without_a_template_takes_no_chat(tmp_path):
     ids=str,
 )
 def test_what_cannot_be_loaded_is_named(tmp_path, file, content, words):
-    path = tiny_llm.write_tiny(tmp_path) / file
+    path = tiny_llm.tiny_llm.write_tiny(tmp_path) / file
     if content is None:
         path.unlink()
     else:
