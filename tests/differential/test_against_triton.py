@@ -1,4 +1,4 @@
-"""Tercet and Triton get the same requests, and agree but for what docs/triton.md lists."""
+"""Tercet and Triton get the same requests, and agree but for the differences in the manual."""
 
 import json
 from contextlib import ExitStack

@@ -19,7 +19,17 @@ from tercet.server.telemetry.event_log import EventLogError, end_line, event_lin
 from tests.fuzz.http import examples
 from tests.fuzz.support import Target, as_file
 
-_MANUAL = Path(__file__).parents[2] / "docs/simulator.md"
+_MANUAL = Path(__file__).parents[2] / "docs/explanation/simulator.md"
+# The manual's scenario has no child calls, sequences or reloads.
+_CONVERSATION = b"""format = 1
+duration_s = 10
+models = [
+  { name = "talk", service_ms = 20, max_sequences = 8, max_batch_size = 4, calls = ["lookup"] },
+  { name = "lookup", service_ms = { kind = "exponential", mean = 30 } },
+]
+callers = [{ model = "talk", rate = 5, sequence_length = 4, read_ms = 100, patience_ms = 800 }]
+faults = [{ kind = "reload", model = "talk", at_s = 0.5 }]
+"""
 
 
 def check_scenario(data):
@@ -35,6 +45,7 @@ def check_scenario(data):
 
 def scenario_seeds():
     yield BUILT_IN.read_bytes()
+    yield _CONVERSATION
     yield from re.findall(rb"(?s)```toml\n(.*?)```", _MANUAL.read_bytes())
 
 

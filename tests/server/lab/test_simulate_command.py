@@ -15,7 +15,7 @@ from tests.support import repos
 from tests.support.server import TERCET
 
 ROOT = Path(__file__).parents[3]
-PAGE = (ROOT / "docs/simulator.md").read_text()
+PAGE = (ROOT / "docs/explanation/simulator.md").read_text()
 SMALL = """format = 1
 duration_s = 1
 
@@ -78,7 +78,7 @@ def test_the_manuals_files_and_the_commands_that_use_them(simulate):
     for text, name in files:
         Path(name).write_text(re.sub(r"duration_s = \d+", "duration_s = 2", text))
     commands = re.findall(r"^tercet simulate (\w+\.toml.*)", PAGE.replace("\\\n", ""), re.MULTILINE)
-    assert len(files) == len(commands) == 3
+    assert len(files) == len(commands) == 2
     for line in commands:
         status, out, err = simulate(*shlex.split(line))
         assert (status, err) == (0, "")

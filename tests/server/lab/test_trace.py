@@ -293,7 +293,7 @@ def test_quantiles_are_within_a_percent():
 
 
 def test_the_manual_s_log_gives_the_manual_s_output():
-    page = (DOCS / "event-log.md").read_text()
+    page = (DOCS / "reference/metrics-and-events.md").read_text()
     [log] = re.findall(r"```json\n(.*?)```", page, re.DOTALL)
     result = subprocess.run([*TERCET, "trace", "-"], input=log, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
@@ -301,6 +301,10 @@ def test_the_manual_s_log_gives_the_manual_s_output():
 
 
 def test_the_manual_names_every_invariant_and_event():
-    specification = (DOCS / "cancellation.md").read_text()
+    specification = (DOCS / "explanation/cancellation.md").read_text()
     assert [name for name in Invariant if f"| `{name}` |" not in specification] == []
-    assert [name for name in Kind if f"`{name}`" not in (DOCS / "event-log.md").read_text()] == []
+    assert [
+        name
+        for name in Kind
+        if f"`{name}`" not in (DOCS / "reference/metrics-and-events.md").read_text()
+    ] == []

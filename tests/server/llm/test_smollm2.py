@@ -67,7 +67,7 @@ def test_in_a_batch(servers):
 
 
 def test_the_docs_client_streams_a_chat_to_its_end_token(servers, capsys):
-    page = (HERE.parents[2] / "docs/llm.md").read_text()
+    page = (HERE.parents[2] / "docs/guides/language-models.md").read_text()
     [code] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     exec(code.replace("http://localhost:8000", servers[0].url), names := {})
     assert capsys.readouterr().out == CASES[2]["text_until_eos"]

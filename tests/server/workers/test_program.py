@@ -1,6 +1,7 @@
 """`tercet.Worker`: what a Python program's handler may do, and what it is told."""
 
 import asyncio
+import json
 import re
 import threading
 from contextlib import nullcontext
@@ -184,11 +185,13 @@ def test_an_input_that_is_given_twice_is_refused(front, yielding):
 
 
 def test_the_example_in_the_docs(front):
-    [code] = re.findall(r"```python\n(.*?)```", (ECHO.parents[1] / "workers.md").read_text(), re.S)
+    page = (ECHO.parents[1] / "guides/workers.md").read_text()
+    [code] = re.findall(r"```python\n(.*?)```", page, re.S)
+    [body] = re.findall(r"-d '(.*)'", page)
     with running(*PYTHON, "-c", code, door(front)):
         wait_instances(front, "count", 1)
-        events = front.http.infer("count", probe_body(until=2), route="infer_stream").events
-    assert [event["outputs"][0]["data"] for event in events] == [[1], [2]]
+        events = front.http.infer("count", json.loads(body), route="infer_stream").events
+    assert [event["outputs"][0]["data"] for event in events] == [[10], [11], [12]]
 
 
 def test_to_cancel_serve_cancels_its_handlers(front, name):

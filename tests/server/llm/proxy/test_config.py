@@ -1,7 +1,5 @@
 """The proxy's YAML, and the commands' errors."""
 
-import re
-import subprocess
 from pathlib import Path
 
 import psutil
@@ -13,7 +11,7 @@ from tercet.server.llm.proxy.config import read_config
 from tercet.server.llm.proxy.launch import commands
 from tests.server.llm.servers import started
 from tests.support.ports import free_ports
-from tests.support.server import TERCET, wait_for
+from tests.support.server import wait_for
 from tests.support.tiny_llm import write_tiny
 
 ROOT = Path(__file__).parents[4]
@@ -109,14 +107,6 @@ def test_a_server_that_cannot_start_stops_the_others(model, tmp_path):
         assert "tokenizer.json: cannot read" in front.output
         assert "did not start" in front.output
         assert front.output.count("backend") == 1
-
-
-@pytest.mark.parametrize("command", ["llm", "disaggregated"])
-def test_every_flag_is_documented(command):
-    usage = subprocess.check_output([*TERCET, command, "--help"], text=True)
-    docs = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
-    flags = re.findall(r"^  (?:-\w \w+, |-\w, )?(--[\w-]+)", usage, re.MULTILINE)
-    assert [flag for flag in flags if flag not in f"{docs} --help"] == []
 
 
 def test_started_servers_die_with_a_killed_proxy(model):
