@@ -9,7 +9,7 @@ import pytest
 
 import tercet
 
-PAGE = (Path(__file__).parents[1] / "docs/python-api.md").read_text()
+PAGE = (Path(__file__).parents[1] / "docs/reference/python-api.md").read_text()
 LISTED = defaultdict(list)
 for module, names in re.findall(r"^\| `(tercet[\w.]*)` \|(.*?)\|", PAGE, re.MULTILINE):
     LISTED[module] += re.findall(r"`(\w+)`", names)

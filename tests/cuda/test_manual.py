@@ -1,4 +1,4 @@
-"""The models in docs/cuda.md run as written."""
+"""The models in the CUDA guide run as written."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,8 @@ from pathlib import Path
 from tercet import cuda
 from tests.support.server import serve
 
-PAGE = (Path(__file__).parents[2] / "docs/cuda.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "guides/cuda.md").read_text()
 
 
 def test_the_examples(gpu, tmp_path):
@@ -28,4 +29,6 @@ def test_the_examples(gpu, tmp_path):
 
 
 def test_every_public_name_is_documented():
-    assert all(re.search(rf"`(await )?{name}\b", PAGE) for name in cuda.__all__)
+    reference = (DOCS / "reference/python-api.md").read_text()
+    [section] = re.findall(r"^## CUDA\n(.*?)^## ", reference, re.DOTALL | re.MULTILINE)
+    assert all(re.search(rf"`(await )?{name}\b", section) for name in cuda.__all__)

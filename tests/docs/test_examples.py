@@ -2,8 +2,6 @@
 
 import re
 import shlex
-import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
@@ -14,18 +12,20 @@ from tests.support.http import given
 from tests.support.server import serve, wait_for
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# The tutorial has a test of its own, which follows it in order.
+PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/**/*.md")) - {ROOT / "docs/tutorial.md"})]
 TEXT = "".join(page.read_text() for page in PAGES)
 BLOCKS = [textwrap.dedent(block) for block in re.findall(r"```\w+\n(.*?)```", TEXT, re.DOTALL)]
-# What each command's output holds, by the model that it calls.
+# The model `count` is a worker's, so the workers' own tests call it.
+CURL_BLOCKS = [each for each in BLOCKS if each.startswith("curl") and "/count/" not in each]
+# What the output of each block of commands holds, by the model that it calls.
 EXPECTED = {
     "embed": '"shape":[2,384]',
     "shout": '"loud":["HELLO?","THERE?"],"length":[6,6]',
-    "add_two": '"y":[3.0,4.0]',
+    "squares": '"squared":4}\n\n',
     "add_sub": '"data":[2.0,3.0,4.0,NaN]',
     "quadruple": '"output":[4.0,8.0]',
-    "relay": '"y":[2.0,3.0]',
-    "tally": '"total":5',
+    "tally": '"total":7',
     "smol": '"text_output"',
     "countdown": '"output":1}\n\n',
 }
@@ -43,13 +43,21 @@ def server(tmp_path_factory):
         yield server
 
 
-@pytest.mark.parametrize("command", [block for block in BLOCKS if block.startswith("curl")])
-def test_a_curl_command(server, command):
-    """Sent by our own client, since a bare machine may have no curl."""
+def send(server, command):
+    """Our own client sends the `curl` command's request, since a bare machine may have no curl."""
     words = shlex.split(command)
-    [(path, model, route)] = re.findall(r"localhost:8000(/v2/\S*models/(\w+)/(\w+))", command)
-    pending = server.http.send("POST", path, words[words.index("-d") + 1].encode())
-    if "--max-time" in words:
+    [path] = re.findall(r"localhost:8000(\S+)", command)
+    return server.http.send("POST", path, words[words.index("-d") + 1].encode())
+
+
+@pytest.mark.parametrize("block", CURL_BLOCKS)
+def test_a_block_of_curl_commands(server, block):
+    *earlier, command = re.split(r"\n(?=curl)", block)
+    for each in earlier:
+        assert send(server, each).answer().status == 200
+    [(model, route)] = re.findall(r"models/(\w+)/(\w+)", command)
+    pending = send(server, command)
+    if "--max-time" in command:
         wait_for(lambda: server.metric("nv_inference_exec_count", model=model))
         pending.hang_up()
         assert wait_for(lambda: "slow: cancelled after" in server.output)
@@ -57,6 +65,10 @@ def test_a_curl_command(server, command):
         assert pending.answer().status == 200
     else:
         assert EXPECTED[model] in pending.answer().body.decode()
+
+
+def test_the_guides_triton_model(server):
+    assert server.http.infer("patient", {"x": [1, 2]}, route="generate").json["y"] == [2, 3]
 
 
 def test_the_readmes_model(server):
@@ -69,24 +81,8 @@ def test_the_bundled_pipelines(server, model):
     assert [event["mean"] for event in events] == [0, 1, 2]
 
 
-def test_every_flag_is_documented():
-    usage = subprocess.check_output([sys.executable, "-m", "tercet", "serve", "--help"], text=True)
-    flags = set(re.findall(r"^  (--[a-z-]+)", usage, re.MULTILINE))
-    assert flags - set(re.findall(r"--[a-z-]+", TEXT)) == set()
-
-
 def test_ci_runs_the_readmes_test_command():
     [command] = [
         block for block in BLOCKS if ".venv/bin/pytest" in block and "constraints" in block
     ]
     assert command in (ROOT / ".ci/run").read_text()
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]

@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,8 +15,6 @@ import pytest
 from tercet.server.cli import main as cli
 from tests.support.server import TERCET, wait_for
 from tests.support.shared_server import server as server
-
-DOCS = Path(__file__).parents[3] / "docs"
 
 
 @pytest.fixture
@@ -54,13 +51,9 @@ def test_every_help_has_an_example_that_uses_its_own_flags(tercet, monkeypatch):
             assert set(re.findall(r" (--[\w-]+)", line)) <= set(re.findall(r"--[\w-]+", about))
 
 
-def test_what_init_writes_passes_its_tests_and_mypy_beside_the_manuals_test(tercet, tmp_path):
+def test_what_init_writes_passes_its_tests_and_mypy(tercet, tmp_path):
     """In a fresh folder, with nothing configured: an editor sees what mypy sees."""
     assert tercet("init", "hello")[0] == tercet("init", "hi.there", "--triton")[0] == 0
-    page = (DOCS / "testing.md").read_text()
-    for name, code in re.findall(r"```\w+\n# Unit: (\S+)\n(.*?)```", page, re.DOTALL):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(code)
     model = tmp_path / "models/hi.there/1/model.py"
     (tmp_path / "wrong.py").write_text(model.read_text().replace("as_numpy", "to_numpy"))
     # This only spares mypy the server's code, which no model uses.
@@ -73,7 +66,7 @@ def test_what_init_writes_passes_its_tests_and_mypy_beside_the_manuals_test(terc
         command = [sys.executable, "-m", "pytest", "-q", "-W", "error"]
         tests = subprocess.run(command, capture_output=True, text=True)
         complaints = mypy.stdout.read()
-    assert "6 passed" in tests.stdout, tests.stdout + tests.stderr
+    assert "4 passed" in tests.stdout, tests.stdout + tests.stderr
     [complaint] = re.findall(r".*error:.*", complaints)
     assert re.match(r'wrong.py:\d+: error: .*"Tensor.* has no attribute "to_numpy"', complaint)
 

@@ -341,8 +341,8 @@ async def test_a_failure_is_logged_if_it_does_not_end_the_server(tmp_path, caplo
 
 
 def test_the_manuals_program(tmp_path):
-    page = (Path(__file__).parents[3] / "docs/python-api.md").read_text()
-    [code] = re.findall(r"# File: main.py\n(.*?)```", page, re.DOTALL)
+    page = (Path(__file__).parents[3] / "docs/reference/python-api.md").read_text()
+    [code] = re.findall(r"# main.py\n(.*?)```", page, re.DOTALL)
     command = [sys.executable, "-W", "error", "-c", code]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")

@@ -19,7 +19,7 @@ from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.testing import inputs, serve
 from tests.support.repos import X_TO_Y, write_model
 
-DOCS = Path(__file__).parents[3] / "docs" / "testing.md"
+DOCS = Path(__file__).parents[3] / "docs/guides/testing.md"
 ONE = {"x": np.ones(1, np.float32)}
 NAP = """
 import os, time
@@ -160,10 +160,10 @@ def test_a_repository_that_does_not_load_says_why(tmp_path):
 
 
 def test_the_manuals_example_runs_in_a_users_own_folder(tmp_path):
-    for name, code in re.findall(r"```\w+\n# File: (\S+)\n(.*?)```", DOCS.read_text(), re.DOTALL):
+    for name, code in re.findall(r"```\w+\n# (\S+)\n(.*?)```", DOCS.read_text(), re.DOTALL):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(code)
     command = [sys.executable, "-m", "pytest", "-q", "-W", "error", "--hypothesis-profile=ci"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert "3 passed" in result.stdout, result.stdout + result.stderr
+    assert "4 passed" in result.stdout, result.stdout + result.stderr
     assert result.returncode == 0
