@@ -1,4 +1,4 @@
-"""Dynamo's endpoints, on asyncio, in front of the engine. Its stop signal is our cancel."""
+"""Dynamo's endpoints, which run on asyncio and call the engine. A stop signal cancels a call."""
 
 import asyncio
 import hashlib
@@ -38,7 +38,7 @@ class Bridge:
         self._hurry: Future[None] = Future()
 
     def run(self) -> str:
-        """Block until it has left. Return what went wrong, if anything did."""
+        """Serve until the bridge has stopped. Return what went wrong, or an empty string."""
         try:
             asyncio.run(dynamo_worker()(self._serve)())  # type: ignore[no-untyped-call, unused-ignore]
         except Exception as error:  # Dynamo raises nothing narrower.
@@ -70,7 +70,8 @@ class Bridge:
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not served.done():
             unregistered = (endpoint.unregister_endpoint_instance() for endpoint in endpoints)
-            await asyncio.gather(*unregistered, return_exceptions=True)  # Or its lease runs out.
+            # If this fails, the lease expires instead.
+            await asyncio.gather(*unregistered, return_exceptions=True)
             await asyncio.wait([asyncio.wrap_future(self._hurry)], timeout=leaving.result())
         runtime.shutdown()
         await served
@@ -128,6 +129,6 @@ def _theirs(message: str, code: Code) -> Exception:
 
 
 def _slug(model: str) -> str:
-    """Dynamo allows few characters, and confuses two endpoints if one's name starts the other's."""
+    """Name an endpoint. Dynamo allows few characters, and confuses a name with its prefix."""
     digest = hashlib.sha256(model.encode()).hexdigest()[:10]
     return f"{digest}-{re.sub('[^a-z0-9]+', '-', model.lower())}"

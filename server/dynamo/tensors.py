@@ -1,4 +1,4 @@
-"""Dynamo's tensor requests and responses as the engine's. Its values are lists of numbers."""
+"""Converts between Dynamo's tensors, whose values are lists of numbers, and the engine's."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The `Instance` protocol, kept by tasks instead of a process. Subclasses run the batches."""
+"""An `Instance` that runs in tasks instead of a process. A subclass runs the batches."""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,6 +12,7 @@ from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Job, Request, Response, SequenceId
 from tercet.scheduler.spec import ModelSpec
+from tercet.scheduler.window import Window
 
 
 class Work:
@@ -24,16 +25,15 @@ class Work:
         self.job_id = job.job_id
         self.request = job.request
         self.slot = job.slot
-        self.credit = job.credit
-        self.credit_bytes = job.credit_bytes
+        self.window = Window(job.credit, job.credit_bytes)
 
     @property
     def must_wait(self) -> bool:
-        return (self.credit <= 0 or self.credit_bytes <= 0) and not self.cancelled
+        return self.window.full and not self.cancelled
 
 
 class SimulatedInstance(ABC):
-    """One life of one instance. To restart it, make another."""
+    """An instance, from its start to its termination. A restart makes a new one."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
@@ -46,7 +46,7 @@ class SimulatedInstance(ABC):
 
     @abstractmethod
     async def execute(self, batch: list[Work]) -> None:
-        """Run the members that have `started`. All are released on its return, if not sooner."""
+        """Run the jobs that have `started`. Any that is not yet released is released afterwards."""
 
     async def run(self, model: DynamicBatcher, index: int | None = None) -> None:
         """Serve until terminated."""
@@ -55,7 +55,7 @@ class SimulatedInstance(ABC):
                 for _ in range(self.concurrency):
                     nursery.start_soon(self._run_batches)
 
-    # The scheduler's orders.
+    # The scheduler calls the methods below.
 
     def submit(self, batch: list[Job]) -> None:
         works = [Work(job) for job in batch]
@@ -67,13 +67,11 @@ class SimulatedInstance(ABC):
         self._wake()
 
     def credit(self, job_id: int, count: int, size: int) -> None:
-        work = self.works[job_id]
-        work.credit += count
-        work.credit_bytes += size
+        self.works[job_id].window.grant(count, size)
         self._wake()
 
-    def end_sequence(self, sequence: SequenceId, why: str) -> None:  # noqa: B027 - It holds none.
-        pass
+    def end_sequence(self, sequence: SequenceId, why: str) -> None:  # noqa: B027
+        """Do nothing, since a simulated model keeps no state."""
 
     def interrupt(self) -> None:
         self.interrupted = True
@@ -82,10 +80,10 @@ class SimulatedInstance(ABC):
     def terminate(self) -> None:
         self._life.cancel()
 
-    # For `execute`.
+    # A subclass's `execute` calls the methods below.
 
     async def until(self, condition: Callable[[], bool]) -> None:
-        """Wait for an order that makes the condition true. If it is so already, keep the turn."""
+        """Wait until the scheduler makes the condition true. If it is true now, do not yield."""
         while not condition():
             met = trio.Event()
             self._waiters[met] = condition
@@ -95,9 +93,7 @@ class SimulatedInstance(ABC):
                 del self._waiters[met]
 
     def respond(self, work: Work, response: Response) -> None:
-        if not response.final:
-            work.credit -= 1
-            work.credit_bytes -= response.size
+        work.window.spend(response)
         self.instance_state.responded(work.job_id, response)
 
     def release(self, work: Work, *, rescheduled: bool = False) -> None:
@@ -115,13 +111,12 @@ class SimulatedInstance(ABC):
         cleanup: bool = False,
     ) -> Call:
         """Call a model for the batch, as a host would. Raises `InferenceError`."""
-        if not (
-            owners := self.instance_state.owners([work.job_id for work in batch], cleanup=cleanup)
-        ):
+        job_ids = [work.job_id for work in batch]
+        if not (owners := self.instance_state.owners(job_ids, cleanup=cleanup)):
             raise InferenceError("Request was cancelled: its caller left", Code.CANCELLED)
-        instance_state = self.instance_state if blocks else None
+        blocked = self.instance_state if blocks else None
         return engine.call_from_model(
-            owners, name, None, request, stream=True, blocks=instance_state, cleanup=cleanup
+            owners, name, None, request, stream=True, blocks=blocked, cleanup=cleanup
         )
 
     def _wake(self) -> None:
@@ -142,6 +137,5 @@ class SimulatedInstance(ABC):
                 self.release(work)
             # An interrupt is for all the work that was running, and for none that comes later.
             self.interrupted &= any(work.started for work in self.works.values())
-            self.instance_state.finished(
-                batch[0].job_id, trio.current_time() - began if wanted else None
-            )
+            seconds = trio.current_time() - began if wanted else None
+            self.instance_state.finished(batch[0].job_id, seconds)

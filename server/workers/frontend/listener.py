@@ -1,4 +1,4 @@
-"""The worker port: it admits those who hold the token, and lists itself in etcd."""
+"""The worker port. It accepts workers that hold the token, and lists the front end in etcd."""
 
 import ipaddress
 import logging
@@ -26,7 +26,7 @@ log = logging.getLogger("tercet")
 
 class WorkerListener:
     def __init__(self, settings: Settings) -> None:
-        """Raises `PortError`."""
+        """Read the token and the TLS files. Raises `PortError` if either cannot be used."""
         try:
             self._token = read_token()
         except WorkerError as error:
@@ -39,14 +39,13 @@ class WorkerListener:
         self._complaints: deque[tuple[str, str]] = deque(maxlen=64)
 
     async def run(self, repository: Repository, port: Port, task_status: trio.TaskStatus) -> None:
-        """Own the links. To cancel this ends them all."""
+        """Own each worker's task. Cancelling this closes every link."""
         async with trio.open_nursery() as self._nursery:
             self._registry = Registry(repository, self._nursery)
             task_status.started()
             if self._settings.discovery is not None:
-                from tercet.server.workers.protocol.discovery import (
-                    advertise,  # httpx is slow to import.
-                )
+                # This import is late because httpx is slow to import.
+                from tercet.server.workers.protocol.discovery import advertise
 
                 await advertise(Cluster.parse(self._settings.discovery), *self._reach(port))
             await trio.sleep_forever()
@@ -55,7 +54,7 @@ class WorkerListener:
         try:
             peer = Address(*connection.socket.getpeername()[:2])
             sock = sockets.adopt(connection.socket, self._tls, None)
-        except OSError:  # It has already gone.
+        except OSError:  # The peer has already gone.
             return
         ended = trio.Event()
         try:
@@ -67,8 +66,8 @@ class WorkerListener:
             sock.close()
             raise
         else:
-            # A hang-up cancels this task at once, but a link must first read the worker's last
-            # words: they say which requests it had started.
+            # A hang-up cancels this task at once. The link runs in another task, since it must
+            # still read the worker's last messages, which say what requests it had started.
             self._nursery.start_soon(self._keep, sock, peer, ended, name=f"worker {peer}")
             await ended.wait()
 
@@ -76,20 +75,20 @@ class WorkerListener:
         self._complain("a worker", reason)
 
     async def drain(self) -> None:
-        pass  # Links last until the requests are answered, on every port.
+        pass  # The links must stay up until every port has answered its requests.
 
     async def _keep(self, sock: socket.socket, peer: Address, ended: trio.Event) -> None:
         try:
             with sock:
                 wire = Multiplexer[messages.FromWorker](sock, messages.FromWorker, self._terms)
                 await WorkerConnection(self._registry, wire, str(peer)).run()
-        except Exception:  # Whatever one worker provokes ends only its own link.
+        except Exception:  # An error that one worker causes ends only that worker's link.
             log.exception("error on a connection")
         finally:
             ended.set()
 
     def _complain(self, who: str, problem: str) -> None:
-        if (who, problem) not in self._complaints:  # It will try again every few seconds.
+        if (who, problem) not in self._complaints:  # A worker retries every few seconds.
             self._complaints.append((who, problem))
             log.warning("turned away %s from the worker port: %s", who, problem)
 

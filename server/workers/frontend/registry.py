@@ -1,4 +1,4 @@
-"""The models that workers have given a front end, and which workers hold each."""
+"""The models that workers have registered with a front end, and which workers serve each."""
 
 from copy import deepcopy
 from dataclasses import replace
@@ -12,11 +12,13 @@ from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.scheduler.spec import ModelSpec
 from tercet.server.workers.protocol.offers import differences
 
-# For so long after its last worker has gone a model is unavailable, and after that unknown.
+# After its last worker has gone, a model is unavailable for this many seconds, and then unknown.
 FORGET_AFTER = 60
 
 
 class Holder(Protocol):
+    """One worker's registration of a model."""
+
     is_leaving: bool
 
     @property
@@ -29,7 +31,7 @@ class Holder(Protocol):
 
 
 class Entry:
-    """One version of a model. An ensemble has no `model`: the front end runs it."""
+    """One version of a model. An ensemble has no `model`, since the front end runs it."""
 
     def __init__(self, spec: ModelSpec, model: DynamicBatcher | None) -> None:
         self.spec = spec
@@ -55,7 +57,7 @@ class Registry:
         self._entries: dict[str, dict[int, Entry]] = {}
 
     def hold(self, spec: ModelSpec, holder: Holder) -> Entry:
-        """Raises `LoadError` if the model cannot be served beside those that are."""
+        """Add a provider. Raises `LoadError` if its model disagrees with a registered one."""
         for other in list(self._entries.get(spec.name, {}).values()):
             # The versions of an ensemble share their steps.
             must_agree = other.spec.version == spec.version or spec.steps or other.spec.steps
@@ -79,13 +81,13 @@ class Registry:
             self._nursery.start_soon(self._forget_later, entry, entry.forgetting)
 
     def review(self, entry: Entry) -> None:
-        """Call this whenever one of its holders has changed."""
+        """Update a model's instance count and availability, after one of its providers changed."""
         if (model := entry.model) is not None:
             instances = max(1, sum(holder.size for holder in entry.holders))
             before, model.spec = model.spec, replace(model.spec, instances=instances)
             if instances > before.instances:
                 self.repository.ensembles.relink()
-            if not entry.is_staffed:  # Refuse work instead of holding it.
+            if not entry.is_staffed:  # New requests are refused instead of queued.
                 reason = next((h.outage for h in entry.holders), None) or "it has no worker"
                 model.refuse_new_requests(reason)
                 model.report_outage(reason)
@@ -97,7 +99,7 @@ class Registry:
                     self._forget(version)
 
     async def wait_for_callers(self, model: DynamicBatcher) -> None:
-        """Until no request that has been admitted so far may still need the model."""
+        """Wait until no request that has been admitted so far may still need the model."""
         engine, newest = self.repository.engine, model.runtime.admitted
         while True:
             served = [engine.model(n, v) for n in engine.names for v in engine.versions(n)]
@@ -116,7 +118,7 @@ class Registry:
     def _adopt(self, spec: ModelSpec) -> Entry:
         if not spec.steps:
             return Entry(spec, self.repository.adopt(spec))
-        # To link an ensemble fills in its config, which must still compare with later offers.
+        # Linking an ensemble fills in its config, and later offers are compared with the original.
         self.repository.adopt_ensemble(replace(spec, config=deepcopy(spec.config)))
         return Entry(spec, None)
 

@@ -1,4 +1,7 @@
-"""One of a worker's instances, seen from a front end: an `Instance` on one channel of a wire."""
+"""A worker's instance as a front end sees it: an `Instance` on one channel of the link.
+
+The scheduler trusts its instances, so each report is checked here before it is passed on.
+"""
 
 import math
 import re
@@ -11,6 +14,7 @@ from tercet.scheduler.errors import Code
 from tercet.scheduler.instance import Reports
 from tercet.scheduler.messages import Job, Response, SequenceId
 from tercet.scheduler.tensors import ITEM_SIZES, Tensor
+from tercet.scheduler.window import Window
 from tercet.server.workers.protocol import messages
 from tercet.server.workers.protocol.frames import LinkError, TooLongError
 from tercet.server.workers.protocol.multiplexer import Multiplexer
@@ -21,7 +25,7 @@ _MAX_SECONDS = 1e9
 
 
 class RemoteInstance:
-    # Whoever attaches it sets these.
+    # The `WorkerConnection` sets these when it attaches and detaches the instance.
     instance_state: Reports
     on_child_call: Callable[[link.ChildCallMessage], None]
     is_attached = True
@@ -38,10 +42,10 @@ class RemoteInstance:
         self._channel = channel
         self._on_room = on_room
         self._occupied = False
-        self._unfinished: set[int] = set()  # Each batch's first ticket.
+        self._unfinished: set[int] = set()  # This holds each batch's first job id.
         self._gauges: set[tuple[str, str]] = set()
         self._unstarted: set[int] = set()
-        self._room: dict[int, list[int]] = {}  # Each job's responses and bytes.
+        self._windows: dict[int, Window] = {}
 
     @property
     def concurrency(self) -> int:
@@ -51,11 +55,11 @@ class RemoteInstance:
         try:
             self._wire.post(self._channel, link.Submit(batch))
         except TooLongError as error:
-            # To send it would end the link, and then that of each other worker that it went to.
+            # Sending it would end this link, and then the link of each worker that retried it.
             trio.lowlevel.current_trio_token().run_sync_soon(self._refuse, batch, str(error))
             return
         for job in batch:
-            self._room[job.job_id] = [job.credit, job.credit_bytes]
+            self._windows[job.job_id] = Window(job.credit, job.credit_bytes)
             self._unstarted.add(job.job_id)
         if not self._unfinished:
             self._wire.flush()
@@ -66,9 +70,8 @@ class RemoteInstance:
             self._wire.signal(self._channel, link.Cancel(job_id))
 
     def credit(self, job_id: int, count: int, size: int) -> None:
-        if room := self._room.get(job_id):
-            room[0] += count
-            room[1] += size
+        if window := self._room.get(job_id):
+            window.grant(count, size)
             self._wire.signal(self._channel, link.Credit(job_id, count, size))
 
     def end_sequence(self, sequence: SequenceId, why: str) -> None:
@@ -90,13 +93,14 @@ class RemoteInstance:
             self.reply(link.Reply(reply.number, Response.failure(f"the response has {error}")))
 
     def report(self, report: messages.FromInstance) -> None:
-        """Raises `LinkError`."""
+        """Pass a worker's report to the scheduler. Raises `LinkError` if it is not valid."""
         try:
             if type(report) is link.Started:
                 self._note_start(report.job_ids)
             elif type(report) is link.Responded:
                 self._check(self._room[report.job_id], report.response)
-                if report.job_id in self._unstarted:  # Such as a worker's own timeout.
+                # A job may time out on the worker before it starts.
+                if report.job_id in self._unstarted:
                     self._note_start([report.job_id])
                 self.instance_state.responded(report.job_id, report.response)
             elif type(report) is link.Released:
@@ -138,12 +142,10 @@ class RemoteInstance:
             self._unstarted.difference_update(job_ids)
             self.instance_state.started(job_ids)
 
-    def _check(self, room: list[int], response: Response) -> None:
-        if not response.final:
-            if min(room) <= 0:
-                raise LinkError("it sent a response without credit")
-            room[0] -= 1
-            room[1] -= response.size
+    def _check(self, window: Window, response: Response) -> None:
+        if not response.final and window.full:
+            raise LinkError("it sent a response without credit")
+        window.spend(response)
         for tensor in response.outputs or ():
             if not _is_whole(tensor):
                 raise LinkError(f"its tensor {tensor.name!r} does not hold what its shape implies")
@@ -164,5 +166,5 @@ def _is_whole(tensor: Tensor) -> bool:
         return False
     if size is not None:
         return len(tensor.data) == size * math.prod(shape)
-    # Each string has at least its length.
+    # Each string takes at least the four bytes of its length.
     return tensor.datatype == "BYTES" and len(tensor.data) >= 4 * math.prod(shape)

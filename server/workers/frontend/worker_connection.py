@@ -1,4 +1,8 @@
-"""A front end's end of its link to one worker: it seats the worker's instances, and sees it off."""
+"""A front end's end of the link to one worker.
+
+It registers the worker's models, attaches their instances to the scheduler, and drains them when
+the worker stops.
+"""
 
 import logging
 from collections.abc import Callable
@@ -25,12 +29,12 @@ _MAX_TEXT = 2000
 
 
 class _Holding:
-    """One model of the worker's."""
+    """One model that the worker serves. This is a `Provider` to the registry."""
 
     entry: Entry
     is_leaving = False
     is_draining = False
-    problem: str | None = None  # The last that the worker reported.
+    problem: str | None = None  # This is the worker's latest `Outage`.
 
     def __init__(self) -> None:
         self.places: dict[int, _Place] = {}
@@ -47,7 +51,7 @@ class _Holding:
 
 
 class _Place:
-    """One instance of the worker's, on its seat."""
+    """One of the worker's instances, while it is attached to its model's scheduler."""
 
     def __init__(
         self,
@@ -60,17 +64,16 @@ class _Place:
         self.instance = instance
         self._stack = ExitStack()
         self._stack.callback(child_calls.abandon_all)
-        self.instance_state = instance.instance_state = child_calls.instance_state = (
-            self._stack.enter_context(model.attach(instance))
-        )
-        self.instance_state.measured(*_INSTANCES, 1)
+        self.state = self._stack.enter_context(model.attach(instance))
+        instance.instance_state = child_calls.instance_state = self.state
+        self.state.measured(*_INSTANCES, 1)
 
     async def drain(self) -> None:
-        """Return when it is idle, or gone."""
+        """Stop giving the instance work, and wait until it is idle or detached."""
         with trio.CancelScope() as scope:
             self._stack.callback(scope.cancel)
             if self.instance.is_attached:
-                await self.instance_state.drain().wait()
+                await self.state.drain().wait()
 
     def vacate(self) -> None:
         self.instance.is_attached = False
@@ -95,7 +98,7 @@ class WorkerConnection:
             try:
                 ending = await self._wire.run(self._handle)
             finally:
-                lost = sum(len(place.instance_state.job_ids) for place in self._places.values())
+                lost = sum(len(place.state.job_ids) for place in self._places.values())
                 self._close()
             self._nursery.cancel_scope.cancel()
         if self._is_leaving and not lost:
@@ -105,8 +108,8 @@ class WorkerConnection:
 
     def _close(self) -> None:
         for place in self._places.values():
-            place.instance_state.cut_off = True
-            place.instance_state.drain()  # What one of them gives up must not go to another.
+            place.state.cut_off = True
+            place.state.drain()  # One instance's requeued jobs must not go to another here.
         for holding in self._holdings.values():
             holding.is_leaving = True
         for channel in list(self._places):
@@ -119,10 +122,12 @@ class WorkerConnection:
     def _handle(self, channel: int, message: messages.FromWorker) -> None:
         if channel in self._places and isinstance(message, messages.FromInstance):
             self._places[channel].instance.report(message)
-        elif channel in self._visits:
-            self._take_child_call(channel, message)
-        else:
+        elif channel not in self._visits:
             self._take_news(channel, message)
+        elif isinstance(message, link.ChildCallMessage):
+            self._visits[channel].handle(message)
+        else:
+            self._visits.pop(channel).abandon_all()
 
     def _take_news(self, channel: int, message: messages.FromWorker) -> None:
         match message:
@@ -133,7 +138,7 @@ class WorkerConnection:
             case messages.Visiting(model):
                 _, self._visits[channel] = self._connect(channel, model, 0, lambda: None)
             case messages.Joined():
-                self._instance_state(channel, message)
+                self._attach(channel, message)
             case messages.Recall():
                 self._nursery.start_soon(self._give_back, channel, self._place(channel))
             case messages.Gone(died):
@@ -173,46 +178,34 @@ class WorkerConnection:
         self._registry.review(holding.entry)
         self._wire.post(channel, messages.Accepted())
         spec = holding.entry.spec
-        endpoint = "" if offer.endpoint is None else f" at endpoint '{_shown(offer.endpoint)}'"
+        where = "" if offer.endpoint is None else f" at endpoint '{_shown(offer.endpoint)}'"
         log.info(
-            "worker %s offers model '%s' version %d%s",
-            self._name,
-            spec.name,
-            spec.version,
-            endpoint,
+            "worker %s offers model '%s' version %d%s", self._name, spec.name, spec.version, where
         )
 
     def _connect(
         self, channel: int, model: str, slots: int, on_room: Callable[[], None]
     ) -> tuple[RemoteInstance, ChildCalls]:
         instance = RemoteInstance(self._wire, channel, slots, on_room)
-        child_calls = ChildCalls(
-            self._registry.repository.control, model, instance.reply, self._nursery
-        )
+        control = self._registry.repository.control
+        child_calls = ChildCalls(control, model, instance.reply, self._nursery)
         instance.on_child_call = child_calls.handle
         return instance, child_calls
 
-    def _take_child_call(self, channel: int, message: messages.FromWorker) -> None:
-        if isinstance(message, link.ChildCallMessage):
-            self._visits[channel].handle(message)
-        else:
-            self._visits.pop(channel).abandon_all()
-
-    def _instance_state(self, channel: int, joined: messages.Joined) -> None:
+    def _attach(self, channel: int, joined: messages.Joined) -> None:
         holding = self._holding(joined.model)
         if (model := holding.entry.model) is None or joined.concurrency < 1:
             raise LinkError("it offered an instance that cannot exist")
         if channel in self._places:
             raise LinkError("it offered an instance twice")
-        instance, child_calls = self._connect(
+        instance, calls = self._connect(
             channel, model.spec.name, joined.concurrency, model.dispatch
         )
-        self._places[channel] = holding.places[channel] = _Place(
-            holding, model, instance, child_calls
-        )
+        place = _Place(holding, model, instance, calls)
+        self._places[channel] = holding.places[channel] = place
         holding.problem = None
         if holding.is_draining:
-            self._places[channel].instance_state.drain()
+            place.state.drain()
         self._registry.review(holding.entry)
 
     def _unseat(self, channel: int) -> _Holding:
@@ -244,8 +237,8 @@ class WorkerConnection:
         self._nursery.start_soon(self._see_off)
 
     async def _see_off(self) -> None:
-        # A model that no other worker has is drained last, since any of this worker's others may
-        # yet call it. We cannot tell which: a Python program shows that only with its first call.
+        # A model that no other worker serves is drained last, since this worker's other models may
+        # still call it. A Python program does not declare which models it calls.
         for step in (self._hand_over, self._drain):
             async with trio.open_nursery() as nursery:
                 for holding in self._holdings.values():
@@ -262,8 +255,8 @@ class WorkerConnection:
     async def _drain(self, holding: _Holding) -> None:
         holding.is_draining = True
         for place in holding.places.values():
-            place.instance_state.drain()
-        while busy := [place for place in holding.places.values() if not place.instance_state.idle]:
+            place.state.drain()
+        while busy := [place for place in holding.places.values() if not place.state.idle]:
             await busy[0].drain()
 
 

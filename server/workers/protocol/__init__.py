@@ -1,1 +1,1 @@
-"""The link over a network: between a front end and the workers that offer it their instances."""
+"""The link between a front end and a worker: discovery, handshake, framing and messages."""

@@ -1,7 +1,8 @@
 """Front ends list themselves in etcd, each under a lease, and workers watch the list.
 
-etcd only ever adds to the links: nothing here ends one, so an outage costs nothing but news.
-This speaks to etcd's JSON gateway, in which bytes are base64 and 64-bit numbers are strings.
+A change in etcd only ever adds links. Nothing here closes one, so an outage of etcd only delays the
+discovery of new front ends. This module uses etcd's JSON gateway, in which bytes are base64 and
+64-bit numbers are strings.
 """
 
 import logging
@@ -22,7 +23,7 @@ LEASE_SECONDS = 10
 _RENEWAL = 2
 _PATIENCE = 3
 _RETRY = 0.5
-_QUIET_WATCH = 15  # A watch that is cut off looks like a quiet one, so each is renewed.
+_QUIET_WATCH = 15  # A broken watch looks like a quiet one, so each is renewed this often.
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ class _Header(msgspec.Struct):
 
 class _Lease(msgspec.Struct):
     ID: int
-    TTL: int = 0  # Left out once it has expired.
+    TTL: int = 0  # etcd leaves this out once the lease has expired.
 
 
 class _Renewal(msgspec.Struct):
@@ -70,7 +71,7 @@ class _Etcd:
         self._members = cycle(cluster.members)
         self._member = next(self._members)
         self._is_down = False
-        self.own_host = ""  # This machine's address, as etcd saw it.
+        self.own_host = ""  # This is this machine's address, as etcd sees it.
 
     def url(self, method: str) -> str:
         return f"{'http' if self._tls is None else 'https'}://{self._member}/v3/{method}"
@@ -95,7 +96,7 @@ class _Etcd:
         return answer
 
     async def persist(self, work: Callable[[], Awaitable[None]]) -> None:
-        """Do the work over and over. After a failure, turn to the cluster's next member."""
+        """Repeat `work` forever. After a failure, use the cluster's next member."""
         while True:
             try:
                 async with self.connect():
@@ -112,7 +113,7 @@ class _Etcd:
 
 
 def _reason(error: Exception) -> str:
-    """httpx wraps a failure of TLS in errors that say nothing."""
+    """Describe a failure. httpx wraps a TLS failure in errors that have no message."""
     cause = error.__cause__ or error.__context__
     if not str(error) and isinstance(cause, Exception):
         return _reason(cause)
@@ -121,7 +122,7 @@ def _reason(error: Exception) -> str:
 
 
 async def advertise(cluster: Cluster, host: str | None, port: int) -> None:
-    """List this front end until cancelled. With no host, as the one that etcd sees it at."""
+    """List this front end until cancelled. With no `host`, list the address that etcd sees."""
     etcd, lease = _Etcd(cluster), 0
 
     async def hold_a_lease() -> None:
@@ -134,8 +135,8 @@ async def advertise(cluster: Cluster, host: str | None, port: int) -> None:
                 await etcd.call("kv/put", dict, key=key, lease=lease)
                 log.info("listed in etcd as %s", key.decode())
             await trio.sleep(_RENEWAL)
-            # A lease outlives its key. Another's lease will do, or two front ends that advertise
-            # one address would take turns to put it.
+            # The key may be deleted while its lease lives. Any lease on it will do, or two front
+            # ends that advertise one address would keep overwriting each other.
             listing = await etcd.call("kv/range", _Listing, key=key)
             is_listed = any(pair.lease for pair in listing.kvs)
 
@@ -160,7 +161,7 @@ async def follow(cluster: Cluster, on_change: Callable[[set[Address]], None]) ->
         body, url = msgspec.json.encode(watch), etcd.url("watch")
         with trio.move_on_after(_QUIET_WATCH) as watching:
             async with etcd.http.stream("POST", url, content=body, timeout=None) as response:
-                # To leave this loop but by a cancel would abandon httpx's generators.
+                # Only a cancel leaves this loop, since a `break` would abandon httpx's generators.
                 async for line in response.aiter_lines():
                     if _apply(line, keys):
                         on_change(_addresses(keys, prefix))
@@ -172,10 +173,10 @@ async def follow(cluster: Cluster, on_change: Callable[[set[Address]], None]) ->
 
 
 def _apply(line: str, keys: set[bytes]) -> bool:
-    """Return whether the watch goes on."""
+    """Apply one line of a watch to `keys`. Return whether the watch continues."""
     try:
         changes = msgspec.json.decode(line, type=_News, strict=False).result
-    except msgspec.MsgspecError:  # An error, such as when etcd stops.
+    except msgspec.MsgspecError:  # etcd sent an error, as it does when it stops.
         return False
     for event in changes.events:
         (keys.discard if event.type == "DELETE" else keys.add)(event.kv.key)
@@ -185,6 +186,6 @@ def _apply(line: str, keys: set[bytes]) -> bool:
 def _addresses(keys: set[bytes], prefix: bytes) -> set[Address]:
     addresses = set()
     for key in keys:
-        with suppress(ValueError):  # Someone else's key.
+        with suppress(ValueError):  # Another program may have put a key here.
             addresses.add(Address.parse(key.removeprefix(prefix).decode()))
     return addresses

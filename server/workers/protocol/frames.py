@@ -1,7 +1,7 @@
-"""Messages as bytes, in frames small enough that no message holds up another for long.
+"""Packs messages into frames, which are small enough that no message delays another for long.
 
 A frame is a kind, a length and at most `FRAME_SIZE` bytes of MessagePack. Short messages travel
-together in one frame. A long one is cut into parts, between which signals may pass.
+together in one frame. A long one is cut into parts, and urgent messages may pass between them.
 """
 
 import struct
@@ -13,10 +13,10 @@ import msgspec
 FRAME_SIZE = 256 << 10
 
 _HEADER = struct.Struct("<BI")
-_ARRAY = struct.Struct(">BI")  # How MessagePack opens a list.
+_ARRAY = struct.Struct(">BI")  # This is how MessagePack opens a list.
 _ARRAY_TAG = 0xDD
 _ROOM = FRAME_SIZE - _ARRAY.size
-_KEPT = 2 << 20  # The largest buffer that is kept for the next long message.
+_KEPT = 2 << 20  # A buffer up to this size is kept for the next long message.
 _WHOLE, _PART, _LAST_PART = range(3)
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -36,13 +36,13 @@ class Packer:
         self.limit = limit
         self._signals: deque[bytes] = deque()
         self._work: deque[bytes] = deque()
-        self._rest = memoryview(b"")  # Of a long message that is on its way.
+        self._rest = memoryview(b"")  # This is the unsent part of a long message.
 
     def __bool__(self) -> bool:
         return bool(self._work or self._signals or self._rest)
 
     def add(self, channel: int, message: object) -> None:
-        """Raises `TooLongError`."""
+        """Queue a message. Raises `TooLongError` if it is over the limit."""
         data = _encode((channel, message))
         if len(data) > self.limit:
             raise TooLongError(
@@ -52,12 +52,12 @@ class Packer:
         self._work.append(data)
 
     def add_signal(self, channel: int, message: object) -> None:
-        """For a short message that may overtake any other but a signal."""
+        """Queue a short message that overtakes all but other urgent ones."""
         data = _encode((channel, message))
         (self._signals if len(data) <= _ROOM else self._work).append(data)
 
     def take(self) -> bytes:
-        """The next frame. There must be one."""
+        """Return the next frame. Call this only if the packer is not empty."""
         parts: list[bytes] = []
         size = _gather(self._signals, parts, 0)
         if not self._rest:
@@ -79,21 +79,21 @@ def _gather(source: deque[bytes], parts: list[bytes], size: int) -> int:
 
 
 class Unpacker(Generic[M]):
-    """Holds only what has arrived, whatever a header claims, and never more than the limit."""
+    """Parses frames. It stores only bytes that have arrived, and never more than the limit."""
 
     def __init__(self, messages: object, limit: int) -> None:
         self.limit = limit
         self._one = msgspec.msgpack.Decoder(tuple[int, messages])  # type: ignore[valid-type]
         self._many = msgspec.msgpack.Decoder(list[tuple[int, messages]])  # type: ignore[valid-type]
-        self._buffer = bytearray()  # The start of a frame.
+        self._buffer = bytearray()  # This holds an incomplete frame.
         self._needed = 0
-        self._long = bytearray()  # It is used again, since fresh memory costs more than the copy.
+        self._long = bytearray()  # This is reused, since fresh memory costs more than the copy.
         self._filled = 0
-        self._owed = 0  # Bytes of a part that are yet to come.
+        self._owed = 0  # This many bytes of the current part are still to come.
         self._is_last = False
 
     def feed(self, data: bytes | memoryview) -> list[tuple[int, M]]:
-        """Each message that is now complete, with its channel. Raises `LinkError`."""
+        """Return each message that is now complete, with its channel. Raises `LinkError`."""
         if self._buffer:
             self._buffer += data
             if len(self._buffer) < self._needed:
@@ -107,7 +107,7 @@ class Unpacker(Generic[M]):
         return messages
 
     def _parse(self, data: memoryview, messages: list[tuple[int, M]]) -> memoryview:
-        """Return what is left, and note how long that must grow."""
+        """Parse what is complete and return the rest, which must grow to `_needed` bytes."""
         while True:
             if self._owed:
                 part, data = data[: self._owed], data[self._owed :]

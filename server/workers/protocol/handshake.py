@@ -1,4 +1,4 @@
-"""Each end proves that it holds the token, without sending it.
+"""The handshake, in which each end proves that it holds the token without sending it.
 
     worker     greeting: magic, version, nonce
     front end  greeting
@@ -6,8 +6,8 @@
     front end  HMAC(token, "front end" and both greetings), or zeros if the worker's was wrong
     front end  its terms
 
-Every step has a fixed size, so nothing of a stranger's is parsed or stored. The worker proves
-first, so that a stranger who dials the port is given nothing to guess the token from.
+Every step has a fixed size, so nothing from an unauthenticated peer is parsed or stored. The worker
+sends its proof first, so that a peer who dials the port gets nothing to guess the token from.
 """
 
 import hmac
@@ -36,7 +36,7 @@ _TLS_HINT = "is it the --worker-port, and do both ends use TLS or neither?"
 
 
 class MismatchError(LinkError):
-    """The two ends are set up differently, so that to try again will not help."""
+    """The two ends are configured differently, so a retry will not help."""
 
 
 class Terms(NamedTuple):
@@ -47,7 +47,7 @@ class Terms(NamedTuple):
 
 
 async def greet_front_end(sock: socket.socket, token: bytes) -> Terms:
-    """Raises `LinkError`."""
+    """Do the worker's half of the handshake. Raises `LinkError`."""
     with _in_time():
         await secure(sock)
         await send_all(sock, ours := _greeting())
@@ -59,7 +59,7 @@ async def greet_front_end(sock: socket.socket, token: bytes) -> Terms:
 
 
 async def greet_worker(sock: socket.socket, token: bytes, terms: Terms) -> None:
-    """Raises `LinkError`."""
+    """Do the front end's half of the handshake. Raises `LinkError`."""
     with _in_time():
         await secure(sock)
         theirs = await _read_greeting(sock)

@@ -1,7 +1,7 @@
-"""What a worker and a front end say, beside the messages of `link` that a worker relays.
+"""The messages between a worker and a front end, apart from those of `link` that a worker relays.
 
-Each message has a channel. A worker numbers its models, instances and visits from one count, and
-a channel is one of those numbers, or zero for the worker itself.
+Each message is sent on a channel. A worker gives a channel number to each model, each instance and
+each process that makes calls while it loads. Channel zero is for the worker itself.
 """
 
 from typing import Annotated
@@ -16,19 +16,21 @@ _Slots = Annotated[int, Meta(le=2**63 - 1)]  # Python cannot slice by more.
 
 
 class Heartbeat(Message):
-    pass
+    """Each end sends this regularly, to show that it is alive."""
 
 
 class Hello(Message):
-    name: str  # For logs.
+    name: str  # The front end uses this only in its log.
 
 
 class Leaving(Message):
-    """The front end closes the link when this worker has nothing left to finish."""
+    """The worker is stopping. The front end closes the link when its work has finished."""
 
 
 class Offer(Message):
-    config: bytes  # A `ModelConfig`.
+    """The worker asks to serve a model. The front end answers `Accepted` or `Refused`."""
+
+    config: bytes  # This is a serialized `ModelConfig`.
     version: int
     concurrency: _Slots = 1
     any_shape: list[tuple[str, str]] = field(default_factory=list)
@@ -54,6 +56,8 @@ class Outage(Message):
 
 
 class Joined(Message):
+    """The front end may use a new instance of the model that was offered on channel `model`."""
+
     model: int
     concurrency: _Slots
 
@@ -65,15 +69,15 @@ class Occupied(Message):
 
 
 class Terminate(Message):
-    pass
+    """The front end asks for the instance's process to be killed."""
 
 
 class Recall(Message):
-    """Another front end needs this instance of a sequence model, when its sequences have ended."""
+    """The worker wants this instance for another front end, once its sequences have ended."""
 
 
 class Returned(Message):
-    pass
+    """The front end has stopped using an instance that was revoked."""
 
 
 class Visiting(Message):
@@ -83,11 +87,20 @@ class Visiting(Message):
 
 
 class Gone(Message):
+    """The instance or the loading process on this channel is no longer available."""
+
     died: bool
 
 
-Signal = link.Cancel | link.Credit | link.Interrupt | Terminate
-ToInstance = link.Submit | link.EndSequence | link.Reply | Signal
+ToInstance = (
+    link.Submit
+    | link.EndSequence
+    | link.Reply
+    | link.Cancel
+    | link.Credit
+    | link.Interrupt
+    | Terminate
+)
 FromInstance = link.Progress | link.ChildCallMessage | Occupied
 ToWorker = Accepted | Refused | Returned | ToInstance
 FromWorker = Hello | Leaving | Offer | Outage | Joined | Recall | Visiting | Gone | FromInstance

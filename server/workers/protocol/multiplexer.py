@@ -1,4 +1,4 @@
-"""One end of a connection between a front end and a worker, once both have proved themselves."""
+"""Carries every channel of a link over one socket, with heartbeats, after the handshake."""
 
 import socket
 from collections.abc import Callable
@@ -11,14 +11,14 @@ from tercet.server.workers.protocol.handshake import Terms
 from tercet.server.workers.protocol.messages import Heartbeat
 from tercet.server.workers.protocol.sockets import NOT_NOW
 
-_BEATS = 5  # In each timeout.
+_BEATS = 5  # Each end sends this many heartbeats in one timeout.
 _TLS_RECORD = 16 << 10
 
 M = TypeVar("M")
 
 
 class Multiplexer(Generic[M]):
-    """What is posted in one turn of the event loop is written together, unless it is flushed."""
+    """Messages that are sent in one turn of the event loop are written together, unless flushed."""
 
     def __init__(self, sock: socket.socket, messages: object, terms: Terms) -> None:
         self._timeout, limit = terms
@@ -35,13 +35,13 @@ class Multiplexer(Generic[M]):
         self._longest_pause = 0.0
 
     def post(self, channel: int, message: object) -> None:
-        """Raises `TooLongError`."""
+        """Queue a message. Raises `TooLongError` if the other end would refuse it."""
         self._packer.add(channel, message)
         if self._is_idle:
             self._wake_writer()
 
     def signal(self, channel: int, message: object) -> None:
-        """Post a short message ahead of any work, even of a tensor that is half sent."""
+        """Queue a short message ahead of any work, even of a tensor that is half sent."""
         self._packer.add_signal(channel, message)
         if self._is_idle:
             self._wake_writer()
@@ -55,7 +55,7 @@ class Multiplexer(Generic[M]):
                 self._unsent = self._unsent[self._socket.send(self._unsent) :] or b""
         except NOT_NOW:
             pass
-        except OSError:  # The reader reports it, after the peer's last words.
+        except OSError:  # The reader reports the failure, after the peer's last messages.
             self._unsent = b""
 
     def close(self, reason: str) -> None:
@@ -63,7 +63,7 @@ class Multiplexer(Generic[M]):
         self._scope.cancel()
 
     async def run(self, handle: Callable[[int, M], None], *, fenced: bool = False) -> str:
-        """Hand over each message until the link ends, and return why it did.
+        """Pass each message to `handle` until the link ends, and return why it ended.
 
         `handle` may raise `LinkError`. An end that is `fenced` handles nothing once it has been
         silent for so long that its peer may have given its work to another.
@@ -89,7 +89,7 @@ class Multiplexer(Generic[M]):
             self._handle(self._unpacker.feed(self._receive(chunk)), handle)
 
     def _receive(self, chunk: memoryview) -> memoryview:
-        """TLS gives one record at a time. With room for it, none stays hidden from epoll."""
+        """Read whole TLS records. Half of one would stay in OpenSSL, where epoll cannot see it."""
         size = 0
         try:
             while size <= FRAME_SIZE:
@@ -106,7 +106,7 @@ class Multiplexer(Generic[M]):
     def _handle(
         self, messages: list[tuple[int, M | Heartbeat]], handle: Callable[[int, M], None]
     ) -> None:
-        """Apart from `_read`, whose variables would keep the last tensors while it waits."""
+        """Dispatch messages. In `_read`, these variables would keep tensors alive as it waits."""
         for channel, message in messages:
             if type(message) is not Heartbeat:
                 handle(channel, message)  # type: ignore[arg-type]
@@ -127,7 +127,7 @@ class Multiplexer(Generic[M]):
         self._writer.unpark()
 
     async def _beat(self) -> None:
-        # Silence is counted in our own beats, so that a pause of ours is not blamed on the peer.
+        # Silence is counted in our own heartbeats, so that our pause is not blamed on the peer.
         while self._silent_beats <= _BEATS:
             self.signal(0, Heartbeat())
             await trio.sleep(self._timeout / _BEATS)

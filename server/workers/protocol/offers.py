@@ -1,4 +1,4 @@
-"""What a worker says of a model, and whether two workers say the same."""
+"""Converts between a model's spec and a worker's `Offer`, and compares two workers' offers."""
 
 import zlib
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def offer_of(spec: ModelSpec) -> Offer:
 
 
 def read_config(data: bytes) -> Any:
-    """Raises `LoadError`."""
+    """Parse a serialized `ModelConfig`. Raises `LoadError`."""
     try:
         return ModelConfig.FromString(data)
     except DecodeError:
@@ -43,7 +43,7 @@ def read_config(data: bytes) -> Any:
 
 
 def spec_of(offer: Offer) -> ModelSpec:
-    """Raises `LoadError`."""
+    """Check an offer and build its spec. Raises `LoadError`."""
     config = read_config(offer.config)
     if not config.name or not config.name.isprintable() or "/" in config.name:
         raise config_error(f"{config.name!r} cannot be a model's name", "name")
@@ -63,18 +63,19 @@ def spec_of(offer: Offer) -> ModelSpec:
         sequencing = replace(sequencing, states=offer.states)
     return replace(
         spec,
-        config=read_config(offer.config),  # It is published as it came.
+        config=read_config(offer.config),  # Clients see the config as it was offered.
         outputs={n: replace(o, labels=offer.labels.get(n, ())) for n, o in spec.outputs.items()},
         sequencing=sequencing,
         instances=1,
-        cancel_grace=None if is_program else spec.cancel_grace,  # The process is the program's.
+        # A program owns its process, so it is never killed.
+        cancel_grace=None if is_program else spec.cancel_grace,
         calls_models=offer.calls_models,
         remote=True,
     )
 
 
 def differences(registered: ModelSpec, offered: ModelSpec) -> str:
-    """Empty if a caller could not tell the two apart."""
+    """Describe how two specs differ. The text is empty if a caller could not tell them apart."""
     found = list(_compare("", _essence(registered), _essence(offered)))
     more = [f"and {len(found) - _MAX_DIFFERENCES} more"] if found[_MAX_DIFFERENCES:] else []
     return "; ".join(found[:_MAX_DIFFERENCES] + more)
@@ -109,6 +110,6 @@ def _compare(path: str, registered: object, offered: object) -> Iterator[str]:
 
 
 def _shown(value: object) -> str:
-    if isinstance(value, list):  # Of tensors, the names say enough.
+    if isinstance(value, list):  # A list of tensors is shown by their names.
         value = [item.get("name", item) if isinstance(item, dict) else item for item in value]
     return "absent" if value is None else repr(value)

@@ -1,4 +1,4 @@
-"""Addresses and the token, as people write them."""
+"""Parses a link's settings: addresses, the URL of an etcd cluster, and the token."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ _SHORT_TOKEN = 16
 
 
 class WorkerError(Exception):
-    """A worker cannot serve, and to wait would not help. The message says what to change."""
+    """A worker cannot serve, and waiting would not help. The message says what to change."""
 
 
 class Address(NamedTuple):
@@ -48,7 +48,7 @@ class TlsFiles(NamedTuple):
 
     @classmethod
     def parse(cls, query: str) -> "TlsFiles":
-        """Raises `ValueError`."""
+        """Parse the query of an `etcds://` URL, and check its files. Raises `ValueError`."""
         files = {}
         for pair in filter(None, query.split("&")):
             name, _, path = pair.partition("=")
@@ -65,7 +65,7 @@ class TlsFiles(NamedTuple):
         return parsed
 
     def load(self) -> ssl.SSLContext:
-        """Raises `OSError`, which names the file."""
+        """Make a client's context from the files. Raises an `OSError` that names the bad file."""
         try:
             context = ssl.create_default_context(cafile=self.cacert)
         except OSError as error:
@@ -82,7 +82,7 @@ class TlsFiles(NamedTuple):
 
 
 class Cluster(NamedTuple):
-    """Where in which etcd the front ends of one group are listed."""
+    """An etcd cluster, and the key prefix under which one group's front ends are listed."""
 
     members: tuple[Address, ...]
     prefix: str
@@ -90,10 +90,10 @@ class Cluster(NamedTuple):
 
     @classmethod
     def parse(cls, url: str) -> "Cluster":
-        """Raises `ValueError`."""
+        """Parse the value of `--discovery`. Raises `ValueError`."""
         scheme, _, rest = url.strip().partition("://")
-        place, _, query = rest.partition("?")
-        hosts, _, group = place.partition("/")
+        location, _, query = rest.partition("?")
+        hosts, _, group = location.partition("/")
         members: tuple[Address, ...] = ()
         with suppress(ValueError):
             members = tuple(Address.parse(host, 2379) for host in hosts.split(","))
@@ -107,7 +107,7 @@ class Cluster(NamedTuple):
 
 
 def read_token(given: str | None = None) -> bytes:
-    """Raises `WorkerError`. Space around it, such as a final newline, is no part of it."""
+    """Return the token without surrounding space. Raises `WorkerError` if there is none."""
     token = (os.environ.get(TOKEN_VARIABLE, "") if given is None else given).strip()
     if not token:
         raise WorkerError(

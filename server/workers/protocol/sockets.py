@@ -1,6 +1,7 @@
-"""A socket that never blocks, with or without TLS.
+"""Helpers for a non-blocking socket, with or without TLS.
 
-Trio's streams can only be written by awaiting, and a start must be reported before the model runs.
+The link does not use Trio's streams, which can be written only with `await`. A worker must be able
+to report a start synchronously, before the model runs.
 """
 
 import socket
@@ -12,14 +13,14 @@ from tercet.model_repo.ipc.linux import TCP_NOTSENT_LOWAT
 from tercet.server.workers.protocol.frames import LinkError
 
 NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-# What the kernel holds unsent is ahead of every cancel. Left alone it takes megabytes.
+# A cancel waits behind whatever the kernel has not sent, which by default may be megabytes.
 _UNSENT_BYTES = 128 << 10
 
 
 def adopt(
     sock: socket.socket | trio.socket.SocketType, tls: ssl.SSLContext | None, host: str | None
 ) -> socket.socket:
-    """A copy of a connected socket. `host` is the peer's name, at the end that dialled."""
+    """Duplicate a connected socket for the link. The end that dialled gives the peer's `host`."""
     copy = socket.fromfd(sock.fileno(), sock.family, sock.type)
     copy.setblocking(False)
     copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -1,4 +1,4 @@
-"""The models that a worker offers, and which of its front ends have each of their instances."""
+"""The models that a worker offers, and which front ends may use each of their instances."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ class Catalog:
         self.connections: dict[FrontEndConnection, None] = {}
         self.is_open = False
         self.is_complete = False
-        self.news = trio.lowlevel.ParkingLot()  # Of loads, links and verdicts.
+        # Tasks wait here for a load, a new link or an offer's answer.
+        self.news = trio.lowlevel.ParkingLot()
 
     def add(self, spec: ModelSpec, offer: messages.Offer) -> Offered:
         model = Offered(self, spec, offer)
@@ -37,7 +38,7 @@ class Catalog:
         return model
 
     def open(self, *, complete: bool = False) -> None:
-        """Offer the models, from now on. `complete` says that there will be no more."""
+        """Start to offer the models. `complete` says that no more will be added."""
         self.is_complete |= complete
         if not self.is_open:
             self.is_open = True
@@ -50,7 +51,7 @@ class Catalog:
 
 
 class Offered:
-    """One version of a model. To whoever runs its instances, this stands for the scheduler."""
+    """One version of a model. Its instances attach to it as they would to a scheduler."""
 
     def __init__(self, catalog: Catalog, spec: ModelSpec, offer: messages.Offer) -> None:
         self.spec = spec
@@ -59,7 +60,7 @@ class Offered:
         self.relays: dict[int, Relay] = {}
         self.counters = Counters()
         self._catalog = catalog
-        self._recalled: set[int] = set()  # Instances that a front end is to give back.
+        self._recalled: set[int] = set()  # These instances are yet to be given back.
         self._problem: str | None = None
 
     @contextmanager
@@ -89,7 +90,7 @@ class Offered:
         self.allot()
 
     def allot(self) -> None:
-        """Give the instances to the front ends that have accepted the model."""
+        """Assign the instances to the front ends that have accepted the model."""
         connections = self._connections()
         if self._problem:
             for connection in connections:
@@ -98,41 +99,35 @@ class Offered:
             for connection in connections:
                 for channel in self.relays:
                     if channel not in connection.shares:
-                        connection.share(self, channel)
+                        connection.open_session(self, channel)
         elif connections and self.relays:
             self._deal(connections)
 
     def _deal(self, connections: list[FrontEndConnection]) -> None:
-        """Sequence ids and slots are one front end's, so each instance goes to one, evenly."""
+        """Divide a sequence model's instances evenly among the front ends.
+
+        Each instance goes to only one, since sequence ids and slots belong to one front end.
+        """
         self._recalled = {c for c in self._recalled if c in self.relays and self.relays[c].shares}
         kept = [channel for channel in self.relays if channel not in self._recalled]
-        hands = {
-            connection: [c for c in kept if c in connection.shares] for connection in connections
-        }
-        # How many each will have, once the recalled ones have come back and been dealt again.
-        due = {connection: len(hand) for connection, hand in hands.items()}
+        owned = {each: [c for c in kept if c in each.shares] for each in connections}
+        # This is how many each will have, once the revoked instances are assigned again.
+        due = {connection: len(channels) for connection, channels in owned.items()}
         for channel in [*(c for c in kept if not self.relays[c].shares), *self._recalled]:
-            poorest = min(connections, key=due.__getitem__)
-            due[poorest] += 1
+            fewest = min(due, key=due.__getitem__)
+            due[fewest] += 1
             if channel not in self._recalled:
-                poorest.share(self, channel)
+                fewest.open_session(self, channel)
         while max(due.values()) > min(due.values()) + 1:
-            richest, poorest = (
-                max(connections, key=due.__getitem__),
-                min(connections, key=due.__getitem__),
-            )
-            due[richest] -= 1
-            due[poorest] += 1
-            self._recalled.add(channel := hands[richest].pop())
-            richest.wire.post(channel, messages.Recall())
+            most, fewest = max(due, key=due.__getitem__), min(due, key=due.__getitem__)
+            due[most] -= 1
+            due[fewest] += 1
+            self._recalled.add(channel := owned[most].pop())
+            most.wire.post(channel, messages.Recall())
         for connection in connections:
             if not due[connection]:
                 reason = "its worker's instances all hold sequences for other front ends"
                 connection.wire.post(self.channel, messages.Outage(reason))
 
     def _connections(self) -> list[FrontEndConnection]:
-        return [
-            connection
-            for connection in self._catalog.connections
-            if self.channel in connection.accepted
-        ]
+        return [each for each in self._catalog.connections if self.channel in each.accepted]

@@ -20,7 +20,7 @@ class _Trip:
     """A call that a front end is running."""
 
     share: FrontEndSession
-    # The jobs that it is for, if they are several front ends': only we see when all have left.
+    # If its jobs belong to several front ends, only the worker sees when all are cancelled.
     owners: Sequence[RemoteJob] = ()
     awaited: bool = True  # The model is owed a reply.
     dropped: bool = False  # The model will ask for no more.
@@ -33,36 +33,31 @@ class ChildCallRouter:
 
     def begin(
         self,
-        child_call: link.Invoke | link.Manage,
-        remote_jobs: list[RemoteJob],
+        call: link.Invoke | link.Manage,
+        jobs: list[RemoteJob],
         shares: Collection[FrontEndSession],
     ) -> None:
-        """`remote_jobs` are the jobs that it is for. With none, any front end will do."""
-        cleanup = isinstance(child_call, link.Invoke) and child_call.cleanup
-        if cleanup:  # It runs whatever has become of its jobs, and even of their front end.
-            remote_jobs = [remote_job for remote_job in remote_jobs if remote_job.share.is_open]
-        remote_jobs = [
-            remote_job for remote_job in remote_jobs if not remote_job.cancelled
-        ] or remote_jobs
-        owners = [*dict.fromkeys(remote_job.share for remote_job in remote_jobs)] or [*shares][:1]
-        if not (owners and owners[0].is_open):
-            self._fail(child_call.number, _GONE, Code.UNAVAILABLE)
+        """Send a call to the front end of its `jobs`, or with no jobs to any of `shares`."""
+        cleanup = isinstance(call, link.Invoke) and call.cleanup
+        if cleanup:  # A cleanup call runs even if its jobs' front end has gone.
+            jobs = [job for job in jobs if job.share.is_open]
+        jobs = [job for job in jobs if not job.cancelled] or jobs
+        share = jobs[0].share if jobs else next(iter(shares), None)
+        if share is None or not share.is_open:
+            self._fail(call.number, _GONE, Code.UNAVAILABLE)
             return
-        is_shared = len(owners) > 1 and not (remote_jobs[0].cancelled or cleanup)
-        own = [
-            remote_job.their_job_id for remote_job in remote_jobs if remote_job.share is owners[0]
-        ]
-        child_call.job_ids = [] if is_shared else own
+        own = [job.their_job_id for job in jobs if job.share is share]
+        is_shared = len(own) < len(jobs) and not (jobs[0].cancelled or cleanup)
+        call.job_ids = [] if is_shared else own
         try:
-            owners[0].post(child_call)
+            share.post(call)
         except TooLongError as error:
-            self._fail(
-                child_call.number, f"the call to '{child_call.model}' has {error}", Code.INVALID_ARG
-            )
+            self._fail(call.number, f"the call to '{call.model}' has {error}", Code.INVALID_ARG)
         else:
-            self.trips[child_call.number] = _Trip(owners[0], remote_jobs if is_shared else ())
+            self.trips[call.number] = _Trip(share, jobs if is_shared else ())
 
     def follow(self, child_call: link.Read | link.Abandon) -> None:
+        """Send a later message of a call to the front end that runs it."""
         if (trip := self.trips.get(child_call.number)) is None:
             if isinstance(child_call, link.Read):
                 self._fail(child_call.number, _GONE, Code.UNAVAILABLE)
@@ -76,7 +71,7 @@ class ChildCallRouter:
                 del self.trips[child_call.number]
 
     def deliver(self, share: FrontEndSession, reply: link.Reply) -> None:
-        """Raises `LinkError`."""
+        """Pass a reply to the model. Raises `LinkError` if the model was not owed one."""
         trip = self.trips.get(reply.number)
         if trip is None or trip.share is not share or not trip.awaited:
             raise LinkError("it replied to a call that was not waiting")
@@ -86,6 +81,7 @@ class ChildCallRouter:
         self._reply(reply)
 
     def abandon_unwanted(self) -> None:
+        """Cancel each call that was for several front ends' jobs, if all of those are cancelled."""
         for number, trip in self.trips.items():
             if trip.owners and all(remote_job.cancelled for remote_job in trip.owners):
                 trip.owners = ()

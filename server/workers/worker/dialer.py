@@ -1,10 +1,9 @@
-"""A worker's links: one to each front end, dialled again whenever it ends."""
+"""Keeps a link to each of a worker's front ends, and dials again whenever one ends."""
 
 import logging
 import os
 import random
 import socket
-import ssl
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,7 +14,13 @@ from tercet.server.workers.protocol import messages, sockets
 from tercet.server.workers.protocol.frames import LinkError
 from tercet.server.workers.protocol.handshake import PATIENCE, MismatchError, greet_front_end
 from tercet.server.workers.protocol.multiplexer import Multiplexer
-from tercet.server.workers.protocol.settings import Address, Cluster, WorkerError, read_token
+from tercet.server.workers.protocol.settings import (
+    Address,
+    Cluster,
+    TlsFiles,
+    WorkerError,
+    read_token,
+)
 from tercet.server.workers.worker.catalog import Catalog
 from tercet.server.workers.worker.front_end_connection import FrontEndConnection
 
@@ -36,16 +41,19 @@ class Dialer:
         tls_ca: Path | None,
         exit_timeout: float,
     ) -> None:
-        """Raises `WorkerError`."""
+        """Check the settings. Raises `WorkerError` if one is missing or cannot be used."""
         self._fixed = set(connect)
         self._discovery = discovery
         if not self._fixed and discovery is None:
             raise WorkerError("a worker needs a front end: give it `connect` or `discovery`")
         self._token = read_token(token)
-        self._tls = None if tls_ca is None else _trusting(tls_ca)
+        try:
+            self._tls = None if tls_ca is None else TlsFiles(str(tls_ca)).load()
+        except OSError as error:
+            raise WorkerError(str(error)) from None
         self._exit_timeout = exit_timeout
         self._wanted = set(self._fixed)
-        self._kept: set[Address] = set()  # Those that have a task.
+        self._kept: set[Address] = set()  # Each of these has a task that dials it.
         self._refusals: dict[Address, str] = {}
         self._was_accepted = False
         self._leaving = False
@@ -60,9 +68,8 @@ class Dialer:
             async with trio.open_nursery() as self._nursery:
                 self._update(set())
                 if self._discovery is not None:
-                    from tercet.server.workers.protocol.discovery import (
-                        follow,  # httpx is slow to import.
-                    )
+                    # This import is late because httpx is slow to import.
+                    from tercet.server.workers.protocol.discovery import follow
 
                     with self._search():
                         await follow(self._discovery, self._update)
@@ -70,7 +77,7 @@ class Dialer:
             raise WorkerError("\n".join(self._refusals.values()))
 
     def stop(self) -> None:
-        """Unregister and drain. To be asked again, or to run out of time, cancels what is left."""
+        """Unregister and drain. A second call, or the exit timeout, cancels what is left."""
         if self._leaving:
             self._whole.cancel()
             return
@@ -85,7 +92,7 @@ class Dialer:
 
     @contextmanager
     def _search(self) -> Iterator[None]:
-        """A step in finding or reaching a front end, which `stop` cancels at once."""
+        """Run a step in finding or dialling a front end, in a scope that `stop` cancels."""
         with trio.CancelScope() as scope:
             if self._leaving:
                 scope.cancel()
@@ -116,7 +123,7 @@ class Dialer:
             if not reported and trio.current_time() - began > _LASTED:
                 backoff = _FIRST_BACKOFF
             with self._search():
-                # A front end that restarts is not met by all its workers at once.
+                # The jitter keeps a restarted front end's workers from all dialling at once.
                 await trio.sleep(backoff * random.uniform(0.5, 1))
             backoff = min(2 * backoff, _MAX_BACKOFF)
         self._kept.remove(address)
@@ -156,15 +163,8 @@ class Dialer:
             self._whole.cancel()
 
 
-def _trusting(authority: Path) -> ssl.SSLContext:
-    try:
-        return ssl.create_default_context(cafile=authority)
-    except OSError as error:
-        raise WorkerError(f"cannot use {authority} as a PEM certificate: {error}") from None
-
-
 def _reason(error: BaseException) -> str:
-    """Trio says only that all attempts failed, and keeps why in a group."""
+    """Describe a failure to dial. Trio's message says only that all attempts failed."""
     if isinstance(error.__cause__, BaseExceptionGroup):
         return str(error.__cause__.exceptions[0])
     return str(error)

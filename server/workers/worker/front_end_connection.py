@@ -1,4 +1,4 @@
-"""A worker's end of its link to one front end: it makes the offers, and routes what comes back."""
+"""A worker's end of the link to one front end. It offers models, and routes each message."""
 
 import logging
 from collections.abc import Callable
@@ -32,14 +32,11 @@ class FrontEndConnection:
     ) -> None:
         self.wire = wire
         self.address = address
-        self.accepted: set[int] = set()  # Models, by their channels.
+        self.accepted: set[int] = set()  # These two hold the channels of models.
         self.refused: dict[int, str] = {}
-        self.shares: dict[
-            int, tuple[Relay, FrontEndSession]
-        ] = {}  # The instances that this front end has.
-        self._visits: dict[
-            int, tuple[ChildCallRouter, FrontEndSession]
-        ] = {}  # Of processes that are loading.
+        # The front end has a session for each instance that it uses, and for each loading process.
+        self.shares: dict[int, tuple[Relay, FrontEndSession]] = {}
+        self._visits: dict[int, tuple[ChildCallRouter, FrontEndSession]] = {}
         self._catalog = catalog
         self._on_verdict = on_verdict
 
@@ -49,7 +46,7 @@ class FrontEndConnection:
         return len(self.accepted) + len(self.refused) == len(self._catalog.models)
 
     async def run(self, name: str) -> str:
-        """Return why the link ended. Its work has then been cancelled."""
+        """Serve until the link ends, then cancel its work and return why it ended."""
         self.wire.post(0, messages.Hello(name))
         if self._catalog.is_open:
             self.offer_all()
@@ -91,11 +88,9 @@ class FrontEndConnection:
         del self._visits[share.channel]
         share.post(messages.Gone(died=False))
 
-    def share(self, model: Offered, channel: int) -> None:
-        relay, share = self.shares[channel] = (
-            model.relays[channel],
-            FrontEndSession(self.wire, channel),
-        )
+    def open_session(self, model: Offered, channel: int) -> None:
+        relay, share = model.relays[channel], FrontEndSession(self.wire, channel)
+        self.shares[channel] = relay, share
         share.post(messages.Joined(model.channel, relay.instance.concurrency))
         relay.open(share)
 
@@ -104,7 +99,7 @@ class FrontEndConnection:
         share.post(messages.Gone(died))
 
     def _handle(self, channel: int, message: messages.ToWorker) -> None:
-        # What is for an instance or a visit that is not here was sent before its `Gone` arrived.
+        # A message for an unknown channel is ignored: it was sent before `Gone` arrived.
         if isinstance(message, messages.ToInstance):
             if channel in self.shares:
                 relay, share = self.shares[channel]

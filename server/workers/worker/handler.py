@@ -1,4 +1,4 @@
-"""A Python program's async generator, as an `Instance`. Each job is a task."""
+"""Runs a Python program's async generator as an `Instance`. Each job is a task."""
 
 import logging
 import time
@@ -17,6 +17,7 @@ from tercet.model_repo.ipc import link
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Job, Response, SequenceId
 from tercet.scheduler.spec import ModelSpec
+from tercet.scheduler.window import Window
 from tercet.server.workers.worker.child_calls import Caller, Calls
 from tercet.server.workers.worker.loops import Event, TrioLoop
 from tercet.server.workers.worker.relay import Relay
@@ -32,20 +33,15 @@ _TURN = 0.001
 
 
 class _Work:
-    """Trio writes `job.credit` and the program's loop `sent`, since they may be two threads."""
+    """A job in progress. Trio grants its credit, which the program's loop spends."""
 
-    sent = 0
-    sent_bytes = 0
     has_room: Event | None = None
     last: Response | None = None
 
     def __init__(self, job: Job) -> None:
         self.job = job
         self.scope = trio.CancelScope()
-
-    @property
-    def must_wait(self) -> bool:
-        return self.sent >= self.job.credit or self.sent_bytes >= self.job.credit_bytes
+        self.window = Window(job.credit, job.credit_bytes)
 
 
 class HandlerInstance:
@@ -84,8 +80,7 @@ class HandlerInstance:
 
     def credit(self, job_id: int, count: int, size: int) -> None:
         if work := self._works.get(job_id):
-            work.job.credit += count
-            work.job.credit_bytes += size
+            work.window.grant(count, size)
             if (has_room := work.has_room) is not None:
                 self._loop.call_there(has_room.set)
 
@@ -97,10 +92,10 @@ class HandlerInstance:
             self._loop.call_there(lambda: self._tell_of_ending(sequence, why))
 
     def interrupt(self) -> None:
-        pass  # A cancel is already all that can be done to a task.
+        """Do nothing, since a task can only be cancelled, and it has been."""
 
     def terminate(self) -> None:
-        pass  # The process is the program's. Its models have no `cancel_grace_ms`, so none asks.
+        """Do nothing. The program owns the process, so its models have no grace period."""
 
     async def serve(self, relay: Relay) -> None:
         self._relay = relay
@@ -108,7 +103,7 @@ class HandlerInstance:
             while True:
                 while self._waiting and self._running < self.concurrency:
                     self._start(self._waiting.popleft(), nursery)
-                # A request that crashes its worker must not be sent on to the next.
+                # The start is written now, so that a request that crashes a worker is not retried.
                 relay.flush()
                 await self._starter.park()
 
@@ -144,7 +139,7 @@ class HandlerInstance:
         del self._works[work.job.job_id]
         self._relay.released(work.job.job_id)
 
-    # What follows runs on the program's loop.
+    # The methods below run on the program's loop.
 
     def _tell_of_ending(self, sequence: SequenceId, why: str) -> None:
         assert self._sequence_ended is not None
@@ -163,23 +158,22 @@ class HandlerInstance:
             async with aclosing(self._handler(arguments, context)) as stream:
                 last = await (self._relay_all if self._spec.decoupled else self._one)(work, stream)
             work.last = last
-        except* Exception as group:  # A cancel in the same group goes on its way.
+        except* Exception as group:  # A cancel in the same group still propagates.
             work.last = self._failure(group)
 
     async def _relay_all(self, work: _Work, stream: AsyncGenerator[Any, None]) -> Response:
         loop, turn_ends = self._loop, time.perf_counter() + _TURN
         async for item in stream:
             response = from_handler(item, work.job.request.outputs, self._spec.name)
-            work.sent += 1
-            work.sent_bytes += response.size
+            work.window.spend(response)
             loop.call_back(self._relay.responded, work.job.job_id, response)
             del item, response
             if time.perf_counter() > turn_ends:
                 await loop.checkpoint()
                 turn_ends = time.perf_counter() + _TURN
-            while work.must_wait:
+            while work.window.full:
                 has_room = work.has_room = loop.event()
-                if work.must_wait:  # Credit may have come before the event was there to be set.
+                if work.window.full:  # Credit may have come before the event existed.
                     await has_room.wait()
                 work.has_room = None
         return Response()

@@ -1,4 +1,8 @@
-"""Trio beside asyncio: each in its own thread, with cancels that cross over and are waited for."""
+"""Lets a program's handlers run on Trio or on asyncio, while the link always runs on Trio.
+
+With asyncio, each loop has its own thread. A cancel crosses from one to the other, and is waited
+for.
+"""
 
 import asyncio
 import inspect
@@ -22,7 +26,7 @@ class Event(Protocol):
 
 
 class TrioLoop:
-    """The loop that a program's own code runs on. Here that is Trio, as for the link.
+    """The loop that a program's own code runs on, when that is Trio's.
 
     `call_there` and `run` go from the link to the program's loop, and `call_back` the other way.
     """
@@ -49,7 +53,7 @@ class TrioLoop:
 
 class AsyncioLoop(TrioLoop):
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Call this in Trio."""
+        """Join the program's asyncio loop to the Trio loop that calls this."""
         self._loop = loop
         self._token = trio.lowlevel.current_trio_token()
 
@@ -69,7 +73,7 @@ class AsyncioLoop(TrioLoop):
         self._token.run_sync_soon(function, *args)
 
     async def run(self, function: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
-        """Run it as a task of asyncio's. To cancel this cancels that, and waits for its end."""
+        """Run the function in an asyncio task. A cancel here cancels that task and waits for it."""
         waiter = trio.lowlevel.current_task()
         task: asyncio.Task[None] | None = None
 
@@ -80,20 +84,20 @@ class AsyncioLoop(TrioLoop):
 
         def pass_on_cancel(_: object) -> trio.lowlevel.Abort:
             # Trio calls this from within `cancel()`, so the cancel reaches the task ahead of any
-            # failure that it causes. If it came second, it would land in the task's clean-up.
+            # failure that it causes. If it came second, it would interrupt the task's cleanup.
             self.call_there(lambda: task and task.cancel())
             return trio.lowlevel.Abort.FAILED
 
         self.call_there(start)
         await trio.lowlevel.wait_task_rescheduled(pass_on_cancel)
-        # A cancel that came from asyncio's own side is none of Trio's.
+        # A cancel that began in asyncio does not become a Trio cancel.
         if task is not None and not task.cancelled():
             task.result()
         await trio.lowlevel.checkpoint_if_cancelled()
 
 
 async def run_trio(function: Callable[[AsyncioLoop], Awaitable[T]]) -> T:
-    """From asyncio, run Trio in a thread. To cancel this cancels that, and waits for its end."""
+    """Run Trio in a thread, from asyncio. A cancel here cancels Trio's task and waits for it."""
     loop, scope = asyncio.get_running_loop(), trio.CancelScope()
     token = Future[trio.lowlevel.TrioToken]()
 
@@ -110,7 +114,7 @@ async def run_trio(function: Callable[[AsyncioLoop], Awaitable[T]]) -> T:
     except asyncio.CancelledError:
         with suppress(trio.RunFinishedError):
             token.result().run_sync_soon(scope.cancel)
-        while not ending.done():  # Its tasks need this loop until they have ended.
+        while not ending.done():  # The handlers need this loop until they have ended.
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([ending])
         raise

@@ -109,7 +109,7 @@ class Worker:
                 self._trio_token.run_sync_soon(self._dialer.stop)
 
     async def _serve(self, loop: TrioLoop) -> WorkerError | None:
-        """Returns the error, which a nursery would wrap in a group."""
+        """Serve, and return any error instead of raising it, which would wrap it in a group."""
         self._trio_token = trio.lowlevel.current_trio_token()
         if self._stopped:
             return None
@@ -145,7 +145,7 @@ async def _run(instance: HandlerInstance, model: Offered) -> None:
 
 
 def _config_bytes(given: Any, model: str) -> bytes:
-    """Raises `LoadError`."""
+    """Serialize a registered model's config. Raises `LoadError` if its bytes do not parse."""
     if given is None:
         config = ModelConfig(platform="custom", model_transaction_policy={"decoupled": True})
     elif isinstance(given, bytes | ModelConfig):

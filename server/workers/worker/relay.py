@@ -1,8 +1,9 @@
-"""A worker's share of one instance with each of its front ends.
+"""Shares one of a worker's instances among its front ends.
 
-To the instance a relay is its seat, and to each front end it is the instance. It renumbers tickets,
-and decides only what no one front end can: nothing is forced while another's live work is running,
-and the work of one that has gone is stopped.
+The instance reports to the relay as it would to a scheduler, and each front end treats the relay as
+the instance. The relay renumbers jobs, since two front ends may use the same ids. It decides only
+what no single front end can: it stops the work of a front end that has gone, and it never
+interrupts or kills an instance while live work is running there.
 """
 
 import math
@@ -44,29 +45,29 @@ class Relay:
     def __init__(self, instance: Runner, spec: ModelSpec) -> None:
         self.instance = instance
         self.shares: dict[FrontEndSession, None] = {}
-        # By each batch's first ticket here: its front end, and its first ticket there.
+        # This maps a batch's first job id here to its front end, and its first job id there.
         self.batches: dict[int, tuple[FrontEndSession, int]] = {}
         self._grace = spec.cancel_grace
         self._sequencing = spec.sequencing
-        self._sequences: dict[SequenceId, None] = {}  # Those that the model takes for open.
-        self._sequences_are_lost = False  # Their front end has gone, and the model is yet to hear.
+        self._sequences: dict[SequenceId, None] = {}  # The model believes that these are open.
+        self._sequences_are_lost = False  # Their front end has gone, and the model is not yet told.
         self._gauges: dict[str, link.Measured] = {}
         self._series: dict[Key, Series] = {}
         self._router = ChildCallRouter(instance.reply)
         self._job_ids = count(1)
         self._remote_jobs: dict[int, RemoteJob] = {}
-        self._held: deque[tuple[FrontEndSession, list[Job]]] = (
-            deque()
-        )  # Bounded by the front ends' seats.
-        self._moved_at = 0.0  # When a batch last started or finished.
+        # These batches wait for a slot. Each front end sends no more than the instance has slots.
+        self._held: deque[tuple[FrontEndSession, list[Job]]] = deque()
+        self._moved_at = 0.0  # A batch last started or finished at this time.
         self._occupied = False
-        # Set while abandoned work is overdue: to infinity if live work keeps the interrupt back.
+        # This is set while abandoned work is overdue. It is infinite if live work delays the
+        # interrupt.
         self._interrupted_at: float | None = None
         self._condemned = False  # The process is to be killed, once no live work runs in it.
         self._alarm = trio.CancelScope()
         instance.on_child_call = self._run_child_call
 
-    # The front ends' side.
+    # The front ends' connections call the methods below.
 
     def open(self, share: FrontEndSession) -> None:
         self.shares[share] = None
@@ -79,7 +80,7 @@ class Relay:
         self._wake_by(trio.current_time())
 
     def close(self, share: FrontEndSession) -> None:
-        """The front end has gone, so all of its work is cancelled."""
+        """Cancel all the work of a front end that has gone."""
         share.is_open = False
         del self.shares[share]
         for remote_job in list(share.remote_jobs.values()):
@@ -92,7 +93,7 @@ class Relay:
         self._wake_by(trio.current_time())
 
     def handle(self, share: FrontEndSession, message: messages.ToInstance) -> None:
-        """Raises `LinkError`."""
+        """Act on a front end's message. Raises `LinkError` if it breaks the protocol."""
         if isinstance(message, link.Submit):
             self._submit(share, message.jobs)
         elif isinstance(message, link.Cancel | link.Credit):
@@ -106,7 +107,7 @@ class Relay:
                 self.instance.end_sequence(message.sequence, message.why)
         elif isinstance(message, link.Interrupt):
             self.instance.interrupt()  # A host does so only if all that it runs is cancelled.
-        else:  # `Terminate`
+        else:  # The message is `Terminate`.
             self._condemned = True
             self._wake_by(trio.current_time())
 
@@ -115,7 +116,7 @@ class Relay:
             raise LinkError("it sent an empty batch")
         for job in jobs:
             if job.job_id <= share.last_job_id:
-                raise LinkError("it sent tickets that do not rise")
+                raise LinkError("it sent job ids that do not rise")
             share.last_job_id = job.job_id
         for job in jobs:
             deadline = math.inf
@@ -152,9 +153,8 @@ class Relay:
                 self._drop_cancelled()
 
     def _fail(self, remote_job: RemoteJob, message: str, code: Code) -> None:
-        remote_job.share.post(
-            link.Responded(remote_job.their_job_id, Response.failure(message, code))
-        )
+        failure = Response.failure(message, code)
+        remote_job.share.post(link.Responded(remote_job.their_job_id, failure))
         self._cancel(remote_job)
 
     def _drop_cancelled(self) -> None:
@@ -162,7 +162,7 @@ class Relay:
         self._held.extend(batch for batch in held if self._wanted(*batch))
 
     def _wanted(self, share: FrontEndSession, jobs: list[Job]) -> list[Job]:
-        """Release those of a held batch that are cancelled, and finish it if that is all."""
+        """Return a held batch's live jobs and release the rest. With none live, finish it."""
         wanted = []
         for job in jobs:
             if (remote_job := share.remote_jobs.get(job.job_id)) is None:
@@ -204,16 +204,14 @@ class Relay:
                 if self._sequencing.iterative or parameters.get("sequence_end"):
                     remote_job.ends = sequence
 
-    # The instance's reports.
+    # The instance calls the methods below, which are those of `Reports`.
 
     def started(self, job_ids: list[int]) -> None:
-        remote_jobs = [self._remote_jobs[job_id] for job_id in job_ids]
-        for remote_job in remote_jobs:
-            remote_job.started = True
-        # Ahead of any tensor: what the front end takes for unstarted, it may send elsewhere.
-        remote_jobs[0].share.signal(
-            link.Started([remote_job.their_job_id for remote_job in remote_jobs])
-        )
+        jobs = [self._remote_jobs[job_id] for job_id in job_ids]
+        for job in jobs:
+            job.started = True
+        # This overtakes any tensor, since the front end may retry a job that it thinks unstarted.
+        jobs[0].share.signal(link.Started([job.their_job_id for job in jobs]))
         self._moved_at = trio.current_time()
         if len(self.shares) > 1:
             self._wake_by(self._moved_at + _LONG_WORK)
@@ -262,12 +260,8 @@ class Relay:
 
     def _run_child_call(self, child_call: link.ChildCallMessage) -> None:
         if isinstance(child_call, link.Invoke | link.Manage):
-            remote_jobs = [
-                self._remote_jobs[job_id]
-                for job_id in child_call.job_ids
-                if job_id in self._remote_jobs
-            ]
-            self._router.begin(child_call, remote_jobs, self.shares)
+            jobs = [self._remote_jobs[i] for i in child_call.job_ids if i in self._remote_jobs]
+            self._router.begin(child_call, jobs, self.shares)
         else:
             self._router.follow(child_call)
 
@@ -275,9 +269,8 @@ class Relay:
         for share in self.shares:
             share.wire.flush()
 
-    # What takes time.
-
     async def keep_time(self) -> None:
+        """Enforce deadlines and grace periods, whenever `_wake_by` asks."""
         while True:
             with self._alarm:
                 await trio.sleep_forever()
@@ -293,18 +286,16 @@ class Relay:
             self._alarm.deadline = time
 
     def _expire(self, now: float) -> None:
-        for remote_job in [
-            remote_job for share in self.shares for remote_job in share.remote_jobs.values()
-        ]:
-            if remote_job.cancelled:
+        for job in [job for share in self.shares for job in share.remote_jobs.values()]:
+            if job.cancelled:
                 continue
-            if (due := remote_job.deadline + _DEADLINE_SLACK) <= now:
-                self._fail(remote_job, "Deadline exceeded", Code.DEADLINE_EXCEEDED)
+            if (due := job.deadline + _DEADLINE_SLACK) <= now:
+                self._fail(job, "Deadline exceeded", Code.DEADLINE_EXCEEDED)
             else:
                 self._wake_by(due)
 
     def _end_lost_sequences(self) -> None:
-        """This must precede the next front end's work, which may use the same ids."""
+        """End a lost front end's sequences, before another front end can use the same ids."""
         if self._sequences_are_lost and not self._remote_jobs:
             for sequence in self._sequences:
                 self.instance.end_sequence(sequence, "cancelled")
@@ -312,19 +303,14 @@ class Relay:
 
     def _enforce(self, now: float) -> None:
         """Enforce the grace period on work whose front end has gone, and obey `Terminate`."""
-        overdue_at = min(
-            (remote_job.overdue_at for remote_job in self._remote_jobs.values()), default=math.inf
-        )
+        overdue_at = min((job.overdue_at for job in self._remote_jobs.values()), default=math.inf)
         if overdue_at > now and not self._condemned:
             self._interrupted_at = None
             self._wake_by(overdue_at)
             self._forward()
             return
         self._wake_by(now + _ENFORCE_PERIOD)
-        if any(
-            remote_job.started and not remote_job.cancelled
-            for remote_job in self._remote_jobs.values()
-        ):
+        if any(job.started and not job.cancelled for job in self._remote_jobs.values()):
             self._interrupted_at = math.inf
         elif self._condemned:
             self.instance.terminate()

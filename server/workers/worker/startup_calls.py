@@ -23,13 +23,16 @@ log = logging.getLogger("tercet")
 
 class StartupCalls:
     def __init__(self, catalog: Catalog) -> None:
-        self.loading: Counter[str] = Counter()  # Versions of each model.
-        # What each model waits for: an ensemble's steps, and the callees of one that is loading.
+        # This counts each model's versions that are loading.
+        self.loading: Counter[str] = Counter()
+        # Each model waits for these: an ensemble for its steps, and a loading model for its
+        # callees.
         self.needs: dict[str, list[str]] = {}
         self._catalog = catalog
 
     @asynccontextmanager
     async def escort(self, name: str, host: HostProcess) -> AsyncIterator[None]:
+        """Route a loading host's child calls, until the block ends."""
         # A host waits for its replies, which bounds this.
         send, receive = trio.open_memory_channel[link.ChildCallMessage](math.inf)
         host.on_child_call = send.send_nowait
@@ -58,6 +61,7 @@ class StartupCalls:
                 connection.end_visit(share)
 
     async def _wait_turn(self, caller: str, callee: str) -> FrontEndConnection:
+        """Wait until a front end can run the callee, and return its connection."""
         catalog, needs = self._catalog, self.needs.setdefault(caller, [])
         catalog.open()
         if not catalog.connections:
@@ -66,7 +70,7 @@ class StartupCalls:
         try:
             while True:
                 awaited = self._closure(callee)
-                # In a cycle it goes at once, and is told that the other is not there.
+                # A call in a cycle goes at once, and fails because its callee is not loaded.
                 if caller in awaited or not any(self.loading[name] for name in awaited):
                     for connection in catalog.connections:
                         if connection.is_settled:
@@ -76,7 +80,7 @@ class StartupCalls:
             needs.remove(callee)
 
     def _closure(self, model: str) -> list[str]:
-        """The model, and all that it waits for, however indirectly."""
+        """Return the model and all that it waits for, however indirectly."""
         found = [model]
         for name in found:
             found += [needed for needed in self.needs.get(name, ()) if needed not in found]

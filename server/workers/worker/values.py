@@ -1,4 +1,4 @@
-"""Requests and responses as a Python program's handler sees them: dicts of arrays."""
+"""Converts requests and responses to and from the dicts that a program's handler sees."""
 
 import math
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ class _Checked(msgspec.Struct):
 
 
 class _Spelt(msgspec.Struct, forbid_unknown_fields=True):
-    """A tensor that is not an array."""
+    """A tensor that is given as a dict instead of an array."""
 
     data_type: str
     shape: list[Annotated[int, msgspec.Meta(ge=0)]]
@@ -42,7 +42,7 @@ def to_handler(request: Request, model: str, endpoint: str) -> dict[str, Any]:
 
 
 def from_handler(item: object, wanted: tuple[str, ...], model: str) -> Response:
-    """Raises `InferenceError`."""
+    """Convert what a handler yielded. Raises `InferenceError` if it is malformed."""
     place = ""
     try:
         if not isinstance(item, Mapping):
