@@ -4,8 +4,8 @@ import threading
 import time
 
 from tercet.model_repo.backends.arrays import batch_size
-from tercet.model_repo.backends.base import Backend, model_dims, when_all_cancelled
 from tercet.model_repo.backends.parameters import whole_parameter
+from tercet.model_repo.host.backend import Backend, model_dims, when_all_cancelled
 from tercet.model_repo.host.session import Session, Work
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import config_error

@@ -8,8 +8,8 @@ from importlib.abc import PathEntryFinder
 from pathlib import Path
 from types import ModuleType
 
-from tercet.model_repo.backends.base import Backend, is_models_own, model_file
 from tercet.model_repo.backends.triton import importable, pb_utils
+from tercet.model_repo.host.backend import Backend, is_models_own, model_file
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError, Problem, config_error
 

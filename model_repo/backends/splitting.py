@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tercet.model_repo.backends.arrays import BadInputs
-from tercet.model_repo.backends.base import Backend, describe_exception, log, sole_exception
+from tercet.model_repo.host.backend import Backend, describe_exception, log, sole_exception
 from tercet.model_repo.host.session import Session, Work
 from tercet.scheduler.errors import Code, InferenceError
 

@@ -10,8 +10,8 @@ import traceback
 from importlib import import_module
 from pathlib import Path
 
-from tercet.model_repo.backends.base import Backend, describe_exception, is_models_own, log
 from tercet.model_repo.backends.triton import custom_metrics
+from tercet.model_repo.host.backend import Backend, describe_exception, is_models_own, log
 from tercet.model_repo.host.child_calls import ChildCalls
 from tercet.model_repo.host.controls import Controls
 from tercet.model_repo.host.files import pin_files
@@ -36,12 +36,12 @@ def main() -> None:
     sys.setswitchinterval(0.001)  # A model that computes in Python holds up a cancel this long.
     _leave_signals_to_the_server()
     reuse_buffers()
-    work_lane, signal_lane, reply_lane = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:4])
+    work_socket, signal_lane, reply_lane = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:4])
     del sys.argv[1:]  # A model may parse them as its own.
-    for lane in (work_lane, signal_lane, reply_lane):
+    for lane in (work_socket, signal_lane, reply_lane):
         lane.set_inheritable(False)
         os.register_at_fork(after_in_child=lane.close)
-    session = Session(work_lane, signal_lane)
+    session = Session(work_socket, signal_lane)
     ChildCalls.current = ChildCalls(session, reply_lane)
     custom_metrics.session = session
 
@@ -52,19 +52,19 @@ def main() -> None:
     try:
         pin_files(load.folder, load.archive, load.journal)
         backend = _open_backend(load, session)
-        session.post(backend.describe())
+        session.enqueue(backend.describe())
         initialize = session.receive()
         assert isinstance(initialize, link.Initialize)
         backend.initialize(initialize.config)
         backend.watch_readiness(session)
     except BaseException as error:
-        session.post(link.LoadFailed(_explain(error, load)))
+        session.enqueue(link.LoadFailed(_explain(error, load)))
         session.flush()
         return
     if "sequence_batching" in initialize.config:
         session.controls = Controls(initialize.config)
         session.on_sequence_end = backend.end_sequence
-    session.post(link.Ready())
+    session.enqueue(link.Ready())
     backend.serve(session)
     session.flush()
     backend.finalize()

@@ -50,7 +50,7 @@ class ChildCalls:
         future = self._awaited[child_call.number] = Future()
         future.set_running_or_notify_cancel()
         if isinstance(child_call, link.Read):
-            self.session.post(child_call)
+            self.session.enqueue(child_call)
         else:
             self.session.post_for(job_ids, child_call)
         self.session.flush()
@@ -80,7 +80,7 @@ class Child:
 
     def __del__(self) -> None:
         if not self.ended:  # A finalizer may run inside any lock, so it leaves the write to others.
-            self._child_calls.session.post(link.Abandon(self._number, for_good=True))
+            self._child_calls.session.enqueue(link.Abandon(self._number, for_good=True))
 
     def peek(self) -> Future[Response]:
         """The next response, which stays the next until it is taken."""
@@ -102,5 +102,5 @@ class Child:
     def cancel(self) -> None:
         """Its last response is then an error, unless it had finished."""
         if not self.ended:
-            self._child_calls.session.post(link.Abandon(self._number))
+            self._child_calls.session.enqueue(link.Abandon(self._number))
             self._child_calls.session.flush()

@@ -66,8 +66,8 @@ class Batch:
 
 
 class Session:
-    def __init__(self, work_lane: socket.socket, signal_lane: socket.socket) -> None:
-        self.work_lane = work_lane
+    def __init__(self, work_socket: socket.socket, signal_lane: socket.socket) -> None:
+        self.work_socket = work_socket
         self.on_interrupt: Callable[[], object] | None = None
         self.controls: Controls | None = None
         self.on_sequence_end: Callable[[SequenceId, str], None] = lambda sequence, why: None
@@ -75,9 +75,9 @@ class Session:
         self._signal_lane = signal_lane
         self._signals_due = select.poll()  # Far cheaper than a read that finds nothing.
         self._signals_due.register(signal_lane, select.POLLIN)
-        self._order_reader = framing.Reader[link.Order](link.Order, writable=True)
+        self._order_reader = framing.Reader[link.Command](link.Command, writable=True)
         self._signal_reader = framing.Reader[link.Signal](link.Signal, 1 << 14)
-        self._orders: deque[link.Order] = deque()
+        self._orders: deque[link.Command] = deque()
         self._outbox: deque[link.Message] = deque()
         self._write_lock = threading.Lock()
         self._lock = threading.RLock()  # Guards what follows, and each `Work`.
@@ -90,24 +90,24 @@ class Session:
         signal.signal(_INTERRUPT, self._handle_interrupt)
         threading.Thread(target=self._watch_signals, name="tercet signals", daemon=True).start()
 
-    def receive(self) -> link.Order:
+    def receive(self) -> link.Command:
         while (order := self.poll(0)) is None:
             pass
         return order
 
-    def poll(self, flags: int = socket.MSG_DONTWAIT) -> link.Order | None:
+    def poll(self, flags: int = socket.MSG_DONTWAIT) -> link.Command | None:
         """None means that every report has been written, and so that the host may wait."""
         while True:
             if not self._orders:
                 self.flush()
-                self._orders.extend(self._order_reader.read(self.work_lane, flags))
+                self._orders.extend(self._order_reader.read(self.work_socket, flags))
                 if not self._orders:
                     return None
             if not isinstance(order := self._orders.popleft(), link.EndSequence):
                 return order
             self.on_sequence_end(order.sequence, order.why)
 
-    def post(self, message: link.Message) -> None:
+    def enqueue(self, message: link.Message) -> None:
         """Queue a report. It is written before the host next waits or runs the model."""
         self._outbox.append(message)
 
@@ -117,7 +117,7 @@ class Session:
             child_call.job_ids = self.unreleased(job_ids)
             if isinstance(child_call, link.Invoke) and not child_call.job_ids:
                 child_call.cleanup = False
-            self.post(child_call)
+            self.enqueue(child_call)
 
     def unreleased(self, job_ids: Sequence[int]) -> list[int]:
         return [job_id for job_id in job_ids if job_id in self._works]
@@ -134,7 +134,7 @@ class Session:
                     self._outbox.appendleft(link.Recorded(self.changed_series.pop(key)))
                     count += 1
             if count:
-                framing.send(self.work_lane, [self._outbox.popleft() for _ in range(count)])
+                framing.send(self.work_socket, [self._outbox.popleft() for _ in range(count)])
 
     def begin(self, submit: link.Submit) -> Batch | None:
         """Start the jobs that are still wanted. If there are any, the caller must `end` them."""
@@ -150,9 +150,9 @@ class Session:
                     works.append(work)
             self._last_begun = submit.jobs[-1].job_id
             if not works:
-                self.post(link.Finished(first_job_id, None))
+                self.enqueue(link.Finished(first_job_id, None))
                 return None
-            self.post(link.Started([work.job_id for work in works]))
+            self.enqueue(link.Started([work.job_id for work in works]))
         self.flush()
         if self.controls is not None:
             slots = {job.job_id: job.slot for job in submit.jobs}
@@ -183,7 +183,7 @@ class Session:
                 elif work.closed and not work.filler:
                     work.rescheduled = False
                     self._release(work)
-            self.post(link.Finished(batch.first_job_id, seconds))
+            self.enqueue(link.Finished(batch.first_job_id, seconds))
 
     def respond(self, work: Work, response: Response) -> None:
         """Queue a response. One to work that is cancelled or closed is discarded."""
@@ -191,7 +191,7 @@ class Session:
             if work.closed:
                 return
             if not work.cancelled:
-                self.post(link.Responded(work.job_id, response))
+                self.enqueue(link.Responded(work.job_id, response))
             if response.final:
                 work.closed = True
                 if not work.in_batch:
@@ -208,7 +208,7 @@ class Session:
                 if response.final or self._room.wait_for(lambda: not work.must_wait, patience):
                     self.respond(work, response)
                     break
-                self.post(link.SendBlocked(work.job_id))
+                self.enqueue(link.SendBlocked(work.job_id))
                 patience = None
             self.flush()
         self.flush()
@@ -235,7 +235,7 @@ class Session:
     def _release(self, work: Work, *, rescheduled: bool = False) -> None:
         work.on_signal = None
         del self._works[work.job_id]
-        self.post(link.Released(work.job_id, rescheduled))
+        self.enqueue(link.Released(work.job_id, rescheduled))
 
     def _watch_signals(self) -> None:
         poller = select.poll()
@@ -269,7 +269,7 @@ class Session:
                     self._signal(work, message)
                 elif isinstance(message, link.Cancel) and message.job_id > self._last_begun:
                     self._withdrawn.add(message.job_id)
-                    self.post(link.Released(message.job_id))
+                    self.enqueue(link.Released(message.job_id))
 
     def _signal(self, work: Work, message: link.Cancel | link.Credit) -> None:
         if isinstance(message, link.Cancel):

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from tercet.model_repo.repository.control import Control
 
 
-class ChildCalls:
+class ChildCallServer:
     """For one instance. It has no `instance_state` while it loads."""
 
     def __init__(
@@ -124,10 +124,10 @@ class ChildCalls:
 @asynccontextmanager
 async def open_child_calls(
     control: Control, model: str, reply: Callable[[link.Reply], None]
-) -> AsyncIterator[ChildCalls]:
+) -> AsyncIterator[ChildCallServer]:
     """Leaving the block cancels all that the instance had asked for."""
     async with trio.open_nursery() as nursery:
-        child_calls = ChildCalls(control, model, reply, nursery)
+        child_calls = ChildCallServer(control, model, reply, nursery)
         try:
             yield child_calls
         finally:

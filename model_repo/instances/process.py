@@ -141,7 +141,7 @@ class HostProcess:
     def report_early(self, instance_state: Reports) -> None:
         """Hand over what it measured while it was loading."""
         for gauge in self._early_gauges.values():
-            gauge.tell(instance_state)
+            gauge.deliver(instance_state)
         for series in self._early_series.values():
             instance_state.recorded(series)
 
@@ -168,7 +168,7 @@ class HostProcess:
         try:
             while self._reports:
                 if isinstance(report := self._reports.popleft(), link.Progress):
-                    report.tell(instance_state)
+                    report.deliver(instance_state)
                 elif isinstance(report, link.ChildCallMessage):
                     self.on_child_call(report)
         except KeyError:
@@ -213,7 +213,7 @@ async def open_host(title: str, python: Interpreter = SERVERS_OWN) -> AsyncItera
             start_new_session=True,  # A terminal's Ctrl-C is for the server alone.
         )
         try:
-            tie(lifeline, process.pid)
+            kill_group_on_close(lifeline, process.pid)
             for lane in (far_work, far_signals, far_replies):
                 lane.close()
             host = HostProcess(process, work, signals, replies)
@@ -233,7 +233,7 @@ async def open_host(title: str, python: Interpreter = SERVERS_OWN) -> AsyncItera
                 await process.wait()
 
 
-def tie(lifeline: int, group: int) -> None:
+def kill_group_on_close(lifeline: int, group: int) -> None:
     """Have the kernel kill the process group when our end of this pipe closes, however we die.
 
     PR_SET_PDEATHSIG would miss the model's own children, and would fire when the thread that

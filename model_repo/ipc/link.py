@@ -96,7 +96,7 @@ class LoadFailed(Message):
 class Started(Message):
     job_ids: list[int]
 
-    def tell(self, instance_state: Reports) -> None:
+    def deliver(self, instance_state: Reports) -> None:
         instance_state.started(self.job_ids)
 
 
@@ -104,14 +104,14 @@ class Responded(Message):
     job_id: int
     response: Response
 
-    def tell(self, instance_state: Reports) -> None:
+    def deliver(self, instance_state: Reports) -> None:
         instance_state.responded(self.job_id, self.response)
 
 
 class SendBlocked(Message):
     job_id: int
 
-    def tell(self, instance_state: Reports) -> None:
+    def deliver(self, instance_state: Reports) -> None:
         instance_state.send_blocked(self.job_id)
 
 
@@ -119,7 +119,7 @@ class Released(Message):
     job_id: int
     rescheduled: bool = False
 
-    def tell(self, instance_state: Reports) -> None:
+    def deliver(self, instance_state: Reports) -> None:
         instance_state.released(self.job_id, rescheduled=self.rescheduled)
 
 
@@ -127,7 +127,7 @@ class Finished(Message):
     first_job_id: int
     seconds: float | None
 
-    def tell(self, instance_state: Reports) -> None:
+    def deliver(self, instance_state: Reports) -> None:
         instance_state.finished(self.first_job_id, self.seconds)
 
 
@@ -138,14 +138,14 @@ class Measured(Message):
     description: str
     value: int | float
 
-    def tell(self, instance_state: Reports) -> None:
+    def deliver(self, instance_state: Reports) -> None:
         instance_state.measured(self.name, self.description, self.value)
 
 
 class Recorded(Message):
     series: Series
 
-    def tell(self, instance_state: Reports) -> None:
+    def deliver(self, instance_state: Reports) -> None:
         instance_state.recorded(self.series)
 
 
@@ -189,7 +189,7 @@ class Reply(Message):
     response: Response
 
 
-Order = Load | Initialize | Submit | EndSequence | Stop
+Command = Load | Initialize | Submit | EndSequence | Stop
 Signal = Cancel | Credit | Interrupt | Logging
 ChildCallMessage = Invoke | Read | Abandon | Manage
 Progress = Started | Responded | SendBlocked | Released | Finished | Measured | Recorded

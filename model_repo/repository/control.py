@@ -115,7 +115,7 @@ class Control:
         """At any depth. The ensemble may work even so, if they left older versions serving."""
         names, entries = [name], self._repository.entries
         for outer in names:
-            if (wanted := self._repository.ensembles.wanted.get(outer)) is not None:
+            if (wanted := self._repository.ensembles.entries.get(outer)) is not None:
                 steps = dict.fromkeys(step.model for step in wanted.newest.specs[0].steps)
                 names += [step for step in steps if step in catalog.paths and step not in names]
         return [step for step in names[1:] if step in entries and entries[step].problems]

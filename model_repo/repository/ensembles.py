@@ -33,19 +33,19 @@ class Wanted:
 
 class Ensembles:
     def __init__(self, engine: Engine) -> None:
-        self.wanted: dict[str, Wanted] = {}
+        self.entries: dict[str, Wanted] = {}
         self._engine = engine
         self._held: set[str] = set()
 
     def want(self, name: str, draft: Draft) -> Wanted:
-        wanted = self.wanted.setdefault(name, Wanted(draft))
+        wanted = self.entries.setdefault(name, Wanted(draft))
         wanted.newest = draft
         self.relink()
         return wanted
 
     def forget(self, name: str) -> list[Ensemble]:
         """Return its versions, for the caller to retire."""
-        return self.wanted.pop(name).models if name in self.wanted else []
+        return self.entries.pop(name).models if name in self.entries else []
 
     @contextmanager
     def holding(self, name: str) -> Iterator[None]:
@@ -58,7 +58,7 @@ class Ensembles:
 
     def relink(self) -> None:
         """Repeat until nothing changes. It never yields, so no request sees a state in between."""
-        while any([self._link(name, wanted) for name, wanted in self.wanted.items()]):  # noqa: C419
+        while any([self._link(name, wanted) for name, wanted in self.entries.items()]):  # noqa: C419
             pass
 
     def _link(self, name: str, wanted: Wanted) -> bool:
@@ -95,9 +95,9 @@ class Ensembles:
     def _path(self, start: str, end: str, seen: set[str]) -> list[str]:
         if start == end:
             return [end]
-        if start in self.wanted and start not in seen:
+        if start in self.entries and start not in seen:
             seen.add(start)
-            for step in self.wanted[start].step_names:
+            for step in self.entries[start].step_names:
                 if rest := self._path(step, end, seen):
                     return [start, *rest]
         return []

@@ -147,7 +147,7 @@ class Repository:
         entry = self.entries[name]
         states = [LoadState(name, n, remark=v.loaded.remark) for n, v in entry.versions.items()]
         states += [LoadState(name, n, problem) for n, problem in entry.problems.items()]
-        if (wanted := self.ensembles.wanted.get(name)) is not None:
+        if (wanted := self.ensembles.entries.get(name)) is not None:
             states += [LoadState(name, model.spec.version) for model in wanted.models]
             steps = wanted.newest.specs[0].steps
             absent = [s.model for s in steps if not self.engine.versions(s.model)]
@@ -216,7 +216,7 @@ class Repository:
         for scope in entry.loads:
             scope.cancel()
         entry.queued.clear()
-        steps = self.ensembles.wanted[name].step_names if name in self.ensembles.wanted else []
+        steps = self.ensembles.entries[name].step_names if name in self.ensembles.entries else []
         entry.unloaded = self.engine.versions(name) or entry.unloaded
         self._replace(name, entry, {}, by)
         entry.problems, entry.notes, entry.override, entry.stamp = {}, [], None, None
@@ -224,7 +224,7 @@ class Repository:
         entry.by_name = entry.required = entry.partial = False
         self._relink()
         for step in steps if dependents else ():
-            needed = any(step in wanted.step_names for wanted in self.ensembles.wanted.values())
+            needed = any(step in wanted.step_names for wanted in self.ensembles.entries.values())
             if step in self.entries and not needed and not self.entries[step].by_name:
                 self.unload(step, dependents=True, by=by)
 
@@ -244,26 +244,26 @@ class Repository:
         finally:
             self._waits -= Counter([(waiter, name)])
 
-    def adopt(self, spec: ModelSpec) -> DynamicBatcher:
+    def add_remote_model(self, spec: ModelSpec) -> DynamicBatcher:
         """Serve a model whose instances are elsewhere. Raises `LoadError`."""
         self._check_free(spec.name)
         model = self.engine.add_model(spec)
         self._relink()
         return model
 
-    def adopt_ensemble(self, spec: ModelSpec) -> None:
+    def add_remote_ensemble(self, spec: ModelSpec) -> None:
         """It is served whenever its steps are. Raises `LoadError`."""
         self._check_free(spec.name)
-        known = self.ensembles.wanted.get(spec.name)
+        known = self.ensembles.entries.get(spec.name)
         others = [s for s in known.newest.specs if s.version != spec.version] if known else []
         self.ensembles.want(spec.name, Draft([spec, *others], lambda problem: problem))
         self._relink()
 
-    def disown(self, model: Model) -> None:
+    def remove_remote_model(self, model: Model) -> None:
         self.engine.retire(model)
         self._relink()
 
-    def disown_ensemble(self, name: str) -> None:
+    def remove_remote_ensemble(self, name: str) -> None:
         for model in self.ensembles.forget(name):
             self.engine.retire(model)
         self._relink()
@@ -313,7 +313,7 @@ class Repository:
 
     def _may_come(self, name: str) -> bool:
         """Whether a worker could yet make this missing step available."""
-        return name not in self.entries or name in self.ensembles.wanted
+        return name not in self.entries or name in self.ensembles.entries
 
     def _check_free(self, name: str) -> None:
         if name in self.entries and (self.states_of(name) or self.entries[name].loads):

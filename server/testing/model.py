@@ -12,11 +12,11 @@ from google.protobuf import json_format
 from numpy.typing import ArrayLike
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from tercet.model_repo.backends.base import model_file
 from tercet.model_repo.backends.python import import_model_file
 from tercet.model_repo.config.folder import ModelFolder, read_folder
 from tercet.model_repo.config.source import to_json
 from tercet.model_repo.config.spec import build_spec
+from tercet.model_repo.host.backend import model_file
 from tercet.model_repo.instances.loading import plan_instances
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError, Problem

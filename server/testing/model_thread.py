@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from tercet.model_repo.backends.base import Backend, is_models_own, model_file
 from tercet.model_repo.backends.python import open_python_model
 from tercet.model_repo.backends.triton import pb_utils
+from tercet.model_repo.host.backend import Backend, is_models_own, model_file
 from tercet.model_repo.host.child_calls import ChildCalls
 from tercet.model_repo.host.session import Session, Work
 from tercet.model_repo.ipc import framing, link
@@ -173,10 +173,10 @@ class ModelThread:
             backend = self.backend = open_python_model(self._load)
             backend.fail = self._fail  # type: ignore[method-assign]
             backend.splits_batches = False  # That would hide a fault that only a batch shows.
-            session.post(backend.describe())
+            session.enqueue(backend.describe())
             if isinstance(order := session.receive(), link.Initialize):
                 backend.initialize(order.config)
-                session.post(link.Ready())
+                session.enqueue(link.Ready())
                 backend.serve(session)
                 backend.finalize()
         except BaseException as error:

@@ -54,7 +54,7 @@ def _check_link(data, new_feed, refusal, framed):
 
 def check_host_link(data):
     def new_feed():
-        return framing.Reader(link.Report | link.Order | link.Signal | link.Reply, 1).feed
+        return framing.Reader(link.Report | link.Command | link.Signal | link.Reply, 1).feed
 
     return _check_link(
         data, new_feed, msgspec.DecodeError, lambda body: struct.pack("<QI", len(body), 0) + body

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from tercet.model_repo.backends.base import Backend, log, model_file
 from tercet.model_repo.backends.cuda import api
 from tercet.model_repo.backends.cuda.backend import CudaBackend, InferBackend, Model
 from tercet.model_repo.backends.cuda.declared import LAUNCH_PARAMETERS, Declaration
@@ -10,6 +9,7 @@ from tercet.model_repo.backends.cuda.driver import Device
 from tercet.model_repo.backends.cuda.missing import Missing, Unusable
 from tercet.model_repo.backends.cuda.settings import Settings
 from tercet.model_repo.backends.python import import_model_file
+from tercet.model_repo.host.backend import Backend, log, model_file
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError, Problem, config_error
 

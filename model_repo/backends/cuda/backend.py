@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, NoReturn
 import trio
 
 from tercet.model_repo.backends.arrays import batch_size
-from tercet.model_repo.backends.base import log
 from tercet.model_repo.backends.cuda import api
 from tercet.model_repo.backends.cuda.driver import Device
 from tercet.model_repo.backends.cuda.lease import DeviceFault, Pool
 from tercet.model_repo.backends.native.backend import NativeBackend
 from tercet.model_repo.backends.native.signature import Signature
+from tercet.model_repo.host.backend import log
 from tercet.model_repo.host.session import Session, Work
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import Problem
@@ -60,7 +60,7 @@ class CudaBackend(InferBackend):
 
     def serve(self, session: Session) -> None:
         description = "Device memory that the model holds for its streams and resident arrays"
-        session.post(
+        session.enqueue(
             link.Measured("tercet_cuda_memory_bytes", description, self._device.reserved_bytes)
         )
         super().serve(session)

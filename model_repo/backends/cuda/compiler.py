@@ -17,9 +17,9 @@ from typing import BinaryIO
 
 import msgspec
 
-from tercet.model_repo.backends.base import log
 from tercet.model_repo.backends.cuda.cubin import read_offsets
 from tercet.model_repo.backends.cuda.missing import Missing, Unusable
+from tercet.model_repo.host.backend import log
 from tercet.model_repo.ipc.problems import LoadError, Problem
 
 INCLUDE = Path(__file__).resolve().with_name("include")

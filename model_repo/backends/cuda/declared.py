@@ -20,7 +20,6 @@ from typing import Any
 import numpy as np
 
 from tercet.model_repo.backends.arrays import Arrays
-from tercet.model_repo.backends.base import model_dims
 from tercet.model_repo.backends.cuda import api
 from tercet.model_repo.backends.cuda.expressions import Expression, bad, parse
 from tercet.model_repo.backends.cuda.kernels import Flags, Kernel, Pointer, find_kernel
@@ -29,6 +28,7 @@ from tercet.model_repo.backends.cuda.settings import PARAMETERS
 from tercet.model_repo.backends.native.signature import Signature
 from tercet.model_repo.backends.parameters import text_parameter, unused_parameters
 from tercet.model_repo.backends.supplied import ragged_inputs, scattered_outputs, supplied_inputs
+from tercet.model_repo.host.backend import model_dims
 from tercet.model_repo.host.interrupts import await_model
 from tercet.model_repo.ipc.link import Config
 from tercet.model_repo.ipc.problems import LoadError, Problem, config_error

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from tercet.model_repo.backends.base import Backend
+from tercet.model_repo.host.backend import Backend
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError, Problem
 

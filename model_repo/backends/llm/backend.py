@@ -8,7 +8,6 @@ from typing import cast
 
 import trio
 
-from tercet.model_repo.backends.base import Backend
 from tercet.model_repo.backends.llm import tensors
 from tercet.model_repo.backends.llm.blocks import BLOCK_TOKENS, BlockPool
 from tercet.model_repo.backends.llm.checkpoint import Checkpoint
@@ -19,6 +18,7 @@ from tercet.model_repo.backends.llm.request import INDEX_FILE, Sizes
 from tercet.model_repo.backends.llm.scheduler import Batcher, Sequence
 from tercet.model_repo.backends.llm.step_loop import Stepper
 from tercet.model_repo.backends.parameters import unused_parameters, whole_parameter
+from tercet.model_repo.host.backend import Backend
 from tercet.model_repo.host.session import Session
 from tercet.model_repo.ipc import link
 
@@ -71,7 +71,7 @@ class LlmBackend(Backend):
             async with trio.open_nursery() as self._requests:
                 while True:
                     while (order := session.poll()) is None:
-                        await trio.lowlevel.wait_readable(session.work_lane)
+                        await trio.lowlevel.wait_readable(session.work_socket)
                     if not isinstance(order, link.Submit):
                         break
                     await self._requests.start(self._hold_slot, order)
@@ -105,7 +105,7 @@ class LlmBackend(Backend):
         ):
             if self._reported.get(name) != value:
                 self._reported[name] = value
-                self._session.post(link.Measured(f"tercet_{name}", description, value))
+                self._session.enqueue(link.Measured(f"tercet_{name}", description, value))
         self._session.flush()
 
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import trio
 
-from tercet.model_repo.backends.base import Backend
 from tercet.model_repo.backends.llm import tensors
 from tercet.model_repo.backends.llm.blocks import BLOCK_TOKENS
 from tercet.model_repo.backends.llm.checkpoint import Checkpoint
@@ -19,6 +18,7 @@ from tercet.model_repo.backends.llm.request import (
 )
 from tercet.model_repo.backends.llm.scheduler import Batcher, Sequence
 from tercet.model_repo.backends.llm.step_loop import Member, Stepper
+from tercet.model_repo.host.backend import Backend
 from tercet.model_repo.host.session import Session, Work
 from tercet.scheduler.messages import Parameters, Response
 from tercet.scheduler.tensors import Tensor

@@ -9,17 +9,17 @@ from typing import Any
 import trio
 
 from tercet.model_repo.backends.arrays import join_inputs, response_for, split_outputs
-from tercet.model_repo.backends.base import (
-    STREAM_CONCURRENCY,
-    Backend,
-    model_file,
-    when_all_cancelled,
-)
 from tercet.model_repo.backends.native.child_calls import Caller
 from tercet.model_repo.backends.native.context import Context
 from tercet.model_repo.backends.native.sequence_rows import SequenceRows
 from tercet.model_repo.backends.native.signature import Signature
 from tercet.model_repo.backends.splitting import split_failed
+from tercet.model_repo.host.backend import (
+    STREAM_CONCURRENCY,
+    Backend,
+    model_file,
+    when_all_cancelled,
+)
 from tercet.model_repo.host.interrupts import await_model
 from tercet.model_repo.host.session import Batch, Session, Work
 from tercet.model_repo.ipc import link
@@ -73,7 +73,7 @@ class NativeBackend(Backend):
         async with trio.open_nursery() as nursery:
             while True:
                 while (order := session.poll()) is None:
-                    await trio.lowlevel.wait_readable(session.work_lane)
+                    await trio.lowlevel.wait_readable(session.work_socket)
                 if not isinstance(order, link.Submit):
                     return
                 if self.concurrency > 1:  # The server keeps the count within it.

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tercet.model_repo.backends.arrays import Arrays
-from tercet.model_repo.backends.base import is_async, model_dims, undecorated
 from tercet.model_repo.backends.native.context import Context
 from tercet.model_repo.backends.supplied import (
     ragged_inputs,
@@ -19,6 +18,7 @@ from tercet.model_repo.backends.supplied import (
     state_outputs,
     supplied_inputs,
 )
+from tercet.model_repo.host.backend import is_async, model_dims, undecorated
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError, Problem, config_error
 from tercet.scheduler.tensors import (

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from tercet.model_repo.backends.arrays import join_inputs, split_outputs
-from tercet.model_repo.backends.base import Backend, model_dims, model_file, when_all_cancelled
 from tercet.model_repo.backends.onnx import settings
 from tercet.model_repo.backends.parameters import text_parameter, unused_parameters
 from tercet.model_repo.backends.splitting import split_failed
@@ -16,6 +15,7 @@ from tercet.model_repo.backends.supplied import (
     state_outputs,
     supplied_inputs,
 )
+from tercet.model_repo.host.backend import Backend, model_dims, model_file, when_all_cancelled
 from tercet.model_repo.host.session import Session, Work
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError, Problem, config_error

@@ -91,12 +91,12 @@ async def _serve(
             if all(work.cancelled for work in batch.works):
                 task.cancel()
 
-    async def receive() -> link.Order:
+    async def receive() -> link.Command:
         while (order := session.poll()) is None:
             readable = asyncio.Event()
-            loop.add_reader(session.work_lane, readable.set)
+            loop.add_reader(session.work_socket, readable.set)
             await readable.wait()
-            loop.remove_reader(session.work_lane)
+            loop.remove_reader(session.work_socket)
         return order
 
     session.on_interrupt = lambda: loop.call_soon_threadsafe(interrupt)

@@ -9,17 +9,17 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tercet.model_repo.backends.base import (
+from tercet.model_repo.backends.triton import pb_utils
+from tercet.model_repo.backends.triton.origin import follow_model, serving
+from tercet.model_repo.backends.triton.readiness import Readiness
+from tercet.model_repo.backends.triton.response_sender import InferenceResponseSender, Senders
+from tercet.model_repo.host.backend import (
     STREAM_CONCURRENCY,
     Backend,
     log,
     model_file,
     undecorated,
 )
-from tercet.model_repo.backends.triton import pb_utils
-from tercet.model_repo.backends.triton.origin import follow_model, serving
-from tercet.model_repo.backends.triton.readiness import Readiness
-from tercet.model_repo.backends.triton.response_sender import InferenceResponseSender, Senders
 from tercet.model_repo.host.interrupts import await_model, call_model
 from tercet.model_repo.host.session import Session, Work
 from tercet.model_repo.ipc import link

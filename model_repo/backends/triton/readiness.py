@@ -47,6 +47,6 @@ class Readiness:
                 self._ready = ready
                 if not ready:
                     log.warning("not ready: is_ready %s", reason)
-                self._session.post(link.Measured(*UNREADY, int(not ready)))
+                self._session.enqueue(link.Measured(*UNREADY, int(not ready)))
                 self._session.flush()
         self.known.set()

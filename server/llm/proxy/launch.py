@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import trio
 
-from tercet.model_repo.instances.process import tie
+from tercet.model_repo.instances.process import kill_group_on_close
 from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.server.llm.proxy.config import Config
 
@@ -85,5 +85,5 @@ async def _open_server(command: list[str]) -> AsyncIterator[trio.Process]:
         )
         async with trio.open_nursery() as nursery:
             process: trio.Process = await nursery.start(run)
-            tie(lifeline, process.pid)
+            kill_group_on_close(lifeline, process.pid)
             yield process

@@ -117,9 +117,9 @@ class Registry:
 
     def _adopt(self, spec: ModelSpec) -> Entry:
         if not spec.steps:
-            return Entry(spec, self.repository.adopt(spec))
+            return Entry(spec, self.repository.add_remote_model(spec))
         # Linking an ensemble fills in its config, and later offers are compared with the original.
-        self.repository.adopt_ensemble(replace(spec, config=deepcopy(spec.config)))
+        self.repository.add_remote_ensemble(replace(spec, config=deepcopy(spec.config)))
         return Entry(spec, None)
 
     async def _forget_later(self, entry: Entry, scope: trio.CancelScope) -> None:
@@ -136,11 +136,11 @@ class Registry:
         if not versions:
             del self._entries[name]
         if entry.model is not None:
-            self.repository.disown(entry.model)
+            self.repository.remove_remote_model(entry.model)
             return
-        wanted = self.repository.ensembles.wanted.get(name)
+        wanted = self.repository.ensembles.entries.get(name)
         if wanted is not None and wanted.newest.specs[0].remote:
             # The repository forgets all of an ensemble's versions at once.
-            self.repository.disown_ensemble(name)
+            self.repository.remove_remote_ensemble(name)
             for other in versions.values():
                 self._adopt(other.spec)

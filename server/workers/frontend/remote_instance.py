@@ -126,7 +126,7 @@ class RemoteInstance:
         else:
             if isinstance(report, link.Measured):
                 self._check_gauge(report)
-            report.tell(self.instance_state)
+            report.deliver(self.instance_state)
 
     def _check_gauge(self, gauge: link.Measured) -> None:
         if not _GAUGE_NAME.fullmatch(gauge.name):

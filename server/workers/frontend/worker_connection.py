@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 import trio
 
-from tercet.model_repo.instances.child_calls import ChildCalls
+from tercet.model_repo.instances.child_calls import ChildCallServer
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError
 from tercet.scheduler.dynamic_batcher import DynamicBatcher
@@ -58,7 +58,7 @@ class _Place:
         holding: _Holding,
         model: DynamicBatcher,
         instance: RemoteInstance,
-        child_calls: ChildCalls,
+        child_calls: ChildCallServer,
     ) -> None:
         self.holding = holding
         self.instance = instance
@@ -89,7 +89,7 @@ class WorkerConnection:
         self._name = self._peer = peer
         self._holdings: dict[int, _Holding] = {}
         self._places: dict[int, _Place] = {}
-        self._visits: dict[int, ChildCalls] = {}
+        self._visits: dict[int, ChildCallServer] = {}
         self._refusals: dict[int, str] = {}
         self._is_leaving = False
 
@@ -185,10 +185,10 @@ class WorkerConnection:
 
     def _connect(
         self, channel: int, model: str, slots: int, on_room: Callable[[], None]
-    ) -> tuple[RemoteInstance, ChildCalls]:
+    ) -> tuple[RemoteInstance, ChildCallServer]:
         instance = RemoteInstance(self._wire, channel, slots, on_room)
         control = self._registry.repository.control
-        child_calls = ChildCalls(control, model, instance.reply, self._nursery)
+        child_calls = ChildCallServer(control, model, instance.reply, self._nursery)
         instance.on_child_call = child_calls.handle
         return instance, child_calls
 

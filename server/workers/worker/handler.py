@@ -9,9 +9,9 @@ from typing import Any
 
 import trio
 
-from tercet.model_repo.backends.base import describe_exception
 from tercet.model_repo.backends.native.context import Context
 from tercet.model_repo.config.source import to_json
+from tercet.model_repo.host.backend import describe_exception
 from tercet.model_repo.host.controls import Controls
 from tercet.model_repo.ipc import link
 from tercet.scheduler.errors import Code, InferenceError

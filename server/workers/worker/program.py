@@ -12,7 +12,7 @@ from typing import Any
 import trio
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from tercet.model_repo.backends.base import STREAM_CONCURRENCY
+from tercet.model_repo.host.backend import STREAM_CONCURRENCY
 from tercet.model_repo.ipc.problems import LoadError
 from tercet.scheduler.spec import ModelSpec
 from tercet.server.workers.protocol.messages import Offer
