@@ -66,11 +66,11 @@ class RemoteInstance:
         self._unfinished.add(batch[0].job_id)
 
     def cancel(self, job_id: int) -> None:
-        if job_id in self._room:
+        if job_id in self._windows:
             self._wire.signal(self._channel, link.Cancel(job_id))
 
     def credit(self, job_id: int, count: int, size: int) -> None:
-        if window := self._room.get(job_id):
+        if window := self._windows.get(job_id):
             window.grant(count, size)
             self._wire.signal(self._channel, link.Credit(job_id, count, size))
 
@@ -98,13 +98,13 @@ class RemoteInstance:
             if type(report) is link.Started:
                 self._note_start(report.job_ids)
             elif type(report) is link.Responded:
-                self._check(self._room[report.job_id], report.response)
+                self._check(self._windows[report.job_id], report.response)
                 # A job may time out on the worker before it starts.
                 if report.job_id in self._unstarted:
                     self._note_start([report.job_id])
                 self.instance_state.responded(report.job_id, report.response)
             elif type(report) is link.Released:
-                del self._room[report.job_id]
+                del self._windows[report.job_id]
                 self._unstarted.discard(report.job_id)
                 self.instance_state.released(report.job_id, rescheduled=report.rescheduled)
             elif type(report) is link.Finished:
