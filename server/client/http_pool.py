@@ -14,6 +14,7 @@ from urllib.parse import SplitResult
 import h11
 import trio
 
+from tercet.scheduler.exception_groups import unwrap_group
 from tercet.server.client.answers import MAX_RESPONSE, Broken, Malformed
 
 _READ = 1 << 16
@@ -192,7 +193,5 @@ def _translated() -> Iterator[None]:
     try:
         yield
     except (OSError, trio.BrokenResourceError) as error:
-        cause: BaseException = error.__cause__ or error
-        while isinstance(cause, BaseExceptionGroup):
-            cause = cause.exceptions[0]
+        cause = unwrap_group(error.__cause__ or error, first=True)
         raise Broken(getattr(cause, "strerror", None) or str(cause)) from None

@@ -35,7 +35,7 @@ class Bridge:
         self._token = trio.lowlevel.current_trio_token()
         self._configs: dict[str, Any] = {n: engine.model(n).spec.config for n in engine.names}
         self._grace: Future[float] = Future()
-        self._hurry: Future[None] = Future()
+        self._skip_grace: Future[None] = Future()
 
     def run(self) -> str:
         """Serve until the bridge has stopped. Return what went wrong, or an empty string."""
@@ -48,7 +48,7 @@ class Bridge:
     def leave(self, grace: float) -> None:
         """Unregister, serve for `grace` more, and drain. A second call cuts the grace short."""
         if self._grace.done():
-            self._hurry.set_result(None)
+            self._skip_grace.set_result(None)
         else:
             self._grace.set_result(grace)
 
@@ -72,7 +72,7 @@ class Bridge:
             unregistered = (endpoint.unregister_endpoint_instance() for endpoint in endpoints)
             # If this fails, the lease expires instead.
             await asyncio.gather(*unregistered, return_exceptions=True)
-            await asyncio.wait([asyncio.wrap_future(self._hurry)], timeout=leaving.result())
+            await asyncio.wait([asyncio.wrap_future(self._skip_grace)], timeout=leaving.result())
         runtime.shutdown()
         await served
         if not leaving.done():
@@ -87,7 +87,7 @@ class Bridge:
             try:
                 call = await self._on_trio(partial(self._admit, model, decode(request)))
             except InferenceError as error:
-                raise _theirs(error.message, error.code) from None
+                raise _dynamo_error(error.message, error.code) from None
             stopped = context.async_killed_or_stopped()
             stopped.add_done_callback(cancel)
             try:
@@ -96,7 +96,7 @@ class Bridge:
                     if stopped.done():
                         return
                     if response.error is not None:
-                        raise _theirs(response.error, response.code)
+                        raise _dynamo_error(response.error, response.code)
                     if not response.empty:
                         yield encode(model, call.request.id, response)
                     if response.final:
@@ -123,7 +123,7 @@ class Bridge:
         return await asyncio.wrap_future(future)
 
 
-def _theirs(message: str, code: Code) -> Exception:
+def _dynamo_error(message: str, code: Code) -> Exception:
     error: Exception = (InvalidArgument if code is Code.INVALID_ARG else RuntimeError)(message)
     return error
 

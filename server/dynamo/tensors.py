@@ -8,11 +8,11 @@ from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.tensors import DATATYPES, Tensor, dtype_of, pack_strings, unpack_strings
 
 # Dynamo spells each type out: Int32, Float16, BFloat16, Bytes.
-_THEIR_TYPES = {
+_DYNAMO_TYPES = {
     datatype: datatype.capitalize().replace("Fp", "Float").replace("Bf", "BFloat")
     for datatype in DATATYPES
 }
-_OUR_TYPES = {theirs: ours for ours, theirs in _THEIR_TYPES.items()}
+_DATATYPES = {theirs: ours for ours, theirs in _DYNAMO_TYPES.items()}
 _AS_BITS = ("FP16", "BF16")  # Their values travel as 16-bit integers.
 _INT64_MAX = 2**63 - 1
 
@@ -25,7 +25,7 @@ def decode(request: dict[str, Any]) -> Request:
     }
     outputs = tuple(output["name"] for output in request.get("outputs", ()))
     return Request(
-        list(map(_tensor, request["tensors"])), outputs, request.get("id") or "", parameters
+        list(map(_from_dynamo, request["tensors"])), outputs, request.get("id") or "", parameters
     )
 
 
@@ -33,34 +33,34 @@ def encode(model: str, request_id: str, response: Response) -> dict[str, Any]:
     return {
         "id": request_id,
         "model": model,
-        "tensors": list(map(_listed, response.outputs or ())),
+        "tensors": list(map(_to_dynamo, response.outputs or ())),
         "parameters": {name: {_tag(value): value} for name, value in response.parameters.items()},
     }
 
 
-def _tensor(given: dict[str, Any]) -> Tensor:
+def _from_dynamo(given: dict[str, Any]) -> Tensor:
     metadata, values = given["metadata"], given["data"]["values"]
-    datatype = _OUR_TYPES[metadata["data_type"]]
+    datatype = _DATATYPES[metadata["data_type"]]
     if datatype == "BYTES":
         data = pack_strings(map(bytes, values))
     else:
-        data = np.array(values, _carrier(datatype)).tobytes()
+        data = np.array(values, _element_dtype(datatype)).tobytes()
     return Tensor(metadata["name"], datatype, tuple(metadata["shape"]), data)
 
 
-def _listed(tensor: Tensor) -> dict[str, Any]:
+def _to_dynamo(tensor: Tensor) -> dict[str, Any]:
     if tensor.datatype == "BYTES":
         values: Any = list(map(list, unpack_strings(tensor.data)))
     else:
-        values = np.frombuffer(tensor.data, _carrier(tensor.datatype)).tolist()
-    data_type = _THEIR_TYPES[tensor.datatype]
+        values = np.frombuffer(tensor.data, _element_dtype(tensor.datatype)).tolist()
+    data_type = _DYNAMO_TYPES[tensor.datatype]
     return {
         "metadata": {"name": tensor.name, "data_type": data_type, "shape": list(tensor.shape)},
         "data": {"data_type": data_type, "values": values},
     }
 
 
-def _carrier(datatype: str) -> np.dtype[Any]:
+def _element_dtype(datatype: str) -> np.dtype[Any]:
     return dtype_of("UINT16" if datatype in _AS_BITS else datatype)
 
 

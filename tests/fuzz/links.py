@@ -78,7 +78,7 @@ def check_worker_link(data):
 
 
 def worker_link_seeds():
-    others = [messages.Hello("a"), messages.Offer(b"config", 1), messages.Joined(1, 2)]
+    others = [messages.Hello("a"), messages.Offer(b"config", 1), messages.InstanceAdded(1, 2)]
     for message in [*_BOTH_LINKS, *others]:
         (packer := Packer(_LIMIT)).add(1, message)
         yield b"\x07" + packer.take()

@@ -34,31 +34,31 @@ _X, _Y, _STATE = (Tensor(name, "FP32", (1, 1), bytes(4)) for name in ("x", "y", 
 _decode = msgspec.json.Decoder(tuple[int, messages.FromWorker]).decode
 
 
-class _Wire:
-    def __init__(self, said, seated):
-        self._said, self._seated = said, seated
+class _FakeMultiplexer:
+    def __init__(self, said, attached):
+        self._said, self._attached = said, attached
 
     async def run(self, handle):
         handle(*self._said[0])
-        handle(2, messages.Joined(1, 1))
-        self._seated.set()
+        handle(2, messages.InstanceAdded(1, 1))
+        self._attached.set()
         for message in self._said[1:]:
             await trio.sleep(0.01)
             handle(*message)
         await trio.sleep(0.01)
         return "it closed the connection"
 
-    def post(self, *arguments):
+    def send(self, *arguments):
         pass
 
-    signal = flush = close = post
+    send_urgent = flush = close = send
 
 
 async def _converse(said):
-    answers, seated = [], trio.Event()
+    answers, attached = [], trio.Event()
 
     async def ask(number):
-        await seated.wait()
+        await attached.wait()
         parameters = {"sequence_id": number, "sequence_start": True} if is_sequence else {}
         with (
             suppress(InferenceError),
@@ -76,9 +76,9 @@ async def _converse(said):
             async with trio.open_nursery() as callers:
                 for number in (1, 2, 3):
                     callers.start_soon(ask, number)
-                with suppress(LinkError, ExceptionGroup):  # The desk ends only this link.
+                with suppress(LinkError, ExceptionGroup):  # The listener ends only this link.
                     await WorkerConnection(
-                        Registry(repository, background), _Wire(said, seated), ""
+                        Registry(repository, background), _FakeMultiplexer(said, attached), ""
                     ).run()
                 metrics.render(engine.statistics())
             await trio.sleep(10)
@@ -105,12 +105,16 @@ def talk_seeds():
     finish = [answer, (2, link.Released(1)), (2, link.Finished(1, 0.5))]
     middles = [
         [(2, link.Responded(1, Response([_Y], final=False))), (2, link.SendBlocked(1))],
-        [(3, messages.Joined(1, 2)), (3, link.Started([1])), (3, messages.Gone(True))],
+        [
+            (3, messages.InstanceAdded(1, 2)),
+            (3, link.Started([1])),
+            (3, messages.ChannelClosed(True)),
+        ],
         [(2, link.Invoke(1, [1], "m", None, Request([_X]), False, True)), (2, link.Read(1))],
         [(2, link.Abandon(1, True)), (2, link.Manage(2, [1], "ready", "m"))],
         [(2, link.Measured("a", "b", 1)), (2, link.Recorded(Series("c", "d", "counter")))],
-        [(2, messages.Occupied(True)), (2, messages.Recall()), (1, messages.Outage("a"))],
-        [(0, messages.Leaving()), (0, messages.Hello("a"))],
+        [(2, messages.Busy(True)), (2, messages.RevokeInstance()), (1, messages.Outage("a"))],
+        [(0, messages.Draining()), (0, messages.Hello("a"))],
     ]
     for model in range(len(_MODELS)):
         for middle in middles:

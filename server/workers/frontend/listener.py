@@ -36,7 +36,7 @@ class WorkerListener:
         self._tls: ssl.SSLContext | None = None
         if settings.worker_tls_cert is not None and settings.worker_tls_key is not None:
             self._tls = load_context(settings.worker_tls_cert, settings.worker_tls_key, "tercet")
-        self._complaints: deque[tuple[str, str]] = deque(maxlen=64)
+        self._logged_refusals: deque[tuple[str, str]] = deque(maxlen=64)
 
     async def run(self, repository: Repository, port: Port, task_status: trio.TaskStatus) -> None:
         """Own each worker's task. Cancelling this closes every link."""
@@ -47,7 +47,9 @@ class WorkerListener:
                 # This import is late because httpx is slow to import.
                 from tercet.server.workers.protocol.discovery import advertise
 
-                await advertise(Cluster.parse(self._settings.discovery), *self._reach(port))
+                await advertise(
+                    Cluster.parse(self._settings.discovery), *self._advertised_address(port)
+                )
             await trio.sleep_forever()
 
     async def serve(self, connection: Connection) -> None:
@@ -61,38 +63,38 @@ class WorkerListener:
             await greet_worker(sock, self._token, self._terms)
         except LinkError as error:
             sock.close()
-            self._complain(peer.host, str(error))
+            self._log_refusal(peer.host, str(error))
         except BaseException:
             sock.close()
             raise
         else:
             # A hang-up cancels this task at once. The link runs in another task, since it must
             # still read the worker's last messages, which say what requests it had started.
-            self._nursery.start_soon(self._keep, sock, peer, ended, name=f"worker {peer}")
+            self._nursery.start_soon(self._run_link, sock, peer, ended, name=f"worker {peer}")
             await ended.wait()
 
     async def refuse(self, connection: Connection, reason: str) -> None:
-        self._complain("a worker", reason)
+        self._log_refusal("a worker", reason)
 
     async def drain(self) -> None:
         pass  # The links must stay up until every port has answered its requests.
 
-    async def _keep(self, sock: socket.socket, peer: Address, ended: trio.Event) -> None:
+    async def _run_link(self, sock: socket.socket, peer: Address, ended: trio.Event) -> None:
         try:
             with sock:
-                wire = Multiplexer[messages.FromWorker](sock, messages.FromWorker, self._terms)
-                await WorkerConnection(self._registry, wire, str(peer)).run()
+                mux = Multiplexer[messages.FromWorker](sock, messages.FromWorker, self._terms)
+                await WorkerConnection(self._registry, mux, str(peer)).run()
         except Exception:  # An error that one worker causes ends only that worker's link.
             log.exception("error on a connection")
         finally:
             ended.set()
 
-    def _complain(self, who: str, problem: str) -> None:
-        if (who, problem) not in self._complaints:  # A worker retries every few seconds.
-            self._complaints.append((who, problem))
+    def _log_refusal(self, who: str, problem: str) -> None:
+        if (who, problem) not in self._logged_refusals:  # A worker retries every few seconds.
+            self._logged_refusals.append((who, problem))
             log.warning("turned away %s from the worker port: %s", who, problem)
 
-    def _reach(self, port: Port) -> tuple[str | None, int]:
+    def _advertised_address(self, port: Port) -> tuple[str | None, int]:
         bound = Address.parse(port.address)
         if self._settings.worker_advertise is not None:
             return Address.parse(self._settings.worker_advertise, bound.port)

@@ -16,10 +16,10 @@ from tercet.server.workers.protocol.offers import differences
 FORGET_AFTER = 60
 
 
-class Holder(Protocol):
+class Provider(Protocol):
     """One worker's registration of a model."""
 
-    is_leaving: bool
+    is_stopping: bool
 
     @property
     def outage(self) -> str | None:
@@ -36,18 +36,18 @@ class Entry:
     def __init__(self, spec: ModelSpec, model: DynamicBatcher | None) -> None:
         self.spec = spec
         self.model = model
-        self.holders: dict[Holder, None] = {}
-        self.forgetting = trio.CancelScope()
+        self.providers: dict[Provider, None] = {}
+        self.expiry = trio.CancelScope()
 
     @property
-    def is_staffed(self) -> bool:
+    def is_served(self) -> bool:
         """Whether some worker takes new work for it."""
-        return any(holder.outage is None for holder in self.holders)
+        return any(provider.outage is None for provider in self.providers)
 
     @property
-    def is_deserted(self) -> bool:
+    def is_abandoned(self) -> bool:
         """Whether every worker that had it has gone, or is stopping."""
-        return all(holder.is_leaving for holder in self.holders)
+        return all(provider.is_stopping for provider in self.providers)
 
 
 class Registry:
@@ -56,46 +56,46 @@ class Registry:
         self._nursery = nursery
         self._entries: dict[str, dict[int, Entry]] = {}
 
-    def hold(self, spec: ModelSpec, holder: Holder) -> Entry:
+    def register(self, spec: ModelSpec, provider: Provider) -> Entry:
         """Add a provider. Raises `LoadError` if its model disagrees with a registered one."""
         for other in list(self._entries.get(spec.name, {}).values()):
             # The versions of an ensemble share their steps.
             must_agree = other.spec.version == spec.version or spec.steps or other.spec.steps
             if must_agree and (difference := differences(other.spec, spec)):
-                if not other.is_deserted:
+                if not other.is_abandoned:
                     message = f"model '{spec.name}' disagrees with the one that is registered"
                     raise LoadError(Problem(f"{message}: {difference}"))
                 self._forget(other)
         if (entry := self._entries.get(spec.name, {}).get(spec.version)) is None:
-            entry = self._adopt(spec)
+            entry = self._add_model(spec)
             self._entries.setdefault(spec.name, {})[spec.version] = entry
-        entry.holders[holder] = None
-        entry.forgetting.cancel()
+        entry.providers[provider] = None
+        entry.expiry.cancel()
         return entry
 
-    def let_go(self, entry: Entry, holder: Holder) -> None:
-        del entry.holders[holder]
-        self.review(entry)
-        if not entry.holders:
-            entry.forgetting = trio.move_on_after(FORGET_AFTER)
-            self._nursery.start_soon(self._forget_later, entry, entry.forgetting)
+    def unregister(self, entry: Entry, provider: Provider) -> None:
+        del entry.providers[provider]
+        self.refresh(entry)
+        if not entry.providers:
+            entry.expiry = trio.move_on_after(FORGET_AFTER)
+            self._nursery.start_soon(self._forget_later, entry, entry.expiry)
 
-    def review(self, entry: Entry) -> None:
+    def refresh(self, entry: Entry) -> None:
         """Update a model's instance count and availability, after one of its providers changed."""
         if (model := entry.model) is not None:
-            instances = max(1, sum(holder.size for holder in entry.holders))
+            instances = max(1, sum(provider.size for provider in entry.providers))
             before, model.spec = model.spec, replace(model.spec, instances=instances)
             if instances > before.instances:
                 self.repository.ensembles.relink()
-            if not entry.is_staffed:  # New requests are refused instead of queued.
-                reason = next((h.outage for h in entry.holders), None) or "it has no worker"
+            if not entry.is_served:  # New requests are refused instead of queued.
+                reason = next((h.outage for h in entry.providers), None) or "it has no worker"
                 model.refuse_new_requests(reason)
                 model.report_outage(reason)
         # A request that names no version goes to the highest, which must be one that is served.
         versions = list(self._entries.get(entry.spec.name, {}).values())
-        if not all(version.is_deserted for version in versions):
+        if not all(version.is_abandoned for version in versions):
             for version in versions:
-                if version.is_deserted:
+                if version.is_abandoned:
                     self._forget(version)
 
     async def wait_for_callers(self, model: DynamicBatcher) -> None:
@@ -115,7 +115,7 @@ class Registry:
             for call in calls:
                 await call.wait_until_released()
 
-    def _adopt(self, spec: ModelSpec) -> Entry:
+    def _add_model(self, spec: ModelSpec) -> Entry:
         if not spec.steps:
             return Entry(spec, self.repository.add_remote_model(spec))
         # Linking an ensemble fills in its config, and later offers are compared with the original.
@@ -125,7 +125,7 @@ class Registry:
     async def _forget_later(self, entry: Entry, scope: trio.CancelScope) -> None:
         with scope:
             await trio.sleep_forever()
-        if entry.forgetting is scope and not entry.holders:
+        if entry.expiry is scope and not entry.providers:
             self._forget(entry)
 
     def _forget(self, entry: Entry) -> None:
@@ -143,4 +143,4 @@ class Registry:
             # The repository forgets all of an ensemble's versions at once.
             self.repository.remove_remote_ensemble(name)
             for other in versions.values():
-                self._adopt(other.spec)
+                self._add_model(other.spec)

@@ -32,16 +32,16 @@ class RemoteInstance:
 
     def __init__(
         self,
-        wire: Multiplexer[messages.FromWorker],
+        mux: Multiplexer[messages.FromWorker],
         channel: int,
         slots: int,
-        on_room: Callable[[], None],
+        on_busy_change: Callable[[], None],
     ) -> None:
         self._slots = slots
-        self._wire = wire
+        self._mux = mux
         self._channel = channel
-        self._on_room = on_room
-        self._occupied = False
+        self._on_busy_change = on_busy_change
+        self._busy = False
         self._unfinished: set[int] = set()  # This holds each batch's first job id.
         self._gauges: set[tuple[str, str]] = set()
         self._unstarted: set[int] = set()
@@ -49,11 +49,11 @@ class RemoteInstance:
 
     @property
     def concurrency(self) -> int:
-        return min(self._slots, len(self._unfinished)) if self._occupied else self._slots
+        return min(self._slots, len(self._unfinished)) if self._busy else self._slots
 
     def submit(self, batch: list[Job]) -> None:
         try:
-            self._wire.post(self._channel, link.Submit(batch))
+            self._mux.send(self._channel, link.Submit(batch))
         except TooLongError as error:
             # Sending it would end this link, and then the link of each worker that retried it.
             trio.lowlevel.current_trio_token().run_sync_soon(self._refuse, batch, str(error))
@@ -62,32 +62,32 @@ class RemoteInstance:
             self._windows[job.job_id] = Window(job.credit, job.credit_bytes)
             self._unstarted.add(job.job_id)
         if not self._unfinished:
-            self._wire.flush()
+            self._mux.flush()
         self._unfinished.add(batch[0].job_id)
 
     def cancel(self, job_id: int) -> None:
         if job_id in self._windows:
-            self._wire.signal(self._channel, link.Cancel(job_id))
+            self._mux.send_urgent(self._channel, link.Cancel(job_id))
 
     def credit(self, job_id: int, count: int, size: int) -> None:
         if window := self._windows.get(job_id):
             window.grant(count, size)
-            self._wire.signal(self._channel, link.Credit(job_id, count, size))
+            self._mux.send_urgent(self._channel, link.Credit(job_id, count, size))
 
     def end_sequence(self, sequence: SequenceId, why: str) -> None:
-        self._wire.post(self._channel, link.EndSequence(sequence, why))
+        self._mux.send(self._channel, link.EndSequence(sequence, why))
 
     def interrupt(self) -> None:
-        self._wire.signal(self._channel, link.Interrupt())
+        self._mux.send_urgent(self._channel, link.Interrupt())
 
     def terminate(self) -> None:
-        self._wire.signal(self._channel, messages.Terminate())
+        self._mux.send_urgent(self._channel, messages.Terminate())
 
     def reply(self, reply: link.Reply) -> None:
         if not self.is_attached:
             return
         try:
-            self._wire.post(self._channel, reply)
+            self._mux.send(self._channel, reply)
         except TooLongError as error:
             self.on_child_call(link.Abandon(reply.number, for_good=True))
             self.reply(link.Reply(reply.number, Response.failure(f"the response has {error}")))
@@ -113,16 +113,16 @@ class RemoteInstance:
                 self._unfinished.remove(report.first_job_id)
                 self.instance_state.finished(report.first_job_id, report.seconds)
             else:
-                self._take_rare(report)
+                self._report_rare(report)
         except KeyError:
             raise LinkError("it reported on work that it did not have") from None
 
-    def _take_rare(self, report: messages.FromInstance) -> None:
+    def _report_rare(self, report: messages.FromInstance) -> None:
         if isinstance(report, link.ChildCallMessage):
             self.on_child_call(report)
-        elif isinstance(report, messages.Occupied):
-            self._occupied = report.occupied
-            self._on_room()
+        elif isinstance(report, messages.Busy):
+            self._busy = report.busy
+            self._on_busy_change()
         else:
             if isinstance(report, link.Measured):
                 self._check_gauge(report)
@@ -147,7 +147,7 @@ class RemoteInstance:
             raise LinkError("it sent a response without credit")
         window.spend(response)
         for tensor in response.outputs or ():
-            if not _is_whole(tensor):
+            if not _is_well_formed(tensor):
                 raise LinkError(f"its tensor {tensor.name!r} does not hold what its shape implies")
 
     def _refuse(self, batch: list[Job], problem: str) -> None:
@@ -160,7 +160,7 @@ class RemoteInstance:
             self.instance_state.finished(batch[0].job_id, None)
 
 
-def _is_whole(tensor: Tensor) -> bool:
+def _is_well_formed(tensor: Tensor) -> bool:
     shape, size = tensor.shape, ITEM_SIZES.get(tensor.datatype)
     if shape and min(shape) < 0:
         return False

@@ -28,39 +28,39 @@ _INSTANCES = ("tercet_remote_instances", "Instances that workers have attached")
 _MAX_TEXT = 2000
 
 
-class _Holding:
+class _WorkerModel:
     """One model that the worker serves. This is a `Provider` to the registry."""
 
     entry: Entry
-    is_leaving = False
+    is_stopping = False
     is_draining = False
     problem: str | None = None  # This is the worker's latest `Outage`.
 
     def __init__(self) -> None:
-        self.places: dict[int, _Place] = {}
+        self.instances: dict[int, _Attachment] = {}
 
     @property
     def size(self) -> int:
-        return len(self.places)
+        return len(self.instances)
 
     @property
     def outage(self) -> str | None:
-        if self.is_leaving:
+        if self.is_stopping:
             return "its last worker is stopping"
-        return None if self.places else self.problem
+        return None if self.instances else self.problem
 
 
-class _Place:
+class _Attachment:
     """One of the worker's instances, while it is attached to its model's scheduler."""
 
     def __init__(
         self,
-        holding: _Holding,
+        served: _WorkerModel,
         model: DynamicBatcher,
         instance: RemoteInstance,
         child_calls: ChildCallServer,
     ) -> None:
-        self.holding = holding
+        self.served = served
         self.instance = instance
         self._stack = ExitStack()
         self._stack.callback(child_calls.abandon_all)
@@ -75,188 +75,191 @@ class _Place:
             if self.instance.is_attached:
                 await self.state.drain().wait()
 
-    def vacate(self) -> None:
+    def detach(self) -> None:
         self.instance.is_attached = False
         self._stack.close()
 
 
 class WorkerConnection:
     def __init__(
-        self, registry: Registry, wire: Multiplexer[messages.FromWorker], peer: str
+        self, registry: Registry, mux: Multiplexer[messages.FromWorker], peer: str
     ) -> None:
         self._registry = registry
-        self._wire = wire
+        self._mux = mux
         self._name = self._peer = peer
-        self._holdings: dict[int, _Holding] = {}
-        self._places: dict[int, _Place] = {}
-        self._visits: dict[int, ChildCallServer] = {}
+        self._models: dict[int, _WorkerModel] = {}
+        self._instances: dict[int, _Attachment] = {}
+        self._startup_channels: dict[int, ChildCallServer] = {}
         self._refusals: dict[int, str] = {}
-        self._is_leaving = False
+        self._is_stopping = False
 
     async def run(self) -> None:
         async with trio.open_nursery() as self._nursery:
             try:
-                ending = await self._wire.run(self._handle)
+                ending = await self._mux.run(self._handle)
             finally:
-                lost = sum(len(place.state.job_ids) for place in self._places.values())
+                lost = sum(len(attached.state.job_ids) for attached in self._instances.values())
                 self._close()
             self._nursery.cancel_scope.cancel()
-        if self._is_leaving and not lost:
+        if self._is_stopping and not lost:
             log.info("worker %s has left", self._name)
         else:
             log.warning("lost worker %s, which had %d requests: %s", self._name, lost, ending)
 
     def _close(self) -> None:
-        for place in self._places.values():
-            place.state.cut_off = True
-            place.state.drain()  # One instance's requeued jobs must not go to another here.
-        for holding in self._holdings.values():
-            holding.is_leaving = True
-        for channel in list(self._places):
-            self._unseat(channel)
-        for child_calls in self._visits.values():
+        for attached in self._instances.values():
+            attached.state.cut_off = True
+            attached.state.drain()  # One instance's requeued jobs must not go to another here.
+        for served in self._models.values():
+            served.is_stopping = True
+        for channel in list(self._instances):
+            self._detach(channel)
+        for child_calls in self._startup_channels.values():
             child_calls.abandon_all()
-        for holding in self._holdings.values():
-            self._registry.let_go(holding.entry, holding)
+        for served in self._models.values():
+            self._registry.unregister(served.entry, served)
 
     def _handle(self, channel: int, message: messages.FromWorker) -> None:
-        if channel in self._places and isinstance(message, messages.FromInstance):
-            self._places[channel].instance.report(message)
-        elif channel not in self._visits:
-            self._take_news(channel, message)
+        if channel in self._instances and isinstance(message, messages.FromInstance):
+            self._instances[channel].instance.report(message)
+        elif channel not in self._startup_channels:
+            self._handle_membership(channel, message)
         elif isinstance(message, link.ChildCallMessage):
-            self._visits[channel].handle(message)
+            self._startup_channels[channel].handle(message)
         else:
-            self._visits.pop(channel).abandon_all()
+            self._startup_channels.pop(channel).abandon_all()
 
-    def _take_news(self, channel: int, message: messages.FromWorker) -> None:
+    def _handle_membership(self, channel: int, message: messages.FromWorker) -> None:
         match message:
             case messages.Hello(name):
                 self._name = f"{_shown(name)} ({self._peer})"
             case messages.Offer():
-                self._take_offer(channel, message)
-            case messages.Visiting(model):
-                _, self._visits[channel] = self._connect(channel, model, 0, lambda: None)
-            case messages.Joined():
+                self._handle_offer(channel, message)
+            case messages.StartupChannel(model):
+                _, self._startup_channels[channel] = self._connect(channel, model, 0, lambda: None)
+            case messages.InstanceAdded():
                 self._attach(channel, message)
-            case messages.Recall():
-                self._nursery.start_soon(self._give_back, channel, self._place(channel))
-            case messages.Gone(died):
-                self._take_loss(self._unseat(channel).entry, died=died)
+            case messages.RevokeInstance():
+                self._nursery.start_soon(
+                    self._return_instance, channel, self._find_instance(channel)
+                )
+            case messages.ChannelClosed(died):
+                self._note_loss(self._detach(channel).entry, died=died)
             case messages.Outage(reason):
-                holding = self._holding(channel)
-                holding.problem = _shown(reason)
-                self._registry.review(holding.entry)
-            case messages.Leaving():
-                self._begin_leaving()
+                served = self._find_model(channel)
+                served.problem = _shown(reason)
+                self._registry.refresh(served.entry)
+            case messages.Draining():
+                self._begin_stopping()
             case _:
                 raise LinkError("it spoke of an instance that had not joined")
 
-    def _holding(self, channel: int) -> _Holding:
-        if channel not in self._holdings:
+    def _find_model(self, channel: int) -> _WorkerModel:
+        if channel not in self._models:
             raise LinkError("it spoke of a model that was not accepted")
-        return self._holdings[channel]
+        return self._models[channel]
 
-    def _place(self, channel: int) -> _Place:
-        if channel not in self._places:
+    def _find_instance(self, channel: int) -> _Attachment:
+        if channel not in self._instances:
             raise LinkError("it spoke of an instance that had not joined")
-        return self._places[channel]
+        return self._instances[channel]
 
-    def _take_offer(self, channel: int, offer: messages.Offer) -> None:
-        if self._is_leaving or channel in self._holdings:
+    def _handle_offer(self, channel: int, offer: messages.Offer) -> None:
+        if self._is_stopping or channel in self._models:
             return
-        holding = _Holding()
+        served = _WorkerModel()
         try:
-            holding.entry = self._registry.hold(spec_of(offer), holding)
+            served.entry = self._registry.register(spec_of(offer), served)
         except LoadError as error:
             if self._refusals.get(channel) != (reason := _shown(error)):
                 log.error("refused a model of worker %s: %s", self._name, reason)
             self._refusals[channel] = reason
-            self._wire.post(channel, messages.Refused(reason))
+            self._mux.send(channel, messages.Refused(reason))
             return
-        self._holdings[channel] = holding
-        self._registry.review(holding.entry)
-        self._wire.post(channel, messages.Accepted())
-        spec = holding.entry.spec
+        self._models[channel] = served
+        self._registry.refresh(served.entry)
+        self._mux.send(channel, messages.Accepted())
+        spec = served.entry.spec
         where = "" if offer.endpoint is None else f" at endpoint '{_shown(offer.endpoint)}'"
         log.info(
             "worker %s offers model '%s' version %d%s", self._name, spec.name, spec.version, where
         )
 
     def _connect(
-        self, channel: int, model: str, slots: int, on_room: Callable[[], None]
+        self, channel: int, model: str, slots: int, on_busy_change: Callable[[], None]
     ) -> tuple[RemoteInstance, ChildCallServer]:
-        instance = RemoteInstance(self._wire, channel, slots, on_room)
+        instance = RemoteInstance(self._mux, channel, slots, on_busy_change)
         control = self._registry.repository.control
         child_calls = ChildCallServer(control, model, instance.reply, self._nursery)
         instance.on_child_call = child_calls.handle
         return instance, child_calls
 
-    def _attach(self, channel: int, joined: messages.Joined) -> None:
-        holding = self._holding(joined.model)
-        if (model := holding.entry.model) is None or joined.concurrency < 1:
+    def _attach(self, channel: int, joined: messages.InstanceAdded) -> None:
+        served = self._find_model(joined.model)
+        if (model := served.entry.model) is None or joined.concurrency < 1:
             raise LinkError("it offered an instance that cannot exist")
-        if channel in self._places:
+        if channel in self._instances:
             raise LinkError("it offered an instance twice")
-        instance, calls = self._connect(
-            channel, model.spec.name, joined.concurrency, model.dispatch
-        )
-        place = _Place(holding, model, instance, calls)
-        self._places[channel] = holding.places[channel] = place
-        holding.problem = None
-        if holding.is_draining:
-            place.state.drain()
-        self._registry.review(holding.entry)
+        slots = joined.concurrency
+        instance, calls = self._connect(channel, model.spec.name, slots, model.dispatch)
+        attached = _Attachment(served, model, instance, calls)
+        self._instances[channel] = served.instances[channel] = attached
+        served.problem = None
+        if served.is_draining:
+            attached.state.drain()
+        self._registry.refresh(served.entry)
 
-    def _unseat(self, channel: int) -> _Holding:
-        place = self._place(channel)
-        del self._places[channel], place.holding.places[channel]
-        place.vacate()
-        return place.holding
+    def _detach(self, channel: int) -> _WorkerModel:
+        attached = self._find_instance(channel)
+        del self._instances[channel], attached.served.instances[channel]
+        attached.detach()
+        return attached.served
 
-    def _take_loss(self, entry: Entry, *, died: bool) -> None:
+    def _note_loss(self, entry: Entry, *, died: bool) -> None:
         if died and entry.model is not None:
             entry.model.counters.restarts += 1
             log.warning("worker %s is replacing an instance of '%s'", self._name, entry.spec.name)
-        self._registry.review(entry)
+        self._registry.refresh(entry)
 
-    async def _give_back(self, channel: int, place: _Place) -> None:
-        await place.drain()
-        if self._places.get(channel) is place:
-            self._wire.post(channel, messages.Returned())
+    async def _return_instance(self, channel: int, attached: _Attachment) -> None:
+        await attached.drain()
+        if self._instances.get(channel) is attached:
+            self._mux.send(channel, messages.InstanceReturned())
 
-    def _begin_leaving(self) -> None:
-        if self._is_leaving:
+    def _begin_stopping(self) -> None:
+        if self._is_stopping:
             return
         log.info("worker %s is leaving", self._name)
-        self._is_leaving = True
-        for holding in self._holdings.values():
-            holding.is_leaving = True
-        for holding in self._holdings.values():
-            self._registry.review(holding.entry)
-        self._nursery.start_soon(self._see_off)
+        self._is_stopping = True
+        for served in self._models.values():
+            served.is_stopping = True
+        for served in self._models.values():
+            self._registry.refresh(served.entry)
+        self._nursery.start_soon(self._drain_worker)
 
-    async def _see_off(self) -> None:
+    async def _drain_worker(self) -> None:
         # A model that no other worker serves is drained last, since this worker's other models may
         # still call it. A Python program does not declare which models it calls.
-        for step in (self._hand_over, self._drain):
+        for step in (self._finish_admitted, self._drain):
             async with trio.open_nursery() as nursery:
-                for holding in self._holdings.values():
-                    nursery.start_soon(step, holding)
-        self._wire.close("it has finished its work")
+                for served in self._models.values():
+                    nursery.start_soon(step, served)
+        self._mux.close("it has finished its work")
 
-    async def _hand_over(self, holding: _Holding) -> None:
-        if (model := holding.entry.model) is not None and not holding.entry.is_staffed:
+    async def _finish_admitted(self, served: _WorkerModel) -> None:
+        if (model := served.entry.model) is not None and not served.entry.is_served:
             # No other worker can take what has been accepted, so this one serves it all.
             await self._registry.wait_for_callers(model)
         else:
-            await self._drain(holding)
+            await self._drain(served)
 
-    async def _drain(self, holding: _Holding) -> None:
-        holding.is_draining = True
-        for place in holding.places.values():
-            place.state.drain()
-        while busy := [place for place in holding.places.values() if not place.state.idle]:
+    async def _drain(self, served: _WorkerModel) -> None:
+        served.is_draining = True
+        for attached in served.instances.values():
+            attached.state.drain()
+        while busy := [
+            attached for attached in served.instances.values() if not attached.state.idle
+        ]:
             await busy[0].drain()
 
 

@@ -21,9 +21,9 @@ log = logging.getLogger("tercet")
 
 LEASE_SECONDS = 10
 _RENEWAL = 2
-_PATIENCE = 3
+_TIMEOUT = 3
 _RETRY = 0.5
-_QUIET_WATCH = 15  # A broken watch looks like a quiet one, so each is renewed this often.
+_WATCH_RENEWAL = 15  # A broken watch looks like a quiet one, so each is renewed this often.
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ class _Changes(msgspec.Struct):
     canceled: bool = False
 
 
-class _News(msgspec.Struct):
+class _WatchResponse(msgspec.Struct):
     result: _Changes
 
 
@@ -79,7 +79,7 @@ class _Etcd:
     def connect(self) -> httpx.AsyncClient:
         """Read the TLS files again, since they may have been renewed. Raises `OSError`."""
         verify = True if self._tls is None else self._tls.load()
-        self.http = httpx.AsyncClient(timeout=_PATIENCE, trust_env=False, verify=verify)
+        self.http = httpx.AsyncClient(timeout=_TIMEOUT, trust_env=False, verify=verify)
         return self.http
 
     async def call(self, method: str, kind: type[T], **request: Any) -> T:
@@ -159,7 +159,7 @@ async def follow(cluster: Cluster, on_change: Callable[[set[Address]], None]) ->
         on_change(_addresses(keys, prefix))
         watch = {"create_request": span | {"start_revision": listing.header.revision + 1}}
         body, url = msgspec.json.encode(watch), etcd.url("watch")
-        with trio.move_on_after(_QUIET_WATCH) as watching:
+        with trio.move_on_after(_WATCH_RENEWAL) as watching:
             async with etcd.http.stream("POST", url, content=body, timeout=None) as response:
                 # Only a cancel leaves this loop, since a `break` would abandon httpx's generators.
                 async for line in response.aiter_lines():
@@ -175,7 +175,7 @@ async def follow(cluster: Cluster, on_change: Callable[[set[Address]], None]) ->
 def _apply(line: str, keys: set[bytes]) -> bool:
     """Apply one line of a watch to `keys`. Return whether the watch continues."""
     try:
-        changes = msgspec.json.decode(line, type=_News, strict=False).result
+        changes = msgspec.json.decode(line, type=_WatchResponse, strict=False).result
     except msgspec.MsgspecError:  # etcd sent an error, as it does when it stops.
         return False
     for event in changes.events:

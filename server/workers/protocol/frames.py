@@ -15,7 +15,7 @@ FRAME_SIZE = 256 << 10
 _HEADER = struct.Struct("<BI")
 _ARRAY = struct.Struct(">BI")  # This is how MessagePack opens a list.
 _ARRAY_TAG = 0xDD
-_ROOM = FRAME_SIZE - _ARRAY.size
+_CAPACITY = FRAME_SIZE - _ARRAY.size
 _KEPT = 2 << 20  # A buffer up to this size is kept for the next long message.
 _WHOLE, _PART, _LAST_PART = range(3)
 _encode = msgspec.msgpack.Encoder().encode
@@ -34,12 +34,12 @@ class TooLongError(Exception):
 class Packer:
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self._signals: deque[bytes] = deque()
+        self._urgent: deque[bytes] = deque()
         self._work: deque[bytes] = deque()
         self._rest = memoryview(b"")  # This is the unsent part of a long message.
 
     def __bool__(self) -> bool:
-        return bool(self._work or self._signals or self._rest)
+        return bool(self._work or self._urgent or self._rest)
 
     def add(self, channel: int, message: object) -> None:
         """Queue a message. Raises `TooLongError` if it is over the limit."""
@@ -51,15 +51,15 @@ class Packer:
             )
         self._work.append(data)
 
-    def add_signal(self, channel: int, message: object) -> None:
+    def add_urgent(self, channel: int, message: object) -> None:
         """Queue a short message that overtakes all but other urgent ones."""
         data = _encode((channel, message))
-        (self._signals if len(data) <= _ROOM else self._work).append(data)
+        (self._urgent if len(data) <= _CAPACITY else self._work).append(data)
 
     def take(self) -> bytes:
         """Return the next frame. Call this only if the packer is not empty."""
         parts: list[bytes] = []
-        size = _gather(self._signals, parts, 0)
+        size = _gather(self._urgent, parts, 0)
         if not self._rest:
             size = _gather(self._work, parts, size)
         if parts:
@@ -72,7 +72,7 @@ class Packer:
 
 
 def _gather(source: deque[bytes], parts: list[bytes], size: int) -> int:
-    while source and size + len(source[0]) <= _ROOM:
+    while source and size + len(source[0]) <= _CAPACITY:
         size += len(source[0])
         parts.append(source.popleft())
     return size
@@ -89,7 +89,7 @@ class Unpacker(Generic[M]):
         self._needed = 0
         self._long = bytearray()  # This is reused, since fresh memory costs more than the copy.
         self._filled = 0
-        self._owed = 0  # This many bytes of the current part are still to come.
+        self._remaining = 0  # This many bytes of the current part are still to come.
         self._is_last = False
 
     def feed(self, data: bytes | memoryview) -> list[tuple[int, M]]:
@@ -109,12 +109,12 @@ class Unpacker(Generic[M]):
     def _parse(self, data: memoryview, messages: list[tuple[int, M]]) -> memoryview:
         """Parse what is complete and return the rest, which must grow to `_needed` bytes."""
         while True:
-            if self._owed:
-                part, data = data[: self._owed], data[self._owed :]
+            if self._remaining:
+                part, data = data[: self._remaining], data[self._remaining :]
                 self._long[self._filled : self._filled + len(part)] = part
                 self._filled += len(part)
-                self._owed -= len(part)
-                if self._is_last and not self._owed:
+                self._remaining -= len(part)
+                if self._is_last and not self._remaining:
                     messages.append(self._finish_long())
             self._needed = _HEADER.size
             if len(data) < _HEADER.size:
@@ -130,7 +130,7 @@ class Unpacker(Generic[M]):
             elif self._filled + size > self.limit:
                 raise LinkError(f"it sent a message of over {self.limit} bytes")
             else:
-                self._owed, self._is_last = size, kind == _LAST_PART
+                self._remaining, self._is_last = size, kind == _LAST_PART
             data = data[self._needed :]
 
     def _finish_long(self) -> tuple[int, M]:

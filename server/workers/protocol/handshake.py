@@ -22,11 +22,11 @@ from typing import NamedTuple
 import trio
 
 from tercet.server.workers.protocol.frames import LinkError
-from tercet.server.workers.protocol.sockets import receive_exactly, secure, send_all
+from tercet.server.workers.protocol.sockets import receive_exactly, send_all, start_tls
 
 # Raise this with any change to the messages, here or in `link`, that an older peer would misread.
 VERSION = 2
-PATIENCE = 3
+HANDSHAKE_TIMEOUT = 3
 
 _MAGIC = b"TERCETWK"
 _GREETING = struct.Struct("<8sH32s")
@@ -48,8 +48,8 @@ class Terms(NamedTuple):
 
 async def greet_front_end(sock: socket.socket, token: bytes) -> Terms:
     """Do the worker's half of the handshake. Raises `LinkError`."""
-    with _in_time():
-        await secure(sock)
+    with _handshake_errors():
+        await start_tls(sock)
         await send_all(sock, ours := _greeting())
         theirs = await _read_greeting(sock)
         _check_version(theirs)
@@ -60,8 +60,8 @@ async def greet_front_end(sock: socket.socket, token: bytes) -> Terms:
 
 async def greet_worker(sock: socket.socket, token: bytes, terms: Terms) -> None:
     """Do the front end's half of the handshake. Raises `LinkError`."""
-    with _in_time():
-        await secure(sock)
+    with _handshake_errors():
+        await start_tls(sock)
         theirs = await _read_greeting(sock)
         await send_all(sock, ours := _greeting())
         _check_version(theirs)
@@ -74,12 +74,14 @@ async def greet_worker(sock: socket.socket, token: bytes, terms: Terms) -> None:
 
 
 @contextmanager
-def _in_time() -> Iterator[None]:
+def _handshake_errors() -> Iterator[None]:
     try:
-        with trio.fail_after(PATIENCE):
+        with trio.fail_after(HANDSHAKE_TIMEOUT):
             yield
     except trio.TooSlowError:
-        raise LinkError(f"it did not prove itself within {PATIENCE} s; {_TLS_HINT}") from None
+        raise LinkError(
+            f"it did not prove itself within {HANDSHAKE_TIMEOUT} s; {_TLS_HINT}"
+        ) from None
     except ssl.SSLCertVerificationError as error:
         raise MismatchError(f"its certificate is not trusted: {error.verify_message}") from None
     except MismatchError:

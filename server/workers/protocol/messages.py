@@ -23,7 +23,7 @@ class Hello(Message):
     name: str  # The front end uses this only in its log.
 
 
-class Leaving(Message):
+class Draining(Message):
     """The worker is stopping. The front end closes the link when its work has finished."""
 
 
@@ -55,52 +55,55 @@ class Outage(Message):
     reason: str
 
 
-class Joined(Message):
+class InstanceAdded(Message):
     """The front end may use a new instance of the model that was offered on channel `model`."""
 
     model: int
     concurrency: _Slots
 
 
-class Occupied(Message):
+class Busy(Message):
     """Whether the instance is full of long work, which may be another front end's."""
 
-    occupied: bool
+    busy: bool
 
 
 class Terminate(Message):
     """The front end asks for the instance's process to be killed."""
 
 
-class Recall(Message):
+class RevokeInstance(Message):
     """The worker wants this instance for another front end, once its sequences have ended."""
 
 
-class Returned(Message):
+class InstanceReturned(Message):
     """The front end has stopped using an instance that was revoked."""
 
 
-class Visiting(Message):
-    """A process that is still loading makes its calls on this channel, until `Gone`."""
+class StartupChannel(Message):
+    """A process that is still loading makes its calls on this channel, until `ChannelClosed`."""
 
     model: str
 
 
-class Gone(Message):
+class ChannelClosed(Message):
     """The instance or the loading process on this channel is no longer available."""
 
     died: bool
 
 
-ToInstance = (
-    link.Submit
-    | link.EndSequence
-    | link.Reply
-    | link.Cancel
-    | link.Credit
-    | link.Interrupt
-    | Terminate
+Urgent = link.Cancel | link.Credit | link.Interrupt | Terminate
+ToInstance = link.Submit | link.EndSequence | link.Reply | Urgent
+FromInstance = link.Progress | link.ChildCallMessage | Busy
+ToWorker = Accepted | Refused | InstanceReturned | ToInstance
+_Membership = (
+    Hello
+    | Draining
+    | Offer
+    | Outage
+    | InstanceAdded
+    | RevokeInstance
+    | StartupChannel
+    | ChannelClosed
 )
-FromInstance = link.Progress | link.ChildCallMessage | Occupied
-ToWorker = Accepted | Refused | Returned | ToInstance
-FromWorker = Hello | Leaving | Offer | Outage | Joined | Recall | Visiting | Gone | FromInstance
+FromWorker = _Membership | FromInstance

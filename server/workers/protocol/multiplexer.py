@@ -9,7 +9,7 @@ import trio
 from tercet.server.workers.protocol.frames import FRAME_SIZE, LinkError, Packer, Unpacker
 from tercet.server.workers.protocol.handshake import Terms
 from tercet.server.workers.protocol.messages import Heartbeat
-from tercet.server.workers.protocol.sockets import NOT_NOW
+from tercet.server.workers.protocol.sockets import WOULD_BLOCK
 
 _BEATS = 5  # Each end sends this many heartbeats in one timeout.
 _TLS_RECORD = 16 << 10
@@ -34,15 +34,15 @@ class Multiplexer(Generic[M]):
         self._last_beat = trio.current_time()
         self._longest_pause = 0.0
 
-    def post(self, channel: int, message: object) -> None:
+    def send(self, channel: int, message: object) -> None:
         """Queue a message. Raises `TooLongError` if the other end would refuse it."""
         self._packer.add(channel, message)
         if self._is_idle:
             self._wake_writer()
 
-    def signal(self, channel: int, message: object) -> None:
+    def send_urgent(self, channel: int, message: object) -> None:
         """Queue a short message ahead of any work, even of a tensor that is half sent."""
-        self._packer.add_signal(channel, message)
+        self._packer.add_urgent(channel, message)
         if self._is_idle:
             self._wake_writer()
 
@@ -53,7 +53,7 @@ class Multiplexer(Generic[M]):
         try:
             while self._unsent:  # TLS may take one record at a time.
                 self._unsent = self._unsent[self._socket.send(self._unsent) :] or b""
-        except NOT_NOW:
+        except WOULD_BLOCK:
             pass
         except OSError:  # The reader reports the failure, after the peer's last messages.
             self._unsent = b""
@@ -71,7 +71,7 @@ class Multiplexer(Generic[M]):
         with self._scope:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._write)
-                nursery.start_soon(self._beat)
+                nursery.start_soon(self._send_heartbeats)
                 try:
                     await self._read(handle, fenced)
                 except LinkError as error:
@@ -99,7 +99,7 @@ class Multiplexer(Generic[M]):
                 self._silent_beats = 0
                 if more != _TLS_RECORD:
                     break
-        except NOT_NOW:
+        except WOULD_BLOCK:
             pass
         return chunk[:size]
 
@@ -126,10 +126,10 @@ class Multiplexer(Generic[M]):
         self._is_idle = False
         self._writer.unpark()
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         # Silence is counted in our own heartbeats, so that our pause is not blamed on the peer.
         while self._silent_beats <= _BEATS:
-            self.signal(0, Heartbeat())
+            self.send_urgent(0, Heartbeat())
             await trio.sleep(self._timeout / _BEATS)
             self._silent_beats += 1
             self._longest_pause = max(self._longest_pause, trio.current_time() - self._last_beat)

@@ -76,12 +76,12 @@ def spec_of(offer: Offer) -> ModelSpec:
 
 def differences(registered: ModelSpec, offered: ModelSpec) -> str:
     """Describe how two specs differ. The text is empty if a caller could not tell them apart."""
-    found = list(_compare("", _essence(registered), _essence(offered)))
+    found = list(_compare("", _comparable(registered), _comparable(offered)))
     more = [f"and {len(found) - _MAX_DIFFERENCES} more"] if found[_MAX_DIFFERENCES:] else []
     return "; ".join(found[:_MAX_DIFFERENCES] + more)
 
 
-def _essence(spec: ModelSpec) -> dict[str, Any]:
+def _comparable(spec: ModelSpec) -> dict[str, Any]:
     config = {key: v for key, v in to_json(spec.config).items() if key not in _LOCAL_FIELDS}
     for kind, name in offer_of(spec).any_shape:
         next(tensor for tensor in config[kind] if tensor["name"] == name)["dims"] = "any"

@@ -12,7 +12,7 @@ import trio
 from tercet.model_repo.ipc.linux import TCP_NOTSENT_LOWAT
 from tercet.server.workers.protocol.frames import LinkError
 
-NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 # A cancel waits behind whatever the kernel has not sent, which by default may be megabytes.
 _UNSENT_BYTES = 128 << 10
 
@@ -33,7 +33,7 @@ def adopt(
         )
 
 
-async def secure(sock: socket.socket) -> None:
+async def start_tls(sock: socket.socket) -> None:
     while isinstance(sock, ssl.SSLSocket):
         try:
             sock.do_handshake()
@@ -48,7 +48,7 @@ async def send_all(sock: socket.socket, data: bytes) -> None:
     while data:
         try:
             data = data[sock.send(data) :]
-        except NOT_NOW:
+        except WOULD_BLOCK:
             await trio.lowlevel.wait_writable(sock)
 
 
@@ -59,6 +59,6 @@ async def receive_exactly(sock: socket.socket, size: int) -> bytes:
             if not (more := sock.recv(size - len(data))):
                 raise LinkError("it closed the connection")
             data += more
-        except NOT_NOW:
+        except WOULD_BLOCK:
             await trio.lowlevel.wait_readable(sock)
     return data

@@ -45,9 +45,9 @@ class Catalog:
             for connection in self.connections:
                 connection.offer_all()
 
-    def allot(self) -> None:
+    def assign_instances(self) -> None:
         for model in self.models.values():
-            model.allot()
+            model.assign_instances()
 
 
 class Offered:
@@ -60,7 +60,7 @@ class Offered:
         self.relays: dict[int, Relay] = {}
         self.counters = Counters()
         self._catalog = catalog
-        self._recalled: set[int] = set()  # These instances are yet to be given back.
+        self._revoked: set[int] = set()  # These instances are yet to be given back.
         self._problem: str | None = None
 
     @contextmanager
@@ -69,65 +69,65 @@ class Offered:
         channel = next(catalog.channels)
         relay = self.relays[channel] = Relay(instance, self.spec)
 
-        async def keep_time() -> None:
+        async def run_timers() -> None:
             with scope:
-                await relay.keep_time()
+                await relay.run_timers()
 
-        catalog.nursery.start_soon(keep_time)
+        catalog.nursery.start_soon(run_timers)
         self._problem = None
-        self.allot()
+        self.assign_instances()
         try:
             yield relay
         finally:
             scope.cancel()
             del self.relays[channel]
             for connection in self._connections():
-                if channel in connection.shares:
-                    connection.unshare(channel, died=True)
+                if channel in connection.sessions:
+                    connection.close_session(channel, died=True)
 
     def report_outage(self, reason: str) -> None:
         self._problem = reason
-        self.allot()
+        self.assign_instances()
 
-    def allot(self) -> None:
+    def assign_instances(self) -> None:
         """Assign the instances to the front ends that have accepted the model."""
         connections = self._connections()
         if self._problem:
             for connection in connections:
-                connection.wire.post(self.channel, messages.Outage(self._problem))
+                connection.mux.send(self.channel, messages.Outage(self._problem))
         if self.spec.sequencing is None:
             for connection in connections:
                 for channel in self.relays:
-                    if channel not in connection.shares:
+                    if channel not in connection.sessions:
                         connection.open_session(self, channel)
         elif connections and self.relays:
-            self._deal(connections)
+            self._assign_exclusively(connections)
 
-    def _deal(self, connections: list[FrontEndConnection]) -> None:
+    def _assign_exclusively(self, connections: list[FrontEndConnection]) -> None:
         """Divide a sequence model's instances evenly among the front ends.
 
         Each instance goes to only one, since sequence ids and slots belong to one front end.
         """
-        self._recalled = {c for c in self._recalled if c in self.relays and self.relays[c].shares}
-        kept = [channel for channel in self.relays if channel not in self._recalled]
-        owned = {each: [c for c in kept if c in each.shares] for each in connections}
+        self._revoked = {c for c in self._revoked if c in self.relays and self.relays[c].sessions}
+        kept = [channel for channel in self.relays if channel not in self._revoked]
+        owned = {each: [c for c in kept if c in each.sessions] for each in connections}
         # This is how many each will have, once the revoked instances are assigned again.
         due = {connection: len(channels) for connection, channels in owned.items()}
-        for channel in [*(c for c in kept if not self.relays[c].shares), *self._recalled]:
+        for channel in [*(c for c in kept if not self.relays[c].sessions), *self._revoked]:
             fewest = min(due, key=due.__getitem__)
             due[fewest] += 1
-            if channel not in self._recalled:
+            if channel not in self._revoked:
                 fewest.open_session(self, channel)
         while max(due.values()) > min(due.values()) + 1:
             most, fewest = max(due, key=due.__getitem__), min(due, key=due.__getitem__)
             due[most] -= 1
             due[fewest] += 1
-            self._recalled.add(channel := owned[most].pop())
-            most.wire.post(channel, messages.Recall())
+            self._revoked.add(channel := owned[most].pop())
+            most.mux.send(channel, messages.RevokeInstance())
         for connection in connections:
             if not due[connection]:
                 reason = "its worker's instances all hold sequences for other front ends"
-                connection.wire.post(self.channel, messages.Outage(reason))
+                connection.mux.send(self.channel, messages.Outage(reason))
 
     def _connections(self) -> list[FrontEndConnection]:
         return [each for each in self._catalog.connections if self.channel in each.accepted]

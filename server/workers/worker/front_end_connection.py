@@ -26,19 +26,19 @@ class FrontEndConnection:
     def __init__(
         self,
         catalog: Catalog,
-        wire: Multiplexer[messages.ToWorker],
+        mux: Multiplexer[messages.ToWorker],
         address: Address,
-        on_verdict: Callable[["FrontEndConnection"], None],
+        on_answer: Callable[["FrontEndConnection"], None],
     ) -> None:
-        self.wire = wire
+        self.mux = mux
         self.address = address
         self.accepted: set[int] = set()  # These two hold the channels of models.
         self.refused: dict[int, str] = {}
         # The front end has a session for each instance that it uses, and for each loading process.
-        self.shares: dict[int, tuple[Relay, FrontEndSession]] = {}
-        self._visits: dict[int, tuple[ChildCallRouter, FrontEndSession]] = {}
+        self.sessions: dict[int, tuple[Relay, FrontEndSession]] = {}
+        self._startup_sessions: dict[int, tuple[ChildCallRouter, FrontEndSession]] = {}
         self._catalog = catalog
-        self._on_verdict = on_verdict
+        self._on_answer = on_answer
 
     @property
     def is_settled(self) -> bool:
@@ -47,23 +47,23 @@ class FrontEndConnection:
 
     async def run(self, name: str) -> str:
         """Serve until the link ends, then cancel its work and return why it ended."""
-        self.wire.post(0, messages.Hello(name))
+        self.mux.send(0, messages.Hello(name))
         if self._catalog.is_open:
             self.offer_all()
         self._catalog.connections[self] = None
         self._catalog.news.unpark_all()
         try:
             async with trio.open_nursery() as self._nursery:
-                ending = await self.wire.run(self._handle, fenced=True)
+                ending = await self.mux.run(self._handle, fenced=True)
                 self._nursery.cancel_scope.cancel()
         finally:
             del self._catalog.connections[self]
-            for relay, share in self.shares.values():
-                relay.close(share)
-            for router, share in self._visits.values():
-                share.is_open = False
-                router.close(share)
-            self._catalog.allot()
+            for relay, session in self.sessions.values():
+                relay.close(session)
+            for router, session in self._startup_sessions.values():
+                session.is_open = False
+                router.close(session)
+            self._catalog.assign_instances()
         return ending
 
     def offer_all(self) -> None:
@@ -72,68 +72,68 @@ class FrontEndConnection:
 
     def offer(self, model: Offered) -> None:
         try:
-            self.wire.post(model.channel, model.offer)
+            self.mux.send(model.channel, model.offer)
         except TooLongError as error:
             about = f"the config, labels and first states of model '{model.spec.name}'"
             self._note_refusal(model, f"{about} have {error}")
-            self._announce_verdict()
+            self._notify_answer()
 
-    def visit(self, model: str, router: ChildCallRouter) -> FrontEndSession:
-        share = FrontEndSession(self.wire, next(self._catalog.channels))
-        self._visits[share.channel] = router, share
-        share.post(messages.Visiting(model))
-        return share
+    def open_startup_session(self, model: str, router: ChildCallRouter) -> FrontEndSession:
+        session = FrontEndSession(self.mux, next(self._catalog.channels))
+        self._startup_sessions[session.channel] = router, session
+        session.send(messages.StartupChannel(model))
+        return session
 
-    def end_visit(self, share: FrontEndSession) -> None:
-        del self._visits[share.channel]
-        share.post(messages.Gone(died=False))
+    def close_startup_session(self, session: FrontEndSession) -> None:
+        del self._startup_sessions[session.channel]
+        session.send(messages.ChannelClosed(died=False))
 
     def open_session(self, model: Offered, channel: int) -> None:
-        relay, share = model.relays[channel], FrontEndSession(self.wire, channel)
-        self.shares[channel] = relay, share
-        share.post(messages.Joined(model.channel, relay.instance.concurrency))
-        relay.open(share)
+        relay, session = model.relays[channel], FrontEndSession(self.mux, channel)
+        self.sessions[channel] = relay, session
+        session.send(messages.InstanceAdded(model.channel, relay.instance.concurrency))
+        relay.open(session)
 
-    def unshare(self, channel: int, *, died: bool) -> None:
-        _, share = self.shares.pop(channel)
-        share.post(messages.Gone(died))
+    def close_session(self, channel: int, *, died: bool) -> None:
+        _, session = self.sessions.pop(channel)
+        session.send(messages.ChannelClosed(died))
 
     def _handle(self, channel: int, message: messages.ToWorker) -> None:
-        # A message for an unknown channel is ignored: it was sent before `Gone` arrived.
+        # A message for an unknown channel is ignored: it was sent before `ChannelClosed` arrived.
         if isinstance(message, messages.ToInstance):
-            if channel in self.shares:
-                relay, share = self.shares[channel]
-                relay.handle(share, message)
-            elif channel in self._visits and isinstance(message, link.Reply):
-                router, share = self._visits[channel]
-                router.deliver(share, message)
-        elif isinstance(message, messages.Returned):
-            if channel in self.shares:
-                relay, share = self.shares[channel]
-                self.unshare(channel, died=False)
-                relay.close(share)
-                self._catalog.allot()
+            if channel in self.sessions:
+                relay, session = self.sessions[channel]
+                relay.handle(session, message)
+            elif channel in self._startup_sessions and isinstance(message, link.Reply):
+                router, session = self._startup_sessions[channel]
+                router.deliver(session, message)
+        elif isinstance(message, messages.InstanceReturned):
+            if channel in self.sessions:
+                relay, session = self.sessions[channel]
+                self.close_session(channel, died=False)
+                relay.close(session)
+                self._catalog.assign_instances()
         elif (model := self._catalog.models.get(channel)) and channel not in self.accepted:
             if isinstance(message, messages.Accepted):
-                self._take_acceptance(model)
+                self._handle_accepted(model)
             else:
-                self._take_refusal(model, printable(message.reason, keep=""))
-            self._announce_verdict()
+                self._handle_refused(model, printable(message.reason, keep=""))
+            self._notify_answer()
 
-    def _announce_verdict(self) -> None:
-        self._on_verdict(self)
+    def _notify_answer(self) -> None:
+        self._on_answer(self)
         self._catalog.news.unpark_all()
 
-    def _take_acceptance(self, model: Offered) -> None:
+    def _handle_accepted(self, model: Offered) -> None:
         self.accepted.add(model.channel)
         self.refused.pop(model.channel, None)
         log.info("serving model '%s' for %s", model.spec.name, self.address)
-        model.allot()
+        model.assign_instances()
 
-    def _take_refusal(self, model: Offered, reason: str) -> None:
+    def _handle_refused(self, model: Offered, reason: str) -> None:
         async def offer_again() -> None:
             await trio.sleep(_OFFER_AGAIN)
-            self.wire.post(model.channel, model.offer)
+            self.mux.send(model.channel, model.offer)
 
         self._note_refusal(model, reason)
         self._nursery.start_soon(offer_again)

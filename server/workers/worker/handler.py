@@ -15,6 +15,7 @@ from tercet.model_repo.host.backend import describe_exception
 from tercet.model_repo.host.controls import Controls
 from tercet.model_repo.ipc import link
 from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.exception_groups import unwrap_group
 from tercet.scheduler.messages import Job, Response, SequenceId
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.window import Window
@@ -35,7 +36,7 @@ _TURN = 0.001
 class _Work:
     """A job in progress. Trio grants its credit, which the program's loop spends."""
 
-    has_room: Event | None = None
+    has_credit: Event | None = None
     last: Response | None = None
 
     def __init__(self, job: Job) -> None:
@@ -81,15 +82,15 @@ class HandlerInstance:
     def credit(self, job_id: int, count: int, size: int) -> None:
         if work := self._works.get(job_id):
             work.window.grant(count, size)
-            if (has_room := work.has_room) is not None:
-                self._loop.call_there(has_room.set)
+            if (has_credit := work.has_credit) is not None:
+                self._loop.call_there(has_credit.set)
 
     def reply(self, reply: link.Reply) -> None:
         self._calls.reply(reply)
 
     def end_sequence(self, sequence: SequenceId, why: str) -> None:
         if self._sequence_ended is not None:
-            self._loop.call_there(lambda: self._tell_of_ending(sequence, why))
+            self._loop.call_there(lambda: self._call_sequence_ended(sequence, why))
 
     def interrupt(self) -> None:
         """Do nothing, since a task can only be cancelled, and it has been."""
@@ -141,7 +142,7 @@ class HandlerInstance:
 
     # The methods below run on the program's loop.
 
-    def _tell_of_ending(self, sequence: SequenceId, why: str) -> None:
+    def _call_sequence_ended(self, sequence: SequenceId, why: str) -> None:
         assert self._sequence_ended is not None
         try:
             self._sequence_ended(sequence, why)
@@ -156,12 +157,14 @@ class HandlerInstance:
             context = Context(request.parameters, (request.id,), self._config, caller)
             arguments = to_handler(request, self._spec.name, self._endpoint)
             async with aclosing(self._handler(arguments, context)) as stream:
-                last = await (self._relay_all if self._spec.decoupled else self._one)(work, stream)
+                last = await (
+                    self._stream_responses if self._spec.decoupled else self._single_response
+                )(work, stream)
             work.last = last
         except* Exception as group:  # A cancel in the same group still propagates.
             work.last = self._failure(group)
 
-    async def _relay_all(self, work: _Work, stream: AsyncGenerator[Any, None]) -> Response:
+    async def _stream_responses(self, work: _Work, stream: AsyncGenerator[Any, None]) -> Response:
         loop, turn_ends = self._loop, time.perf_counter() + _TURN
         async for item in stream:
             response = from_handler(item, work.job.request.outputs, self._spec.name)
@@ -172,13 +175,13 @@ class HandlerInstance:
                 await loop.checkpoint()
                 turn_ends = time.perf_counter() + _TURN
             while work.window.full:
-                has_room = work.has_room = loop.event()
+                has_credit = work.has_credit = loop.event()
                 if work.window.full:  # Credit may have come before the event existed.
-                    await has_room.wait()
-                work.has_room = None
+                    await has_credit.wait()
+                work.has_credit = None
         return Response()
 
-    async def _one(self, work: _Work, stream: AsyncGenerator[Any, None]) -> Response:
+    async def _single_response(self, work: _Work, stream: AsyncGenerator[Any, None]) -> Response:
         response, count = None, 0
         async for item in stream:
             if (count := count + 1) > 1:
@@ -191,8 +194,7 @@ class HandlerInstance:
         return response
 
     def _failure(self, error: BaseException) -> Response:
-        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-            error = error.exceptions[0]
+        error = unwrap_group(error)
         if isinstance(error, InferenceError):
             return Response.failure(error.message, error.code)
         log.error("%s failed to process a request", self._endpoint, exc_info=error)

@@ -44,7 +44,7 @@ class Runner(Instance, Protocol):
 class Relay:
     def __init__(self, instance: Runner, spec: ModelSpec) -> None:
         self.instance = instance
-        self.shares: dict[FrontEndSession, None] = {}
+        self.sessions: dict[FrontEndSession, None] = {}
         # This maps a batch's first job id here to its front end, and its first job id there.
         self.batches: dict[int, tuple[FrontEndSession, int]] = {}
         self._grace = spec.cancel_grace
@@ -58,48 +58,48 @@ class Relay:
         self._remote_jobs: dict[int, RemoteJob] = {}
         # These batches wait for a slot. Each front end sends no more than the instance has slots.
         self._held: deque[tuple[FrontEndSession, list[Job]]] = deque()
-        self._moved_at = 0.0  # A batch last started or finished at this time.
-        self._occupied = False
+        self._progressed_at = 0.0  # A batch last started or finished at this time.
+        self._busy = False
         # This is set while abandoned work is overdue. It is infinite if live work delays the
         # interrupt.
         self._interrupted_at: float | None = None
-        self._condemned = False  # The process is to be killed, once no live work runs in it.
-        self._alarm = trio.CancelScope()
+        self._must_terminate = False  # The process is to be killed, once no live work runs in it.
+        self._timer = trio.CancelScope()
         instance.on_child_call = self._run_child_call
 
     # The front ends' connections call the methods below.
 
-    def open(self, share: FrontEndSession) -> None:
-        self.shares[share] = None
+    def open(self, session: FrontEndSession) -> None:
+        self.sessions[session] = None
         for gauge in self._gauges.values():
-            share.post(gauge)
+            session.send(gauge)
         for series in self._series.values():
-            share.post(link.Recorded(series))
-        if self._occupied:
-            share.post(messages.Occupied(True))
+            session.send(link.Recorded(series))
+        if self._busy:
+            session.send(messages.Busy(True))
         self._wake_by(trio.current_time())
 
-    def close(self, share: FrontEndSession) -> None:
+    def close(self, session: FrontEndSession) -> None:
         """Cancel all the work of a front end that has gone."""
-        share.is_open = False
-        del self.shares[share]
-        for remote_job in list(share.remote_jobs.values()):
+        session.is_open = False
+        del self.sessions[session]
+        for remote_job in list(session.remote_jobs.values()):
             if self._grace is not None:
                 remote_job.overdue_at = trio.current_time() + self._grace
                 self._wake_by(remote_job.overdue_at)
             self._cancel(remote_job)
-        self._router.close(share)
+        self._router.close(session)
         self._sequences_are_lost = bool(self._sequences)
         self._wake_by(trio.current_time())
 
-    def handle(self, share: FrontEndSession, message: messages.ToInstance) -> None:
+    def handle(self, session: FrontEndSession, message: messages.ToInstance) -> None:
         """Act on a front end's message. Raises `LinkError` if it breaks the protocol."""
         if isinstance(message, link.Submit):
-            self._submit(share, message.jobs)
+            self._submit(session, message.jobs)
         elif isinstance(message, link.Cancel | link.Credit):
-            self._signal(share, message)
+            self._apply_urgent(session, message)
         elif isinstance(message, link.Reply):
-            self._router.deliver(share, message)
+            self._router.deliver(session, message)
         elif isinstance(message, link.EndSequence):
             # While old sequences are lost, work is held, so the model has not seen this one.
             if not self._sequences_are_lost:
@@ -108,40 +108,40 @@ class Relay:
         elif isinstance(message, link.Interrupt):
             self.instance.interrupt()  # A host does so only if all that it runs is cancelled.
         else:  # The message is `Terminate`.
-            self._condemned = True
+            self._must_terminate = True
             self._wake_by(trio.current_time())
 
-    def _submit(self, share: FrontEndSession, jobs: list[Job]) -> None:
+    def _submit(self, session: FrontEndSession, jobs: list[Job]) -> None:
         if not jobs:
             raise LinkError("it sent an empty batch")
         for job in jobs:
-            if job.job_id <= share.last_job_id:
+            if job.job_id <= session.last_job_id:
                 raise LinkError("it sent job ids that do not rise")
-            share.last_job_id = job.job_id
+            session.last_job_id = job.job_id
         for job in jobs:
             deadline = math.inf
             if job.timeout < math.inf:
                 deadline = trio.current_time() + job.timeout
                 self._wake_by(deadline + _DEADLINE_SLACK)
-            share.remote_jobs[job.job_id] = RemoteJob(share, job.job_id, deadline)
-        self._held.append((share, jobs))
-        if share.early:
+            session.remote_jobs[job.job_id] = RemoteJob(session, job.job_id, deadline)
+        self._held.append((session, jobs))
+        if session.early:
             for job in jobs:
-                for signal in share.early.pop(job.job_id, ()):
-                    self._signal(share, signal)
+                for message in session.early.pop(job.job_id, ()):
+                    self._apply_urgent(session, message)
         self._forward()
 
-    def _signal(self, share: FrontEndSession, message: link.Cancel | link.Credit) -> None:
-        if (remote_job := share.remote_jobs.get(message.job_id)) is None:
-            if message.job_id > share.last_job_id:
-                share.early.setdefault(message.job_id, []).append(message)
+    def _apply_urgent(self, session: FrontEndSession, message: link.Cancel | link.Credit) -> None:
+        if (remote_job := session.remote_jobs.get(message.job_id)) is None:
+            if message.job_id > session.last_job_id:
+                session.early.setdefault(message.job_id, []).append(message)
         elif isinstance(message, link.Cancel):
             self._cancel(remote_job)
         elif remote_job.job_id:
             self.instance.credit(remote_job.job_id, message.count, message.size)
         else:
-            remote_job.owed += message.count
-            remote_job.owed_bytes += message.size
+            remote_job.early_credit += message.count
+            remote_job.early_credit_bytes += message.size
 
     def _cancel(self, remote_job: RemoteJob) -> None:
         if not remote_job.cancelled:
@@ -154,40 +154,40 @@ class Relay:
 
     def _fail(self, remote_job: RemoteJob, message: str, code: Code) -> None:
         failure = Response.failure(message, code)
-        remote_job.share.post(link.Responded(remote_job.their_job_id, failure))
+        remote_job.session.send(link.Responded(remote_job.front_end_job_id, failure))
         self._cancel(remote_job)
 
     def _drop_cancelled(self) -> None:
         held, self._held = self._held, deque()
         self._held.extend(batch for batch in held if self._wanted(*batch))
 
-    def _wanted(self, share: FrontEndSession, jobs: list[Job]) -> list[Job]:
+    def _wanted(self, session: FrontEndSession, jobs: list[Job]) -> list[Job]:
         """Return a held batch's live jobs and release the rest. With none live, finish it."""
         wanted = []
         for job in jobs:
-            if (remote_job := share.remote_jobs.get(job.job_id)) is None:
+            if (remote_job := session.remote_jobs.get(job.job_id)) is None:
                 continue
             if remote_job.cancelled:
-                del share.remote_jobs[job.job_id]
-                share.post(link.Released(job.job_id))
+                del session.remote_jobs[job.job_id]
+                session.send(link.Released(job.job_id))
             else:
                 wanted.append(job)
         if not wanted:
-            share.post(link.Finished(jobs[0].job_id, None))
+            session.send(link.Finished(jobs[0].job_id, None))
         return wanted
 
     def _forward(self) -> None:
         # An instance with one slot has a queue of its own, which saves each call a round trip.
         slots = self.instance.concurrency
         while self._held and (slots == 1 or len(self.batches) < slots):
-            if self._condemned or self._interrupted_at is not None or self._sequences_are_lost:
+            if self._must_terminate or self._interrupted_at is not None or self._sequences_are_lost:
                 return
-            share, jobs = self._held.popleft()
+            session, jobs = self._held.popleft()
             first_job_id = jobs[0].job_id
-            if jobs := self._wanted(share, jobs):
+            if jobs := self._wanted(session, jobs):
                 for job in jobs:
-                    self._renumber(job, share.remote_jobs[job.job_id])
-                self.batches[jobs[0].job_id] = (share, first_job_id)
+                    self._renumber(job, session.remote_jobs[job.job_id])
+                self.batches[jobs[0].job_id] = (session, first_job_id)
                 self.instance.submit(jobs)
 
     def _renumber(self, job: Job, remote_job: RemoteJob) -> None:
@@ -195,8 +195,8 @@ class Relay:
         self._remote_jobs[job.job_id] = remote_job
         if remote_job.deadline < math.inf:
             job.timeout = max(0, remote_job.deadline - trio.current_time())
-        job.credit += remote_job.owed
-        job.credit_bytes += remote_job.owed_bytes
+        job.credit += remote_job.early_credit
+        job.credit_bytes += remote_job.early_credit_bytes
         if self._sequencing is not None:
             parameters = job.request.parameters
             if isinstance(sequence := parameters.get("sequence_id"), int | str):
@@ -211,82 +211,82 @@ class Relay:
         for job in jobs:
             job.started = True
         # This overtakes any tensor, since the front end may retry a job that it thinks unstarted.
-        jobs[0].share.signal(link.Started([job.their_job_id for job in jobs]))
-        self._moved_at = trio.current_time()
-        if len(self.shares) > 1:
-            self._wake_by(self._moved_at + _LONG_WORK)
+        jobs[0].session.send_urgent(link.Started([job.front_end_job_id for job in jobs]))
+        self._progressed_at = trio.current_time()
+        if len(self.sessions) > 1:
+            self._wake_by(self._progressed_at + _LONG_WORK)
 
     def responded(self, job_id: int, response: Response) -> None:
         remote_job = self._remote_jobs[job_id]
         try:
             if not remote_job.cancelled:
-                remote_job.share.post(link.Responded(remote_job.their_job_id, response))
+                remote_job.session.send(link.Responded(remote_job.front_end_job_id, response))
         except TooLongError as error:
             self._fail(remote_job, f"a response has {error}", Code.INTERNAL)
 
     def send_blocked(self, job_id: int) -> None:
         remote_job = self._remote_jobs[job_id]
-        remote_job.share.post(link.SendBlocked(remote_job.their_job_id))
+        remote_job.session.send(link.SendBlocked(remote_job.front_end_job_id))
 
     def released(self, job_id: int, *, rescheduled: bool = False) -> None:
         remote_job = self._remote_jobs.pop(job_id)
-        del remote_job.share.remote_jobs[remote_job.their_job_id]
-        remote_job.share.post(link.Released(remote_job.their_job_id, rescheduled))
+        del remote_job.session.remote_jobs[remote_job.front_end_job_id]
+        remote_job.session.send(link.Released(remote_job.front_end_job_id, rescheduled))
         if remote_job.ends is not None and not (rescheduled or remote_job.cancelled):
             self._sequences.pop(remote_job.ends, None)
         if self._sequences_are_lost or self._interrupted_at is not None:
             self._wake_by(trio.current_time())
 
     def finished(self, first_job_id: int, seconds: float | None) -> None:
-        share, their_job_id = self.batches.pop(first_job_id)
-        share.post(link.Finished(their_job_id, seconds))
+        session, front_end_job_id = self.batches.pop(first_job_id)
+        session.send(link.Finished(front_end_job_id, seconds))
         if self._held:
             self._forward()
         elif not self.batches:  # Nothing is coming that could share the write.
-            share.wire.flush()
-        self._moved_at = trio.current_time()
-        if self._occupied:
-            self._wake_by(self._moved_at)
+            session.mux.flush()
+        self._progressed_at = trio.current_time()
+        if self._busy:
+            self._wake_by(self._progressed_at)
 
     def measured(self, name: str, description: str, value: float) -> None:
         gauge = self._gauges[name] = link.Measured(name, description, value)
-        for share in self.shares:
-            share.post(gauge)
+        for session in self.sessions:
+            session.send(gauge)
 
     def recorded(self, series: Series) -> None:
         keep(self._series, series)
-        for share in self.shares:
-            share.post(link.Recorded(series))
+        for session in self.sessions:
+            session.send(link.Recorded(series))
 
     def _run_child_call(self, child_call: link.ChildCallMessage) -> None:
         if isinstance(child_call, link.Invoke | link.Manage):
             jobs = [self._remote_jobs[i] for i in child_call.job_ids if i in self._remote_jobs]
-            self._router.begin(child_call, jobs, self.shares)
+            self._router.begin(child_call, jobs, self.sessions)
         else:
-            self._router.follow(child_call)
+            self._router.forward(child_call)
 
     def flush(self) -> None:
-        for share in self.shares:
-            share.wire.flush()
+        for session in self.sessions:
+            session.mux.flush()
 
-    async def keep_time(self) -> None:
+    async def run_timers(self) -> None:
         """Enforce deadlines and grace periods, whenever `_wake_by` asks."""
         while True:
-            with self._alarm:
+            with self._timer:
                 await trio.sleep_forever()
-            self._alarm = trio.CancelScope()
+            self._timer = trio.CancelScope()
             now = trio.current_time()
             self._expire(now)
             self._end_lost_sequences()
             self._enforce(now)
-            self._announce(now)
+            self._report_busy(now)
 
     def _wake_by(self, time: float) -> None:
-        if time < self._alarm.deadline:
-            self._alarm.deadline = time
+        if time < self._timer.deadline:
+            self._timer.deadline = time
 
     def _expire(self, now: float) -> None:
-        for job in [job for share in self.shares for job in share.remote_jobs.values()]:
+        for job in [job for session in self.sessions for job in session.remote_jobs.values()]:
             if job.cancelled:
                 continue
             if (due := job.deadline + _DEADLINE_SLACK) <= now:
@@ -304,7 +304,7 @@ class Relay:
     def _enforce(self, now: float) -> None:
         """Enforce the grace period on work whose front end has gone, and obey `Terminate`."""
         overdue_at = min((job.overdue_at for job in self._remote_jobs.values()), default=math.inf)
-        if overdue_at > now and not self._condemned:
+        if overdue_at > now and not self._must_terminate:
             self._interrupted_at = None
             self._wake_by(overdue_at)
             self._forward()
@@ -312,22 +312,22 @@ class Relay:
         self._wake_by(now + _ENFORCE_PERIOD)
         if any(job.started and not job.cancelled for job in self._remote_jobs.values()):
             self._interrupted_at = math.inf
-        elif self._condemned:
+        elif self._must_terminate:
             self.instance.terminate()
         elif self._interrupted_at is None or self._interrupted_at == math.inf:
             self._interrupted_at = now
             self.instance.interrupt()
         elif now >= self._interrupted_at + max(self._grace or 0, MIN_UNWIND):
-            self._condemned = True
+            self._must_terminate = True
 
-    def _announce(self, now: float) -> None:
+    def _report_busy(self, now: float) -> None:
         """Tell the front ends whether work that they sent now would have to wait for long."""
-        full = len(self.batches) >= self.instance.concurrency and len(self.shares) > 1
-        occupied = full and now >= self._moved_at + _LONG_WORK
-        if full and not occupied:
-            self._wake_by(self._moved_at + _LONG_WORK)
-        occupied |= self._condemned or self._interrupted_at is not None
-        if occupied != self._occupied:
-            self._occupied = occupied
-            for share in self.shares:
-                share.post(messages.Occupied(occupied))
+        full = len(self.batches) >= self.instance.concurrency and len(self.sessions) > 1
+        busy = full and now >= self._progressed_at + _LONG_WORK
+        if full and not busy:
+            self._wake_by(self._progressed_at + _LONG_WORK)
+        busy |= self._must_terminate or self._interrupted_at is not None
+        if busy != self._busy:
+            self._busy = busy
+            for session in self.sessions:
+                session.send(messages.Busy(busy))

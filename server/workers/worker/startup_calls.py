@@ -37,30 +37,32 @@ class StartupCalls:
         send, receive = trio.open_memory_channel[link.ChildCallMessage](math.inf)
         host.on_child_call = send.send_nowait
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._carry, name, receive, ChildCallRouter(host.reply))
+            nursery.start_soon(self._route, name, receive, ChildCallRouter(host.reply))
             yield
             nursery.cancel_scope.cancel()
 
-    async def _carry(
+    async def _route(
         self,
         name: str,
         child_calls: trio.MemoryReceiveChannel[link.ChildCallMessage],
         router: ChildCallRouter,
     ) -> None:
-        visits: dict[FrontEndConnection, FrontEndSession] = {}
+        sessions: dict[FrontEndConnection, FrontEndSession] = {}
         try:
             async for child_call in child_calls:
                 if isinstance(child_call, link.Read | link.Abandon):
-                    router.follow(child_call)
+                    router.forward(child_call)
                     continue
-                if (connection := await self._wait_turn(name, child_call.model)) not in visits:
-                    visits[connection] = connection.visit(name, router)
-                router.begin(child_call, [], [visits[connection]])
+                if (
+                    connection := await self._wait_for_callee(name, child_call.model)
+                ) not in sessions:
+                    sessions[connection] = connection.open_startup_session(name, router)
+                router.begin(child_call, [], [sessions[connection]])
         finally:
-            for connection, share in visits.items():
-                connection.end_visit(share)
+            for connection, session in sessions.items():
+                connection.close_startup_session(session)
 
-    async def _wait_turn(self, caller: str, callee: str) -> FrontEndConnection:
+    async def _wait_for_callee(self, caller: str, callee: str) -> FrontEndConnection:
         """Wait until a front end can run the callee, and return its connection."""
         catalog, needs = self._catalog, self.needs.setdefault(caller, [])
         catalog.open()

@@ -22,7 +22,7 @@ class _Checked(msgspec.Struct):
     parameters: Parameters
 
 
-class _Spelt(msgspec.Struct, forbid_unknown_fields=True):
+class _TensorDict(msgspec.Struct, forbid_unknown_fields=True):
     """A tensor that is given as a dict instead of an array."""
 
     data_type: str
@@ -43,7 +43,7 @@ def to_handler(request: Request, model: str, endpoint: str) -> dict[str, Any]:
 
 def from_handler(item: object, wanted: tuple[str, ...], model: str) -> Response:
     """Convert what a handler yielded. Raises `InferenceError` if it is malformed."""
-    place = ""
+    where = ""
     try:
         if not isinstance(item, Mapping):
             raise TypeError(f"expected a dict with `tensors`, got {type(item).__name__}")
@@ -57,10 +57,10 @@ def from_handler(item: object, wanted: tuple[str, ...], model: str) -> Response:
         outputs = []
         for name, given in yielded.tensors.items():
             if name in wanted or not wanted:
-                place = f" in tensor '{name}'"
+                where = f" in tensor '{name}'"
                 outputs.append(_tensor(name, given, model))
     except (OverflowError, TypeError, ValueError) as error:
-        message = f"model '{model}' yielded a malformed response: {error}{place}"
+        message = f"model '{model}' yielded a malformed response: {error}{where}"
         raise InferenceError(message, Code.INTERNAL) from None
     return Response(outputs, False, parameters)
 
@@ -70,13 +70,15 @@ def _tensor(name: str, given: object, model: str) -> Tensor:
         return Tensor.from_numpy(name, np.asarray(given))
     if not isinstance(given, Mapping):
         raise TypeError(f"expected a NumPy array or a dict, got {type(given).__name__}")
-    spelt = msgspec.convert(given, _Spelt)
-    if spelt.data_type not in DATATYPES:
-        raise ValueError(f"`data_type` is {spelt.data_type!r}, not one of {', '.join(DATATYPES)}")
-    values = converted(name, spelt.values, spelt.data_type)
-    if values.size != (implied := math.prod(spelt.shape)):
+    described = msgspec.convert(given, _TensorDict)
+    if described.data_type not in DATATYPES:
+        raise ValueError(
+            f"`data_type` is {described.data_type!r}, not one of {', '.join(DATATYPES)}"
+        )
+    values = converted(name, described.values, described.data_type)
+    if values.size != (implied := math.prod(described.shape)):
         raise InferenceError(
             f"tensor '{name}' of model '{model}': its shape implies {implied} elements, "
             f"but its data has {values.size}"
         )
-    return Tensor.from_numpy(name, values.reshape(spelt.shape))
+    return Tensor.from_numpy(name, values.reshape(described.shape))

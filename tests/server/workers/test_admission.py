@@ -150,8 +150,8 @@ def test_a_model_that_is_too_large_to_offer_is_refused_alone(front, name):
 async def test_a_worker_cannot_finish_a_batch_that_was_too_large_to_send_it():
     """Or the refusal that is on its way would raise in Trio's own task, and end the front end."""
     with socket.socket() as sock:
-        wire = Multiplexer(sock, messages.FromWorker, handshake.Terms(5, limit := 10))
-        instance = RemoteInstance(wire, 1, 1, lambda: None)
+        mux = Multiplexer(sock, messages.FromWorker, handshake.Terms(5, limit := 10))
+        instance = RemoteInstance(mux, 1, 1, lambda: None)
         instance.submit([Job(1, Request([], id="x" * limit), 1, 1, 1)])
         instance.is_attached = False
         with pytest.raises(handshake.LinkError, match="work that it did not have"):
@@ -177,8 +177,8 @@ SHORT = Response([Tensor("y", "FP32", (2,), bytes(4))])
         ([link.Measured("a\nb", "", 1)], "cannot be a gauge's name"),
         ([link.Measured(f"g{n}", "", 1) for n in range(65)], "over 64 gauges"),
         ([link.Finished(1, float("nan"))], "a batch took nan s"),
-        ([messages.Joined(1, 1)], "an instance twice"),
-        ([messages.Joined(1, 2**63)], "Expected `int` <= 9223372036854775807"),
+        ([messages.InstanceAdded(1, 1)], "an instance twice"),
+        ([messages.InstanceAdded(1, 2**63)], "Expected `int` <= 9223372036854775807"),
         ([messages.Hello("a"), messages.Hello("b"), link.Released(2)], "lost worker b (127."),
         (struct.pack("<BI", 0, 1 << 31), "2147483648 bytes"),
     ],
@@ -198,21 +198,21 @@ SHORT = Response([Tensor("y", "FP32", (2,), bytes(4))])
 async def test_a_worker_that_breaks_the_rules_ends_only_its_link(front, name, reports, words):
     def handle(channel, message):
         if isinstance(message, messages.Accepted):
-            wire.post(2, messages.Joined(1, 1))
+            mux.send(2, messages.InstanceAdded(1, 1))
             pending.append(front.http.start(name, probe_body()))
         elif isinstance(message, link.Submit):
             if isinstance(reports, bytes):
                 sock.send(reports)
             for report in () if isinstance(reports, bytes) else reports:
-                wire.post(2, report)
+                mux.send(2, report)
 
     pending, config = [], ModelConfig(name=name, model_transaction_policy={"decoupled": True})
     with dial(front) as plain, sockets.adopt(plain, None, None) as sock:
-        wire = Multiplexer(
+        mux = Multiplexer(
             sock, messages.ToWorker, await handshake.greet_front_end(sock, TOKEN.encode())
         )
-        wire.post(1, messages.Offer(config.SerializeToString(), 1, endpoint="generate"))
-        await wire.run(handle)
+        mux.send(1, messages.Offer(config.SerializeToString(), 1, endpoint="generate"))
+        await mux.run(handle)
     assert pending[0].answer().status in (400, 503)
     wait_for(lambda: words in front.output)
 

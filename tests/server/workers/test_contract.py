@@ -149,9 +149,9 @@ async def local_host(root, witness, slots):
 async def far_end(listener, witness):
     def handle(channel, message):
         if isinstance(message, messages.Offer):
-            wire.post(channel, messages.Accepted())
-        elif isinstance(message, messages.Joined):
-            witness.instance = RemoteInstance(wire, channel, message.concurrency, lambda: None)
+            mux.send(channel, messages.Accepted())
+        elif isinstance(message, messages.InstanceAdded):
+            witness.instance = RemoteInstance(mux, channel, message.concurrency, lambda: None)
             witness.instance.instance_state, witness.instance.on_child_call = (
                 witness,
                 witness.child_call,
@@ -163,9 +163,9 @@ async def far_end(listener, witness):
     await trio.lowlevel.wait_readable(listener)
     with listener.accept()[0] as accepted, sockets.adopt(accepted, None, None) as sock:
         await greet_worker(sock, TOKEN.encode(), TERMS)
-        wire, joined = Multiplexer(sock, messages.FromWorker, TERMS), trio.Event()
+        mux, joined = Multiplexer(sock, messages.FromWorker, TERMS), trio.Event()
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(wire.run, handle)
+            nursery.start_soon(mux.run, handle)
             await joined.wait()
             yield
             nursery.cancel_scope.cancel()

@@ -196,7 +196,7 @@ async def in_background(*call):
 def brisk(monkeypatch):
     monkeypatch.setattr(discovery, "_RENEWAL", 0.02)
     monkeypatch.setattr(discovery, "_RETRY", 0.02)
-    monkeypatch.setattr(discovery, "_QUIET_WATCH", 3600)  # Its renewal would hide a stuck watch.
+    monkeypatch.setattr(discovery, "_WATCH_RENEWAL", 3600)  # Its renewal would hide a stuck watch.
 
 
 LOSSES = {
