@@ -1,1 +1,1 @@
-"""The Python API: a server inside a user's own Trio program, and clients for it and for others."""
+"""Clients for an engine in the same program, and for a KServe v2 server at a URL."""

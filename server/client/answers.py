@@ -1,4 +1,4 @@
-"""What a remote server answers, before anyone has checked it, and how that can go wrong."""
+"""A remote server's response, before it is checked, and the ways in which a call can fail."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,9 +19,9 @@ class Refused(Exception):
 
     def __init__(self, status: int | None, title: str, message: str, *, retry: bool = False):
         super().__init__(f"{title}: {message}" if message else title)
-        self.status = status  # HTTP's, or the nearest to gRPC's. An error in a stream has none.
+        self.status = status  # This is HTTP's, or the nearest to gRPC's. A stream's error has none.
         self.message = message
-        self.retry = retry  # It has a Retry-After header.
+        self.retry = retry  # The response has a Retry-After header.
 
 
 @dataclass(frozen=True, slots=True)

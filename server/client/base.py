@@ -1,4 +1,4 @@
-"""How a program calls models, wherever they are: NumPy in and out, and a cancel goes along."""
+"""The client interface: it takes and returns NumPy arrays, and passes a cancel on."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -29,7 +29,7 @@ class Client(ABC):
         version: int | None = None,
         parameters: Parameters | None = None,
     ) -> Arrays:
-        """The model's outputs, or `InferenceError`. To cancel this call cancels the request."""
+        """Return the model's outputs, or raise `InferenceError`. A cancel stops the request."""
         return arrays_of(await self._infer(model, version, request_of(inputs, outputs, parameters)))
 
     @asynccontextmanager
@@ -42,7 +42,7 @@ class Client(ABC):
         version: int | None = None,
         parameters: Parameters | None = None,
     ) -> AsyncIterator[AsyncIterator[Arrays]]:
-        """Gives any model's responses to `async for`. Leaving the block cancels the request."""
+        """Open any model's responses for `async for`. Leaving the block cancels the request."""
         async with self._open(model, version, request_of(inputs, outputs, parameters)) as read:
             responses = _Responses(read)
             try:
@@ -52,7 +52,7 @@ class Client(ABC):
 
     @abstractmethod
     async def metadata(self, model: str, *, version: int | None = None) -> dict[str, Any]:
-        """The model's versions, inputs and outputs, as `GET /v2/models/NAME` gives them."""
+        """Return the model's versions, inputs and outputs, as `GET /v2/models/NAME` does."""
 
     @abstractmethod
     async def _infer(self, model: str, version: int | None, request: Request) -> Response: ...

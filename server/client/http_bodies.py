@@ -1,4 +1,4 @@
-"""A client's side of KServe v2's bodies, with Triton's binary tensors and event streams."""
+"""Encodes KServe v2 requests and decodes their responses: JSON, binary tensors and events."""
 
 import json
 import re
@@ -44,7 +44,7 @@ def tensor_json(tensor: Tensor) -> dict[str, Any]:
 def encode(
     request: Request, *, binary_inputs: bool, binary_outputs: bool
 ) -> tuple[bytes, list[tuple[str, str]]]:
-    """The body, and its headers."""
+    """Return a request's body and its headers."""
     inputs = [
         _described(t) | {"parameters": {"binary_data_size": len(t.data)}}
         if binary_inputs
@@ -68,14 +68,14 @@ def encode(
 
 
 async def expect_success(exchange: Exchange) -> None:
-    """Read the head. Raises `Refused`."""
+    """Read the response's head. Raises `Refused` unless its status is 200."""
     await exchange.read_head()
     if exchange.status != 200:
         raise refusal(exchange, await exchange.read_all())
 
 
 async def read_success(exchange: Exchange) -> bytes:
-    """The whole body. Raises `Refused`."""
+    """Return the whole body. Raises `Refused` unless the status is 200."""
     await expect_success(exchange)
     return await exchange.read_all()
 
@@ -97,7 +97,7 @@ class Events:
         self._pending = bytearray()
 
     async def next(self) -> dict[str, Any] | None:
-        """None at the end. Raises `Refused` for an event that is an error, and can then go on."""
+        """Return the next event, or None at the end. An error event raises `Refused`."""
         await trio.lowlevel.checkpoint()
         pending, searched = self._pending, 0
         while True:
@@ -130,7 +130,7 @@ def parse(text: bytes) -> dict[str, Any]:
 
 
 async def read_answer(exchange: Exchange) -> Answer:
-    """The response of `/infer`. Raises `Refused` and `Malformed`."""
+    """Read the response of `/infer`. Raises `Refused` or `Malformed`."""
     body = await read_success(exchange)
     length = exchange.headers.get(_HEADER_LENGTH.lower().encode(), b"%d" % len(body))
     if not (length.isdigit() and len(length) < 20 and int(length) <= len(body)):

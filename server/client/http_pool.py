@@ -1,4 +1,4 @@
-"""HTTP/1.1 with one exchange on a connection at a time, so that a caller can stall or drop it.
+"""An HTTP/1.1 connection pool. Each exchange has a connection that its caller can stall or drop.
 
 This is h11 and not httpx, where a cancelled read closes the connection. Here a stream's reader may
 time out and read on, and `tercet stress` may stop halfway through a body.
@@ -18,7 +18,7 @@ from tercet.scheduler.exception_groups import unwrap_group
 from tercet.server.client.answers import MAX_RESPONSE, Broken, Malformed
 
 _READ = 1 << 16
-_MOST_IDLE = 64
+_MAX_IDLE = 64
 _tls = cache(ssl.create_default_context)
 
 
@@ -39,7 +39,7 @@ class Exchange:
     async def send(
         self, path: str, body: bytes | None = None, *headers: tuple[str, str], cut: bool = False
     ) -> None:
-        """A GET, or with a body a POST. `cut` leaves out the body's second half."""
+        """Send a GET, or with a body a POST. `cut` leaves out the body's second half."""
         head = [*self._headers.items(), *headers]
         if body is not None:
             head.append(("Content-Length", str(len(body))))
@@ -52,18 +52,18 @@ class Exchange:
             if not cut:
                 self._http.send(h11.EndOfMessage())
         except trio.BrokenResourceError as error:
-            # Otherwise the server may have refused early, and said why.
+            # Any other failure is ignored, since the server may have refused early and said why.
             if isinstance(error.__cause__, ssl.SSLError):
                 raise Broken(str(error.__cause__)) from None
 
     async def read_head(self) -> None:
-        """Does nothing if it has been read. After an error, raises again."""
+        """Read the status and headers, unless they have been read. An error is raised again."""
         while self._http.their_state in (h11.SEND_RESPONSE, h11.ERROR):
             if isinstance(event := await self._next(), h11.Response):
                 self.status, self.headers = event.status_code, dict(event.headers)
 
     async def read_some(self) -> bytes:
-        """The next piece of the body, which is empty only at its end."""
+        """Return the next piece of the body, which is empty only at its end."""
         if self._http.their_state in (h11.DONE, h11.MUST_CLOSE):
             return b""
         event = await self._next()
@@ -78,7 +78,7 @@ class Exchange:
 
     @property
     def is_reusable(self) -> bool:
-        """An idle connection that can be read from has been closed by the server."""
+        """Whether the exchange has ended. A readable idle socket is one that the server closed."""
         http, stream = self._http, self._stream
         tcp = stream.transport_stream if isinstance(stream, trio.SSLStream) else stream
         return http.our_state is http.their_state is h11.DONE and not tcp.socket.is_readable()
@@ -96,7 +96,7 @@ class Exchange:
         try:
             while (event := self._http.next_event()) is h11.NEED_DATA:
                 await self.before_read()
-                with _translated():
+                with _translate_errors():
                     data = await self._stream.receive_some(_READ)
                 self._http.receive_data(bytes(data))
         except h11.RemoteProtocolError as error:
@@ -140,7 +140,7 @@ class Pool:
         try:
             yield exchange
         finally:
-            if exchange.is_reusable and not self._closed and len(self._idle) < _MOST_IDLE:
+            if exchange.is_reusable and not self._closed and len(self._idle) < _MAX_IDLE:
                 self._idle.append(exchange)
             else:
                 await exchange.close()
@@ -154,7 +154,7 @@ class Pool:
         url, host = self._url, self._url.hostname or ""
         stream: _Stream
         try:
-            with _translated():
+            with _translate_errors():
                 if url.scheme == "https":
                     tls = self._tls or _tls()
                     stream = await trio.open_ssl_over_tcp_stream(
@@ -169,13 +169,13 @@ class Pool:
 
 @asynccontextmanager
 async def open_exchange(url: SplitResult) -> AsyncIterator[Exchange]:
-    """On a connection of its own."""
+    """Open an exchange on a connection of its own, which is closed afterwards."""
     async with Pool(url, {}) as pool, pool.exchange() as exchange:
         yield exchange
 
 
 def _with_host(headers: Mapping[str, str], host: str) -> dict[str, str]:
-    """The user's own Host wins, since an ingress chooses the service by it."""
+    """Check the headers, and add Host unless the user gave one, as an ingress may need."""
     for name in headers:
         if name.lower() in ("content-length", "transfer-encoding"):
             raise ValueError(f"cannot send these headers: {name} is set by the client")
@@ -189,7 +189,7 @@ def _with_host(headers: Mapping[str, str], host: str) -> dict[str, str]:
 
 
 @contextmanager
-def _translated() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
     try:
         yield
     except (OSError, trio.BrokenResourceError) as error:

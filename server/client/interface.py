@@ -15,7 +15,7 @@ _Dims = tuple[Annotated[int, msgspec.Meta(ge=-1)], ...]
 class _Described(msgspec.Struct):
     name: str
     datatype: str
-    shape: _Dims = ()  # Protobuf's JSON leaves out a scalar's.
+    shape: _Dims = ()  # Protobuf's JSON leaves out a scalar's shape.
 
 
 class _Configured(msgspec.Struct):
@@ -41,9 +41,9 @@ class Interface:
 
 
 def read_interface(description: Mapping[str, Any], *, may_be_empty: bool = False) -> Interface:
-    """From a config, metadata, or the two merged, where metadata wins. Raises `ValueError`."""
+    """Read a config, metadata, or the two merged, where metadata wins. Raises `ValueError`."""
     try:
-        # Not strict, because protobuf's JSON has 64-bit integers as strings.
+        # This is not strict, because protobuf's JSON has 64-bit integers as strings.
         given = msgspec.convert(description, _Description, strict=False)
     except msgspec.ValidationError as error:
         raise ValueError(f"not a model's config or metadata: {error}") from None

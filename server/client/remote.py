@@ -1,4 +1,4 @@
-"""The client of a server at a URL. To cancel a call closes its connection, as any caller would."""
+"""The client of a server at a URL. A cancel closes the call's connection."""
 
 import math
 import ssl
@@ -37,10 +37,10 @@ async def connect(
     headers: Mapping[str, str] | None = None,
     ssl_context: ssl.SSLContext | None = None,
 ) -> AsyncIterator[Client]:
-    """A client of the KServe v2 server at an http or https URL. It connects when it is called."""
-    place = parse_url(url)
-    async with Pool(place, headers or {}, ssl_context) as pool:
-        yield _RemoteClient(place, pool)
+    """Open a client of the KServe v2 server at an http or https URL. Each call connects."""
+    parsed = parse_url(url)
+    async with Pool(parsed, headers or {}, ssl_context) as pool:
+        yield _RemoteClient(parsed, pool)
 
 
 class _RemoteClient(Client):
@@ -49,14 +49,14 @@ class _RemoteClient(Client):
         self._pool = pool
 
     async def metadata(self, model: str, *, version: int | None = None) -> dict[str, Any]:
-        with _translated(self._url):
+        with _translate_errors(self._url):
             async with self._pool.exchange() as exchange:
                 await exchange.send(model_path(model, version))
                 return http_bodies.parse(await http_bodies.read_success(exchange))
 
     async def _infer(self, model: str, version: int | None, request: Request) -> Response:
         body, headers = http_bodies.encode(request, binary_inputs=True, binary_outputs=True)
-        with _translated(self._url):
+        with _translate_errors(self._url):
             async with self._pool.exchange() as exchange:
                 await exchange.send(f"{model_path(model, version)}/infer", body, *headers)
                 return _response(await http_bodies.read_answer(exchange))
@@ -64,14 +64,14 @@ class _RemoteClient(Client):
     @asynccontextmanager
     async def _open(self, model: str, version: int | None, request: Request) -> AsyncIterator[Read]:
         body, headers = http_bodies.encode(request, binary_inputs=True, binary_outputs=False)
-        with _translated(self._url):
+        with _translate_errors(self._url):
             async with self._pool.exchange() as exchange:
                 await exchange.send(f"{model_path(model, version)}/infer_stream", body, *headers)
                 yield _Stream(self._url, exchange).read
 
 
 class _Stream:
-    """It may be read on after an error that came as an event. Any other error is its end."""
+    """A stream of responses. It continues after an error event, and ends at any other error."""
 
     def __init__(self, url: SplitResult, exchange: Exchange) -> None:
         self._url = url
@@ -84,7 +84,7 @@ class _Stream:
         if self._has_failed:
             await trio.lowlevel.checkpoint()
             raise StopAsyncIteration
-        with _translated(self._url):
+        with _translate_errors(self._url):
             try:
                 return await self._read()
             except (Broken, Malformed):
@@ -136,7 +136,7 @@ def _tensor(output: Output) -> Tensor:
 
 
 @contextmanager
-def _translated(url: SplitResult) -> Iterator[None]:
+def _translate_errors(url: SplitResult) -> Iterator[None]:
     try:
         yield
     except Refused as error:

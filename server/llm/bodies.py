@@ -1,4 +1,4 @@
-"""From a request's body to an `CompletionRequest`, within the limits on what a process may hold."""
+"""Parses a completion's body, within the limits on what a process may hold."""
 
 from tercet.scheduler.limits import ByteBudget
 from tercet.server.http.middleware import Exchange
@@ -8,36 +8,36 @@ from tercet.server.openai.requests import CompletionRequest, parse
 from tercet.server.settings.fields import Settings
 
 # Parsing holds the GIL, and the event loop uses all that it gives, so both must be bounded.
-_MOST_BYTES = 16 << 20
+_MAX_BYTES = 16 << 20
 # Two or three bytes of JSON can become a Python object, so a body's size does not tell its cost.
-_MOST_VALUES = 300_000
+_MAX_VALUES = 300_000
 _VALUE_BYTES = 128
 
 
-class Intake:
+class BodyReader:
     def __init__(self, settings: Settings) -> None:
         self._max_size = settings.http_max_json_size
         self._budget = ByteBudget(settings.max_request_bytes)
 
-    async def read(self, path: str, sent: Exchange) -> CompletionRequest:
-        """The body counts against the budget until its exchange ends. Raises `ApiError`."""
-        size = len(sent.body)
+    async def read(self, path: str, exchange: Exchange) -> CompletionRequest:
+        """Parse the body, and count it against the budget until its exchange ends."""
+        size = len(exchange.body)
         if size > self._max_size:
             raise ApiError(f"the body exceeds {self._max_size} bytes (--http-max-json-size)", 413)
-        if size > _MOST_BYTES:
-            raise ApiError(f"the body exceeds {_MOST_BYTES} bytes", 413)
-        if (values := await offload(size, _count_values, sent.body)) > _MOST_VALUES:
-            raise ApiError(f"the body has over {_MOST_VALUES} commas and opening brackets", 413)
-        cost = 2 * size + _VALUE_BYTES * values  # As it was sent, and decoded.
+        if size > _MAX_BYTES:
+            raise ApiError(f"the body exceeds {_MAX_BYTES} bytes", 413)
+        if (values := await offload(size, _count_values, exchange.body)) > _MAX_VALUES:
+            raise ApiError(f"the body has over {_MAX_VALUES} commas and opening brackets", 413)
+        cost = 2 * size + _VALUE_BYTES * values  # The body is held both as it was sent and decoded.
         if not self._budget.try_take(cost):
             limit = f"{self._budget.limit} bytes (--max-request-bytes)"
             raise ApiError(f"the bodies of the requests here would exceed {limit}: try again", 503)
-        sent.lifetime.callback(self._budget.give_back, cost)
-        sent.claim.resize(0)
+        exchange.lifetime.callback(self._budget.give_back, cost)
+        exchange.claim.resize(0)
         try:
-            return await convert(size, parse, path, sent.body)
+            return await convert(size, parse, path, exchange.body)
         finally:
-            sent.drop_body()
+            exchange.drop_body()
 
 
 def _count_values(body: bytes) -> int:

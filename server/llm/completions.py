@@ -1,4 +1,4 @@
-"""Completions from this server's own model: whole, or either phase of one."""
+"""Serves completions from this server's own model: whole ones, or one phase of each."""
 
 import logging
 import secrets
@@ -19,9 +19,9 @@ from tercet.model_repo.backends.llm.checkpoint import Checkpoint
 from tercet.model_repo.backends.llm.request import (
     INDEX_FILE,
     KV_TENSOR,
-    ORDER_INPUT,
+    REQUEST_INPUT,
     GenerationRequest,
-    tokens_to_make,
+    check_prompt,
 )
 from tercet.scheduler.call import Call
 from tercet.scheduler.engine import Engine
@@ -36,7 +36,7 @@ from tercet.server.llm.client import new_client
 from tercet.server.llm.kv_transfer import KvTransfer
 from tercet.server.llm.leases import Leases
 from tercet.server.llm.routes import add_openai_routes, add_peer_routes
-from tercet.server.llm.tokenizing import Tokenizing
+from tercet.server.llm.tokenizing import AsyncTokenizer
 from tercet.server.openai.errors import ApiError
 from tercet.server.openai.replies import error_event, json_reply
 from tercet.server.openai.requests import Chat, CompletionRequest, DisaggregatedParams, is_called
@@ -51,14 +51,14 @@ log = logging.getLogger("tercet")
 
 @dataclass(frozen=True, slots=True)
 class Served:
-    id: str  # What OpenAI's routes call it.
-    folder: Path  # In a repository of its own.
+    id: str  # OpenAI's routes call the model by this name.
+    folder: Path  # The folder is in a repository of its own.
     checkpoint: Checkpoint
     longest: int
 
     @property
     def name(self) -> str:
-        """What Triton's routes call it."""
+        """The name by which Triton's routes call the model."""
         return self.folder.name
 
 
@@ -66,30 +66,30 @@ async def serve_model(
     served: Served, settings: Settings, lease_timeout: float, advertised: str | None
 ) -> int:
     async with new_client() as client, trio.open_nursery() as nursery:
-        handover = KvTransfer(served.checkpoint, Leases(nursery, lease_timeout), client)
+        kv_transfer = KvTransfer(served.checkpoint, Leases(nursery, lease_timeout), client)
 
         def add_routes(app: QuartTrio, engine: Engine, metadata: ServerState) -> None:
-            local = Local(served, engine, metadata, handover, converters)
+            local = LocalCompleter(served, engine, metadata, kv_transfer, helpers)
             add_openai_routes(app, local, settings, advertised)
-            add_peer_routes(app, handover, local.probe, settings)
+            add_peer_routes(app, kv_transfer, local.probe, settings)
 
-        with JsonParserPool() as converters:
+        with JsonParserPool() as helpers:
             status = await serve(settings, [served.folder.parent], add_routes=add_routes)
         nursery.cancel_scope.cancel()
     return status
 
 
-class Local:
+class LocalCompleter:
     def __init__(
         self,
         served: Served,
         engine: Engine,
         metadata: ServerState,
-        handover: KvTransfer,
-        converters: JsonParserPool,
+        kv_transfer: KvTransfer,
+        helpers: JsonParserPool,
     ) -> None:
-        self._tokenizing = Tokenizing(served.checkpoint.folder, served.longest, converters)
-        self.handover = handover
+        self._tokenizer = AsyncTokenizer(served.checkpoint.folder, served.longest, helpers)
+        self.kv_transfer = kv_transfer
         self._served = served
         self._engine = engine
         self._metadata = metadata
@@ -108,79 +108,89 @@ class Local:
     def metrics(self) -> str:
         return metrics.render(self._engine.statistics())
 
-    async def probe(self, ask: CompletionRequest) -> Reply:
-        """How long the prompt is, and how much of it the pool has."""
-        prompt = await self._prompt(ask)
+    async def probe(self, completion: CompletionRequest) -> Reply:
+        """Report how long the prompt is, and how much of it is in the KV cache."""
+        prompt = await self._prompt(completion)
         index = np.fromfile(self._served.folder / INDEX_FILE, np.uint64).tolist()
         cached = indexed_tokens(index, prompt)
         return json_reply({"prompt_tokens": len(prompt), "cached_tokens": cached})
 
     async def complete(
-        self, ask: CompletionRequest, origin: str, lifetime: ExitStack
+        self, completion: CompletionRequest, origin: str, lifetime: ExitStack
     ) -> Reply | EventStream:
-        order = GenerationRequest(await self._prompt(ask), ask.options)
-        writer = Writer(self._served.id, ask)
-        params = ask.body.disaggregated_params
+        generation = GenerationRequest(await self._prompt(completion), completion.options)
+        writer = Writer(self._served.id, completion)
+        params = completion.body.disaggregated_params
         kv = cached = None
         if params and params.request_type == "context_only":
-            return await self._context(order, params, origin, writer)
+            return await self._context(generation, params, origin, writer)
         if params and params.request_type == "generation_only":
-            state = self.handover.verify(params, order.prompt)
-            [order.first_token], cached = params.first_gen_tokens or [], state.cached_tokens
+            state = self.kv_transfer.verify(params, generation.prompt)
+            [generation.first_token], cached = params.first_gen_tokens or [], state.cached_tokens
             if state.url is not None:
                 model = self._engine.model(self._served.name)
-                kv = await self.handover.fetch(state.url, state.nonce, len(order.prompt), model)
-        call = lifetime.enter_context(self._start(order, writer, kv))
-        first = _read(await anext(call), cached)  # It decides the status.
-        if ask.options.stream:
+                kv = await self.kv_transfer.fetch(
+                    state.url, state.nonce, len(generation.prompt), model
+                )
+        call = lifetime.enter_context(self._start(generation, writer, kv))
+        first = _read(await anext(call), cached)  # The first response decides the status.
+        if completion.options.stream:
             return EventStream(200, _events(call, first, writer, cached))
         return json_reply(writer.whole(first))
 
     async def _context(
-        self, order: GenerationRequest, params: DisaggregatedParams, origin: str, writer: Writer
+        self,
+        generation: GenerationRequest,
+        params: DisaggregatedParams,
+        origin: str,
+        writer: Writer,
     ) -> Reply:
-        leases, number = self.handover.leases, params.disagg_request_id
-        if order.options.stream:
+        leases, number = self.kv_transfer.leases, params.disagg_request_id
+        if generation.options.stream:
             raise ApiError("a context_only request cannot 'stream'", param="stream")
         if number is None:
             number = secrets.randbits(63)
         elif leases.get(number):
             raise ApiError("'disagg_request_id' is in use", 409, param="disaggregated_params")
-        order.context_only = True
-        with leases.prefill(number, self._start(order, writer)) as lease:
+        generation.context_only = True
+        with leases.prefill(number, self._start(generation, writer)) as lease:
             piece = _read(await anext(lease.call), None)
             cached = piece.usage["prompt_tokens_details"]["cached_tokens"]
-            params = self.handover.offer(number, lease, origin, order.prompt + piece.tokens, cached)
+            params = self.kv_transfer.offer(
+                number, lease, origin, generation.prompt + piece.tokens, cached
+            )
         whole = writer.whole(piece)
         whole["choices"][0]["disaggregated_params"] = params
-        return json_reply(whole | {"prompt_token_ids": order.prompt})
+        return json_reply(whole | {"prompt_token_ids": generation.prompt})
 
-    def _start(self, order: GenerationRequest, writer: Writer, kv: bytes | None = None) -> Call:
-        given = {ORDER_INPUT: msgspec.msgpack.encode(order), KV_TENSOR: kv}
+    def _start(
+        self, generation: GenerationRequest, writer: Writer, kv: bytes | None = None
+    ) -> Call:
+        given = {REQUEST_INPUT: msgspec.msgpack.encode(generation), KV_TENSOR: kv}
         inputs = [Tensor(name, "UINT8", (len(data),), data) for name, data in given.items() if data]
         model = self._engine.model(self._served.name)
         request = Request(inputs, tuple(model.spec.outputs), writer.id)
         log.debug("request %r for model %r", request.id, model.spec.name)
-        window = 0 if order.context_only else WINDOW
+        window = 0 if generation.context_only else WINDOW
         return self._engine.infer(model, Prepared(request, 1), window=window)
 
-    async def _prompt(self, ask: CompletionRequest) -> list[int]:
-        served, body, prompt = self._served, ask.body, ask.prompt
+    async def _prompt(self, completion: CompletionRequest) -> list[int]:
+        served, body, prompt = self._served, completion.body, completion.prompt
         if body.model not in (None, served.name) and not is_called(served.id, body.model or ""):
             message = f"The model '{body.model}' does not exist; this server has '{served.id}'"
             raise ApiError(message, 404, param="model", code="model_not_found")
         if isinstance(prompt, str):
-            prompt = await self._tokenizing.ids_of(prompt)
+            prompt = await self._tokenizer.ids_of(prompt)
         elif prompt is None:
             assert isinstance(body, Chat)
-            prompt = await self._tokenizing.ids_of([each.for_template() for each in body.messages])
+            prompt = await self._tokenizer.ids_of([each.for_template() for each in body.messages])
         vocabulary = served.checkpoint.architecture.vocab_size
-        tokens_to_make(prompt, ask.options.max_tokens, vocabulary, served.longest)
+        check_prompt(prompt, completion.options.max_tokens, vocabulary, served.longest)
         return prompt
 
 
 def _read(response: Response, cached: int | None) -> Piece:
-    """`cached` is the context server's count, where there was one. Raises `InferenceError`."""
+    """Decode a response, or raise its error. `cached` is the context server's count, if any."""
     response.raise_error()
     text, tokens, reason = (tensor.to_numpy().tolist() for tensor in response.outputs or ())
     counts = {}

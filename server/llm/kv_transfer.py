@@ -1,4 +1,4 @@
-"""The two ends of the hand-over: offering a prompt's KV blocks, and fetching them."""
+"""Moves a prompt's KV blocks from a context server to a generation server."""
 
 import hashlib
 import hmac
@@ -21,7 +21,7 @@ _STALL_TIMEOUT = 30
 
 
 class KvTransfer:
-    """Its methods raise `ApiError`."""
+    """Both ends of a transfer. Its methods raise `ApiError`."""
 
     def __init__(self, checkpoint: Checkpoint, leases: Leases, client: httpx2.AsyncClient) -> None:
         self.leases = leases
@@ -32,7 +32,7 @@ class KvTransfer:
     def offer(
         self, number: int, lease: Lease, origin: str, tokens: list[int], cached: int
     ) -> DisaggregatedParams:
-        """`tokens` are the prompt and the first one generated. `origin` is this server's URL."""
+        """Offer a lease at `origin`, for `tokens`: the prompt and the first generated token."""
         url = f"{origin}{LEASES}/{number}" if lease.call.cause is None else None
         state = signing.State(self._fingerprint, _digest(tokens), cached, url, lease.nonce)
         sealed = signing.seal(state)
@@ -40,7 +40,7 @@ class KvTransfer:
         return DisaggregatedParams("context_only", tokens[-1:], number, sealed, number)
 
     def send(self, number: int, authorization: bytes, lifetime: ExitStack) -> AsyncIterator[bytes]:
-        """The lease ends when `lifetime` closes."""
+        """Stream a lease's blocks to a peer. The lease ends when `lifetime` closes."""
         lease = self.leases.get(number)
         if lease is None or not lease.is_on_offer:
             raise ApiError("there is no such lease: it has been used, cancelled or timed out", 404)
@@ -60,7 +60,7 @@ class KvTransfer:
         raise ApiError(f"'encoded_opaque_state' {problem}", param="disaggregated_params")
 
     async def fetch(self, url: str, nonce: str, tokens: int, model: Model) -> bytes:
-        """The blocks count against the model's budget from now, before they are its input."""
+        """Download the blocks. They count against the model's budget while they arrive."""
         size = tokens * self._bytes_per_token
         if not model.budget.try_take(size):
             limit = f"{model.budget.limit} bytes (--max-request-bytes)"
@@ -88,7 +88,7 @@ class KvTransfer:
 
 
 async def _pieces(call: Call) -> AsyncIterator[bytes]:
-    """If the call fails, the body just ends. Its reader knows the size that it should have."""
+    """Yield a call's blocks. If it fails, the body ends early, which its reader notices."""
     async for response in call:
         for tensor in response.outputs or ():
             yield bytes(tensor.data)

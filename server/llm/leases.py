@@ -23,39 +23,39 @@ class Lease:
         self.nonce = secrets.token_hex(16)  # A caller chooses the id, and may choose it again.
         self._timeout = timeout
         self._is_claimed = False
-        self._term = trio.CancelScope()
+        self._scope = trio.CancelScope()
 
     @property
     def is_on_offer(self) -> bool:
-        term = self._term  # It has a deadline only between `offer` and `transfer`.
-        is_running = not term.cancel_called and term.deadline < math.inf
+        scope = self._scope  # It has a deadline only between `offer` and `transfer`.
+        is_running = not scope.cancel_called and scope.deadline < math.inf
         return is_running and self.call.cause is None
 
     def offer(self) -> None:
-        """The prompt is computed: start the clock."""
-        self._term.deadline = trio.current_time() + self._timeout
+        """Start the timeout, now that the prompt has been computed."""
+        self._scope.deadline = trio.current_time() + self._timeout
 
     def cancel(self) -> None:
         if not self._is_claimed:
             self.call.cancel(Cause.CLIENT_LEFT)
-            self._term.cancel()
+            self._scope.cancel()
 
     @contextmanager
     def transfer(self) -> Iterator[Call]:
         """Read the blocks from the call, within this block. The lease must be on offer."""
         assert self.is_on_offer
         self._is_claimed = True
-        self._term.deadline = math.inf
+        self._scope.deadline = math.inf
         try:
             with self.call:
                 self.call.grant(WINDOW, 0)
                 yield self.call
         finally:
-            self._term.cancel()
+            self._scope.cancel()
 
     async def keep(self) -> None:
         with self.call:
-            with self._term:
+            with self._scope:
                 await trio.sleep_forever()
             self.call.cancel(Cause.DEADLINE, ": its KV lease has run out")
 

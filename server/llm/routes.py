@@ -9,9 +9,10 @@ from quart_trio import QuartTrio
 
 from tercet.server.http.replies import JSON, EventStream, Reply
 from tercet.server.http.views import current_exchange
-from tercet.server.llm.bodies import Intake
+from tercet.server.llm.bodies import BodyReader
 from tercet.server.llm.client import LEASES, PROBE
 from tercet.server.llm.kv_transfer import KvTransfer
+from tercet.server.net.addresses import Address
 from tercet.server.openai.errors import ApiError
 from tercet.server.openai.replies import error_reply, json_reply
 from tercet.server.openai.requests import CHAT, COMPLETIONS, CompletionRequest, is_called
@@ -21,25 +22,25 @@ from tercet.server.telemetry import metrics
 
 
 class Completer(Protocol):
-    """Its methods raise `InferenceError`."""
+    """What serves the routes: a local model, or the proxy. Its methods raise `InferenceError`."""
 
     async def outage(self) -> str | None:
-        """Why it cannot serve now, if it cannot."""
+        """Say why it cannot serve now, or return None."""
 
     async def models(self) -> list[dict[str, Any]]: ...
 
     def metrics(self) -> str: ...
 
     async def complete(
-        self, ask: CompletionRequest, origin: str, lifetime: ExitStack
+        self, completion: CompletionRequest, origin: str, lifetime: ExitStack
     ) -> Reply | EventStream:
-        """`origin` is the URL of this server. The work is cancelled when `lifetime` closes."""
+        """Answer, as the server at `origin`. The work is cancelled when `lifetime` closes."""
 
 
 def add_openai_routes(
     app: QuartTrio, completer: Completer, settings: Settings, advertised: str | None = None
 ) -> None:
-    intake = Intake(settings)
+    reader = BodyReader(settings)
 
     @route(app, "GET", "/health")
     async def health() -> Reply:
@@ -64,9 +65,9 @@ def add_openai_routes(
 
     @route(app, "POST", COMPLETIONS, CHAT)
     async def complete() -> Reply | EventStream:
-        ask = await intake.read(request.path, current_exchange())
+        completion = await reader.read(request.path, current_exchange())
         origin = advertised or _own_url(settings)
-        return await completer.complete(ask, origin, current_exchange().lifetime)
+        return await completer.complete(completion, origin, current_exchange().lifetime)
 
     @route(app, "GET POST PUT DELETE", "/v1/<path:rest>")
     async def unknown(rest: str) -> Reply:
@@ -78,33 +79,34 @@ def add_openai_routes(
 
 def add_peer_routes(
     app: QuartTrio,
-    handover: KvTransfer,
+    kv_transfer: KvTransfer,
     probe: Callable[[CompletionRequest], Awaitable[Reply]],
     settings: Settings,
 ) -> None:
-    intake = Intake(settings)
+    reader = BodyReader(settings)
 
     @route(app, "POST", PROBE + COMPLETIONS, PROBE + CHAT)
     async def probe_cache() -> Reply:
-        return await probe(await intake.read(request.path.removeprefix(PROBE), current_exchange()))
+        return await probe(await reader.read(request.path.removeprefix(PROBE), current_exchange()))
 
     @route(app, "GET", f"{LEASES}/<int:number>")
     async def send_blocks(number: int) -> Response:
-        sent = current_exchange()
-        sent.connection.cancel_on_eof()
-        pieces = handover.send(number, sent.headers.get(b"authorization", b""), sent.lifetime)
+        exchange = current_exchange()
+        exchange.connection.cancel_on_eof()
+        pieces = kv_transfer.send(
+            number, exchange.headers.get(b"authorization", b""), exchange.lifetime
+        )
         return current_app.response_class(pieces, content_type="application/octet-stream")
 
     @route(app, "DELETE", f"{LEASES}/<int:number>")
     async def cancel_lease(number: int) -> Reply:
-        if lease := handover.leases.get(number):
+        if lease := kv_transfer.leases.get(number):
             lease.cancel()
         return json_reply({})
 
 
 def _own_url(settings: Settings) -> str:
-    """By the socket's address. The Host header is the caller's to write, and so is never signed."""
+    """Build this server's URL from the socket. A caller could forge the Host header."""
     assert request.server is not None
     host, port = request.server
-    scheme = "https" if settings.tls_cert else "http"
-    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+    return f"{'https' if settings.tls_cert else 'http'}://{Address(host, port or 0)}"

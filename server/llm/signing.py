@@ -1,4 +1,4 @@
-"""What a context server tells a generation server, signed since others carry it."""
+"""Signs what a context server tells a generation server, since other programs carry it."""
 
 import base64
 import functools
@@ -18,10 +18,10 @@ _MAC_SIZE = 32
 
 
 class State(msgspec.Struct):
-    model: str  # The checkpoint's fingerprint.
-    tokens: str  # A digest of the prompt and the first token.
+    model: str  # This is the checkpoint's fingerprint.
+    tokens: str  # This is a digest of the prompt and the first token.
     cached_tokens: int
-    url: str | None  # Where the blocks are, unless the answer needs none.
+    url: str | None  # The blocks are here, unless the answer needs none.
     nonce: str
 
 
@@ -31,7 +31,7 @@ def seal(state: State) -> str:
 
 
 def unseal(text: str) -> State:
-    """Raises `ApiError`."""
+    """Check the signature and return the state. Raises `ApiError`."""
     with suppress(ValueError):
         sealed = base64.b64decode(text, validate=True)
         if hmac.compare_digest(sealed[:_MAC_SIZE], _mac(b"state", sealed[_MAC_SIZE:])):
@@ -45,7 +45,7 @@ def unseal(text: str) -> State:
 
 
 def proof(nonce: str) -> str:
-    """The `Authorization` that fetches a lease's blocks. To make it needs the key."""
+    """Return the `Authorization` header that fetches a lease's blocks."""
     return f"Bearer {_mac(b'fetch', nonce.encode()).hex()}"
 
 
@@ -55,7 +55,7 @@ def _mac(purpose: bytes, data: bytes) -> bytes:
 
 @functools.cache
 def _key() -> bytes:
-    """The shared token, or else a key that is made once for this user of this machine."""
+    """Return the shared token, or else a key that is made once for this user of this machine."""
     if token := os.environ.get(TOKEN_VARIABLE, "").strip():
         return os.fsencode(token)
     try:

@@ -1,4 +1,4 @@
-"""Prompts to token ids, where that holds up no other request.
+"""Tokenizes prompts without holding up other requests.
 
 A tokenizer cannot be stopped in the middle of a text. So a long prompt goes to another process,
 which is killed if its caller leaves.
@@ -14,18 +14,18 @@ from tercet.server.net.offload import offload
 
 Prompt = str | list[dict[str, str]]
 
-_COST = 16  # How many times slower a character is than what `offload` expects of a byte.
-_MESSAGE = 256  # Characters that take as long as a template does for one message.
+_COST = 16  # A character takes this many times longer than `offload` expects of a byte.
+_MESSAGE = 256  # A template takes as long for one message as tokenizing does for these characters.
 _LONG = 64 << 10
 
 
-class Tokenizing:
-    def __init__(self, folder: Path, longest: int, converters: JsonParserPool) -> None:
+class AsyncTokenizer:
+    def __init__(self, folder: Path, longest: int, helpers: JsonParserPool) -> None:
         self._source = folder, longest
-        self._converters = converters
+        self._helpers = helpers
 
     async def ids_of(self, prompt: Prompt) -> list[int]:
-        """Raises `InferenceError`."""
+        """Tokenize text or a conversation. Raises `InferenceError`."""
         if isinstance(prompt, str):
             size = len(prompt)
         else:
@@ -34,12 +34,12 @@ class Tokenizing:
                 size += sum(len(text) for message in prompt for text in message.values())
         if size <= _LONG:
             return await offload(_COST * size, _tokenize, *self._source, prompt)
-        return await self._converters.run(_COST * size, None, _tokenize_long, *self._source, prompt)
+        return await self._helpers.run(_COST * size, None, _tokenize_long, *self._source, prompt)
 
 
 @cache
 def prompts_of(folder: Path, longest: int) -> Prompts:
-    """Raises `LoadError`."""
+    """Load a model's tokenizer, once in each process. Raises `LoadError`."""
     return Prompts(folder, longest)
 
 
@@ -49,7 +49,7 @@ def _tokenize(folder: Path, longest: int, prompt: Prompt) -> list[int]:
 
 
 def _tokenize_long(folder: Path, longest: int, prompt: Prompt) -> list[int]:
-    """Millions of ids would hold up the event loop that received them."""
+    """Check the length here, since millions of ids would hold up the receiving event loop."""
     ids = _tokenize(folder, longest, prompt)
     if len(ids) > longest:
         raise TooLong(longest, f"the prompt has {len(ids)}")

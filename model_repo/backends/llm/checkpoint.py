@@ -1,4 +1,4 @@
-"""A model's files, in Hugging Face's layout: where they are, and what network they describe."""
+"""Finds a model's files, in Hugging Face's layout, and reads the architecture from them."""
 
 import hashlib
 import os
@@ -26,7 +26,7 @@ _SAMPLED_BYTES = 1 << 20
 
 class Rope(msgspec.Struct):
     rope_type: str = ""
-    type: str = "default"  # The older name of the field above.
+    type: str = "default"  # This is the older name of the field above.
     rope_theta: float | None = None
     factor: float = 1
     low_freq_factor: float = 1
@@ -54,7 +54,7 @@ class Architecture(msgspec.Struct):
     tie_word_embeddings: bool = False
     rope_theta: float = 10000
     rope_scaling: Rope | None = None
-    rope_parameters: Rope | None = None  # Since transformers 5, in place of the two above.
+    rope_parameters: Rope | None = None  # Since transformers 5, this replaces the two above.
     sliding_window: _Size | None = None
     use_sliding_window: bool = False
     model_type: str = "llama"
@@ -83,7 +83,7 @@ class Architecture(msgspec.Struct):
         return blocks_for(sizes.kv_cache_tokens or DEFAULT_POOL_BYTES // self.kv_bytes_per_token)
 
     def longest(self, sizes: Sizes) -> int:
-        """The most tokens that a prompt and its answer may have together."""
+        """Return the most tokens that a prompt and its output may have together."""
         return min(self.max_position_embeddings, self.pool_blocks(sizes) * BLOCK_TOKENS)
 
 
@@ -92,7 +92,7 @@ class _Kind(msgspec.Struct):
     quantization_config: Any = None
 
 
-class _Ends(msgspec.Struct):
+class _EosTokens(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
 
 
@@ -102,7 +102,7 @@ class _Index(msgspec.Struct):
 
 class Checkpoint:
     def __init__(self, model: str, base: Path = Path()) -> None:
-        """`model` is a folder, from `base`, or else a name on the Hub. Raises `LoadError`."""
+        """Open a folder, relative to `base`, or else download from the Hub. Raises `LoadError`."""
         folder = base / os.path.expanduser(model)  # noqa: PTH111 (`Path`'s can raise)
         if not folder.is_dir():
             if folder.exists() or model.startswith((".", "/", "~")):
@@ -116,11 +116,11 @@ class Checkpoint:
         self.weight_files = _weight_files(self.folder)
         self.end_tokens: set[int] = set()
         for file in (self.folder / "config.json", self.folder / "generation_config.json"):
-            ends = read_json(file, _Ends).eos_token_id if file.exists() else None
+            ends = read_json(file, _EosTokens).eos_token_id if file.exists() else None
             self.end_tokens.update([ends] if isinstance(ends, int) else ends or ())
 
     def fingerprint(self) -> str:
-        """Tells models apart by their shape and a sample of their weights."""
+        """Hash the architecture and a sample of the weights, to tell models apart."""
         digest = hashlib.sha256(msgspec.json.encode(self.architecture))
         for path in self.weight_files:
             with path.open("rb") as file:

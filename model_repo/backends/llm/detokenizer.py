@@ -1,6 +1,6 @@
-"""From generated tokens to text, and when to stop.
+"""Turns generated tokens into text, and decides when a sequence has finished.
 
-Text is given out only once it is sure to stand: never part of a character, and never what may yet
+Text is returned only once it cannot change. So it never ends in part of a character, or in what may
 turn out to be the start of a stop string.
 """
 
@@ -9,34 +9,38 @@ from collections.abc import Collection
 from tercet.model_repo.backends.llm.request import GenerationRequest
 from tercet.model_repo.backends.tokenizer import Tokenizer
 
-_BROKEN = "\ufffd"  # What a tokenizer writes for part of a character.
+_REPLACEMENT = "\ufffd"  # A tokenizer writes this for part of a character.
 
 
-class Answer:
+class Detokenizer:
     def __init__(
-        self, tokenizer: Tokenizer, order: GenerationRequest, most: int, end_tokens: Collection[int]
+        self,
+        tokenizer: Tokenizer,
+        generation: GenerationRequest,
+        max_tokens: int,
+        end_tokens: Collection[int],
     ) -> None:
         self.tokens: list[int] = []
         self.finish_reason = ""
         self._tokenizer = tokenizer
-        self._most = most
-        self._stops = order.options.stop
-        self._end_tokens = () if order.options.ignore_eos else end_tokens
-        # How a token is spelt can depend on those before it, as with a leading space.
-        self._context = order.prompt
-        self._unspelt: list[int] = []  # The newest tokens, if they end inside a character.
-        self._spelt = 0  # How many whole characters those have given so far.
-        self._held = ""  # Text that may be the start of a stop string.
-        self._sure: list[str] = []  # Text for the next `take`.
-        self._taken = 0  # How many tokens `take` has returned.
+        self._max_tokens = max_tokens
+        self._stops = generation.options.stop
+        self._end_tokens = () if generation.options.ignore_eos else end_tokens
+        # A token's text can depend on the tokens before it, as with a leading space.
+        self._context = generation.prompt
+        self._undecoded: list[int] = []  # These newest tokens end inside a character.
+        self._decoded = 0  # They have given this many whole characters so far.
+        self._held = ""  # This text may be the start of a stop string.
+        self._ready: list[str] = []  # The next `take` returns this text.
+        self._taken = 0  # `take` has returned this many tokens.
 
     def add(self, token: int) -> None:
         self.tokens.append(token)
         if token in self._end_tokens:
             self.finish_reason = "stop"
         else:
-            self._held += self._spell(token)
-            if len(self.tokens) == self._most:
+            self._held += self._decode(token)
+            if len(self.tokens) == self._max_tokens:
                 self.finish_reason = "length"
         text = self._held
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
@@ -46,32 +50,32 @@ class Answer:
         else:
             starts = (at for at in range(len(text)) if self._begins_a_stop(text[at:]))
             end = next(starts, len(text))
-        self._sure.append(text[:end])
+        self._ready.append(text[:end])
         self._held = text[end:]
 
     def take(self) -> tuple[str, list[int]]:
-        """The text and the tokens that are new since the last call."""
-        text, tokens = "".join(self._sure), self.tokens[self._taken :]
-        self._sure, self._taken = [], len(self.tokens)
+        """Return the text and the tokens that are new since the last call."""
+        text, tokens = "".join(self._ready), self.tokens[self._taken :]
+        self._ready, self._taken = [], len(self.tokens)
         return text, tokens
 
     def _begins_a_stop(self, text: str) -> bool:
         return any(stop.startswith(text) for stop in self._stops)
 
-    def _spell(self, token: int) -> str:
-        """The whole characters that a token adds.
+    def _decode(self, token: int) -> str:
+        """Return the whole characters that a token adds.
 
         The tokenizer's own `DecodeStream` holds back all of a token that ends inside a character,
         which would hide a stop string, and lose text at the end.
         """
-        self._unspelt.append(token)
+        self._undecoded.append(token)
         before = self._tokenizer.decode(self._context)
-        text = self._tokenizer.decode(self._context + self._unspelt)
+        text = self._tokenizer.decode(self._context + self._undecoded)
         follows = text.startswith(before)  # Or else it completes the prompt's last character.
-        text = text[len(before if follows else before.rstrip(_BROKEN)) :]
-        whole = text.rstrip(_BROKEN)
-        new, self._spelt = whole[self._spelt :], max(self._spelt, len(whole))
+        text = text[len(before if follows else before.rstrip(_REPLACEMENT)) :]
+        whole = text.rstrip(_REPLACEMENT)
+        new, self._decoded = whole[self._decoded :], max(self._decoded, len(whole))
         if whole and whole == text:
-            self._context = self._unspelt if follows else self._context + self._unspelt
-            self._unspelt, self._spelt = [], 0
+            self._context = self._undecoded if follows else self._context + self._undecoded
+            self._undecoded, self._decoded = [], 0
         return new

@@ -9,13 +9,13 @@ as B sequences, padded to S rows and T positions each, which it gathers from the
 | cos, sin | [1, N, head/2] | Their rotations |
 | pool | [slabs, 32, head] | Every block, as one slab for each layer, key or value, and KV head |
 | slabs | [B, KV heads, T/32] | Each sequence's slabs of the first layer's keys |
-| places | [N, KV heads, 3] | Where among those gathered each new key and value goes |
-| padded | [B, S] | The row for each place in the padded batch |
-| unpadded | [1, N] | The place for each row |
+| scatter | [N, KV heads, 3] | Where among those gathered each new key and value goes |
+| padded | [B, S] | The row for each position in the padded batch |
+| unpadded | [1, N] | The position in that batch for each row |
 | mask | [B, 1, S, T] | Zero where a row may attend, and minus infinity elsewhere |
 | last | [B] | Each sequence's last row |
 
-Out come `logits` [1, B, vocabulary], and the new rows' `kv` [N, layers x 2 x KV heads, head].
+The outputs are `logits` [1, B, vocabulary] and the new rows' `kv` [N, layers x 2 x KV heads, head].
 """
 
 from typing import Any
@@ -28,13 +28,13 @@ from tercet.model_repo.backends.llm.checkpoint import Architecture
 from tercet.model_repo.backends.llm.weights import Weights
 
 _FLOAT_INPUTS = ("hidden", "cos", "sin", "pool", "mask")
-_INDEX_INPUTS = ("slabs", "places", "padded", "unpadded", "last")
+_INDEX_INPUTS = ("slabs", "scatter", "padded", "unpadded", "last")
 _CONTRIB = "com.microsoft"
 
 
 class Graph:
     def __init__(self, architecture: Architecture, weights: Weights) -> None:
-        # The weights, by name. The graph only refers to them, as a protobuf holds at most 2 GB.
+        # These are the weights. The graph only refers to them, as a protobuf holds at most 2 GB.
         self.arrays: dict[str, NDArray[np.float32]] = {}
         self._shape = architecture
         self._weights = weights
@@ -97,7 +97,7 @@ class Graph:
     def _with_past(self, new: str, number: int) -> str:
         slabs = self._op("Add", "slabs", self._integers(number * self._shape.kv_heads))
         past = self._reshape(self._op("Gather", "pool", slabs), 0, 0, -1, self._shape.head_size)
-        return self._op("ScatterND", past, "places", new)
+        return self._op("ScatterND", past, "scatter", new)
 
     def _mlp(self, x: str, name: str) -> str:
         outer, inner = self._shape.hidden_size, self._shape.intermediate_size
@@ -107,7 +107,7 @@ class Graph:
         return self._linear(self._op("Mul", silu, up), inner, {f"{name}.down_proj": outer})
 
     def _linear(self, x: str, width: int, parts: dict[str, int]) -> str:
-        """Several layers that read `x`, each with its width, as one product."""
+        """Apply several linear layers to `x` in one product. `parts` gives each one's width."""
         read = self._weights.read
         matrix = np.concatenate([read(f"{n}.weight", out, width) for n, out in parts.items()])
         x = self._op("FusedMatMul", x, self._array(matrix), transB=1, domain=_CONTRIB)

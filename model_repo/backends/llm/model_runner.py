@@ -1,7 +1,8 @@
-"""The network on ONNX Runtime, and the memory of its KV blocks."""
+"""Runs forward passes on ONNX Runtime, and owns the memory of the KV blocks."""
 
 import math
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,21 +19,22 @@ from tercet.model_repo.backends.llm.weights import Weights
 
 Floats = NDArray[np.float32]
 
-# Rough costs, where one row's attention to one position costs 1.
-_GATHER_COST = 12  # To fetch a position from the pool.
-_PASS_COST = 50_000  # To read the weights once more.
+# These are rough costs, where one row's attention to one position costs 1.
+_GATHER_COST = 12  # This is the cost of fetching a position from the cache.
+_PASS_COST = 50_000  # This is the cost of reading the weights once more.
 
 
 class _Pass(NamedTuple):
     sequences: set[Sequence]
-    options: Any  # ONNX Runtime's `RunOptions`, by which another thread can stop it.
+    options: Any  # Another thread can stop the pass through these `RunOptions`.
 
 
 class ModelRunner:
     def __init__(self, checkpoint: Checkpoint, blocks: int, threads: int) -> None:
-        """Raises `LoadError`."""
+        """Load the weights and allocate the blocks. Raises `LoadError`."""
         self._shape = shape = checkpoint.architecture
-        with Weights(checkpoint) as weights:
+        with ExitStack() as files:
+            weights = Weights(checkpoint, files)
             graph = Graph(shape, weights)
             model = graph.build()
             self._embeddings = weights.read(
@@ -51,10 +53,10 @@ class ModelRunner:
         self._slabs = shape.num_hidden_layers * 2 * shape.kv_heads
         self._pool = np.zeros((blocks, self._slabs, BLOCK_TOKENS, shape.head_size), np.float32)
         self._wanted: set[Sequence] = set()
-        self._pass: _Pass | None = None  # The one that the step's thread is running.
+        self._pass: _Pass | None = None  # The step's thread is running this pass.
 
     async def step(self, chunks: list[Chunk]) -> list[tuple[Chunk, int | None]]:
-        """Compute the chunks, less any that are dropped, each with its next token if it is last."""
+        """Compute the chunks that are not dropped. A sequence's last chunk gets its next token."""
         self._wanted = {chunk.sequence for chunk in chunks}
         try:
             return await trio.to_thread.run_sync(list, self._compute(chunks))
@@ -62,7 +64,7 @@ class ModelRunner:
             self._wanted, self._pass = set(), None
 
     def drop(self, sequence: Sequence) -> None:
-        """A pass that is running for nobody stops at its next operator."""
+        """Stop computing a sequence. A pass with no sequence left stops at its next operator."""
         self._wanted.discard(sequence)
         if (current := self._pass) and self._wanted.isdisjoint(current.sequences):
             current.options.terminate = True
@@ -92,14 +94,14 @@ class ModelRunner:
                     continue
                 raise
             for chunk, row in zip(group, logits, strict=True):
-                numbers, places = np.divmod(np.arange(chunk.start, chunk.end), BLOCK_TOKENS)
-                self._pool[np.array(chunk.blocks)[numbers], :, places] = kv[: len(places)]
-                kv = kv[len(places) :]
+                numbers, offsets = np.divmod(np.arange(chunk.start, chunk.end), BLOCK_TOKENS)
+                self._pool[np.array(chunk.blocks)[numbers], :, offsets] = kv[: len(offsets)]
+                kv = kv[len(offsets) :]
                 token = sample(row, chunk.sequence.options, chunk.end) if chunk.is_last else None
                 yield chunk, token
 
     def _feed(self, chunks: list[Chunk]) -> dict[str, NDArray[Any]]:
-        """The inputs of one pass. The docstring of `graph` has their shapes and meanings."""
+        """Build the inputs of one pass. The docstring of `graph` has their shapes and meanings."""
         lengths = np.array([len(chunk.tokens) for chunk in chunks])
         ends = lengths.cumsum()
         starts = ends - lengths
@@ -113,13 +115,14 @@ class ModelRunner:
         behind = positions[padded][:, None, :, None] - np.arange(widest * BLOCK_TOKENS)
         visible = (behind >= 0) & (behind < (self._shape.window or math.inf))
         angles = positions.astype(np.float32)[None, :, None] * self._frequencies
+        scatter = np.broadcast_arrays(owners[:, None], heads, positions[:, None])
         return {
             "hidden": self._embeddings[[t for chunk in chunks for t in chunk.tokens]][None],
             "cos": np.cos(angles),
             "sin": np.sin(angles),
             "pool": self._pool.reshape(-1, BLOCK_TOKENS, self._shape.head_size),
             "slabs": blocks[:, None] * self._slabs + heads[:, None],
-            "places": np.stack(np.broadcast_arrays(owners[:, None], heads, positions[:, None]), -1),
+            "scatter": np.stack(scatter, -1),
             "padded": padded,
             "unpadded": unpadded[None],
             "mask": np.where(visible, np.float32(0), np.float32(-np.inf)),
@@ -128,7 +131,7 @@ class ModelRunner:
 
 
 def _groups(chunks: list[Chunk]) -> Iterator[list[Chunk]]:
-    """Chunks share a pass for as long as padding them to one size costs less than another pass."""
+    """Group chunks into passes, while padding a group costs less than another pass would."""
     group: list[Chunk] = []
     rows = positions = useful = 0
     for chunk in sorted(chunks, key=lambda chunk: (len(chunk.tokens), chunk.end)):

@@ -1,4 +1,4 @@
-"""From text and conversations to token ids."""
+"""Turns text and conversations into token ids."""
 
 import json
 from collections.abc import Sequence
@@ -27,10 +27,10 @@ class _Templates(msgspec.Struct):
 
 
 class Prompts:
-    """Its methods raise `InferenceError`, and may be called in any thread."""
+    """A model's tokenizer and chat template. Any thread may use it. Raises `InferenceError`."""
 
     def __init__(self, folder: Path, longest: int) -> None:
-        """Raises `LoadError`."""
+        """Read the tokenizer's files. Raises `LoadError`."""
         file = folder / "tokenizer.json"
         try:
             self.tokenizer = parse_tokenizer(read_text(file))
@@ -45,7 +45,7 @@ class Prompts:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         self._longest = longest
-        # No longer text can fit, so it is refused without the work of tokenizing it.
+        # Text that is longer than this cannot fit, so it is refused without being tokenized.
         self._most_characters = longest * max(map(len, self.tokenizer.get_vocab()))
 
     def of_text(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -68,7 +68,7 @@ class Prompts:
 
 
 def _chat_template(file: Path) -> jinja2.Template | None:
-    """`file` is the tokenizer's config. A template in a file of its own comes first."""
+    """Compile chat_template.jinja, or else the template in the tokenizer's config `file`."""
     source: str | list[_NamedTemplate] | None = None
     if (own_file := file.with_name("chat_template.jinja")).exists():
         file, source = own_file, read_text(own_file)
@@ -78,7 +78,7 @@ def _chat_template(file: Path) -> jinja2.Template | None:
         source = {entry.name: entry.template for entry in source}.get("default")
     if source is None:
         return None
-    # These settings and functions are what templates are written for.
+    # Chat templates expect these settings and functions, which transformers gives them.
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )

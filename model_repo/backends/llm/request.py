@@ -1,4 +1,4 @@
-"""What one request asks of the engine, and how large the engine is."""
+"""A generation request and its options, and the limits of the engine that runs it."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -8,9 +8,9 @@ from msgspec import Meta
 
 from tercet.scheduler.errors import InferenceError
 
-# Inputs that no config lists, so that only the server's own code can send them.
-ORDER_INPUT = "tercet order"  # An `GenerationRequest`, in MessagePack.
-KV_TENSOR = "tercet kv"  # Keys and values, as `ModelRunner.read` gives them.
+# No config lists these inputs, so only the server's own code can send them.
+REQUEST_INPUT = "tercet request"  # This holds a `GenerationRequest`, in MessagePack.
+KV_TENSOR = "tercet kv"  # This holds keys and values, as `ModelRunner.read` gives them.
 NOT_FINISHED = "not_finished"
 # If a model's folder has this file, the pool keeps its index there, for `tercet llm` to read.
 INDEX_FILE = ".tercet-kv-index"
@@ -38,10 +38,10 @@ class Options(msgspec.Struct, kw_only=True):
 class GenerationRequest(msgspec.Struct):
     prompt: list[int]
     options: Options
-    # For the context phase: answer with the first token, and if there is more to come, hold the
-    # blocks until the stream is given room, then send them.
+    # The context phase answers with the first token. If more is to come, it holds its blocks
+    # until the stream is given credit, and then sends them.
     context_only: bool = False
-    first_token: int | None = None  # For the generation phase: what the context phase chose.
+    first_token: int | None = None  # The generation phase starts with the context phase's token.
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class Sizes:
 DEFAULT_POOL_BYTES = 1 << 30
 
 
-def tokens_to_make(prompt: list[int], max_tokens: int | None, vocabulary: int, longest: int) -> int:
+def check_prompt(prompt: list[int], max_tokens: int | None, vocabulary: int, longest: int) -> int:
     """Check a prompt, and return how many tokens may follow it. Raises `InferenceError`."""
     if not prompt:
         raise InferenceError("the prompt is empty")

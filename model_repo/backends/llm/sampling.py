@@ -1,16 +1,16 @@
-"""From logits to the next token."""
+"""Chooses the next token from the logits."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tercet.model_repo.backends.llm.request import Options
 
-_COLDEST = 1e-5
+_MIN_TEMPERATURE = 1e-5
 
 
 def sample(logits: NDArray[np.float32], options: Options, position: int) -> int:
-    """The noise depends only on the seed and the position, so any server draws the same."""
-    if options.temperature < _COLDEST:
+    """Draw a token. Any server draws the same one for the same seed and position."""
+    if options.temperature < _MIN_TEMPERATURE:
         return int(logits.argmax())
     weights = np.exp((logits - logits.max()) / np.float32(options.temperature))
     if options.top_k or options.top_p < 1:

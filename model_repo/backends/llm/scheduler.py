@@ -1,31 +1,31 @@
-"""Which tokens go into the next step. It decides, and does no computing or waiting.
+"""Chooses the tokens that go into the next step. It does no computing and no waiting.
 
-Blocks are handed out only by `plan`, which is called between steps. So a sequence may be removed at
-any time: a running step can then write only to blocks that nobody owns.
+Blocks are allocated only by `schedule`, which is called between steps. So a sequence may be removed
+at any time: a running step can then write only to blocks that nobody owns.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tercet.model_repo.backends.llm.blocks import BLOCK_TOKENS, BlockPool, blocks_for, digests
+from tercet.model_repo.backends.llm.blocks import BLOCK_TOKENS, BlockManager, blocks_for, digests
 from tercet.model_repo.backends.llm.request import Options
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    tokens: list[int]  # The prompt, and then what has been generated.
+    tokens: list[int]  # This holds the prompt, and then what has been generated.
     prompt_length: int
     options: Options
     is_paused: Callable[[], bool]
-    # The keys and values of all but the last token, if another server has computed them.
+    # If another server computed the prompt, this is the KV of all but the last token.
     received: bytes | memoryview | None = None
     blocks: list[int] = field(default_factory=list)
-    computed: int = 0  # How many tokens have their keys and values in `blocks`.
-    reused: int | None = None  # How many of them the cache gave, when it first ran.
+    computed: int = 0  # This many tokens have their keys and values in `blocks`.
+    reused: int | None = None  # The prefix cache gave this many of them, when it first ran.
     chain: list[bytes] = field(default_factory=list)
 
     def digests(self, tokens: int) -> list[bytes]:
-        """Those of the full blocks among so many leading tokens."""
+        """Return the hashes of the full blocks among so many leading tokens."""
         rest = self.tokens[len(self.chain) * BLOCK_TOKENS : tokens]
         self.chain += digests(rest, self.chain[-1] if self.chain else b"")
         return self.chain[: tokens // BLOCK_TOKENS]
@@ -39,25 +39,25 @@ class Chunk:
     start: int
     tokens: list[int]
     blocks: list[int]
-    is_last: bool  # So its logits choose the next token.
+    is_last: bool  # If so, its logits choose the next token.
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
 
-class Batcher:
+class Scheduler:
     def __init__(
         self,
-        pool: BlockPool,
+        block_manager: BlockManager,
         max_batch_size: int,
         max_num_tokens: int,
         store: Callable[[Sequence, bytes | memoryview], None],
     ) -> None:
         """`store` writes what a sequence has received to its blocks, from `computed` on."""
         self.waiting: list[Sequence] = []
-        self.running: list[Sequence] = []  # The oldest first.
-        self._pool = pool
+        self.running: list[Sequence] = []  # The oldest is first.
+        self._block_manager = block_manager
         self._max_batch_size = max_batch_size
         self._max_num_tokens = max_num_tokens
         self._store = store
@@ -65,48 +65,48 @@ class Batcher:
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
-    def retire(self, sequence: Sequence) -> None:
-        """Run it no more, but let it keep its blocks."""
-        for line in (self.waiting, self.running):
-            if sequence in line:
-                line.remove(sequence)
+    def finish(self, sequence: Sequence) -> None:
+        """Stop running a sequence, but let it keep its blocks."""
+        for queue in (self.waiting, self.running):
+            if sequence in queue:
+                queue.remove(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        self.retire(sequence)
-        self._pool.give_back(sequence.blocks)
+        self.finish(sequence)
+        self._block_manager.free(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
 
-    def plan(self) -> list[Chunk]:
-        """Nothing, if no sequence can move until one is added, removed or no longer paused."""
+    def schedule(self) -> list[Chunk]:
+        """Return the next step's chunks. There are none if every sequence is waiting or paused."""
         self._grow()
         chunks: list[Chunk] = []
-        room = self._max_num_tokens
-        # Those that are decoding go first, and prompts share what they leave.
-        line = sorted(self.running, key=lambda s: len(s.tokens) - s.computed > 1)
-        while room and (sequence := line.pop(0) if line else self._admit()):
+        budget = self._max_num_tokens
+        # Decoding sequences go first, and prompts share what is left of the token budget.
+        queue = sorted(self.running, key=lambda s: len(s.tokens) - s.computed > 1)
+        while budget and (sequence := queue.pop(0) if queue else self._admit()):
             if not sequence.is_paused():
                 start = sequence.computed
-                tokens = sequence.tokens[start : start + room]
+                tokens = sequence.tokens[start : start + budget]
                 end = start + len(tokens)
                 blocks = sequence.blocks[: blocks_for(end)]
                 chunks.append(Chunk(sequence, start, tokens, blocks, end == len(sequence.tokens)))
-                room -= len(tokens)
+                budget -= len(tokens)
         return chunks
 
-    def advance(self, chunk: Chunk) -> bool:
+    def update(self, chunk: Chunk) -> bool:
         """Note that a chunk has been computed. Return whether its sequence is still running."""
         if is_running := chunk.sequence in self.running:
             self._note_computed(chunk.sequence, chunk.end)
         return is_running
 
     def _grow(self) -> None:
-        """Find a block for each that has filled its last. If need be, the youngest go back to wait.
+        """Give a block to each sequence that has filled its last. If need be, preempt the youngest.
 
-        What such a sequence had computed stays in the cache for as long as there is room.
+        What a preempted sequence had computed stays in the cache until it is evicted.
         """
         for sequence in list(self.running):
             while sequence.blocks and len(sequence.blocks) < blocks_for(len(sequence.tokens)):
-                if blocks := self._pool.take(1):
+                if blocks := self._block_manager.allocate(1):
                     sequence.blocks += blocks
                 else:
                     self.remove(youngest := self.running[-1])
@@ -117,8 +117,10 @@ class Batcher:
             return None
         sequence = self.waiting[0]
         known = len(sequence.tokens) - 1  # The last is always computed, for its logits.
-        shared = self._pool.find(sequence.digests(known))
-        blocks = self._pool.take(blocks_for(len(sequence.tokens)) - len(shared), shared)
+        shared = self._block_manager.find(sequence.digests(known))
+        blocks = self._block_manager.allocate(
+            blocks_for(len(sequence.tokens)) - len(shared), shared
+        )
         if blocks is None:
             return None
         self.running.append(self.waiting.pop(0))
@@ -134,5 +136,5 @@ class Batcher:
     def _note_computed(self, sequence: Sequence, end: int) -> None:
         if (first := sequence.computed // BLOCK_TOKENS) < end // BLOCK_TOKENS:
             for number, digest in enumerate(sequence.digests(end)[first:], first):
-                self._pool.publish(sequence.blocks[number], digest)
+                self._block_manager.cache_block(sequence.blocks[number], digest)
         sequence.computed = end

@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tercet.model_repo.backends.llm.detokenizer import Answer
+from tercet.model_repo.backends.llm.detokenizer import Detokenizer
 from tercet.model_repo.backends.llm.prompts import Prompts
-from tercet.model_repo.backends.llm.request import ORDER_INPUT, GenerationRequest, Options
+from tercet.model_repo.backends.llm.request import REQUEST_INPUT, GenerationRequest, Options
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import config_error
 from tercet.scheduler.errors import InferenceError
@@ -34,8 +34,8 @@ _TENSORS = {
         "finish_reason": ("STRING", 1),
     },
 }
-# Parameters of those backends that this one lacks. Any other unknown parameter is ignored, since
-# it may be meant for another step of an ensemble.
+# Those backends take these parameters, and this one does not. Any other unknown parameter is
+# ignored, since it may be meant for another step of an ensemble.
 _REFUSED = (
     *("bad_words", "stop_words", "beam_width", "n", "min_length", "min_tokens", "logprobs"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "sampling_parameters"),
@@ -49,7 +49,7 @@ class _Given(msgspec.Struct):
 
 
 def complete(config: link.Config) -> None:
-    """Raises `LoadError`."""
+    """Check the tensors that a config lists, and fill in the rest. Raises `LoadError`."""
     if "dynamic_batching" in config:
         raise config_error("this backend batches by itself", "dynamic_batching", hint="remove it")
     for kind, tensors in _TENSORS.items():
@@ -68,9 +68,9 @@ def complete(config: link.Config) -> None:
     config["model_transaction_policy"] = {"decoupled": True}
 
 
-def read_order(request: Request, prompts: Prompts) -> GenerationRequest:
-    """An option may be an input or a parameter. Raises `InferenceError`."""
-    if request.inputs and request.inputs[0].name == ORDER_INPUT:
+def read_request(request: Request, prompts: Prompts) -> GenerationRequest:
+    """Read a prompt and its options, each an input or a parameter. Raises `InferenceError`."""
+    if request.inputs and request.inputs[0].name == REQUEST_INPUT:
         return msgspec.msgpack.decode(request.inputs[0].data, type=GenerationRequest)
     fields: dict[str, Any] = dict(request.parameters)
     for name in _REFUSED:
@@ -88,14 +88,15 @@ def read_order(request: Request, prompts: Prompts) -> GenerationRequest:
     if given.input_ids is not None or given.text_input is None:
         raise InferenceError("give either 'text_input' or 'input_ids'; 'chat' needs the first")
     if given.chat:
-        return GenerationRequest(
-            prompts.of_chat([{"role": "user", "content": given.text_input}]), options
-        )
+        messages = [{"role": "user", "content": given.text_input}]
+        return GenerationRequest(prompts.of_chat(messages), options)
     return GenerationRequest(prompts.of_text(given.text_input), options)
 
 
-def outputs_of(answer: Answer, reason: str, request: Request, *, batched: bool) -> list[Tensor]:
-    text, tokens = answer.take()
+def outputs_of(
+    detokenizer: Detokenizer, reason: str, request: Request, *, batched: bool
+) -> list[Tensor]:
+    text, tokens = detokenizer.take()
     arrays = {
         "text_output": np.array([text], object),
         "output_ids": np.array(tokens, np.int32),

@@ -1,7 +1,7 @@
 """Read a checkpoint's tensors as fp32, each checked against the shape that its config implies."""
 
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any
 
 import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
 import numpy as np
@@ -15,26 +15,18 @@ _TYPES = ("BF16", "F16", "F32")
 
 
 class Weights:
-    """Its methods raise `LoadError`."""
+    """A checkpoint's files, which stay open until `stack` closes. Raises `LoadError`."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, stack: ExitStack) -> None:
         self._folder = checkpoint.folder
         self._files: dict[str, Any] = {}
-        with ExitStack() as stack:
-            for path in checkpoint.weight_files:
-                try:
-                    file = stack.enter_context(safe_open(path, "numpy"))
-                except (SafetensorError, OSError) as error:
-                    hint = "check that the file is whole, and not a Git LFS pointer"
-                    raise LoadError(Problem(str(error), hint, str(path))) from None
-                self._files |= dict.fromkeys(file.keys(), file)
-            self._stack = stack.pop_all()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._stack.close()
+        for path in checkpoint.weight_files:
+            try:
+                file = stack.enter_context(safe_open(path, "numpy"))
+            except (SafetensorError, OSError) as error:
+                hint = "check that the file is whole, and not a Git LFS pointer"
+                raise LoadError(Problem(str(error), hint, str(path))) from None
+            self._files |= dict.fromkeys(file.keys(), file)
 
     def __contains__(self, name: str) -> bool:
         return name in self._files

@@ -1,4 +1,4 @@
-"""TensorRT-LLM's YAML for a disaggregated deployment."""
+"""Reads the config of a disaggregated deployment, which is TensorRT-LLM's YAML."""
 
 import difflib
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class PhaseConfig(ServerConfig, frozen=True):
 
     @property
     def server(self) -> dict[str, Any]:
-        """What it says of each of its servers."""
+        """The settings that the phase gives to each of its servers."""
         values = {name: getattr(self, name) for name in ServerConfig.__struct_fields__}
         return {name: value for name, value in values.items() if value is not None}
 
@@ -74,10 +74,10 @@ class Config:
     max_local_prefill_length: int | None  # None turns conditional disaggregation off.
     context: PhaseConfig
     generation: PhaseConfig
-    unused: list[str]  # The keys that have no effect, each once.
+    unused: list[str]  # These keys have no effect.
 
     def check_apart(self, host: str, port: int) -> None:
-        """A proxy among its own servers would ask itself without end. Raises `LoadError`."""
+        """Raise `LoadError` if the proxy is one of its own servers, and would call itself."""
         for url in (*self.context.urls, *self.generation.urls):
             parts = urlsplit(url)
             hosts = {parts.hostname, host.lower()}
@@ -87,7 +87,7 @@ class Config:
 
 
 def read_config(file: Path) -> Config:
-    """Raises `LoadError`."""
+    """Read and check the file. Raises `LoadError`."""
     line = None
     try:
         return _Reader().read(yaml.safe_load(file.read_bytes()))
@@ -125,9 +125,8 @@ class _Reader:
     def _phase(self, name: str, own: dict[str, Any], shared: dict[str, Any]) -> PhaseConfig:
         for key, value in shared.items():
             if own.get(key, value) != value:
-                raise ValueError(
-                    f"'{key}' is {value!r} at the top level, but {own[key]!r} in {name}"
-                )
+                problem = f"'{key}' is {value!r} at the top level, but {own[key]!r} in {name}"
+                raise ValueError(problem)
         given = shared | own
         phase = _convert(given, PhaseConfig, f".{name}")
         self._note_unused(given, PhaseConfig)
@@ -152,10 +151,10 @@ class _Reader:
                 self._unused[prefix + key] = prefix + key + guess
 
 
-def _convert(given: dict[str, Any], kind: type[S], place: str) -> S:
+def _convert(given: dict[str, Any], kind: type[S], where: str) -> S:
     try:
         return msgspec.convert(given, kind)
     except msgspec.ValidationError as error:
         message, _, rest = str(error).partition(" - at `$")
-        path = (place + rest.removesuffix("`")).removeprefix(".")
+        path = (where + rest.removesuffix("`")).removeprefix(".")
         raise ValueError(f"{path}: {message}" if path else message) from None

@@ -1,4 +1,4 @@
-"""What the proxy requires of a context server's reply."""
+"""Checks a context server's reply, and builds from it what the proxy sends next."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +34,7 @@ class _Reply(msgspec.Struct):
 
 @dataclass(frozen=True, slots=True)
 class ContextReply:
-    ask: CompletionRequest
+    completion: CompletionRequest
     model: str
     piece: Piece
     params: dict[str, Any]
@@ -43,28 +43,26 @@ class ContextReply:
     @property
     def is_complete(self) -> bool:
         # TensorRT-LLM says "length" for the one token of this phase, whatever was asked for.
-        is_short = self.piece.reason == "length" and self.ask.options.max_tokens != 1
+        is_short = self.piece.reason == "length" and self.completion.options.max_tokens != 1
         return not (is_short or self.piece.reason == NOT_FINISHED)
 
     def for_generation(self) -> dict[str, Any]:
         params = self.params | {"request_type": "generation_only"}
-        fields = self.ask.fields | {"disaggregated_params": params}
+        fields = self.completion.fields | {"disaggregated_params": params}
         if self.prompt is not None:
-            fields["prompt_token_ids" if self.ask.is_chat else "prompt"] = self.prompt
+            fields["prompt_token_ids" if self.completion.is_chat else "prompt"] = self.prompt
         return fields
 
     def for_client(self) -> Reply:
-        """The whole answer, with nothing of the hand-over in it."""
-        ask = self.ask
-        writer = Writer(self.model, ask)
-        if not ask.options.stream:
-            return json_reply(writer.whole(self.piece))
-        events = writer.events(self.piece)
-        return Reply(200, events, EVENTS)
+        """Build the whole answer for the client, without the fields of the KV transfer."""
+        writer = Writer(self.model, self.completion)
+        if self.completion.options.stream:
+            return Reply(200, writer.events(self.piece), EVENTS)
+        return json_reply(writer.whole(self.piece))
 
 
-def check_reply(url: str, data: bytes, ask: CompletionRequest) -> ContextReply:
-    """Raises `ApiError`."""
+def check_reply(url: str, data: bytes, completion: CompletionRequest) -> ContextReply:
+    """Parse a context server's reply. Raises `ApiError` if it is not a valid one."""
 
     def bad(problem: str) -> ApiError:
         return ApiError(f"context server {url} gave a bad reply: {problem}", 502)
@@ -82,4 +80,4 @@ def check_reply(url: str, data: bytes, ask: CompletionRequest) -> ContextReply:
         raise bad("its 'ctx_request_id' is null")
     text, reason = choice.message.content or choice.text, choice.finish_reason or NOT_FINISHED
     piece = Piece(text, choice.token_ids or [], reason, reply.usage)
-    return ContextReply(ask, reply.model, piece, params, reply.prompt_token_ids)
+    return ContextReply(completion, reply.model, piece, params, reply.prompt_token_ids)

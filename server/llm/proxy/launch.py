@@ -21,7 +21,7 @@ _READY = b" tercet: ready"
 
 
 def commands(config: Config) -> dict[str, list[str]]:
-    """The command for each server, by its URL. Raises `LoadError`."""
+    """Return each server's command, by its URL. Raises `LoadError`."""
     found: dict[str, list[str]] = {}
     for phase in (config.context, config.generation):
         flags = phase.server
@@ -40,7 +40,7 @@ def commands(config: Config) -> dict[str, list[str]]:
 
 
 async def run_servers(servers: dict[str, list[str]], task_status: trio.TaskStatus[None]) -> None:
-    """Starts when all are ready, or raises `LoadError`. To cancel it stops them."""
+    """Run the servers until cancelled. Start when all are ready, or raise `LoadError`."""
     async with trio.open_nursery() as running:
         async with trio.open_nursery() as starting:
             for url, command in servers.items():
@@ -69,8 +69,8 @@ async def _run(url: str, command: list[str], task_status: trio.TaskStatus[None])
 @asynccontextmanager
 async def _open_server(command: list[str]) -> AsyncIterator[trio.Process]:
     with ExitStack() as resources:
-        lifeline, our_end = os.pipe()
-        resources.callback(os.close, lifeline)
+        their_end, our_end = os.pipe()
+        resources.callback(os.close, their_end)
         resources.callback(os.close, our_end)
         run = partial(
             trio.run_process,
@@ -80,10 +80,10 @@ async def _open_server(command: list[str]) -> AsyncIterator[trio.Process]:
             stderr=subprocess.STDOUT,
             env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
             check=False,
-            pass_fds=[lifeline],
+            pass_fds=[their_end],
             start_new_session=True,  # Ctrl-C is for the proxy, which must drain first.
         )
         async with trio.open_nursery() as nursery:
             process: trio.Process = await nursery.start(run)
-            kill_group_on_close(lifeline, process.pid)
+            kill_group_on_close(their_end, process.pid)
             yield process

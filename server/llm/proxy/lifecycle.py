@@ -29,7 +29,7 @@ log = logging.getLogger("tercet")
 
 
 async def serve_proxy(config: Config, settings: Settings, servers: dict[str, list[str]]) -> int:
-    """`servers` are the commands of those that it is to run."""
+    """Run the proxy, and the `servers` that it is to start. Return the exit status."""
     allow_many_files()
     bound_malloc()
     if config.unused:

@@ -1,4 +1,4 @@
-"""One request's way through the proxy: a context server, then a generation server.
+"""Runs one request through the proxy: on a context server, and then on a generation server.
 
 Whatever ends it early closes its connections, which cancels the work on those servers. Between the
 phases there is no connection to close, so the lease is cancelled by its number, which the proxy
@@ -26,11 +26,11 @@ from tercet.server.openai.requests import CompletionRequest
 
 log = logging.getLogger("tercet")
 
-Answering = trio.TaskStatus[Reply | EventStream]
+ReplyStatus = trio.TaskStatus[Reply | EventStream]
 
 
 @dataclass(frozen=True, slots=True)
-class Fleet:
+class Deployment:
     upstream: Upstream
     context: Router
     generation: Router
@@ -39,59 +39,63 @@ class Fleet:
 
 
 class ProxyRequest:
-    def __init__(self, fleet: Fleet, ask: CompletionRequest, answering: Answering) -> None:
-        self._fleet = fleet
-        self._upstream = fleet.upstream
-        self._ask = ask
-        self._answering = answering
+    def __init__(
+        self, deployment: Deployment, completion: CompletionRequest, task_status: ReplyStatus
+    ) -> None:
+        self._deployment = deployment
+        self._upstream = deployment.upstream
+        self._completion = completion
+        self._task_status = task_status
         self._failures: dict[str, Unavailable] = {}
-        self._events: trio.MemorySendChannel[bytes] | None = None  # Once the first has gone out.
+        # This is set once the first event has been sent.
+        self._events: trio.MemorySendChannel[bytes] | None = None
 
     async def run(self) -> None:
-        """Raises `InferenceError`, unless it has begun to answer."""
+        """Answer the request. Raises `InferenceError`, unless it has begun to answer."""
         with ExitStack() as self._resources:
             try:
                 await self._retry()
             except Refused as refusal:
-                self._answering.started(refusal.reply)
+                self._task_status.started(refusal.reply)
             except InferenceError as error:
                 if self._events is None:
                     raise
                 await self._events.send(error_event(error))
 
     async def _retry(self) -> None:
-        retries = self._fleet.max_retries
+        retries = self._deployment.max_retries
         while True:
             try:
                 return await self._attempt()
             except Unavailable as failure:
                 log.warning("%s", failure.message.encode("unicode_escape").decode())
-                retries -= failure.reached  # To find a server gone costs no retry.
+                retries -= failure.reached  # Finding a server unreachable costs no retry.
                 if self._events is not None or retries < 0:
                     raise
                 self._failures[failure.url] = failure
 
     async def _attempt(self) -> None:
-        fleet, ask = self._fleet, self._ask
-        most = fleet.max_local_prefill_length
-        self._candidates(fleet.generation)  # Prefill nothing that no server could go on with.
-        probes = await self._probe(fleet.generation, always=most is not None)
+        deployment, completion = self._deployment, self._completion
+        most = deployment.max_local_prefill_length
+        # This fails before the prefill if no server could decode.
+        self._candidates(deployment.generation)
+        probes = await self._probe(deployment.generation, always=most is not None)
         if most is not None:
-            url = fleet.generation.choose(self._candidates(fleet.generation), probes)
+            url = deployment.generation.choose(self._candidates(deployment.generation), probes)
             if (probe := probes.get(url)) and probe.prompt_tokens - probe.cached_tokens <= most:
-                return await self._generate(url, ask.fields, probes)
+                return await self._generate(url, completion.fields, probes)
 
-        context_probes = await self._probe(fleet.context)
-        url = fleet.context.choose(self._candidates(fleet.context), context_probes)
+        context_probes = await self._probe(deployment.context)
+        url = deployment.context.choose(self._candidates(deployment.context), context_probes)
         number = secrets.randbits(63)
-        fields = _for_context(ask, number)
+        fields = _for_context(completion, number)
         try:
-            with fleet.context.busy(url, context_probes):
-                async with self._upstream.call(url, ask.path, fields) as response:
-                    reply = check_reply(url, await response.aread(), ask)
+            with deployment.context.busy(url, context_probes):
+                async with self._upstream.call(url, completion.path, fields) as response:
+                    reply = check_reply(url, await response.aread(), completion)
             if reply.is_complete:
-                return self._answering.started(reply.for_client())
-            chosen = fleet.generation.choose(self._candidates(fleet.generation), probes)
+                return self._task_status.started(reply.for_client())
+            chosen = deployment.generation.choose(self._candidates(deployment.generation), probes)
             await self._generate(chosen, reply.for_generation(), probes)
         except BaseException:
             if self._events is None:  # Otherwise the generation server has used the lease.
@@ -99,13 +103,13 @@ class ProxyRequest:
             raise
 
     async def _generate(self, url: str, fields: dict[str, Any], probes: dict[str, Probe]) -> None:
-        with self._fleet.generation.busy(url, probes):
-            async with self._upstream.call(url, self._ask.path, fields) as response:
-                if self._ask.options.stream:
+        with self._deployment.generation.busy(url, probes):
+            async with self._upstream.call(url, self._completion.path, fields) as response:
+                if self._completion.options.stream:
                     await self._relay(url, response)
                     return
                 body = await response.aread()
-        self._answering.started(Reply(200, body))
+        self._task_status.started(Reply(200, body))
 
     async def _relay(self, url: str, response: httpx2.Response) -> None:
         """Pass on whole events, so that an error can follow wherever the server breaks off."""
@@ -117,7 +121,7 @@ class ProxyRequest:
                 if self._events is None:
                     self._events, receiver = trio.open_memory_channel[bytes](0)
                     self._resources.enter_context(self._events)
-                    self._answering.started(EventStream(200, _read(receiver)))
+                    self._task_status.started(EventStream(200, _read(receiver)))
                 await self._events.send(last)
         finally:
             # `aclose` would leave httpx2's inner generators open. A cancelled read unwinds all.
@@ -129,11 +133,11 @@ class ProxyRequest:
 
     async def _probe(self, router: Router, *, always: bool = False) -> dict[str, Probe]:
         if always or router.needs_probes:
-            return await self._upstream.probe(router.urls, self._ask)
+            return await self._upstream.probe(router.urls, self._completion)
         return {}
 
     def _candidates(self, router: Router) -> list[str]:
-        """The servers to choose from, of those that this request has not found unreachable.
+        """Return the servers to choose from, leaving out those that this request could not reach.
 
         Live ones come first, and among equals those that have not yet failed this request.
         """
@@ -150,8 +154,8 @@ class ProxyRequest:
         return [url for url, rank in ranks.items() if rank == best]
 
 
-def _for_context(ask: CompletionRequest, lease: int) -> dict[str, Any]:
-    fields = {name: value for name, value in ask.fields.items() if name != "stream_options"}
+def _for_context(completion: CompletionRequest, lease: int) -> dict[str, Any]:
+    fields = {name: value for name, value in completion.fields.items() if name != "stream_options"}
     params = {"request_type": "context_only", "disagg_request_id": lease}
     return fields | {"stream": False, "disaggregated_params": params}
 

@@ -1,4 +1,4 @@
-"""Which server of a phase gets a request. No I/O."""
+"""Chooses which server of a phase gets a request. It does no I/O."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
@@ -23,7 +23,9 @@ class Router:
         self.requests = Counter[str]()
         self._tokens = Counter[str]()
         self._config = config
-        self._line = list(config.urls)  # The one that has waited longest is first, and wins a tie.
+        self._by_last_use = list(
+            config.urls
+        )  # The least recently used server is first, and wins a tie.
 
     @property
     def needs_probes(self) -> bool:
@@ -42,14 +44,14 @@ class Router:
             matched = probe.cached_tokens / max(1, probe.prompt_tokens) if probe else 0
             return self.requests[url] / self._config.batch_size - matched
 
-        return min((url for url in self._line if url in candidates), key=cost)
+        return min((url for url in self._by_last_use if url in candidates), key=cost)
 
     @contextmanager
     def busy(self, url: str, probes: Mapping[str, Probe]) -> Iterator[None]:
         """Count a request against the server that was chosen for it."""
         tokens = max((probe.prompt_tokens for probe in probes.values()), default=1)
-        self._line.remove(url)
-        self._line.append(url)
+        self._by_last_use.remove(url)
+        self._by_last_use.append(url)
         self.requests[url] += 1
         self._tokens[url] += tokens
         try:

@@ -1,4 +1,4 @@
-"""OpenAI's routes, in front of context and generation servers."""
+"""Serves OpenAI's routes in the proxy, in front of the context and generation servers."""
 
 import logging
 from contextlib import ExitStack, suppress
@@ -11,7 +11,7 @@ import trio
 from tercet.scheduler.errors import InferenceError
 from tercet.server.http.replies import EventStream, Reply
 from tercet.server.llm.proxy.config import Config
-from tercet.server.llm.proxy.request import Answering, Fleet, ProxyRequest
+from tercet.server.llm.proxy.request import Deployment, ProxyRequest, ReplyStatus
 from tercet.server.llm.proxy.routers import Router
 from tercet.server.llm.proxy.upstream import Refused, Upstream
 from tercet.server.openai.errors import ApiError
@@ -32,14 +32,14 @@ class Proxy:
         phases = config.context, config.generation
         self._upstream = Upstream([url for phase in phases for url in phase.urls], client)
         self._routers = Router("context", phases[0]), Router("generation", phases[1])
-        self._fleet = Fleet(
+        self._deployment = Deployment(
             self._upstream, *self._routers, config.max_retries, config.max_local_prefill_length
         )
         self._nursery = nursery
         self._max_requests = settings.max_requests
         self._live: set[trio.CancelScope] = set()
-        # No more go on than the servers can run at once. The rest wait here, and hold no KV.
-        self._places = trio.CapacityLimiter(sum(p.batch_size * len(p.urls) for p in phases))
+        # Only as many requests run as the servers have slots. The rest wait here, and hold no KV.
+        self._slots = trio.CapacityLimiter(sum(p.batch_size * len(p.urls) for p in phases))
 
     def watch(self) -> None:
         for url in self._upstream.alive:
@@ -79,10 +79,10 @@ class Proxy:
         return "".join(lines)
 
     async def complete(
-        self, ask: CompletionRequest, origin: str, lifetime: ExitStack
+        self, completion: CompletionRequest, origin: str, lifetime: ExitStack
     ) -> Reply | EventStream:
         for name in ("disaggregated_params", "prompt_token_ids"):
-            if name in ask.fields:
+            if name in completion.fields:
                 message = f"parameter '{name}' is for the proxy to set, and not its clients"
                 raise ApiError(message, param=name, code="unsupported_parameter")
         if len(self._live) >= self._max_requests:
@@ -91,19 +91,21 @@ class Proxy:
         self._live.add(scope := trio.CancelScope())
         lifetime.callback(scope.cancel)
         # A stream outlives this call, so the request has a task of its own.
-        answer: Reply | EventStream = await self._nursery.start(self._own, ask, scope)
+        answer: Reply | EventStream = await self._nursery.start(
+            self._run_request, completion, scope
+        )
         return answer
 
-    async def _own(
-        self, ask: CompletionRequest, scope: trio.CancelScope, task_status: Answering
+    async def _run_request(
+        self, completion: CompletionRequest, scope: trio.CancelScope, task_status: ReplyStatus
     ) -> None:
         try:
             with scope:
-                async with self._places:
-                    await ProxyRequest(self._fleet, ask, task_status).run()
+                async with self._slots:
+                    await ProxyRequest(self._deployment, completion, task_status).run()
         except InferenceError:
             raise
-        except Exception:  # It must not take the other requests with it.
+        except Exception:  # One request's error must not cancel the others.
             log.exception("error on a request")
         finally:
             self._live.remove(scope)

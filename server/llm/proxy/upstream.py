@@ -1,4 +1,4 @@
-"""The servers behind the proxy: calling them, and knowing which are alive."""
+"""Calls the servers behind the proxy, and checks their health."""
 
 import logging
 from collections.abc import AsyncIterator, Iterable
@@ -18,7 +18,7 @@ log = logging.getLogger("tercet")
 
 FROZEN_AFTER = 10  # A server that leaves a health check open this long is dead, sockets or not.
 _CHECK_PERIOD = 1
-_PATIENCE = 2  # Seconds for a probe or a lease's cancel, which the proxy can do without.
+_SIDE_CALL_TIMEOUT = 2  # The proxy waits this many seconds for a probe or a lease's cancel.
 _RETRIED = (502, 503)
 
 
@@ -48,7 +48,7 @@ class Upstream:
     async def call(
         self, url: str, path: str, body: object = None
     ) -> AsyncIterator[httpx2.Response]:
-        """A reply of 200, still to be read. Leaving hangs up. Raises `ApiError` or `Refused`."""
+        """Yield an unread reply of status 200, or raise `ApiError` or `Refused`. Exit hangs up."""
         method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
         self._calls[url].add(scope := trio.CancelScope())
         try:
@@ -71,16 +71,16 @@ class Upstream:
         if scope.cancelled_caught:
             raise Unavailable(url, f"has answered nothing for {FROZEN_AFTER} seconds")
 
-    async def probe(self, urls: Iterable[str], ask: CompletionRequest) -> dict[str, Probe]:
-        """What each of those that answer in time has of a prompt."""
+    async def probe(self, urls: Iterable[str], completion: CompletionRequest) -> dict[str, Probe]:
+        """Ask each live server how much of the prompt it has cached. A slow one is left out."""
         probes = {}
 
         async def probe_one(url: str) -> None:
             with suppress(ApiError, Refused, msgspec.DecodeError):
-                async with self.call(url, PROBE + ask.path, ask.fields) as response:
+                async with self.call(url, PROBE + completion.path, completion.fields) as response:
                     probes[url] = msgspec.json.decode(await response.aread(), type=Probe)
 
-        with trio.move_on_after(_PATIENCE):
+        with trio.move_on_after(_SIDE_CALL_TIMEOUT):
             async with trio.open_nursery() as nursery:
                 for url in urls:
                     if self.alive[url]:
@@ -88,12 +88,12 @@ class Upstream:
         return probes
 
     async def cancel_lease(self, url: str, number: int) -> None:
-        """It runs even in a cancelled task. If it fails, the lease's timeout does the same."""
-        with trio.move_on_after(_PATIENCE, shield=True), suppress(httpx2.HTTPError):
+        """Cancel a lease, even from a cancelled task. If this fails, the lease times out."""
+        with trio.move_on_after(_SIDE_CALL_TIMEOUT, shield=True), suppress(httpx2.HTTPError):
             await self._client.delete(f"{url}{LEASES}/{number}")
 
     async def any_alive(self, urls: Iterable[str]) -> bool:
-        """Ask now, and return at the first yes."""
+        """Check the servers' health now, and return as soon as one is alive."""
         found = trio.Event()
 
         async def check(url: str) -> None:
@@ -109,10 +109,10 @@ class Upstream:
 
     async def watch(self, url: str) -> None:
         while True:
-            with trio.move_on_after(FROZEN_AFTER) as patience:
+            with trio.move_on_after(FROZEN_AFTER) as timeout:
                 await self._check(url)
-            # Only silence ends its calls. One that refuses may be draining, and finish them.
-            if patience.cancelled_caught:
+            # Only silence ends a server's calls. One that refuses may be draining, and finish them.
+            if timeout.cancelled_caught:
                 self._note(url, f"no answer for {FROZEN_AFTER} seconds")
                 for scope in self._calls[url]:
                     scope.cancel()

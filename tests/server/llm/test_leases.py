@@ -8,7 +8,7 @@ import trio.testing
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tercet.model_repo.backends.llm.blocks import BlockPool
+from tercet.model_repo.backends.llm.blocks import BlockManager
 from tercet.scheduler.engine import open_engine
 from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.spec import ModelSpec
@@ -27,20 +27,20 @@ class ContextServer(SimulatedInstance):
     def __init__(self, engine, nursery):
         super().__init__(ModelSpec("llm", 1, {}, {}, decoupled=True, concurrency=99))
         self.engine, self.model = engine, engine.add_model(self.spec)
-        self.pool = BlockPool(99 * BLOCKS)
+        self.pool = BlockManager(99 * BLOCKS)
         self.leases = Leases(nursery, TIMEOUT)
         self.freed_at = {}
 
     async def execute(self, batch):
         [work] = batch
         if work.started:
-            blocks = self.pool.take(BLOCKS)
+            blocks = self.pool.allocate(BLOCKS)
             with trio.move_on_after(PREFILL):
                 await self.until(lambda: work.cancelled)
             for _ in range(1 + BLOCKS):  # The first token, and then each block.
                 self.respond(work, Response([Tensor("piece", "UINT8", (1,), b"x")], final=False))
                 await self.until(lambda: not work.must_wait)
-            self.pool.give_back(blocks)
+            self.pool.free(blocks)
             self.respond(work, Response())
         self.freed_at[int(work.request.id)] = trio.current_time()
         self.release(work)

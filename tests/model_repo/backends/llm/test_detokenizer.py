@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tercet.model_repo.backends.llm.detokenizer import Answer
+from tercet.model_repo.backends.llm.detokenizer import Detokenizer
 from tercet.model_repo.backends.llm.request import GenerationRequest, Options
 from tercet.model_repo.backends.llm.sampling import sample
 from tercet.model_repo.backends.tokenizer import parse_tokenizer
@@ -20,7 +20,7 @@ texts = st.text("ab é€🙂\n", min_size=1, max_size=12)
 
 
 def pieces_of(tokenizer, prompt, tokens, **options):
-    answer = Answer(
+    answer = Detokenizer(
         tokenizer, GenerationRequest(prompt, Options(**options)), len(tokens), {tiny_llm.END}
     )
     pieces = []

@@ -8,12 +8,12 @@ import pytest
 import trio
 from safetensors.numpy import save_file
 
-from tercet.model_repo.backends.llm.blocks import BlockPool
+from tercet.model_repo.backends.llm.blocks import BlockManager
 from tercet.model_repo.backends.llm.checkpoint import Checkpoint
 from tercet.model_repo.backends.llm.model_runner import ModelRunner
 from tercet.model_repo.backends.llm.prompts import Prompts
 from tercet.model_repo.backends.llm.request import Options
-from tercet.model_repo.backends.llm.scheduler import Batcher, Sequence
+from tercet.model_repo.backends.llm.scheduler import Scheduler, Sequence
 from tercet.model_repo.ipc.problems import LoadError
 from tercet.scheduler.errors import InferenceError
 from tests.support import tiny_llm
@@ -27,27 +27,27 @@ def sequence_of(length):
 
 
 async def greedy(folder, lengths, count=16, max_num_tokens=300):
-    network = ModelRunner(Checkpoint(str(folder)), 64, 1)
+    runner = ModelRunner(Checkpoint(str(folder)), 64, 1)
     for block in range(64):  # What a broken request might leave behind.
-        network.write(block, memoryview(np.full(len(network.read(0, 32)) // 4, np.nan, np.float32)))
-    batcher = Batcher(BlockPool(64), 8, max_num_tokens, None)
+        runner.write(block, memoryview(np.full(len(runner.read(0, 32)) // 4, np.nan, np.float32)))
+    scheduler = Scheduler(BlockManager(64), 8, max_num_tokens, None)
     sequences = [sequence_of(int(length)) for length in lengths]
     for sequence in sequences:
-        batcher.add(sequence)
-    while chunks := batcher.plan():
-        for chunk, token in await network.step(chunks):
-            batcher.advance(chunk)
+        scheduler.add(sequence)
+    while chunks := scheduler.schedule():
+        for chunk, token in await runner.step(chunks):
+            scheduler.update(chunk)
             sequence = chunk.sequence
             sequence.tokens += [] if token is None else [token]
             if len(sequence.tokens) == sequence.prompt_length + count:
-                batcher.remove(sequence)
+                scheduler.remove(sequence)
     return {str(s.prompt_length): s.tokens[s.prompt_length :] for s in sequences}
 
 
 @pytest.mark.parametrize("max_num_tokens", [7, 300])
 @pytest.mark.parametrize("name", tiny_llm.FAMILY)
 async def test_greedy_tokens_equal_transformers(tmp_path, name, max_num_tokens):
-    folder = tiny_llm.tiny_llm.write_tiny(tmp_path, **tiny_llm.FAMILY[name])
+    folder = tiny_llm.write_tiny(tmp_path, **tiny_llm.FAMILY[name])
     assert await greedy(folder, REFERENCE[name], max_num_tokens=max_num_tokens) == REFERENCE[name]
 
 
@@ -57,26 +57,26 @@ def model(tmp_path_factory):
 
 
 async def test_a_pass_that_nobody_wants_is_not_finished(model):
-    network, batcher = (
+    runner, scheduler = (
         ModelRunner(Checkpoint(str(model)), 99, 1),
-        Batcher(BlockPool(99), 8, 3000, None),
+        Scheduler(BlockManager(99), 8, 3000, None),
     )
     dropped, kept = sequence_of(2500), sequence_of(5)
-    batcher.add(dropped)
-    batcher.add(kept)
+    scheduler.add(dropped)
+    scheduler.add(kept)
 
     async def drop():
-        network.drop(dropped)
+        runner.drop(dropped)
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(drop)
-        results = await network.step(batcher.plan())
+        results = await runner.step(scheduler.schedule())
     assert [(c.sequence, token) for c, token in results] == [(kept, REFERENCE["llama"]["5"][0])]
 
 
 async def test_files_as_people_save_them(tmp_path):
     """In shards of other types, with byte-order marks, CRLF, and a template of its own."""
-    folder = tiny_llm.tiny_llm.write_tiny(tmp_path / "my model")
+    folder = tiny_llm.write_tiny(tmp_path / "my model")
     (folder / "model.safetensors").unlink()
     arrays = {n: a.astype(np.float32) for n, a in tiny_llm.weights(tiny_llm.CONFIG, 0).items()}
     places = {name: f"model-{number % 2}.safetensors" for number, name in enumerate(arrays)}
@@ -104,12 +104,12 @@ def test_a_path_that_is_no_folder_is_not_sought_on_the_hub(model):
 def test_of_several_templates_the_default_is_used(tmp_path):
     templates = [{"name": name, "template": name} for name in ("default", "tool_use")]
     config = json.dumps({"chat_template": templates})
-    (tiny_llm.tiny_llm.write_tiny(tmp_path) / "tokenizer_config.json").write_text(config)
+    (tiny_llm.write_tiny(tmp_path) / "tokenizer_config.json").write_text(config)
     assert bytes(Prompts(tmp_path, 99).of_chat([])) == b"default"
 
 
 def test_a_model_without_a_template_takes_no_chat(tmp_path):
-    (tiny_llm.tiny_llm.write_tiny(tmp_path) / "tokenizer_config.json").unlink()
+    (tiny_llm.write_tiny(tmp_path) / "tokenizer_config.json").unlink()
     with pytest.raises(InferenceError, match="no chat template"):
         Prompts(tmp_path, 99).of_chat([{"role": "user", "content": "Hi"}])
 
@@ -145,7 +145,7 @@ def test_a_model_without_a_template_takes_no_chat(tmp_path):
     ids=str,
 )
 def test_what_cannot_be_loaded_is_named(tmp_path, file, content, words):
-    path = tiny_llm.tiny_llm.write_tiny(tmp_path) / file
+    path = tiny_llm.write_tiny(tmp_path) / file
     if content is None:
         path.unlink()
     else:
