@@ -1,4 +1,4 @@
-"""`tercet serve` as a guest in a user's program, which keeps its signals, collector and logging."""
+"""Runs the server inside a user's program, which keeps its own signals, collector and logging."""
 
 import argparse
 import logging
@@ -20,13 +20,15 @@ from tercet.model_repo.ipc.problems import LoadError
 from tercet.model_repo.repository.embedding import embedding_repository
 from tercet.model_repo.repository.manager import Repository
 from tercet.scheduler.engine import Engine
+from tercet.scheduler.exception_groups import unwrap_group
 from tercet.server.client.base import Client
 from tercet.server.client.local import LocalClient
 from tercet.server.net.port import PortError
 from tercet.server.serve.endpoints import Endpoint
-from tercet.server.serve.lifecycle import Owner, repositories_of, serve
-from tercet.server.settings import parser as flags
+from tercet.server.serve.lifecycle import ProcessHooks, repositories_of, serve
+from tercet.server.settings.checks import flag_name
 from tercet.server.settings.fields import Settings
+from tercet.server.settings.parser import add_serve_flags, take_settings
 from tercet.server.state import ServerState
 from tercet.server.system.terminal import printable
 from tercet.server.telemetry.event_log import EventLogError
@@ -42,14 +44,14 @@ _NO_PORTS = {"allow_http": False, "allow_grpc": False, "allow_metrics": False}
 class Server(LocalClient):
     """A client of the models in this process, which also says where others can reach them."""
 
-    def __init__(self, engine: Engine, metadata: ServerState, endpoints: list[Endpoint]) -> None:
-        super().__init__(engine, metadata)
+    def __init__(self, engine: Engine, state: ServerState, endpoints: list[Endpoint]) -> None:
+        super().__init__(engine, state)
         self.addresses: Mapping[str, str] = {e.flag: e.scheme + e.port.address for e in endpoints}
-        """For each open port, by the name that its flags have: "http", "grpc", "metrics"."""
+        """The address of each open port, under "http", "grpc", "metrics" or "worker"."""
 
 
 def open_engine(*repositories: StrPath, **settings: Flag) -> AbstractAsyncContextManager[Client]:
-    """`open_server`, with no port."""
+    """Load repositories as `open_server` does, but open no port."""
     return open_server(*repositories, **_NO_PORTS, **settings)
 
 
@@ -61,15 +63,15 @@ async def open_server(*repositories: StrPath, **settings: Flag) -> AsyncIterator
     finalize. A cancel or an exception kills them instead. Raises `ValueError` for a wrong setting,
     `RuntimeError` if a model does not load, and `OSError` if a port or a file cannot be opened.
     """
-    guest = _Guest(_parse(repositories, settings))
+    embedded = _Embedded(_parse(repositories, settings))
     try:
         async with trio.open_nursery() as nursery:
-            server: Server = await nursery.start(guest.run, name="tercet")
+            server: Server = await nursery.start(embedded.run, name="tercet")
             try:
                 yield server
             finally:
                 server._closed = True
-            guest.stop()
+            embedded.stop()
         return
     except BaseExceptionGroup as group:
         if len(group.exceptions) > 1:
@@ -78,7 +80,7 @@ async def open_server(*repositories: StrPath, **settings: Flag) -> AsyncIterator
     raise error
 
 
-class _Guest(Owner):
+class _Embedded(ProcessHooks):
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._stop, self._stops = trio.open_memory_channel[int](1)
@@ -91,14 +93,14 @@ class _Guest(Owner):
                 if settings.with_embeddings:  # It may have to download.
                     download = embedding_repository()
                     roots.append(await trio.to_thread.run_sync(stack.enter_context, download))
-                await serve(settings, roots, owner=self)
+                await serve(settings, roots, hooks=self)
         except BaseException as error:
             raise as_built_in(error) from None
 
     def stop(self) -> None:
         self._stop.send_nowait(0)
 
-    def claim(self) -> AbstractContextManager[AsyncIterator[int]]:
+    def set_up(self) -> AbstractContextManager[AsyncIterator[int]]:
         return nullcontext(self._stops)
 
     def loaded(self, repository: Repository) -> None:
@@ -106,17 +108,17 @@ class _Guest(Owner):
         if settings.exit_on_error:
             may_grow = settings.model_control_mode != "none" or settings.worker_port is not None
             check_loaded(repository, may_be_empty=may_grow)
-        for state in repository.states:
-            if state.problem:
-                log.error("failed to load model %r: %s", state.name, printable(state.problem))
+        for load in repository.states:
+            if load.problem:
+                log.error("failed to load model %r: %s", load.name, printable(load.problem))
         for note in repository.notes:
             log.warning("%s", printable(note))
 
-    def listening(self, engine: Engine, metadata: ServerState, endpoints: list[Endpoint]) -> None:
-        self._task_status.started(Server(engine, metadata, endpoints))
+    def listening(self, engine: Engine, state: ServerState, endpoints: list[Endpoint]) -> None:
+        self._task_status.started(Server(engine, state, endpoints))
 
-    async def tend(self) -> None:
-        pass  # The collector and the heap are the program's.
+    async def housekeeping(self) -> None:
+        pass  # The program manages its own collector and heap.
 
 
 class _NotLoaded(Exception):
@@ -124,7 +126,7 @@ class _NotLoaded(Exception):
 
 
 def check_loaded(repository: Repository, *, may_be_empty: bool = False) -> None:
-    """Raises what `as_built_in` turns into a `RuntimeError`."""
+    """Raise an error if any model failed to load. `as_built_in` makes it a `RuntimeError`."""
     if failed := [state for state in repository.states if state.problem]:
         raise _NotLoaded("\n".join(f"model '{s.name}': {s.problem}" for s in failed))
     if not repository.states and not may_be_empty:
@@ -132,10 +134,8 @@ def check_loaded(repository: Repository, *, may_be_empty: bool = False) -> None:
 
 
 def as_built_in(error: BaseException) -> BaseException:
-    """An error that a user can mend, as a built-in one and out of its groups. Any other stays."""
-    leaf = error
-    while isinstance(leaf, BaseExceptionGroup) and len(leaf.exceptions) == 1:
-        leaf = leaf.exceptions[0]
+    """Turn an error that the user can mend into a built-in one. Return any other as it is."""
+    leaf = unwrap_group(error)
     if isinstance(leaf, LoadError | _NotLoaded):
         return RuntimeError(f"cannot load the repository: {leaf}")
     return OSError(str(leaf)) if isinstance(leaf, PortError | EventLogError) else error
@@ -148,20 +148,13 @@ class _Parser(argparse.ArgumentParser):
 
 def _parse(repositories: Sequence[StrPath], settings: Mapping[str, Flag]) -> Settings:
     """Spell the keywords as flags for the command line's own parser, so the two cannot differ."""
-    parser = _Parser(argument_default=argparse.SUPPRESS, allow_abbrev=False, add_help=False)
-    flags.add_serve_flags(parser)
-    switches = {flag for a in parser._actions if a.nargs == 0 for flag in a.option_strings}
+    parser = _Parser(allow_abbrev=False, add_help=False)
+    add_serve_flags(parser)
     words = [f"--model-repository={Path(root)}" for root in repositories]
     for name, value in settings.items():
-        flag = f"--{name.replace('_', '-')}"
         if name.startswith("log_"):
             raise ValueError(f"{name}: logging is the program's own; configure the logger 'tercet'")
-        if isinstance(value, bool) and flag in switches:
-            words += [flag] * value
-        elif value is not None:
-            words += [
-                f"{flag}={v}" for v in (value if isinstance(value, list | tuple) else [value])
-            ]
-    options = vars(parser.parse_args(words))
-    flags.check_flags(parser, options)
-    return Settings(**options)
+        if value is not None:
+            values = value if isinstance(value, list | tuple) else [value]
+            words += [f"{flag_name(name)}={item}" for item in values]
+    return take_settings(parser, vars(parser.parse_args(words)))

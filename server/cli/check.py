@@ -1,16 +1,31 @@
-"""`tercet check`: load a repository just as `serve` would, and open no port."""
+"""`tercet check` loads a repository just as `serve` would, and opens no port."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
-from tercet.model_repo.config.options import DEFAULT_OPTIONS, LoadOptions
-from tercet.model_repo.repository.manager import open_repository
-from tercet.scheduler.engine import open_engine
-from tercet.server.serve.report import print_report
+import trio
+
+from tercet.server.cli.common import new_parser, run_server
+from tercet.server.settings.fields import CONFIGS, Settings
+from tercet.server.settings.parser import add_settings, take_settings
 
 
-async def check(roots: Sequence[Path], options: LoadOptions = DEFAULT_OPTIONS) -> int:
-    """Return the exit status. Raises `LoadError`, perhaps in a group."""
+def main(arguments: list[str]) -> int:
+    description = "Load every model as `serve` would, running its code, and report any problem."
+    parser = new_parser("check", description, "models")
+    parser.add_argument("roots", metavar="REPO", nargs="+", type=Path, help="a folder of models")
+    add_settings(parser, CONFIGS)
+    options = vars(parser.parse_args(arguments))
+    settings = take_settings(parser, options)
+    return run_server(settings, lambda: trio.run(_check, options["roots"], settings))
+
+
+async def _check(roots: list[Path], settings: Settings) -> int:
+    from tercet.model_repo.config.options import LoadOptions
+    from tercet.model_repo.repository.manager import open_repository
+    from tercet.scheduler.engine import open_engine
+    from tercet.server.serve.report import print_report
+
+    options = LoadOptions.from_flags(settings)
     async with open_engine() as engine, open_repository(engine, options=options) as repository:
         await repository.load(roots)
         print_report(repository, stderr=False)

@@ -1,4 +1,4 @@
-"""`tercet dynamo`: a repository's models as tensor workers of an NVIDIA Dynamo front end.
+"""`tercet dynamo` offers a repository's models to an NVIDIA Dynamo front end.
 
 The engine runs here, on Trio. Dynamo's runtime needs asyncio, which gets a thread.
 """
@@ -16,45 +16,47 @@ import trio
 from tercet.model_repo.config.options import LoadOptions
 from tercet.model_repo.repository.manager import open_repository
 from tercet.scheduler.engine import Engine, open_engine
-from tercet.server.cli.main import run_reporting, start_logging
-from tercet.server.cli.worker import add_repository_flags, chosen_models, report_loads
-from tercet.server.settings import parser as flags
+from tercet.server.cli.common import new_parser, run_server
+from tercet.server.cli.worker import add_repository_flags, report_loads, take_repository_flags
+from tercet.server.settings.fields import Settings
+from tercet.server.settings.values import number
 from tercet.server.system.signals import MIN_FINALIZE
 
 log = logging.getLogger("tercet")
 
 
 def main(arguments: list[str]) -> int:
-    options = _parser().parse_args(arguments)
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    settings, models = take_repository_flags(parser, vars(options))
     if find_spec("dynamo") is None or find_spec("dynamo.runtime") is None:
         print("error: this needs Dynamo's runtime: pip install 'tercet[dynamo]'", file=sys.stderr)
         return 1
-    start_logging({name: value for name, value in vars(options).items() if value is not None})
-    return run_reporting(lambda: trio.run(_run, options))
+    return run_server(settings, lambda: trio.run(_run, settings, models, options))
 
 
-async def _run(options: argparse.Namespace) -> int:
+async def _run(settings: Settings, models: list[str], options: argparse.Namespace) -> int:
     status = 1
-    with trio.CancelScope() as models:
+    with trio.CancelScope() as whole:
         async with (
             open_engine() as engine,
-            open_repository(engine, options=LoadOptions.from_flags(options)) as repository,
+            open_repository(engine, options=LoadOptions.from_flags(settings)) as repository,
         ):
-            await repository.load(options.model_repository, chosen_models(options) or None)
-            if report_loads(repository.states, repository.notes, options):
-                status = await _serve(engine, options)
-            models.relative_deadline = max(options.exit_timeout_secs, MIN_FINALIZE)
+            await repository.load(settings.model_repository, models or None)
+            if report_loads(repository.states, repository.notes, settings):
+                status = await _serve(engine, settings, options)
+            whole.relative_deadline = max(settings.exit_timeout_secs, MIN_FINALIZE)
     return 1 if repository.killed else status
 
 
-async def _serve(engine: Engine, options: argparse.Namespace) -> int:
+async def _serve(engine: Engine, settings: Settings, options: argparse.Namespace) -> int:
     from tercet.server.dynamo.bridge import Bridge
 
     async def stop_when_asked(signals: AsyncIterator[int]) -> None:
         await anext(signals)
         log.info("stopping: finishing accepted requests; a second signal cancels them")
         bridge.leave(options.grace_secs)
-        with trio.move_on_after(options.grace_secs + options.exit_timeout_secs):
+        with trio.move_on_after(options.grace_secs + settings.exit_timeout_secs):
             await anext(signals)
         engine.shut_down()
         bridge.leave(0)
@@ -71,12 +73,11 @@ async def _serve(engine: Engine, options: argparse.Namespace) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="tercet dynamo",
-        description="Register a repository's models with NVIDIA Dynamo, as tensor workers. "
+    parser = new_parser(
+        "dynamo",
+        "Register a repository's models with NVIDIA Dynamo, as tensor workers. "
         "Dynamo's own variables, such as ETCD_ENDPOINTS, say how to find it.",
-        epilog="example: tercet dynamo --model-repository=models",
-        allow_abbrev=False,
+        "--model-repository=models",
     )
     add_repository_flags(parser)
     parser.add_argument(
@@ -86,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--grace-secs",
-        type=flags.number(float, 0),
+        type=number(float, 0),
         default=5,
         metavar="N",
         help="how long to take requests after unregistering, until front ends know (default: 5)",

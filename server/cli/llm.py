@@ -1,4 +1,4 @@
-"""`tercet llm`: `tercet serve` on a repository of one language model, with OpenAI's routes."""
+"""`tercet llm` runs the server on a repository of one language model, with OpenAI's routes."""
 
 import argparse
 import dataclasses
@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from tercet.model_repo.backends.llm.request import INDEX_FILE, Sizes
-from tercet.server.cli.main import run_reporting, start_logging
-from tercet.server.llm.addresses import normal_url
-from tercet.server.settings import parser as flags
-from tercet.server.settings.fields import Settings
+from tercet.server.cli.common import new_parser, run_server
+from tercet.server.net.addresses import normal_url
+from tercet.server.settings.fields import LIMITS, PORTS, PROCESS, Settings
+from tercet.server.settings.parser import add_settings, take_settings
+from tercet.server.settings.values import number, parsed
 
 _LEASE_TIMEOUT = 10
 # These open only when named, since a proxy's YAML usually gives 8001 and 8002 to its servers.
@@ -21,17 +22,17 @@ _SIDE_PORTS = ("grpc", "metrics")
 def main(arguments: list[str]) -> int:
     parser = _parser()
     options = vars(parser.parse_args(arguments))
-    flags.check_flags(parser, options)
     for name in _SIDE_PORTS:
         is_named = f"{name}_port" in options or f"{name}_address" in options
         options.setdefault(f"allow_{name}", is_named)
-    if not (options.get("allow_http", True) or options["allow_grpc"]):
+    settings = take_settings(parser, options)
+    if not (settings.allow_http or settings.allow_grpc):
         parser.error("--allow-http=false needs --grpc-port, or no port would take requests")
     with tempfile.TemporaryDirectory(prefix="tercet-") as root:
-        return run_reporting(lambda: _run(options, Path(root)))
+        return run_server(settings, lambda: _run(settings, options, Path(root)))
 
 
-def _run(options: dict[str, Any], root: Path) -> int:
+def _run(settings: Settings, options: dict[str, Any], root: Path) -> int:
     from tercet.model_repo.backends.llm import require
 
     require()
@@ -41,7 +42,6 @@ def _run(options: dict[str, Any], root: Path) -> int:
     from tercet.server.llm.completions import Served, serve_model
     from tercet.server.llm.tokenizing import prompts_of
 
-    start_logging(options)
     model = options.pop("model")
     shown = options.pop("served_model_name", model)
     sizes = Sizes(**{key: options.pop(key) for key in Sizes.__match_args__ if key in options})
@@ -49,15 +49,15 @@ def _run(options: dict[str, Any], root: Path) -> int:
     longest = checkpoint.architecture.longest(sizes)
     folder = root / _model_name(shown)
     _write_model(folder, checkpoint.folder, sizes)
-    prompts_of(checkpoint.folder, longest)  # A fault in them must stop the start.
+    prompts_of(checkpoint.folder, longest)  # A broken tokenizer must stop the start.
     served = Served(shown, folder, checkpoint, longest)
     timeout = options.pop("kv_lease_timeout_secs", _LEASE_TIMEOUT)
     advertised = options.pop("advertise_url", None)
-    return trio.run(serve_model, served, Settings(**options), timeout, advertised)
+    return trio.run(serve_model, served, settings, timeout, advertised)
 
 
 def _model_name(shown: str) -> str:
-    """The last part of the name, made safe for a folder and for Triton's routes."""
+    """Return the last part of the name, made safe for a folder and for Triton's routes."""
     return re.sub(r"[^\w.-]", "_", Path(shown).name, flags=re.ASCII).strip(".")[:99] or "llm"
 
 
@@ -73,12 +73,11 @@ def _write_model(folder: Path, files: Path, sizes: Sizes) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="tercet llm",
-        description="Serve a language model on OpenAI's routes. It can do either phase, or both.",
-        epilog="example: tercet llm HuggingFaceTB/SmolLM2-135M-Instruct --http-port=9000",
+    parser = new_parser(
+        "llm",
+        "Serve a language model on OpenAI's routes. It can do either phase, or both.",
+        "HuggingFaceTB/SmolLM2-135M-Instruct --http-port=9000",
         argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
     )
     parser.add_argument("model", metavar="MODEL", help="a folder, or a name on Hugging Face")
     add = parser.add_argument_group("the model").add_argument
@@ -90,24 +89,22 @@ def _parser() -> argparse.ArgumentParser:
         ("kv-cache-tokens", 1, "tokens in the pool of KV blocks (default: as many as fit 1 GiB)"),
         ("threads", 0, "threads that compute (default: one for each core)"),
     ):
-        add(f"--{name}", type=flags.number(int, least, 999_999_999), metavar="N", help=text)
+        add(f"--{name}", type=number(int, least, 999_999_999), metavar="N", help=text)
     add = parser.add_argument_group("as a context server").add_argument
     add(
         "--kv-lease-timeout-secs",
-        type=flags.number(float, 0.01),
+        type=number(float, 0.01),
         metavar="N",
         help=f"how long a prompt's KV waits to be fetched (default: {_LEASE_TIMEOUT})",
     )
     add(
         "--advertise-url",
-        type=flags.parsed(normal_url),
+        type=parsed(normal_url),
         metavar="URL",
         help="where generation servers reach it (default: the address that the proxy reached)",
     )
-    flags.add_life_flags(parser)
-    flags.add_port_flags(parser)
-    flags.add_limit_flags(parser)
-    for action in parser._actions:  # Their help gives the defaults of `tercet serve`.
-        if (name := action.dest.removeprefix("allow_")) in _SIDE_PORTS:
-            action.help = str(action.help).replace("true", f"only with --{name}-port")
+    flags = add_settings(parser, PROCESS, PORTS, LIMITS)
+    for name in _SIDE_PORTS:
+        allow = flags[f"allow_{name}"]
+        allow.help = str(allow.help).replace("true", f"only with --{name}-port")
     return parser

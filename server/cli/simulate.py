@@ -1,4 +1,4 @@
-"""The command line of `tercet simulate`."""
+"""`tercet simulate` compares cancellation policies on a scenario."""
 
 import argparse
 import os
@@ -12,13 +12,14 @@ from rich.console import Console
 from rich.progress import track
 
 from tercet.model_repo.ipc.problems import LoadError, Problem
+from tercet.server.cli.common import new_parser
 from tercet.server.lab.simulate.policies import POLICIES, find_order, find_policy
 from tercet.server.lab.simulate.run import MAX_DRAIN, Result, Variant, simulate
 from tercet.server.lab.simulate.setup import Setup, load_setup
 from tercet.server.lab.simulate.source import BUILT_IN
 from tercet.server.lab.simulate.table import Results, print_csv, print_table
 from tercet.server.lab.simulate.workload import check_size
-from tercet.server.settings.parser import number
+from tercet.server.settings.values import number
 from tercet.server.system.exit_status import discard_output
 from tercet.server.system.terminal import printable
 from tercet.server.telemetry.event_log import end_line, event_line, header_line
@@ -114,32 +115,21 @@ def _print_notes(results: Results) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="tercet simulate",
-        description="Run the real scheduler on a scenario under a mock clock, and compare "
+    parser = new_parser(
+        "simulate",
+        "Run the real scheduler on a scenario under a mock clock, and compare "
         "cancellation policies on the same arrivals and service times.",
-        epilog="example: tercet simulate --seed 1 --load 0.5,1,2 --plot policies.svg",
-        allow_abbrev=False,
+        "--seed 1 --load 0.5,1,2 --plot policies.svg",
     )
     add = parser.add_argument
     add(
         "scenario", nargs="?", type=Path, metavar="SCENARIO", help="a TOML file (default: built in)"
     )
-    add("--seed", type=number(int, 0, 2**63), default=0, metavar="N", help="(default: 0)")
-    add(
-        "--runs",
-        type=number(int, 1, 1000),
-        default=1,
-        metavar="N",
-        help="use N seeds, from --seed up",
-    )
-    add(
-        "--load",
-        type=_loads,
-        default=[1.0],
-        metavar="X,...",
-        help="multiply the callers' rates by each of these (default: 1)",
-    )
+    add("--seed", type=number(int, 0, 2**63), default=0, metavar="N", help="the seed (default: 0)")
+    text = "use N seeds, from --seed up (default: 1)"
+    add("--runs", type=number(int, 1, 1000), default=1, metavar="N", help=text)
+    text = "multiply the callers' rates by each of these (default: 1)"
+    add("--load", type=_loads, default=[1.0], metavar="X,...", help=text)
     add(
         "--policy",
         action="append",
@@ -147,19 +137,10 @@ def _parser() -> argparse.ArgumentParser:
         help=f"{', '.join(POLICIES)} or FILE.py:CLASS; may be repeated "
         "(default: all four; with --json, structured)",
     )
-    add(
-        "--queue-order",
-        action="append",
-        metavar="NAME",
-        help="fifo, adaptive or FILE.py:CLASS; may be repeated (default: fifo)",
-    )
-    add(
-        "--plot",
-        type=_plot_path,
-        action="append",
-        metavar="FILE",
-        help="also draw plots, as SVG, PNG or PDF; may be repeated",
-    )
+    text = "fifo, adaptive or FILE.py:CLASS; may be repeated (default: fifo)"
+    add("--queue-order", action="append", metavar="NAME", help=text)
+    text = "also draw plots, as SVG, PNG or PDF; may be repeated"
+    add("--plot", type=_plot_path, action="append", metavar="FILE", help=text)
     output = parser.add_mutually_exclusive_group().add_argument
     output("--json", action="store_true", help="print only the event log, for `tercet trace`")
     output("--csv", action="store_true", help="print a row for each run, instead of the table")

@@ -1,4 +1,4 @@
-"""`tercet stress`."""
+"""`tercet stress` sends generated requests and hang-ups to a running server."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _run(options: Options) -> int:
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its errors are reported anyway.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC's errors are reported anyway.
     from tercet.server.lab.stress.client import StressError
     from tercet.server.lab.stress.report import Screen, one_line
     from tercet.server.lab.stress.run import NO_VERDICT, stress

@@ -1,4 +1,4 @@
-"""The command line of `tercet trace`."""
+"""`tercet trace` checks an event log against the cancellation contract, and measures it."""
 
 import argparse
 import os

@@ -1,22 +1,27 @@
-"""`tercet worker`: offer a repository's models to front ends."""
+"""`tercet worker` offers a repository's models to front ends."""
 
 import argparse
 import logging
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 import trio
 
 from tercet.model_repo.config.options import LoadOptions
 from tercet.model_repo.ipc.problems import Problem
 from tercet.model_repo.repository.manager import LoadState
-from tercet.server.cli.main import run_reporting, start_logging
+from tercet.server.cli.common import new_parser, run_server
+from tercet.server.net.addresses import Address
+from tercet.server.net.etcd_url import Cluster
 from tercet.server.serve.report import print_states
-from tercet.server.settings import parser as flags
+from tercet.server.settings.fields import CONFIGS, Settings
+from tercet.server.settings.parser import add_settings, take_settings
+from tercet.server.settings.values import parsed
 from tercet.server.system.signals import MIN_FINALIZE, Stopper
 from tercet.server.system.tuning import bound_malloc, settle, tidy
-from tercet.server.workers.protocol.settings import TOKEN_VARIABLE, Address, Cluster, WorkerError
+from tercet.server.workers.protocol.settings import TOKEN_VARIABLE, WorkerError
 from tercet.server.workers.worker.catalog import Catalog
 from tercet.server.workers.worker.dialer import Dialer
 from tercet.server.workers.worker.loader import Loader
@@ -26,50 +31,45 @@ log = logging.getLogger("tercet")
 
 def main(arguments: list[str]) -> int:
     parser = _parser()
-    options = parser.parse_args(arguments)
-    if not options.connect and options.discovery is None:
+    options = vars(parser.parse_args(arguments))
+    if not options["connect"] and options["cluster"] is None:
         parser.error("a worker needs a front end: give --connect or --discovery")
-    start_logging({name: value for name, value in vars(options).items() if value is not None})
-    try:
-        dialer = Dialer(
-            options.connect, options.discovery, None, options.tls_ca, options.exit_timeout_secs
-        )
-    except WorkerError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    bound_malloc()
-    return run_reporting(lambda: trio.run(_run, options, dialer))
+    settings, models = take_repository_flags(parser, options)
+
+    def run() -> int:
+        connect, cluster, tls_ca = options["connect"], options["cluster"], options["tls_ca"]
+        try:
+            dialer = Dialer(connect, cluster, None, tls_ca, settings.exit_timeout_secs)
+        except WorkerError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 1
+        bound_malloc()
+        return trio.run(_run, settings, models, dialer)
+
+    return run_server(settings, run)
 
 
 def add_repository_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--model-repository",
-        "--model-store",
-        action="append",
-        required=True,
-        type=Path,
-        metavar="DIR",
-        help="a folder of models; may be repeated",
+    """Add the flags that `tercet worker` and `tercet dynamo` share."""
+    flags = add_settings(
+        parser,
+        *("model_repository", "load_model", "exit_on_error", CONFIGS),
+        *("exit_timeout_secs", "log_verbose", "log_format", "log_file"),
     )
-    parser.add_argument(
-        "--load-model",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="offer only this model; may be repeated (default: all)",
-    )
-    flags.flag(parser, "exit-on-error", flags.boolean, "BOOL", "exit if any model fails to load")
-    flags.add_process_flags(parser)
-    flags.add_load_flags(parser)
-    parser.set_defaults(exit_on_error=True, exit_timeout_secs=30, log_verbose=0)
+    flags["model_repository"].required = True
+    flags["model_repository"].help = "a folder of models; may be repeated"
+    flags["load_model"].help = "offer only this model; may be repeated (default: all)"
 
 
-def chosen_models(options: argparse.Namespace) -> list[str]:
-    """Empty for all."""
-    return [] if "*" in options.load_model else list(options.load_model)
+def take_repository_flags(
+    parser: argparse.ArgumentParser, options: dict[str, Any]
+) -> tuple[Settings, list[str]]:
+    """Return the settings and the models to offer. An empty list means every model."""
+    models = options.pop("load_model", [])
+    return take_settings(parser, options), [] if "*" in models else models
 
 
-async def _run(options: argparse.Namespace, dialer: Dialer) -> int:
+async def _run(settings: Settings, models: list[str], dialer: Dialer) -> int:
     """Load, serve, drain and finalize. Return the exit status."""
     status = 0
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
@@ -77,12 +77,12 @@ async def _run(options: argparse.Namespace, dialer: Dialer) -> int:
             stopper, catalog = Stopper(signals), Catalog(background)
             background.start_soon(stopper.listen)
             background.start_soon(tidy)
-            # To cancel this scope kills the models, whether they are loading or finalizing.
+            # Cancelling this scope kills the models, whether they are loading or finalizing.
             with stopper.aim(trio.CancelScope()) as whole:
                 async with trio.open_nursery() as instances:
-                    loader = Loader(catalog, instances, LoadOptions.from_flags(options))
-                    status = await _serve(options, dialer, catalog, loader, stopper)
-                    whole.relative_deadline = max(options.exit_timeout_secs, MIN_FINALIZE)
+                    loader = Loader(catalog, instances, LoadOptions.from_flags(settings))
+                    status = await _serve(settings, models, dialer, catalog, loader, stopper)
+                    whole.relative_deadline = max(settings.exit_timeout_secs, MIN_FINALIZE)
                     stopper.aim(whole)
                     loader.stop()
             background.cancel_scope.cancel()
@@ -90,9 +90,14 @@ async def _run(options: argparse.Namespace, dialer: Dialer) -> int:
 
 
 async def _serve(
-    options: argparse.Namespace, dialer: Dialer, catalog: Catalog, loader: Loader, stopper: Stopper
+    settings: Settings,
+    models: list[str],
+    dialer: Dialer,
+    catalog: Catalog,
+    loader: Loader,
+    stopper: Stopper,
 ) -> int:
-    """It dials while it loads, so that a wrong token shows at once, and models can call out."""
+    """Connect while models load, so that a wrong token shows at once and models can call out."""
     status = 0
 
     async def dial() -> None:
@@ -106,15 +111,15 @@ async def _serve(
 
     async with trio.open_nursery() as links:
         links.start_soon(dial)
-        await loader.load(options.model_repository, chosen_models(options))
-        if report_loads(loader.states, loader.notes, options):
+        await loader.load(settings.model_repository, models)
+        if report_loads(loader.states, loader.notes, settings):
             catalog.open(complete=True)
             settle()
             with stopper.aim(trio.CancelScope()):
                 await trio.sleep_forever()
         else:
             status = 1
-        if catalog.is_open:  # Even after a failed load, if a model has called out while loading.
+        if catalog.is_open:  # A model that calls out opens it, even if a load then fails.
             dialer.stop()
             stopper.aim(links.cancel_scope)
         else:
@@ -122,14 +127,12 @@ async def _serve(
     return status
 
 
-def report_loads(
-    states: list[LoadState], notes: list[Problem], options: argparse.Namespace
-) -> bool:
-    """Return whether to serve."""
+def report_loads(states: list[LoadState], notes: list[Problem], settings: Settings) -> bool:
+    """Print how each model loaded, and return whether to serve them."""
     print_states(states, notes, stderr=True)
     if all(state.problem for state in states):
         log.error("there is no model to offer")
-    elif options.exit_on_error and any(state.problem for state in states):
+    elif settings.exit_on_error and any(state.problem for state in states):
         log.error("failed to load all models; --exit-on-error=false offers the others")
     else:
         return True
@@ -137,25 +140,25 @@ def report_loads(
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="tercet worker",
-        description="Run a repository's models for one or more `tercet serve --worker-port`. "
+    parser = new_parser(
+        "worker",
+        "Run a repository's models for one or more `tercet serve --worker-port`. "
         f"Both ends need the same {TOKEN_VARIABLE} in their environment.",
-        epilog="example: tercet worker --model-repository=models --connect=10.0.0.5:8003",
-        allow_abbrev=False,
+        "--model-repository=models --connect=10.0.0.5:8003",
     )
     add_repository_flags(parser)
     parser.add_argument(
         "--connect",
         action="append",
         default=[],
-        type=flags.parsed(Address.parse),
+        type=parsed(Address.parse),
         metavar="HOST:PORT",
         help="a front end's worker port; may be repeated",
     )
     parser.add_argument(
         "--discovery",
-        type=flags.parsed(Cluster.parse),
+        dest="cluster",
+        type=parsed(Cluster.parse),
         metavar="URL",
         help="serve every front end that is listed at etcd[s]://HOST[:PORT][,...][/GROUP]",
     )

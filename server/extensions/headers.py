@@ -1,4 +1,4 @@
-"""What a request takes from its headers: forwarded parameters, and its caller's trace."""
+"""Gives a request what its headers bring: forwarded parameters, and its caller's trace."""
 
 import re
 from collections.abc import Iterable
@@ -7,24 +7,15 @@ from tercet.scheduler.messages import Request
 from tercet.server.extensions.access import Access
 
 _TRACE = (b"traceparent", b"tracestate")
-# The scheduler's own parameters, and headers that are a part of gRPC itself.
+# The scheduler's own parameters, and the headers of gRPC itself, are never forwarded.
 _NEVER = re.compile(
     rb"priority|timeout|deadline_ms|sequence_(id|start|end)|binary_data_output|triton_.*"
     rb"|:.*|te|grpc-.*|.*-bin"
 )
 
 
-def compile_pattern(text: str) -> re.Pattern[str]:
-    """As in Triton, case matters only after `(?-i)`. Raises `ValueError`."""
-    exact = text.startswith("(?-i)")
-    try:
-        return re.compile(text.removeprefix("(?-i)"), 0 if exact else re.IGNORECASE)
-    except re.error as error:
-        raise ValueError(f"not a regular expression: {error}") from None
-
-
 class HeaderRules:
-    """For one port."""
+    """Says which headers one port requires, and which it passes on to models."""
 
     def __init__(
         self,

@@ -9,13 +9,13 @@ import trio
 from tritonclient.grpc import service_pb2
 
 from tercet.scheduler.engine import Engine
-from tercet.server.extensions.access import Api
 from tercet.server.extensions.headers import HeaderRules
 from tercet.server.grpc import control, health
 from tercet.server.grpc.inference import Inference
 from tercet.server.grpc.requests import parse_version
 from tercet.server.grpc.transport.rpc import Handler, Rpc
 from tercet.server.grpc.transport.status import RpcError, Status
+from tercet.server.settings.restricted_apis import Api
 from tercet.server.state import ServerState
 
 _INFERENCE = "/inference.GRPCInferenceService/"

@@ -8,7 +8,7 @@ from quart_trio import QuartTrio
 from tercet.model_repo.config.source import to_json
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import InferenceError
-from tercet.server.extensions.access import Access, Api
+from tercet.server.extensions.access import Access
 from tercet.server.http.control import add_control_routes
 from tercet.server.http.inference import Inference
 from tercet.server.http.replies import Reply, health_reply
@@ -21,6 +21,7 @@ from tercet.server.http.views import (
     part_of,
     plain_response,
 )
+from tercet.server.settings.restricted_apis import Api
 from tercet.server.state import ServerState
 from tercet.server.system import machine
 from tercet.server.telemetry import live_page as debug

@@ -8,12 +8,12 @@ from quart_trio import QuartTrio
 
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.tensors import Data, joined
-from tercet.server.extensions.access import Api
 from tercet.server.extensions.log_settings import update_logging
 from tercet.server.http.middleware import Exchange
 from tercet.server.http.replies import HttpError, Reply
 from tercet.server.http.views import current_exchange, json_response, part_of, plain_response
 from tercet.server.net.offload import convert, offload
+from tercet.server.settings.restricted_apis import Api
 from tercet.server.state import ServerState
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ import trio
 
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.tensors import Data, new_buffer
-from tercet.server.extensions.access import Access, Api
+from tercet.server.extensions.access import Access
 from tercet.server.http.bodies import (
     HEAD_END,
     IDLE_TIMEOUT,
@@ -30,6 +30,7 @@ from tercet.server.http.inference import Inference
 from tercet.server.http.replies import Headers, HttpError, Reply, error_reply, health_reply
 from tercet.server.net.connection import Connection
 from tercet.server.net.memory import Claim
+from tercet.server.settings.restricted_apis import Api
 from tercet.server.state import ServerState
 
 _INFER = re.compile(rb"/v2/models/([\w.+@=:,~-]+)(?:/versions/(\d{1,18}))?/infer")

@@ -13,7 +13,7 @@ from werkzeug.exceptions import HTTPException
 
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.tensors import Data
-from tercet.server.extensions.access import Access, Api
+from tercet.server.extensions.access import Access
 from tercet.server.http import openapi
 from tercet.server.http.middleware import SCOPE_KEY, Exchange
 from tercet.server.http.replies import (
@@ -25,6 +25,7 @@ from tercet.server.http.replies import (
     error_reply,
 )
 from tercet.server.net.offload import SHORT
+from tercet.server.settings.restricted_apis import Api
 
 View = TypeVar("View", bound=Callable[..., Any])
 

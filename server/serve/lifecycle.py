@@ -1,4 +1,4 @@
-"""The server's life: bind, load, serve, drain, stop."""
+"""Runs a server from start to end: it binds, loads, serves, drains and stops."""
 
 import logging
 import signal
@@ -18,12 +18,13 @@ from tercet.scheduler.routing import Routing
 from tercet.scheduler.runtime import Limits, Tracer
 from tercet.scheduler.spec import Resource
 from tercet.server.extensions.shared_memory import Regions
-from tercet.server.extensions.trace_settings import TraceConfig, TraceSettings
+from tercet.server.extensions.trace_settings import TraceSettings
 from tercet.server.http.service import AddRoutes
-from tercet.server.net.memory import Memory
+from tercet.server.net.memory import LEAST_BUDGET, Memory, http_share
 from tercet.server.serve.endpoints import Endpoint, announce, bind_endpoints
 from tercet.server.serve.report import print_report
 from tercet.server.settings.fields import Settings
+from tercet.server.settings.trace_config import TraceConfig
 from tercet.server.state import ServerState
 from tercet.server.system.signals import MIN_FINALIZE, Stopper
 from tercet.server.system.tuning import allow_many_files, bound_malloc, settle, tidy
@@ -32,14 +33,14 @@ from tercet.server.workers.frontend.listener import WorkerListener
 
 log = logging.getLogger("tercet")
 
-_LAST_WORDS = 1  # Seconds in which to tell cancelled callers why.
+_CANCEL_GRACE = 1  # The seconds in which cancelled callers can be told why.
 
 
-class Owner:
-    """All that the server does to its process. In a user's program, `api` replaces this."""
+class ProcessHooks:
+    """All that the server does to its own process. `embedded` overrides it in a user's program."""
 
-    def claim(self) -> AbstractContextManager[AsyncIterator[int]]:
-        """Gives the requests to stop."""
+    def set_up(self) -> AbstractContextManager[AsyncIterator[int]]:
+        """Prepare the process, and return the signals that ask the server to stop."""
         allow_many_files()
         bound_malloc()
         return trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM)
@@ -47,19 +48,19 @@ class Owner:
     def loaded(self, repository: Repository) -> None:
         print_report(repository, stderr=True)
 
-    def listening(self, engine: Engine, metadata: ServerState, endpoints: list[Endpoint]) -> None:
+    def listening(self, engine: Engine, state: ServerState, endpoints: list[Endpoint]) -> None:
         settle()
 
-    async def tend(self) -> None:
-        """Runs beside the server."""
+    async def housekeeping(self) -> None:
+        """Run beside the server until it ends."""
         await tidy()
 
 
-_COMMAND = Owner()
+_COMMAND_HOOKS = ProcessHooks()
 
 
 def repositories_of(settings: Settings) -> list[Path]:
-    """With none, and no workers to bring models, the examples are served."""
+    """Return the repositories to load. With none, and no worker port, they are the examples."""
     return list(settings.model_repository or ([EXAMPLES] if settings.worker_port is None else []))
 
 
@@ -68,11 +69,11 @@ async def serve(
     roots: Sequence[Path],
     *,
     add_routes: AddRoutes | None = None,
-    owner: Owner = _COMMAND,
+    hooks: ProcessHooks = _COMMAND_HOOKS,
 ) -> int:
-    """Return the exit status. Raises the errors that `cli` reports, perhaps in a group."""
+    """Run a server, and return its exit status. `cli.common.run_server` reports its errors."""
     resources = {Resource(name, device): n for name, n, device in settings.rate_limit_resource}
-    memory = Memory.of(settings)
+    memory = _memory_budgets(settings)
     limits = Limits(
         settings.max_requests,
         settings.max_request_bytes,
@@ -86,7 +87,7 @@ async def serve(
     regions = Regions(allowed=settings.allow_client_shm, max_input=settings.max_request_bytes)
     tracing = TraceSettings(traces := TraceConfig.parse(settings.trace_config))
     order = AdaptiveOrder() if settings.queue_order == "adaptive" else None
-    with owner.claim() as signals, ExitStack() as ports:
+    with hooks.set_up() as signals, ExitStack() as ports:
         async with (
             open_event_log(settings.event_log) if settings.event_log else nullcontext() as record,
             _open_tracer(traces, tracing) as tracer,
@@ -99,7 +100,7 @@ async def serve(
             ) as engine,
             trio.open_nursery() as nursery,
         ):
-            metadata = ServerState(
+            state = ServerState(
                 engine,
                 strict_readiness=settings.strict_readiness,
                 name=settings.id,
@@ -107,13 +108,19 @@ async def serve(
                 tracing=tracing,
                 memory=memory,
             )
-            endpoints = bind_endpoints(settings, engine, metadata, ports, add_routes)
+            endpoints = bind_endpoints(settings, engine, state, ports, add_routes)
             stopper = Stopper(signals)
             nursery.start_soon(stopper.listen)
-            nursery.start_soon(owner.tend)
-            status = await _run(settings, roots, engine, metadata, endpoints, stopper, owner)
+            nursery.start_soon(hooks.housekeeping)
+            status = await _run(settings, roots, engine, state, endpoints, stopper, hooks)
             nursery.cancel_scope.cancel()
     return status
+
+
+def _memory_budgets(settings: Settings) -> Memory:
+    limit = max(settings.max_request_bytes, LEAST_BUDGET)
+    response_limit = min(limit, http_share(settings.http_max_input_size))
+    return Memory(limit, response_limit, settings.slow_reader_timeout_secs)
 
 
 def _open_tracer(
@@ -121,7 +128,7 @@ def _open_tracer(
 ) -> AbstractAsyncContextManager[Tracer | None]:
     if not config.opentelemetry:
         return nullcontext()
-    from tercet.server.telemetry.spans import open_spans  # It needs an extra.
+    from tercet.server.telemetry.spans import open_spans  # It needs the `otel` extra.
 
     return open_spans(config, settings)
 
@@ -130,16 +137,16 @@ async def _run(
     settings: Settings,
     roots: Sequence[Path],
     engine: Engine,
-    metadata: ServerState,
+    state: ServerState,
     endpoints: list[Endpoint],
     stopper: Stopper,
-    owner: Owner,
+    hooks: ProcessHooks,
 ) -> int:
     status, mode = 0, Mode(settings.model_control_mode)
     names = (
         settings.load_model if mode is Mode.EXPLICIT and "*" not in settings.load_model else None
     )
-    # To cancel this scope kills the models, whether they are loading or finalizing.
+    # Cancelling this scope kills the models, whether they are loading or finalizing.
     with stopper.aim(trio.CancelScope()) as whole:
         async with open_repository(
             engine,
@@ -148,11 +155,11 @@ async def _run(
             mode=mode,
             allow_upload=settings.allow_model_upload,
         ) as repository:
-            metadata.control = repository.control
+            state.control = repository.control
             await repository.load(roots, names)
             if roots or settings.worker_port is None:
-                owner.loaded(repository)
-            if settings.exit_on_error and any(state.problem for state in repository.states):
+                hooks.loaded(repository)
+            if settings.exit_on_error and any(load.problem for load in repository.states):
                 log.error("failed to load all models; --exit-on-error=false serves the others")
                 status = 1
             else:
@@ -165,8 +172,8 @@ async def _run(
                     for endpoint in endpoints:
                         endpoint.port.listen()
                     announce(endpoints)
-                    owner.listening(engine, metadata, endpoints)
-                    await _serve_ports(settings, engine, metadata, endpoints, stopper)
+                    hooks.listening(engine, state, endpoints)
+                    await _serve_ports(settings, engine, state, endpoints, stopper)
                     background.cancel_scope.cancel()
             whole.relative_deadline = max(settings.exit_timeout_secs, MIN_FINALIZE)
             stopper.aim(whole)
@@ -176,7 +183,7 @@ async def _run(
 async def _serve_ports(
     settings: Settings,
     engine: Engine,
-    metadata: ServerState,
+    state: ServerState,
     endpoints: list[Endpoint],
     stopper: Stopper,
 ) -> None:
@@ -186,7 +193,7 @@ async def _serve_ports(
         await endpoint.port.serve(endpoint.service)
         drained[endpoint.flag].set()
 
-    # Metrics and workers stay until the end.
+    # The ports for metrics and workers stay open until the end.
     draining = [endpoint for endpoint in endpoints if endpoint.flag not in ("metrics", "worker")]
 
     async def wait_until_drained() -> None:
@@ -199,14 +206,14 @@ async def _serve_ports(
         with stopper.aim(trio.CancelScope()):
             await trio.sleep_forever()
         log.info("stopping: finishing accepted requests; a second signal cancels them")
-        metadata.draining = True
+        state.draining = True
         for endpoint in draining:
             endpoint.port.drain()
-        with stopper.aim(trio.move_on_after(settings.exit_timeout_secs)) as patience:
+        with stopper.aim(trio.move_on_after(settings.exit_timeout_secs)) as timeout:
             await wait_until_drained()
-        if patience.cancelled_caught:
+        if timeout.cancelled_caught:
             log.warning("stopping: cancelling %d requests", engine.statistics().live)
             engine.shut_down()
-            with trio.move_on_after(_LAST_WORDS):
+            with trio.move_on_after(_CANCEL_GRACE):
                 await wait_until_drained()
         nursery.cancel_scope.cancel()

@@ -1,13 +1,13 @@
 """The rest of `tritonserver`'s flags: older spellings, those without effect, and those refused.
 
-A flag is refused if to ignore it would change results, close a port, or weaken access.
+A flag is refused if ignoring it would change results, close a port, or weaken access.
 """
 
 import argparse
 import re
 from typing import Any
 
-_WITHOUT_EFFECT = """
+WITHOUT_EFFECT = """
     model-load-thread-count model-load-retry-count model-load-gpu-limit enable-peer-access
     http-thread-count grpc-infer-thread-count grpc-infer-allocation-pool-size
     grpc-max-response-pool-size grpc-infer-response-compression-level grpc-keepalive-time
@@ -21,39 +21,43 @@ _WITHOUT_EFFECT = """
     pinned-memory-pool-byte-size cuda-memory-pool-byte-size cuda-virtual-address-size
     min-supported-compute-capability buffer-manager-thread-count
 """.split()  # noqa: SIM905
-_REFUSED = {
+REFUSED = {
     "model-namespacing": "each model needs a name of its own, across repositories",
     "allow-sagemaker": "SageMaker's routes are not served",
     "allow-vertex-ai": "Vertex AI's routes are not served",
 }
-_OLD_TRACE = ("level", "rate", "count")
+OLD_TRACE = ("level", "rate", "count")
+_OFF = ("0", "false", "off")
 _CACHE = re.compile(r"local,size=([0-9]{1,15})")
 
 
 def add_triton_flags(parser: argparse.ArgumentParser) -> None:
-    for name in (*_WITHOUT_EFFECT, *_REFUSED, *(f"trace-{name}" for name in _OLD_TRACE)):
+    for name in (*WITHOUT_EFFECT, *REFUSED, *(f"trace-{name}" for name in OLD_TRACE)):
         parser.add_argument(f"--{name}", nargs="?", const="true", help=argparse.SUPPRESS)
+    text = "Triton's newer spelling of --response-cache-byte-size"
+    parser.add_argument("--cache-config", action="append", metavar="local,size=BYTES", help=text)
 
 
-def translate(parser: argparse.ArgumentParser, options: dict[str, Any]) -> None:
-    """Take those flags out of `options`, and leave `notes` for the log."""
+def translate(parser: argparse.ArgumentParser, options: dict[str, Any]) -> list[str]:
+    """Replace those flags in `options` by the settings that they mean. Return warnings to log."""
     notes = [
         f"--{name} has no effect here"
-        for name in _WITHOUT_EFFECT
+        for name in WITHOUT_EFFECT
         if options.pop(name.replace("-", "_"), None) is not None
     ]
-    for name, why in _REFUSED.items():
-        if options.pop(name.replace("-", "_"), "0").lower() not in ("0", "false", "off"):
+    for name, why in REFUSED.items():
+        if (
+            value := options.pop(name.replace("-", "_"), None)
+        ) is not None and value.lower() not in _OFF:
             parser.error(f"--{name} is not supported: {why}")
-    for name in _OLD_TRACE:
+    for name in OLD_TRACE:
         if (value := options.pop(f"trace_{name}", None)) is not None:
             options["trace_config"] = [f"{name}={value}", *options.get("trace_config", ())]
     if (traces := options.get("trace_config")) and "mode=opentelemetry" not in traces:
         notes.append("--trace-config has no effect without mode=opentelemetry; see --event-log")
-    for entry in options.pop("cache_config", ()):
+    for entry in options.pop("cache_config", None) or ():
         if not (found := _CACHE.fullmatch(entry)):
             name = entry.partition("=")[0]  # The value may be a password.
             parser.error(f"--cache-config takes only local,size=BYTES; got {name!r}")
         options["response_cache_byte_size"] = int(found[1])
-    if notes:
-        options["notes"] = [*options.get("notes", ()), *notes]
+    return notes

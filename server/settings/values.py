@@ -1,31 +1,15 @@
-"""One flag, and the kinds of value that it can take."""
+"""Parsers for the values of flags."""
 
 import argparse
 import re
-from collections.abc import Callable
-from typing import Any
-
-from tercet.server.settings.fields import Settings
+from collections.abc import Callable, Sequence
 
 _ORIGIN = re.compile(r"([a-z][\w+.-]*)://([\w.-]+|\[[\da-f:.]+])(?::(\d+))?/?", re.ASCII)
 _BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
-def flag(group: Any, name: str, kind: Callable[[str], object], metavar: str, text: str) -> None:
-    default = getattr(Settings(), name.replace("-", "_"))
-    if default is not None:
-        text += f" (default: {str(default).lower()})"
-    bare = {"nargs": "?", "const": True} if kind is boolean else {}
-    group.add_argument(f"--{name}", type=kind, metavar=metavar, help=text, **bare)
-
-
-def repeated(group: Any, name: str, kind: Callable[[str], object], metavar: str, text: str) -> None:
-    text += "; may be repeated"
-    group.add_argument(f"--{name}", action="append", type=kind, metavar=metavar, help=text)
-
-
 def parsed(parse: Callable[[str], object]) -> Callable[[str], object]:
-    """Show the message of a `ValueError`, which argparse would hide."""
+    """Wrap a parser so that argparse shows the message of its `ValueError`."""
 
     def parsed(text: str) -> object:
         try:
@@ -36,7 +20,33 @@ def parsed(parse: Callable[[str], object]) -> Callable[[str], object]:
     return parsed
 
 
+def checked(parse: Callable[[str], object]) -> Callable[[str], str]:
+    """Return a parser that keeps the text, once `parse` has accepted it."""
+
+    def check(text: str) -> str:
+        parse(text)
+        return text
+
+    return check
+
+
+def choice(choices: Sequence[str]) -> Callable[[str], str]:
+    """Return a parser that respells a choice, ignoring case and taking `-` for `_`."""
+    spellings = {name.lower(): name for name in choices}
+    return lambda text: spellings.get(text.lower().replace("-", "_"), text)
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    """Compile a regular expression. As in Triton, case matters only after `(?-i)`."""
+    exact = text.startswith("(?-i)")
+    try:
+        return re.compile(text.removeprefix("(?-i)"), 0 if exact else re.IGNORECASE)
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+
+
 def resource(text: str) -> tuple[str, int, int | None]:
+    """Return a resource's name, count and device."""
     if not (found := re.fullmatch(r"([^:]+):([0-9]{1,10})(?::([0-9]{1,10}))?", text)):
         raise argparse.ArgumentTypeError(
             "--rate-limit-resource option format is '<resource_name>:<count>:<device>' or "
@@ -52,7 +62,7 @@ def boolean(text: str) -> bool:
 
 
 def origin(text: str) -> str:
-    """As a browser would send it. Raises `ValueError`."""
+    """Return the origin as a browser would send it."""
     if text == "*":
         return text
     found = _ORIGIN.fullmatch(text.lower())
@@ -64,7 +74,7 @@ def origin(text: str) -> str:
 
 
 def verbosity(text: str) -> float:
-    """A number, or as in Triton, true for 1 and false for 0."""
+    """Parse a number or, as Triton does, true for 1 and false for 0."""
     return int(_BOOLEANS[text.lower()]) if text.lower() in _BOOLEANS else number(int, 0)(text)
 
 

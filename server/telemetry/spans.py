@@ -16,7 +16,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 import tercet
 from tercet.scheduler.call import Call
 from tercet.scheduler.statistics import Cause
-from tercet.server.extensions.trace_settings import TraceConfig, TraceSettings
+from tercet.server.extensions.trace_settings import TraceSettings
+from tercet.server.settings.trace_config import TraceConfig
 
 _LAST_EXPORT = 5
 _propagator = TraceContextTextMapPropagator()

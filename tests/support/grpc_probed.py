@@ -10,7 +10,7 @@ from pathlib import Path
 import trio
 
 from tercet.server.cli.main import main
-from tercet.server.serve.lifecycle import Owner
+from tercet.server.serve.lifecycle import ProcessHooks
 from tests.support import grpc_wire as h2
 
 CHECKS = {
@@ -33,8 +33,8 @@ async def keep_checking(port, question, answer):
             await trio.sleep(0.01)
 
 
-def listening(owner, engine, metadata, endpoints, listening=Owner.listening):
-    listening(owner, engine, metadata, endpoints)
+def listening(hooks, engine, state, endpoints, listening=ProcessHooks.listening):
+    listening(hooks, engine, state, endpoints)
     for endpoint in endpoints:
         if endpoint.flag in CHECKS:
             port = int(endpoint.port.address.rpartition(":")[2])
@@ -42,5 +42,5 @@ def listening(owner, engine, metadata, endpoints, listening=Owner.listening):
 
 
 if __name__ == "__main__":
-    Owner.listening = listening
+    ProcessHooks.listening = listening
     main()

@@ -1,11 +1,11 @@
-"""`tercet infer`. This imports little, so that `--help` answers at once."""
+"""Parses the arguments of `tercet infer`. It imports little, so that `--help` answers at once."""
 
 import argparse
 import json
 from collections.abc import Sequence
 
-from tercet.server.client.urls import parse_url
-from tercet.server.settings.parser import number, parsed
+from tercet.server.net.addresses import parse_url
+from tercet.server.settings.values import number, parsed
 from tercet.server.system.exit_status import run_quietly
 
 _EPILOG = """\
@@ -46,14 +46,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("model", metavar="MODEL", help="the model's name")
-    add("inputs", metavar="INPUT", nargs="*", default=[], help="see below")
-    add(
-        "--url",
-        type=parsed(parse_url),
-        default="http://localhost:8000",
-        help="default: %(default)s",
-    )
-    add("--model-version", type=number(int, 0), metavar="N", help="default: the highest")
+    add("inputs", metavar="INPUT", nargs="*", default=[], help="NAME=TEXT, NAME:=JSON or NAME@FILE")
+    text = "the server's HTTP port (default: %(default)s)"
+    add("--url", type=parsed(parse_url), default="http://localhost:8000", help=text)
+    text = "the version to call (default: the highest)"
+    add("--model-version", type=number(int, 0), metavar="N", help=text)
     for name, kind, metavar, text in (
         ("--output", str, "NAME", "ask for this output, and not for all"),
         ("--parameter", _parameter, "KEY=VALUE", "a request parameter, such as deadline_ms=500"),
@@ -66,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _parameter(text: str) -> tuple[str, bool | int | float | str]:
-    """Its value is JSON if that gives a number, a boolean or a string, and otherwise text."""
+    """Read the value as JSON if that gives a number, a boolean or a string, or else as text."""
     key, value = _pair(text, "=")
     try:
         given = json.loads(value)

@@ -1,4 +1,4 @@
-"""`tercet init`."""
+"""`tercet init` writes a working model, with a test."""
 
 import argparse
 import re
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from tercet.server.cli.common import new_parser
 from tercet.server.cli.init import templates
 from tercet.server.system.terminal import printable
 
@@ -29,7 +30,7 @@ def main(arguments: Sequence[str]) -> int:
         message = f"error: cannot create {error.filename or root / name}: {error.strerror}"
         print(printable(message), file=sys.stderr)
         return 1
-    tests = root.absolute() if str(root).startswith("-") else root  # Or pytest takes it for a flag.
+    tests = root.absolute() if str(root).startswith("-") else root  # pytest would see a flag.
     steps = {
         "test it": ["pytest", f"{tests}/{name}"],
         "serve it": ["tercet", "serve", f"--model-repository={root}"],
@@ -44,7 +45,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _write(folder: Path, files: dict[str, str]) -> None:
-    """All of them or none, and never over anything."""
+    """Write all of the files or none of them, in a folder that must not exist yet."""
     folder.mkdir(parents=True)
     try:
         for name, text in files.items():
@@ -56,12 +57,8 @@ def _write(folder: Path, files: dict[str, str]) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="tercet init",
-        description="Write a working Python model, its config and a test, in a new folder.",
-        epilog="example: tercet init hello",
-        allow_abbrev=False,
-    )
+    description = "Write a working Python model, its config and a test, in a new folder."
+    parser = new_parser("init", description, "hello")
     parser.add_argument("name", metavar="NAME", type=_name, help="the model's name")
     parser.add_argument(
         "--model-repository",

@@ -8,7 +8,7 @@ import tritonclient.grpc as triton
 import trustme
 from tritonclient.utils import InferenceServerException
 
-from tercet.server.extensions.access import Api
+from tercet.server.settings.restricted_apis import Api
 from tests.support import grpc
 from tests.support.http import Client, probe_body
 from tests.support.repos import write_probe

@@ -13,12 +13,11 @@ from openapi_schema_validator import OAS31Validator
 from openapi_spec_validator import validate
 
 import tercet
-from tercet.server.cli import main as cli
+from tercet.server.cli import serve
 from tercet.server.http import openapi, service
 from tercet.server.http.openapi.operations import OPERATIONS
 from tercet.server.http.views import new_app
 from tercet.server.llm.routes import add_openai_routes
-from tercet.server.settings import parser as flags
 from tercet.server.settings.fields import Settings
 from tests.support.http import Client, given
 from tests.support.shared_server import server as server
@@ -193,10 +192,10 @@ def test_the_deployment_files_use_real_flags_and_routes():
     runtime, _ = yaml.safe_load_all((DEPLOY / "kserve.yaml").read_text())
     [container] = runtime["spec"]["containers"]
     entry = json.loads(re.search(r"ENTRYPOINT (.*)", (DEPLOY / "Dockerfile").read_text())[1])
-    parser = cli._parser()
-    flags.check_flags(parser, options := vars(parser.parse_args(entry[1:] + container["args"])))
-    assert options["http_address"] == "0.0.0.0"
+    assert entry[1] == "serve"
+    settings = serve.parse(entry[2:] + container["args"])
+    assert settings.http_address == "0.0.0.0"
     for kind in ("startup", "liveness", "readiness"):
         probe = container[f"{kind}Probe"]["httpGet"]
         assert f"GET {probe['path']}" in OPERATIONS
-        assert probe["port"] == options["http_port"]
+        assert probe["port"] == settings.http_port

@@ -140,7 +140,7 @@ def test_any_body_is_either_usable_or_refused(datatype, in_tensor, in_body, tail
         with suppress(InferenceError):
             request, _ = prepare(spec, decode().request)
             [frame] = framing.encode([link.Submit([Job(1, request)])])
-            [received] = framing.Reader(link.Order).feed(frame)
+            [received] = framing.Reader(link.Submit).feed(frame)
             [tensor] = received.jobs[0].request.inputs
             assert tensor.to_numpy().shape == tensor.shape
 
