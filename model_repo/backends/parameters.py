@@ -1,15 +1,16 @@
-"""A config's `parameters`, which are all text, and what each backend reads from them."""
+"""Read a config's `parameters`, which are all text, as the types that backends need."""
 
 from collections.abc import Container
 
 from tercet.model_repo.ipc.link import Config
 from tercet.model_repo.ipc.problems import Problem, config_error
 
+DEFAULT_BATCH_SIZE = "default-max-batch-size"  # This setting may be given for all backends at once.
 _SCHEDULERS_OWN = ("cancel_grace_ms", "safe_to_retry")
 
 
 def unused_parameters(config: Config, known: Container[str]) -> list[Problem]:
-    """Notes, for a backend whose models cannot read parameters of their own."""
+    """Return a note on each unknown parameter, for a backend whose models cannot read their own."""
     return [
         Problem(f"parameter '{name}' has no effect", field=("parameters", name))
         for name in config["parameters"]
@@ -29,6 +30,10 @@ def whole_parameter(config: Config, name: str, default: int = 0, *, least: int =
         message = f"parameter '{name}' must be a whole number from {least} to 999999999"
         raise config_error(f"{message}; got {text!r}", "parameters", name)
     return int(text)
+
+
+def max_concurrency(config: Config, default: int) -> int:
+    return whole_parameter(config, "max_concurrency", default, least=1)
 
 
 def boolean_parameter(config: Config, name: str) -> bool:

@@ -9,7 +9,9 @@ from pathlib import Path
 from types import ModuleType
 
 from tercet.model_repo.backends.triton import importable, pb_utils
+from tercet.model_repo.backends.triton.origin import follow_threads
 from tercet.model_repo.host.backend import Backend, is_models_own, model_file
+from tercet.model_repo.host.session import Session
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError, Problem, config_error
 
@@ -20,6 +22,8 @@ def open_python_model(load: link.Load) -> Backend:
         raise config_error("a Python model's file must end with '.py'", "default_model_filename")
     version_folder = Path(load.folder, str(load.version))
     pb_utils._model_dir = str(version_folder if load.backend_file else path.parent)
+    if Session.current is not None:  # A unit test's process is not ours to patch.
+        follow_threads(Session.current)
     module = import_model_file(load, path)
     if hasattr(module, "TritonPythonModel"):
         from tercet.model_repo.backends.triton.backend import TritonBackend
@@ -52,7 +56,7 @@ class _UncachedLoader(machinery.SourceFileLoader):
 
 
 def _cache_no_bytecode(load: link.Load) -> None:
-    """Python would miss an edit that keeps a file's size, within the second that it was cached."""
+    """Cache none of the model's bytecode: Python misses an edit that keeps a size and second."""
     find = machinery.FileFinder.path_hook(
         (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
         (_UncachedLoader, machinery.SOURCE_SUFFIXES),
@@ -68,7 +72,7 @@ def _cache_no_bytecode(load: link.Load) -> None:
 
 
 def _add_to_path(*folders: Path) -> None:
-    """A model's own files come before installed packages, but cannot hide the standard library."""
+    """Put a model's folders before installed packages, but after the standard library."""
     stdlib = Path(sysconfig.get_path("stdlib"))
     first = [entry for entry in sys.path if Path(entry) in (stdlib, stdlib / "lib-dynload")]
     sys.path[:] = dict.fromkeys([*first, *map(str, folders), *sys.path])

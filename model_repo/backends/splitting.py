@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from tercet.model_repo.backends.arrays import BadInputs
-from tercet.model_repo.host.backend import Backend, describe_exception, log, sole_exception
+from tercet.model_repo.host.backend import Backend, describe_exception, log
 from tercet.model_repo.host.session import Session, Work
 from tercet.scheduler.errors import Code, InferenceError
+from tercet.scheduler.exception_groups import unwrap_group
 
 
 def split_failed(
@@ -15,7 +16,7 @@ def split_failed(
 
     The result does not hold the error, whose frames may hold the memory that the batch ran out of.
     """
-    error = sole_exception(error)
+    error = unwrap_group(error)
     if isinstance(error, BadInputs):  # The model has not run, so even sequences may go on.
         for work, refusal in error.refusals.items():
             backend.fail(session, [work], refusal)
@@ -38,7 +39,7 @@ def split_failed(
 
 def _still_wanted(session: Session, parts: list[list[Work]]) -> Iterator[list[Work]]:
     for part in parts:
-        session.catch_up()
+        session.read_signals()
         session.fail([work for work in part if work.cancelled], "cancelled")
         session.flush()  # No answer waits for the parts that follow.
         if wanted := [work for work in part if not work.closed]:

@@ -1,6 +1,7 @@
 """A model's folder: its config with Triton's defaults filled in, and the versions to serve."""
 
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -8,18 +9,21 @@ from typing import Any
 from google.protobuf import json_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from tercet.model_repo.backends.table import (
+    BACKENDS,
+    PYTHON_RUNTIME,
+    Format,
+    backend_of,
+    model_filenames,
+)
 from tercet.model_repo.config.options import DEFAULT_OPTIONS, LoadOptions
 from tercet.model_repo.config.source import ConfigSource
 from tercet.model_repo.config.support import check_enums, check_support
 from tercet.model_repo.config.untidy import fill_step_versions, tidy
 from tercet.model_repo.ipc.problems import LoadError, Problem, config_error
 
-_MODEL_FILES = {"python": "model.py", "onnxruntime": "model.onnx", "cuda": "model.cu"}
-_BACKENDS = (*_MODEL_FILES, "identity", "llm")
-_PLATFORMS = {"onnxruntime_onnx": "onnxruntime"}
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 _MAX_INSTANCES = 1024
-_RUNTIME = "model.py"
 _OWN_FOLDER = "$$TRITON_MODEL_DIRECTORY"
 ENVIRONMENT = "EXECUTION_ENV_PATH"
 
@@ -28,7 +32,7 @@ ENVIRONMENT = "EXECUTION_ENV_PATH"
 class ModelFolder:
     path: Path
     source: ConfigSource
-    config: Any  # A `ModelConfig`, which the model's own files may yet add to.
+    config: Any  # This is a `ModelConfig`, which the model's own files may yet add to.
     versions: list[int]
     notes: list[Problem]
     options: LoadOptions
@@ -40,7 +44,7 @@ class ModelFolder:
     @property
     def environment(self) -> Path | None:
         """The folder or archive of the Python environment that it runs in, if it has its own."""
-        if ENVIRONMENT not in self.config.parameters or not _is_python(self.config):
+        if ENVIRONMENT not in self.config.parameters or not backend_of(self.config).is_python:
             return None
         text = self.config.parameters[ENVIRONMENT].string_value.strip()
         return Path(text.replace(_OWN_FOLDER, str(self.path))).absolute() if text else None
@@ -48,18 +52,18 @@ class ModelFolder:
     @property
     def backend_file(self) -> Path | None:
         """The code of its Python-based backend, if it has one."""
-        if self.config.runtime != _RUNTIME or self.options.backend_directory is None:
+        if self.config.runtime != PYTHON_RUNTIME or self.options.backend_directory is None:
             return None
-        return Path(self.options.backend_directory, self.config.backend, _RUNTIME)
+        return Path(self.options.backend_directory, self.config.backend, PYTHON_RUNTIME)
 
     def check_files(self, version: int) -> None:
-        """Raises `LoadError`."""
-        if self.backend_file is not None or self.config.backend not in _MODEL_FILES:
+        """Raise `LoadError` if the version lacks the file that its backend needs."""
+        if self.backend_file is not None or not backend_of(self.config).formats:
             return
         file = self.path / str(version) / self.config.default_model_filename
         try:
             exists = file.exists()
-        except OSError as error:  # Such as a folder that the server's user may not enter.
+        except OSError as error:  # The server's user may have no right to enter the folder.
             raise LoadError(Problem(str(error.strerror), file=str(file))) from None
         if not exists:
             hint = "name the model's file so, or set default_model_filename in config.pbtxt"
@@ -70,7 +74,7 @@ def looks_like_model(path: Path) -> bool:
     return any(
         entry.name == "config.pbtxt"
         or (entry.name == "configs" and any(entry.glob("*.pbtxt")))
-        or entry.name in _MODEL_FILES.values()
+        or entry.name in model_filenames()
         or (_VERSION.fullmatch(entry.name) and entry.is_dir())
         for entry in path.iterdir()
     )
@@ -79,7 +83,7 @@ def looks_like_model(path: Path) -> bool:
 def read_folder(
     path: Path, override: str | None = None, options: LoadOptions = DEFAULT_OPTIONS
 ) -> ModelFolder:
-    """`override` is JSON that stands in for the folder's config. Raises `LoadError`."""
+    """Read a folder, or raise `LoadError`. `override` is JSON that replaces its config."""
     notes: list[Problem] = []
     if override is None:
         source = ConfigSource.read(path, options.config_name)
@@ -108,13 +112,18 @@ def read_folder(
     return ModelFolder(path, source, config, versions, [*map(source.locate, notes)], options)
 
 
+def instance_devices(group: Any) -> list[int]:
+    """Return the device of each instance in an `instance_group`."""
+    return (list(group.gpus) or [0]) * int(group.count)
+
+
 def is_inside(relative: str) -> bool:
     path = PurePosixPath(relative)
     return relative.isprintable() and not path.is_absolute() and ".." not in path.parts
 
 
 def _parse_override(text: str) -> Any:
-    """It comes from a client, so the files that it names must be the model's own."""
+    """Parse a config that a client has sent, which may name only files in the model's folder."""
     try:
         config = json_format.Parse(text.removeprefix("\N{BYTE ORDER MARK}"), ModelConfig())
     except (json_format.ParseError, RecursionError) as error:
@@ -130,7 +139,7 @@ def _parse_override(text: str) -> Any:
 
 
 def _outside_paths(config: Any) -> set[str]:
-    """Where it says to find code or to write files, apart from its own folder."""
+    """Return the paths outside its folder where a config says to find code or to write files."""
     paths = {
         value
         for accelerator in config.optimization.execution_accelerators.gpu_execution_accelerator
@@ -151,10 +160,6 @@ def _check_known(paths: set[str], own: ConfigSource) -> None:
             f"the config in the request names {min(unknown)!r}, outside its folder",
             hint="it may name such a path only if the model's own config does",
         )
-
-
-def _is_python(config: Any) -> bool:
-    return bool(config.backend == "python" or config.runtime == _RUNTIME)
 
 
 def _fill_name(config: Any, name: str) -> None:
@@ -184,44 +189,62 @@ def _check_ensemble(config: Any) -> None:
 
 
 def _fill_backend(config: Any, path: Path, versions: list[int], backends: Path | None) -> None:
-    supported = f"the backends are {', '.join(_BACKENDS)}"
-    if not config.backend and config.platform:
-        if config.platform not in _PLATFORMS:
-            message = f"platform '{config.platform}' is not supported"
-            raise config_error(message, "platform", hint=supported)
-        config.backend = _PLATFORMS[config.platform]
-    if not config.backend:
-        for backend, file in _MODEL_FILES.items():
-            if config.default_model_filename == file or any(
-                (path / str(version) / file).exists() for version in versions
-            ):
-                config.backend = backend
-                break
-        else:
-            if "." not in config.name:
-                hint = "put a model.py or model.onnx in a folder named 1, or set `backend`"
-                raise config_error("could not determine the model's backend", hint=hint)
-            config.backend = config.name.partition(".")[2]  # Triton's MODEL.BACKEND.
-    if config.runtime not in ("", _RUNTIME, f"libtriton_{config.backend}.so"):
-        hint = f'a Python-based backend has `runtime: "{_RUNTIME}"`'
+    """Fill in whichever of the backend, the platform and the file's name the config leaves out."""
+
+    def is_present(filename: str) -> bool:
+        return any((path / str(version) / filename).exists() for version in versions)
+
+    supported = f"the backends are {', '.join(BACKENDS)}"
+    config.backend = config.backend or _guess_backend(config, is_present, supported)
+    if config.runtime not in ("", PYTHON_RUNTIME, f"libtriton_{config.backend}.so"):
+        hint = f'a Python-based backend has `runtime: "{PYTHON_RUNTIME}"`'
         raise config_error(f"runtime '{config.runtime}' is not supported", "runtime", hint=hint)
-    if config.backend not in _BACKENDS or config.runtime == _RUNTIME:
+    if config.backend not in BACKENDS or config.runtime == PYTHON_RUNTIME:
         # The name is matched against a listing, so it cannot lead outside the folder.
-        found = [file.parent.name for file in backends.glob(f"*/{_RUNTIME}")] if backends else []
+        found = (
+            [file.parent.name for file in backends.glob(f"*/{PYTHON_RUNTIME}")] if backends else []
+        )
         if config.backend not in found:
             message = f"backend '{config.backend}' is not supported"
             hint = f"one in Python is DIR/{config.backend}/model.py, with --backend-directory=DIR"
             if not config.runtime:
                 hint = f"{supported}; {hint}"
             raise config_error(message, "runtime" if config.runtime else "backend", hint=hint)
-        config.runtime = _RUNTIME
-    if config.backend == "onnxruntime":
-        config.platform = config.platform or "onnxruntime_onnx"
-    if not config.default_model_filename:
-        config.default_model_filename = _MODEL_FILES.get(config.backend, "")
+        config.runtime = PYTHON_RUNTIME
+    if formats := backend_of(config).formats:
+        filename, platform = _choose_format(config, formats, is_present)
+        config.default_model_filename = config.default_model_filename or filename
+        config.platform = config.platform or platform
+
+
+def _guess_backend(config: Any, is_present: Callable[[str], bool], supported: str) -> str:
+    for name, row in BACKENDS.items():
+        for filename, platform in row.formats:
+            if config.platform:
+                if config.platform == platform:
+                    return name
+            elif config.default_model_filename == filename or is_present(filename):
+                return name
+    if config.platform:
+        message = f"platform '{config.platform}' is not supported"
+        raise config_error(message, "platform", hint=supported)
+    if "." not in config.name:
+        hint = "put a model.py or model.onnx in a folder named 1, or set `backend`"
+        raise config_error("could not determine the model's backend", hint=hint)
+    return str(config.name.partition(".")[2])  # Triton takes a name of the form MODEL.BACKEND.
+
+
+def _choose_format(
+    config: Any, formats: Sequence[Format], is_present: Callable[[str], bool]
+) -> Format:
+    """Narrow a backend's formats by the platform, then by the file's name, then by the disk."""
+    formats = [f for f in formats if f.platform == config.platform] or formats
+    formats = [f for f in formats if f.filename == config.default_model_filename] or formats
+    return next((f for f in formats if len(formats) > 1 and is_present(f.filename)), formats[0])
 
 
 def _fill_instances(config: Any) -> None:
+    backend = backend_of(config)
     if not config.instance_group:
         config.instance_group.add(name=config.name)
     for index, group in enumerate(config.instance_group):
@@ -235,19 +258,17 @@ def _fill_instances(config: Any) -> None:
             raise config_error("gpus are numbered from 0, and KIND_CPU takes none", *at, "gpus")
         if group.kind == group.KIND_AUTO and group.gpus:
             group.kind = group.KIND_GPU
-        if group.kind == group.KIND_GPU and config.backend == "llm":
-            message = "KIND_GPU is not supported by the backend 'llm'"
+        if group.kind == group.KIND_GPU and not backend.allows_gpu:
+            message = f"KIND_GPU is not supported by the backend '{config.backend}'"
             raise config_error(message, *at, "kind", hint="use KIND_CPU")
-        # These two backends choose a device themselves, in their hosts.
-        may_choose = config.backend in ("cuda", "onnxruntime") and not _is_python(config)
-        if group.kind == group.KIND_AUTO and not may_choose:
+        if group.kind == group.KIND_AUTO and not backend.chooses_device:
             group.kind = group.KIND_CPU
 
 
 def _choose_versions(config: Any, present: list[int], notes: list[Problem]) -> list[int]:
     policy = config.version_policy
     if not present:
-        if config.backend in _MODEL_FILES:
+        if backend_of(config).formats:
             hint = f"put {config.default_model_filename} in a folder named 1"
             raise config_error("at least one version must be available", hint=hint)
         # Such a model has no files, and Git does not keep an empty folder.

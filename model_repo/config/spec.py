@@ -7,13 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from tercet.model_repo.backends.parameters import boolean_parameter, whole_parameter
-from tercet.model_repo.config.rate_limits import read_rate_limits
+from tercet.model_repo.config.folder import ModelFolder, instance_devices
 from tercet.model_repo.config.sequences import read_sequencing
 from tercet.model_repo.config.source import to_json
 from tercet.model_repo.config.support import check_enums
 from tercet.model_repo.config.tensors import datatype_of_field
 from tercet.model_repo.ipc.problems import config_error
-from tercet.scheduler.spec import Batching, ModelSpec, QueuePolicy, StepSpec, TensorSpec
+from tercet.scheduler.spec import (
+    Batching,
+    ModelSpec,
+    QueuePolicy,
+    RateLimit,
+    Resource,
+    StepSpec,
+    TensorSpec,
+)
 from tercet.scheduler.tensors import Shape
 
 MAX_INFLIGHT = 1 << 20
@@ -28,8 +36,8 @@ def build_spec(
     *,
     open_ended: bool = False,
 ) -> ModelSpec:
-    """Raises `LoadError`. Fills in the config's last defaults."""
-    check_enums(config)  # Again, since a model may have added to its config.
+    """Check a config, fill in its last defaults, and build its spec, or raise `LoadError`."""
+    check_enums(config)  # The model may have added to its config since the first check.
     if not (config.input or config.output or open_ended):
         hint = "list its `input` and `output` in config.pbtxt"
         raise config_error(f"model '{config.name}' has no inputs and no outputs", hint=hint)
@@ -65,7 +73,7 @@ def build_spec(
         batching=_batching(config) if config.HasField("dynamic_batching") else None,
         sequencing=read_sequencing(config, folder) if sequences else None,
         instances=sum(group.count * max(1, len(group.gpus)) for group in config.instance_group),
-        rate_limits=read_rate_limits(config),
+        rate_limits=_rate_limits(config),
         concurrency=concurrency,
         cancel_grace=grace,
         steps=tuple(itertools.starmap(_step, enumerate(config.ensemble_scheduling.step))),
@@ -75,6 +83,11 @@ def build_spec(
         open_ended=open_ended,
         config=config,
     )
+
+
+def ensemble_specs(folder: ModelFolder, versions: list[int]) -> list[ModelSpec]:
+    with folder.source.locating():
+        return [build_spec(folder.config, version, folder=folder.path) for version in versions]
 
 
 def _check_batch_tensors(config: Any) -> None:
@@ -145,7 +158,7 @@ def _check_dims(dims: Shape, *field: str | int) -> None:
 
 
 def _fixed_runs(dims: Shape) -> list[int]:
-    """The number of elements before, between and after the free dimensions."""
+    """Count the elements before, between and after the free dimensions."""
     cuts = [-1, *(index for index, dim in enumerate(dims) if dim == -1), len(dims)]
     return [math.prod(dims[start + 1 : end]) for start, end in itertools.pairwise(cuts)]
 
@@ -196,6 +209,23 @@ def _policy(policy: Any) -> QueuePolicy:
         allow_override=policy.allow_timeout_override,
         delay_late=policy.timeout_action == policy.DELAY,
     )
+
+
+def _rate_limits(config: Any) -> tuple[RateLimit, ...]:
+    """Return a limit for each instance in order, unless no group has a `rate_limiter`."""
+    if not any(group.HasField("rate_limiter") for group in config.instance_group):
+        return ()
+    groups = config.instance_group
+    return tuple(_rate_limit(g.rate_limiter, gpu) for g in groups for gpu in instance_devices(g))
+
+
+def _rate_limit(given: Any, device: int) -> RateLimit:
+    resources = {
+        Resource(resource.name, None if getattr(resource, "global") else device): resource.count
+        for resource in given.resources
+        if resource.count
+    }
+    return RateLimit(resources, max(1, given.priority))
 
 
 def _step(index: int, step: Any) -> StepSpec:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+from tercet.model_repo.backends.table import backend_of
 from tercet.model_repo.config.source import is_map
 from tercet.model_repo.ipc.problems import FieldPath, Problem, config_error
 
-_SEE = "docs/triton.md lists what is supported"
+_SEE = "docs/reference/differences-from-triton.md lists what is supported"
 
-# To go on without these would change results.
+# Ignoring these fields would change a model's results.
 _REFUSED = {
     ("model_operations",),
     ("model_repository_agents",),
@@ -20,7 +21,7 @@ _REFUSED = {
     ("instance_group", "secondary_devices"),
     ("ensemble_scheduling", "step", "model_namespace"),
 }
-# These only tune speed, or metrics.
+# These fields only tune speed or metrics.
 _WITHOUT_EFFECT = {
     ("cc_model_filenames",),
     ("metric_tags",),
@@ -34,34 +35,29 @@ _WITHOUT_EFFECT = {
 
 def check_support(config: Any) -> list[Problem]:
     """Raise `LoadError` for a field that is refused, and return a note on each without effect."""
-    notes = []
+    notes, used = [], backend_of(config).optimizations
     for path, _, _ in _set_fields(config, ()):
         names = tuple(part for part in path if isinstance(part, str))
         if names in _REFUSED:
             raise config_error(f"'{'.'.join(names)}' is not supported", *path, hint=_SEE)
-        if names in _WITHOUT_EFFECT or _is_idle_optimization(config, names):
+        is_optimization = used and len(names) == 2 and names[0] == "optimization"
+        if names in _WITHOUT_EFFECT or (is_optimization and names[1] not in used):
             notes.append(Problem(f"'{'.'.join(names)}' has no effect", field=path))
-    if config.HasField("optimization") and config.backend != "onnxruntime":
+    if config.HasField("optimization") and not used:
         notes.append(Problem("'optimization' has no effect", field=("optimization",)))
     return notes
 
 
 def check_enums(config: Any) -> None:
-    """Protobuf takes any number in place of an enum's name. Raises `LoadError`."""
+    """Raise `LoadError` for a number that names no value of its enum, which protobuf allows."""
     for path, field, value in _set_fields(config, ()):
         if field.enum_type is not None and value not in field.enum_type.values_by_number:
             hint = f"expected one of {', '.join(field.enum_type.values_by_name)}"
             raise config_error(f"'{field.name}' has the unknown value {value}", *path, hint=hint)
 
 
-def _is_idle_optimization(config: Any, names: tuple[str, ...]) -> bool:
-    if config.backend != "onnxruntime" or len(names) != 2 or names[0] != "optimization":
-        return False
-    return names[1] not in ("graph", "execution_accelerators")
-
-
 def _set_fields(message: Any, path: FieldPath) -> Iterator[tuple[FieldPath, Any, Any]]:
-    """Each field that is set, at any depth outside maps: its path, descriptor and value."""
+    """Yield the path, descriptor and value of each field that is set, at any depth outside maps."""
     for field, value in message.ListFields():
         yield (*path, field.name), field, value
         if field.message_type is None or is_map(field):

@@ -7,51 +7,40 @@ import socket
 import sys
 import threading
 import traceback
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
-from tercet.model_repo.backends.triton import custom_metrics
 from tercet.model_repo.host.backend import Backend, describe_exception, is_models_own, log
-from tercet.model_repo.host.child_calls import ChildCalls
 from tercet.model_repo.host.controls import Controls
 from tercet.model_repo.host.files import pin_files
 from tercet.model_repo.host.session import Session
 from tercet.model_repo.ipc import link
+from tercet.model_repo.ipc.malloc import tune_malloc
 from tercet.model_repo.ipc.problems import LoadError, Problem
-from tercet.scheduler.tensors import reuse_buffers
 
-_EXIT_PATIENCE = 2
-# Backends are imported by name, so that each host loads only its own.
-_OPENERS = {
-    "cuda": ("cuda", "open_cuda_model"),
-    "identity": ("identity", "IdentityBackend"),
-    "llm": ("llm", "open_llm"),
-    "onnxruntime": ("onnx.backend", "OnnxBackend"),
-    "python": ("python", "open_python_model"),
-}
+_EXIT_TIMEOUT = 2
 
 
 def main() -> None:
     faulthandler.enable()
     sys.setswitchinterval(0.001)  # A model that computes in Python holds up a cancel this long.
     _leave_signals_to_the_server()
-    reuse_buffers()
-    work_socket, signal_lane, reply_lane = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:4])
+    tune_malloc(bounded=False)
+    work, signals, replies = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:4])
     del sys.argv[1:]  # A model may parse them as its own.
-    for lane in (work_socket, signal_lane, reply_lane):
-        lane.set_inheritable(False)
-        os.register_at_fork(after_in_child=lane.close)
-    session = Session(work_socket, signal_lane)
-    ChildCalls.current = ChildCalls(session, reply_lane)
-    custom_metrics.session = session
+    for sock in (work, signals, replies):
+        sock.set_inheritable(False)
+        os.register_at_fork(after_in_child=sock.close)
+    session = Session(work, signals)
+    session.start(replies)
 
     load = session.receive()
     assert isinstance(load, link.Load)
-    session.catch_up()  # The log settings must be in force before the model is imported.
+    session.read_signals()  # The log settings must be in force before the model is imported.
     log.name = f"tercet.model.{load.instance_name}"
     try:
         pin_files(load.folder, load.archive, load.journal)
-        backend = _open_backend(load, session)
+        backend: Backend = resolve_name(load.factory)(load)
         session.enqueue(backend.describe())
         initialize = session.receive()
         assert isinstance(initialize, link.Initialize)
@@ -71,23 +60,13 @@ def main() -> None:
 
 
 def _leave_signals_to_the_server() -> None:
-    """A service manager signals every process, but a host must stay until the server has drained.
+    """Ignore the signals that a service manager sends, to stay until the server has drained.
 
     An empty handler, unlike SIG_IGN, is not passed on to programs that the model runs.
     """
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, frame: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-
-
-def _open_backend(load: link.Load, session: Session) -> Backend:
-    module, opener = _OPENERS["python" if load.backend_file else load.config["backend"]]
-    if module == "python":
-        from tercet.model_repo.backends.triton.origin import follow_threads
-
-        follow_threads(session)
-    backend: Backend = getattr(import_module(f"tercet.model_repo.backends.{module}"), opener)(load)
-    return backend
 
 
 def _explain(error: BaseException, load: link.Load) -> Problem:
@@ -116,6 +95,6 @@ if __name__ == "__main__":
             traceback.print_exc()
         os._exit(1)
     # Exit handlers may run, but a thread of the model's must not keep the process.
-    timer = threading.Timer(_EXIT_PATIENCE, os._exit, [0])
+    timer = threading.Timer(_EXIT_TIMEOUT, os._exit, [0])
     timer.daemon = True
     timer.start()

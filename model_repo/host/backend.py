@@ -1,4 +1,8 @@
-"""What backends share: their life cycle, and what becomes of an exception."""
+"""The base class of every backend, and the helpers that backends share.
+
+A host calls `describe`, `initialize`, `serve` and `finalize`, in that command. A backend that runs
+one batch at a time needs only `execute`, and one with an event loop of its own overrides `serve`.
+"""
 
 import inspect
 import logging
@@ -6,12 +10,12 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from tercet.model_repo.backends.parameters import whole_parameter
 from tercet.model_repo.host.interrupts import Interrupted
 from tercet.model_repo.host.session import Session, Work
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.exception_groups import unwrap_group
 from tercet.scheduler.messages import SequenceId
 
 log = logging.getLogger("tercet.model")
@@ -24,13 +28,8 @@ class Backend:
         self.load = load
         self.config = load.config
         self.concurrency = 1
-        self.splits_batches = (
-            True  # Whether a batch of joined rows that fails is run again in parts.
-        )
-        self.sequence_ended: Callable[[SequenceId, str], object] | None = None  # The model's hook.
-
-    def allow_concurrency(self, *, default: int) -> None:
-        self.concurrency = whole_parameter(self.config, "max_concurrency", default, least=1)
+        self.splits_batches = True  # A batch of joined rows that fails is run again in parts.
+        self.sequence_ended: Callable[[SequenceId, str], object] | None = None
 
     def describe(self) -> link.Described:
         """Check the config against the model's files, and add what it leaves out."""
@@ -40,20 +39,21 @@ class Backend:
         self.config = config
 
     def watch_readiness(self, session: Session) -> None:
-        """If the model has its own say in that, report it now and on each change."""
+        """If the model can say whether it is ready, report that now and on each change."""
 
     def serve(self, session: Session) -> None:
         """Run batches, one at a time, until the server says to stop."""
-        while isinstance(order := session.receive(), link.Submit):
-            if batch := session.begin(order):
+        while isinstance(command := session.receive(), link.Submit):
+            if batch := session.begin(command):
                 try:
                     self.execute(session, batch.works)
                 except BaseException as error:
                     self.fail(session, batch.works, error)
                 session.end(batch)
-            del order, batch  # An idle host keeps no tensors.
+            del command, batch  # An idle host keeps no tensors.
 
     def execute(self, session: Session, works: list[Work]) -> None:
+        """Run one batch, and give each of its works a final response with `session.respond`."""
         raise NotImplementedError
 
     def end_sequence(self, sequence: SequenceId, why: str) -> None:
@@ -74,7 +74,7 @@ class Backend:
         pass
 
     def fail(self, session: Session, works: list[Work], error: BaseException) -> None:
-        error = sole_exception(error)
+        error = unwrap_group(error)
         if isinstance(error, InferenceError):
             session.fail(works, error.message, error.code)
             return
@@ -103,15 +103,8 @@ def is_models_own(load: link.Load, path: Path) -> bool:
 
 
 def model_dims(tensor: link.Config) -> list[int]:
-    """A config's input or output as the model sees it, without the batch dimension."""
+    """Return the shape of a config's input or output as the model sees it, without the batch."""
     return list(tensor["reshape"]["shape"] if "reshape" in tensor else tensor["dims"])
-
-
-def sole_exception(error: BaseException) -> BaseException:
-    """The exception itself, without the groups that nurseries have put around it."""
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
-    return error
 
 
 def is_async(function: Callable[..., object]) -> bool:
@@ -119,7 +112,7 @@ def is_async(function: Callable[..., object]) -> bool:
 
 
 def undecorated(function: Callable[..., object]) -> Callable[..., object]:
-    """The async function behind plain decorators, such as `torch.no_grad()`, if there is one."""
+    """Find any async function behind plain decorators, such as `torch.no_grad()`."""
     found: Callable[..., object] = inspect.unwrap(function, stop=is_async)
     return found
 
@@ -129,7 +122,7 @@ def describe_exception(error: BaseException) -> str:
 
 
 def when_all_cancelled(session: Session, works: list[Work], stop: Callable[[], None]) -> None:
-    """A call that several requests share is stopped only once all of them have left."""
+    """Call `stop` once every request that shares a call of the model has been cancelled."""
 
     def check() -> None:
         if all(work.cancelled for work in works):

@@ -1,26 +1,30 @@
-"""The host's end of a model's calls to other models. Any thread may make one."""
+"""The client through which a model calls other models, in a host, a worker or a unit test.
 
-import os
-import socket
-import threading
-from collections.abc import Sequence
+It does no I/O. Its owner sends each message, and passes each reply to `ChildCallClient.reply`.
+"""
+
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from itertools import count
 
-from tercet.model_repo.host.session import Session
-from tercet.model_repo.ipc import framing, link
+from tercet.model_repo.ipc import link
 from tercet.scheduler.messages import Request, Response
 
 
-class ChildCalls:
-    current: "ChildCalls | None" = None
+class ChildCallClient:
+    """Any thread may use it. Finalizers call `send`, so that must leave any write to `flush`."""
 
-    def __init__(self, session: Session, reply_lane: socket.socket) -> None:
-        self.session = session
-        self._lane = reply_lane
+    current: "ChildCallClient | None" = None  # The one that `pb_utils` uses.
+
+    def __init__(
+        self,
+        send: Callable[[link.ChildCallMessage], None],
+        flush: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.send = send
+        self.flush = flush
         self._numbers = count(1)
-        self._awaited: dict[int, Future[Response]] = {}
-        self._unstarted = threading.Lock()
+        self._pending: dict[int, Future[Response]] = {}
 
     def invoke(
         self,
@@ -32,75 +36,59 @@ class ChildCalls:
         stream: bool,
         cleanup: bool,
         blocking: bool = False,
-    ) -> "Child":
+    ) -> "ChildCall":
         number = next(self._numbers)
-        invoke = link.Invoke(number, [], model, version, request, stream, blocking, cleanup)
-        return Child(self, number, self.ask(invoke, job_ids))
+        invoke = link.Invoke(number, [*job_ids], model, version, request, stream, blocking, cleanup)
+        return ChildCall(self, number, self.request(invoke))
 
-    def manage(self, job_ids: Sequence[int], order: link.Manage) -> Response:
-        order.number = next(self._numbers)
-        return self.ask(order, job_ids).result()
+    def manage(self, message: link.Manage) -> Response:
+        message.number = next(self._numbers)
+        return self.request(message).result()
 
-    def ask(
-        self, child_call: link.Invoke | link.Read | link.Manage, job_ids: Sequence[int] = ()
-    ) -> Future[Response]:
-        link.check(child_call)
-        if self._unstarted.acquire(blocking=False):
-            threading.Thread(target=self._listen, name="tercet replies", daemon=True).start()
-        future = self._awaited[child_call.number] = Future()
+    def request(self, message: link.Invoke | link.Read | link.Manage) -> Future[Response]:
+        link.check(message)
+        future = self._pending[message.number] = Future()
         future.set_running_or_notify_cancel()
-        if isinstance(child_call, link.Read):
-            self.session.enqueue(child_call)
-        else:
-            self.session.post_for(job_ids, child_call)
-        self.session.flush()
+        self.send(message)
+        self.flush()
         return future
 
-    def _listen(self) -> None:
-        reader = framing.Reader[link.Reply](link.Reply, writable=True)
-        try:
-            while True:
-                for reply in reader.read(self._lane):
-                    if reply.response.error is not None:
-                        self.session.catch_up()  # If a cancel is the reason, let it show first.
-                    self._awaited.pop(reply.number).set_result(reply.response)
-                    del reply
-        except (EOFError, OSError):
-            os._exit(1)
+    def reply(self, reply: link.Reply) -> None:
+        self._pending.pop(reply.number).set_result(reply.response)
 
 
-class Child:
-    """One call. To drop it cancels it."""
+class ChildCall:
+    """One call to another model. It is cancelled when it is closed or dropped."""
 
-    def __init__(self, child_calls: ChildCalls, number: int, first: Future[Response]) -> None:
+    def __init__(self, client: ChildCallClient, number: int, first: Future[Response]) -> None:
         self.ended = False
-        self._child_calls = child_calls
+        self._client = client
         self._number = number
         self._next: Future[Response] | None = first
 
     def __del__(self) -> None:
-        if not self.ended:  # A finalizer may run inside any lock, so it leaves the write to others.
-            self._child_calls.session.enqueue(link.Abandon(self._number, for_good=True))
+        if not self.ended:  # A finalizer may run inside any lock, so it must not flush.
+            self.ended = True
+            self._client.send(link.Abandon(self._number, for_good=True))
 
     def peek(self) -> Future[Response]:
-        """The next response, which stays the next until it is taken."""
+        """Request the next response, which stays the next one until it is taken."""
         if self._next is None:
-            self._next = self._child_calls.ask(link.Read(self._number))
+            self._next = self._client.request(link.Read(self._number))
         return self._next
 
     def take(self) -> Response:
-        """Blocks until the next response is here."""
+        """Block until the next response has arrived, and return it."""
         response = self.peek().result()
         self._next, self.ended = None, response.final
         return response
 
     def close(self) -> None:
         self.__del__()
-        self.ended = True
-        self._child_calls.session.flush()
+        self._client.flush()
 
     def cancel(self) -> None:
-        """Its last response is then an error, unless it had finished."""
+        """Cancel the call but keep it readable. Unless it had finished, it ends with an error."""
         if not self.ended:
-            self._child_calls.session.enqueue(link.Abandon(self._number))
-            self._child_calls.session.flush()
+            self._client.send(link.Abandon(self._number))
+            self._client.flush()

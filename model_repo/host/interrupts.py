@@ -1,4 +1,4 @@
-"""Breaking into model code that ignores a cancel, and never into the host's own."""
+"""Tell a model's code from the host's, since an interrupt may break only into the first."""
 
 from collections.abc import Awaitable, Callable
 from types import FrameType
@@ -6,12 +6,9 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# This module's frames only stand in for the standard library's.
-_WRAPPERS = "tercet.model_repo.backends.triton.origin"
-
 
 class Interrupted(BaseException):
-    """Raised inside cancelled work that has outstayed `cancel_grace_ms`."""
+    """The host raises this inside cancelled work that still runs after `cancel_grace_ms`."""
 
 
 def call_model(function: Callable[..., T], /, *args: Any) -> T:
@@ -28,7 +25,7 @@ def in_model_code(frame: FrameType | None) -> bool:
         if frame.f_code in (call_model.__code__, await_model.__code__):
             return True
         module = frame.f_globals.get("__name__", "")
-        if module.startswith(("tercet.", "trio._core")) and module != _WRAPPERS:
+        if module.startswith(("tercet.", "trio._core")) and "INTERRUPTIBLE" not in frame.f_globals:
             return False
         frame = frame.f_back
     return False

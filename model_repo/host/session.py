@@ -1,8 +1,8 @@
 """The host's end of the link.
 
-The main thread reads orders and runs the model. A second thread reads signals, so a cancel arrives
-while the model blocks. The main thread reads them too, just before each start: a model that holds
-the GIL starves the second thread, and nothing may start that the server has already cancelled.
+The main thread reads commands and runs the model. A second thread reads signals, so a cancel
+arrives while the model blocks. The main thread reads them too, just before each start: a model that
+holds the GIL starves the second thread, and nothing may start that the server has cancelled.
 """
 
 import os
@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType
 
+from tercet.model_repo.host.child_calls import ChildCallClient
 from tercet.model_repo.host.controls import Controls
 from tercet.model_repo.host.interrupts import Interrupted, in_model_code
 from tercet.model_repo.ipc import framing, link
@@ -23,10 +24,11 @@ from tercet.model_repo.logging import logs
 from tercet.scheduler.custom_metrics import Key, Series
 from tercet.scheduler.errors import Code
 from tercet.scheduler.messages import Job, Request, Response, SequenceId
+from tercet.scheduler.window import Window
 
-_INTERRUPT = signal.SIGRTMIN + 3  # One that no model is likely to want.
+_INTERRUPT = signal.SIGRTMIN + 3  # No model is likely to use this signal.
 _INTERRUPT_RETRY_MS = 5
-_JAM_DELAY = 0.02
+_SEND_BLOCKED_DELAY = 0.02  # The main thread waits this long for credit before it says so.
 
 
 class Work:
@@ -35,27 +37,26 @@ class Work:
     cancelled = False
     closed = False  # Its final response has been sent.
     in_batch = True
-    rescheduled = False  # It is to go back in line when its batch ends.
+    rescheduled = False  # It is queued again when its batch ends.
     filler = False  # It only keeps other work in its row, and the server does not know of it.
-    row: int | None = None  # The row of the batch that its sequence owns, if it owns one.
-    on_signal: Callable[[], None] | None = None  # Called from any thread, on a cancel or credit.
-    on_cancel: Callable[[], None] | None = None  # Likewise, and first: it raises a kernel's flag.
+    row: int | None = None  # Its sequence owns this row of the batch.
+    on_signal: Callable[[], None] | None = None  # Any thread may call this, on a cancel or credit.
+    on_cancel: Callable[[], None] | None = None  # On a cancel, this is called before `on_signal`.
 
     def __init__(self, job: Job) -> None:
         self.job_id = job.job_id
         self.request = job.request
-        self.credit = job.credit
-        self.credit_bytes = job.credit_bytes
+        self.window = Window(job.credit, job.credit_bytes)
 
     @classmethod
-    def filling(cls, request: Request) -> "Work":
+    def make_filler(cls, request: Request) -> "Work":
         work = cls(Job(0, request))
         work.filler = work.cancelled = work.closed = True
         return work
 
     @property
     def must_wait(self) -> bool:
-        return (self.credit <= 0 or self.credit_bytes <= 0) and not (self.cancelled or self.closed)
+        return self.window.full and not (self.cancelled or self.closed)
 
 
 @dataclass(slots=True)
@@ -66,70 +67,73 @@ class Batch:
 
 
 class Session:
-    def __init__(self, work_socket: socket.socket, signal_lane: socket.socket) -> None:
+    current: "Session | None" = None  # This is set only in a host process.
+
+    def __init__(self, work_socket: socket.socket, signal_socket: socket.socket) -> None:
         self.work_socket = work_socket
+        self.child_calls = ChildCallClient(self._enqueue_child_call, self.flush)
         self.on_interrupt: Callable[[], object] | None = None
         self.controls: Controls | None = None
         self.on_sequence_end: Callable[[SequenceId, str], None] = lambda sequence, why: None
         self.changed_series: dict[Key, Series] = {}  # Any thread may add one.
-        self._signal_lane = signal_lane
-        self._signals_due = select.poll()  # Far cheaper than a read that finds nothing.
-        self._signals_due.register(signal_lane, select.POLLIN)
-        self._order_reader = framing.Reader[link.Command](link.Command, writable=True)
+        self._signal_socket = signal_socket
+        self._signals_due = select.poll()  # This is far cheaper than a read that finds nothing.
+        self._signals_due.register(signal_socket, select.POLLIN)
+        self._command_reader = framing.Reader[link.Command](link.Command, writable=True)
         self._signal_reader = framing.Reader[link.Signal](link.Signal, 1 << 14)
-        self._orders: deque[link.Command] = deque()
+        self._commands: deque[link.Command] = deque()
         self._outbox: deque[link.Message] = deque()
         self._write_lock = threading.Lock()
-        self._lock = threading.RLock()  # Guards what follows, and each `Work`.
-        self._room = threading.Condition(self._lock)
+        self._lock = threading.RLock()  # It guards what follows, and each `Work`.
+        self._credit_arrived = threading.Condition(self._lock)
         self._works: dict[int, Work] = {}
         self._last_begun = 0
-        self._withdrawn: set[int] = set()  # Cancelled before they began.
+        self._withdrawn: set[int] = set()  # These jobs were cancelled before they began.
         self._interrupting = False
         self._apply_logging: Callable[[logs.LogSettings], None] = logs.configure_logging
+
+    def start(self, reply_socket: socket.socket) -> None:
+        """Make this the session of the process, which from now on exits when the link closes."""
+        Session.current, ChildCallClient.current = self, self.child_calls
         signal.signal(_INTERRUPT, self._handle_interrupt)
-        threading.Thread(target=self._watch_signals, name="tercet signals", daemon=True).start()
+        _start_reader("tercet signals", self._watch_signals)
+        _start_reader("tercet replies", lambda: self._watch_replies(reply_socket))
 
     def receive(self) -> link.Command:
-        while (order := self.poll(0)) is None:
+        while (command := self.poll(0)) is None:
             pass
-        return order
+        return command
 
     def poll(self, flags: int = socket.MSG_DONTWAIT) -> link.Command | None:
-        """None means that every report has been written, and so that the host may wait."""
+        """Return the next command. After None, all reports are written and the host may wait."""
         while True:
-            if not self._orders:
+            if not self._commands:
                 self.flush()
-                self._orders.extend(self._order_reader.read(self.work_socket, flags))
-                if not self._orders:
+                self._commands.extend(self._command_reader.read(self.work_socket, flags))
+                if not self._commands:
                     return None
-            if not isinstance(order := self._orders.popleft(), link.EndSequence):
-                return order
-            self.on_sequence_end(order.sequence, order.why)
+            if not isinstance(command := self._commands.popleft(), link.EndSequence):
+                return command
+            self.on_sequence_end(command.sequence, command.why)
 
     def enqueue(self, message: link.Message) -> None:
         """Queue a report. It is written before the host next waits or runs the model."""
         self._outbox.append(message)
 
-    def post_for(self, job_ids: Sequence[int], child_call: link.Invoke | link.Manage) -> None:
-        """Queue an errand for those jobs. If they have all been released, it is for none."""
-        with self._lock:
-            child_call.job_ids = self.unreleased(job_ids)
-            if isinstance(child_call, link.Invoke) and not child_call.job_ids:
-                child_call.cleanup = False
-            self.enqueue(child_call)
-
     def unreleased(self, job_ids: Sequence[int]) -> list[int]:
         return [job_id for job_id in job_ids if job_id in self._works]
 
-    def catch_up(self) -> None:
+    def read_signals(self) -> None:
+        """Apply the cancels and credit that have arrived, without waiting for the signal thread."""
         with self._lock:
             self._read_signals()
 
     def flush(self) -> None:
         with self._write_lock:
             count = len(self._outbox)
-            if self.changed_series:  # First, so that whoever has an answer finds them updated.
+            if (
+                self.changed_series
+            ):  # Metrics go first, so they are current when a caller is answered.
                 for key in reversed(list(self.changed_series)):
                     self._outbox.appendleft(link.Recorded(self.changed_series.pop(key)))
                     count += 1
@@ -168,7 +172,7 @@ class Session:
             return works
         rows, like = {work.row or 0: work for work in works}, works[0].request
         return [
-            rows.get(row) or Work.filling(self.controls.filler(like))
+            rows.get(row) or Work.make_filler(self.controls.filler(like))
             for row in range(max(rows) + 1)
         ]
 
@@ -186,30 +190,32 @@ class Session:
             self.enqueue(link.Finished(batch.first_job_id, seconds))
 
     def respond(self, work: Work, response: Response) -> None:
-        """Queue a response. One to work that is cancelled or closed is discarded."""
+        """Queue a response, or discard it if the work is cancelled or closed."""
         with self._lock:
             if work.closed:
                 return
+            work.window.spend(response)
             if not work.cancelled:
                 self.enqueue(link.Responded(work.job_id, response))
             if response.final:
                 work.closed = True
                 if not work.in_batch:
                     self._release(work)
-            else:
-                work.credit -= 1
-                work.credit_bytes -= response.size
 
-    def respond_when_room(self, work: Work, response: Response) -> None:
+    def respond_blocking(self, work: Work, response: Response) -> None:
         """Block this thread while the reader is behind, then send."""
-        patience = _JAM_DELAY if threading.current_thread() is threading.main_thread() else None
+        timeout = (
+            _SEND_BLOCKED_DELAY if threading.current_thread() is threading.main_thread() else None
+        )
         while True:
             with self._lock:
-                if response.final or self._room.wait_for(lambda: not work.must_wait, patience):
+                if response.final or self._credit_arrived.wait_for(
+                    lambda: not work.must_wait, timeout
+                ):
                     self.respond(work, response)
                     break
                 self.enqueue(link.SendBlocked(work.job_id))
-                patience = None
+                timeout = None
             self.flush()
         self.flush()
 
@@ -217,7 +223,7 @@ class Session:
         with self._lock:
             for work in works:
                 self.respond(work, Response.failure(message, code))
-            self._room.notify_all()
+            self._credit_arrived.notify_all()
 
     def watch(self, works: list[Work], callback: Callable[[], None]) -> None:
         """Call back now, and then on each cancel or credit for any of the works."""
@@ -232,6 +238,17 @@ class Session:
         with self._lock:
             return not all(work.in_batch for work in self._works.values())
 
+    def _enqueue_child_call(self, message: link.ChildCallMessage) -> None:
+        """Queue a child call for those of its jobs that have not been released."""
+        if isinstance(message, link.Read | link.Abandon):  # A finalizer must not take the lock.
+            self.enqueue(message)
+            return
+        with self._lock:
+            message.job_ids = self.unreleased(message.job_ids)
+            if isinstance(message, link.Invoke) and not message.job_ids:
+                message.cleanup = False
+            self.enqueue(message)
+
     def _release(self, work: Work, *, rescheduled: bool = False) -> None:
         work.on_signal = None
         del self._works[work.job_id]
@@ -239,25 +256,31 @@ class Session:
 
     def _watch_signals(self) -> None:
         poller = select.poll()
-        poller.register(self._signal_lane, select.POLLIN)
+        poller.register(self._signal_socket, select.POLLIN)
         main_thread = threading.main_thread().ident
         assert main_thread is not None
-        try:
-            while True:
-                poller.poll(_INTERRUPT_RETRY_MS if self._interrupting else None)
-                with self._lock:
-                    self._read_signals()
-                    self._interrupting &= self._all_abandoned()
-                if self._outbox:
-                    self.flush()
-                if self._interrupting:
-                    signal.pthread_kill(main_thread, _INTERRUPT)
-        except (EOFError, OSError):
-            os._exit(1)  # The server has gone.
+        while True:
+            poller.poll(_INTERRUPT_RETRY_MS if self._interrupting else None)
+            with self._lock:
+                self._read_signals()
+                self._interrupting &= self._all_abandoned()
+            if self._outbox:
+                self.flush()
+            if self._interrupting:
+                signal.pthread_kill(main_thread, _INTERRUPT)
+
+    def _watch_replies(self, reply_socket: socket.socket) -> None:
+        reader = framing.Reader[link.Reply](link.Reply, writable=True)
+        while True:
+            for reply in reader.read(reply_socket):
+                if reply.response.error is not None:
+                    self.read_signals()  # If a cancel is the reason, the model must see it first.
+                self.child_calls.reply(reply)
+                del reply
 
     def _read_signals(self) -> None:
         while self._signals_due.poll(0):
-            for message in self._signal_reader.read(self._signal_lane, socket.MSG_DONTWAIT):
+            for message in self._signal_reader.read(self._signal_socket, socket.MSG_DONTWAIT):
                 if isinstance(message, link.Interrupt):
                     self._interrupting = self._all_abandoned()
                     if self._interrupting and self.on_interrupt is not None:
@@ -277,9 +300,8 @@ class Session:
             if (on_cancel := work.on_cancel) is not None:
                 on_cancel()
         else:
-            work.credit += message.count
-            work.credit_bytes += message.size
-        self._room.notify_all()
+            work.window.grant(message.count, message.size)
+        self._credit_arrived.notify_all()
         if work.on_signal is not None:
             work.on_signal()
 
@@ -291,3 +313,13 @@ class Session:
         if self._interrupting and self._all_abandoned() and in_model_code(frame):
             self._interrupting = False
             raise Interrupted
+
+
+def _start_reader(name: str, read: Callable[[], None]) -> None:
+    def run() -> None:
+        try:
+            read()
+        except (EOFError, OSError):
+            os._exit(1)  # The server has gone.
+
+    threading.Thread(target=run, name=name, daemon=True).start()

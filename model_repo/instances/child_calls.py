@@ -1,33 +1,42 @@
-"""What a running model asks of the server: calls to other models, and model control.
+"""The server's end of a model's child calls, and of its requests to load and unload models.
 
 The host pulls a call's responses one at a time, so the call's own window bounds a stream.
 """
 
-from __future__ import annotations
-
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import trio
 
+from tercet.model_repo.instances.process import HostProcess
 from tercet.model_repo.ipc import link
 from tercet.scheduler.call import Call
+from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.instance_state import InstanceState
 from tercet.scheduler.messages import Response
 from tercet.scheduler.statistics import Cause
 
-if TYPE_CHECKING:
-    from tercet.model_repo.repository.control import Control
+
+class ModelControl(Protocol):
+    """What child calls need from the repository. Its `ModelControl` provides this."""
+
+    engine: Engine
+
+    async def load(self, name: str, parameters: Mapping[str, object], waiter: str) -> None: ...
+
+    def unload(self, name: str, parameters: Mapping[str, object], by: Sequence[Call]) -> None: ...
+
+    async def wait_for_load(self, name: str, waiter: str) -> None: ...
 
 
 class ChildCallServer:
-    """For one instance. It has no `instance_state` while it loads."""
+    """It runs the child calls of one instance, which has no `instance_state` while it loads."""
 
     def __init__(
         self,
-        control: Control,
+        control: ModelControl,
         model: str,
         reply: Callable[[link.Reply], None],
         nursery: trio.Nursery,
@@ -61,15 +70,11 @@ class ChildCallServer:
             call.cancel(Cause.CLIENT_LEFT)
 
     def _invoke(self, invoke: link.Invoke) -> None:
-        """Not async, so that calls are admitted in the order that they came, as sequences need."""
-        engine, instance_state = self._control.engine, self.instance_state
+        """Admit a call. This is not async, since a sequence needs its calls admitted in manage."""
+        engine, state = self._control.engine, self.instance_state
         try:
-            owners = (
-                instance_state.owners(invoke.job_ids, cleanup=invoke.cleanup)
-                if instance_state
-                else []
-            )
-            if instance_state and invoke.job_ids and not (owners or invoke.cleanup):
+            owners = state.owners(invoke.job_ids, cleanup=invoke.cleanup) if state else []
+            if state and invoke.job_ids and not (owners or invoke.cleanup):
                 message = f"Request was cancelled: its caller left (model '{invoke.model}')"
                 raise InferenceError(message, Code.CANCELLED)
             call = engine.call_from_model(
@@ -78,7 +83,7 @@ class ChildCallServer:
                 invoke.version,
                 invoke.request,
                 stream=invoke.stream,
-                blocks=instance_state if invoke.blocking else None,
+                blocks=state if invoke.blocking else None,
                 cleanup=invoke.cleanup,
             )
         except InferenceError as error:
@@ -103,31 +108,30 @@ class ChildCallServer:
         if blocking and self.instance_state:
             self.instance_state.block_on(None)
 
-    async def _manage(self, order: link.Manage) -> None:
-        control, response = self._control, Response()
+    async def _manage(self, manage: link.Manage) -> None:
+        control, state, response = self._control, self.instance_state, Response()
         try:
-            if order.action == "load":
-                parameters = {"config": order.config, **order.files}
-                await control.load(
-                    order.model, parameters, "" if self.instance_state else self._model
-                )
-            elif order.action == "unload":
-                by = self.instance_state.owners(order.job_ids) if self.instance_state else []
-                control.unload(order.model, {"unload_dependents": order.dependents}, by)
-            elif not control.engine.model(order.model, order.version).ready:
+            if manage.action == "load":
+                parameters = {"config": manage.config, **manage.files}
+                await control.load(manage.model, parameters, "" if state else self._model)
+            elif manage.action == "unload":
+                by = state.owners(manage.job_ids) if state else []
+                control.unload(manage.model, {"unload_dependents": manage.dependents}, by)
+            elif not control.engine.model(manage.model, manage.version).ready:
                 raise InferenceError("Model version not ready", Code.UNAVAILABLE)
         except InferenceError as error:
             response = Response.failure(error.message, error.code)
-        self._reply(link.Reply(order.number, response))
+        self._reply(link.Reply(manage.number, response))
 
 
 @asynccontextmanager
 async def open_child_calls(
-    control: Control, model: str, reply: Callable[[link.Reply], None]
+    control: ModelControl, model: str, host: HostProcess
 ) -> AsyncIterator[ChildCallServer]:
-    """Leaving the block cancels all that the instance had asked for."""
+    """Run a host's child calls. Leaving the block cancels them all."""
     async with trio.open_nursery() as nursery:
-        child_calls = ChildCallServer(control, model, reply, nursery)
+        child_calls = ChildCallServer(control, model, host.reply, nursery)
+        host.on_child_call = child_calls.handle
         try:
             yield child_calls
         finally:

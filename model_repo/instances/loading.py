@@ -8,7 +8,8 @@ from typing import TypeVar
 from google.protobuf import json_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from tercet.model_repo.config.folder import ModelFolder
+from tercet.model_repo.backends.table import backend_of
+from tercet.model_repo.config.folder import ModelFolder, instance_devices
 from tercet.model_repo.config.source import to_json
 from tercet.model_repo.config.spec import build_spec
 from tercet.model_repo.config.warmup import Warmup, read_warmups
@@ -29,32 +30,34 @@ class Loaded:
 
 
 def plan_instances(folder: ModelFolder, version: int) -> list[link.Load]:
-    config, path = to_json(folder.config), str(folder.path)
-    places = [
+    """Return the `Load` for each instance of a version, in the order of their indices."""
+    config, settings = folder.config, folder.options.backend_settings
+    instances = [
         (group, number, device)
-        for group in config["instance_group"]
-        for number, device in enumerate((group["gpus"] or [0]) * group["count"])
+        for group in config.instance_group
+        for number, device in enumerate(instance_devices(group))
     ]
+    as_json = to_json(config)
     return [
         link.Load(
-            config=config,
-            folder=path,
+            factory=backend_of(config).factory,
+            config=as_json,
+            folder=str(folder.path),
             version=version,
-            instance_name=f"{group['name']}_{number}",
-            instance_kind=group["kind"].removeprefix("KIND_"),
+            instance_name=f"{group.name}_{number}",
+            instance_kind=group.Kind.Name(group.kind).removeprefix("KIND_"),
             instance_index=index,
             device=device,
             backend_file=str(folder.backend_file or ""),
             auto_complete=folder.options.auto_complete,
-            default_batch_size=folder.options.default_batch_size,
-            onnx_threads=folder.options.onnx_threads,
+            settings=settings.get("", {}) | settings.get(config.backend, {}),
         )
-        for index, (group, number, device) in enumerate(places)
+        for index, (group, number, device) in enumerate(instances)
     ]
 
 
 async def load_host(host: HostProcess, folder: ModelFolder, load: link.Load) -> Loaded:
-    """Raises `LoadError`, with file and line."""
+    """Load the model in a new host. A failure raises `LoadError`, with its file and line."""
     try:
         with folder.source.locating():
             return await _load(host, folder, load)
@@ -62,18 +65,23 @@ async def load_host(host: HostProcess, folder: ModelFolder, load: link.Load) -> 
         raise LoadError(Problem(f"while loading, {error}", file=str(folder.path))) from None
 
 
-async def _load(host: HostProcess, folder: ModelFolder, load: link.Load) -> Loaded:
-    host.orders.post(load)
-    described = await _expect(host, link.Described)
+def described_spec(folder: ModelFolder, version: int, described: link.Described) -> ModelSpec:
+    """Check the config that a backend has completed, and build the model's spec from it."""
     try:
         config = json_format.ParseDict(described.config, ModelConfig())
     except json_format.ParseError as error:
         raise config_error(f"the model completes its config wrongly: {error}") from None
-    spec = build_spec(config, load.version, described.concurrency, described.any_shape, folder.path)
-    spec = replace(spec, calls_models=described.calls_models)
-    warmups = read_warmups(config, spec, folder.path)
+    spec = build_spec(config, version, described.concurrency, described.any_shape, folder.path)
+    return replace(spec, calls_models=described.calls_models)
+
+
+async def _load(host: HostProcess, folder: ModelFolder, load: link.Load) -> Loaded:
+    host.commands.send(load)
+    described = await _expect(host, link.Described)
+    spec = described_spec(folder, load.version, described)
+    warmups = read_warmups(spec.config, spec, folder.path)
     host.concurrency = described.concurrency
-    host.orders.post(link.Initialize(to_json(config)))
+    host.commands.send(link.Initialize(to_json(spec.config)))
     await _expect(host, link.Ready)
     await _warm_up(host, warmups)
     return Loaded(spec, [folder.source.locate(note) for note in described.notes], described.remark)
@@ -92,7 +100,7 @@ async def _warm_up(host: HostProcess, warmups: list[Warmup]) -> None:
     for warmup in warmups:
         for _ in range(warmup.count):
             host.submit([Job(next(job_ids), r, sys.maxsize, sys.maxsize) for r in warmup.batch])
-            awaited = len(warmup.batch) + 1  # A release for each request, and the batch's end.
+            awaited = len(warmup.batch) + 1  # Each request is released, and the batch finishes.
             while awaited:
                 report = await host.receive_while_loading()
                 if isinstance(report, link.Responded) and report.response.error is not None:

@@ -28,16 +28,16 @@ class HostGone(Exception):
 
 
 class _Outbox:
-    """Writes all that was posted in one turn of the event loop as one frame."""
+    """It writes all the messages of one turn of the event loop as one frame."""
 
-    def __init__(self, lane: socket.socket) -> None:
-        self._lane = lane
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
         self._messages: list[link.Message] = []
         self._unsent: deque[Data] = deque()
         self._writer = trio.lowlevel.ParkingLot()
 
-    def post(self, message: link.Message, *, now: bool = False) -> None:
-        """`now` is for a host that is idle, and should not wait for the end of the turn."""
+    def send(self, message: link.Message, *, now: bool = False) -> None:
+        """Queue a message. `now` writes it at once, for a host that is idle."""
         self._messages.append(message)
         if now:
             self._send_some()
@@ -48,7 +48,7 @@ class _Outbox:
         while True:
             self._send_some()
             if self._unsent:
-                await trio.lowlevel.wait_writable(self._lane)
+                await trio.lowlevel.wait_writable(self._socket)
             elif not self._messages:
                 await self._writer.park()
 
@@ -60,7 +60,9 @@ class _Outbox:
         try:
             while unsent:
                 piece = unsent[0]
-                sent = self._lane.send(piece if len(piece) < STRIDE else memoryview(piece)[:STRIDE])
+                sent = self._socket.send(
+                    piece if len(piece) < STRIDE else memoryview(piece)[:STRIDE]
+                )
                 if sent < len(piece):
                     unsent[0] = memoryview(piece)[sent:]
                     return
@@ -82,53 +84,50 @@ class HostProcess:
         self.concurrency = 1
         self.terminated = False
         self.pid = process.pid
-        self.orders = _Outbox(work)
+        self.commands = _Outbox(work)
         self.signals = _Outbox(signals)
         self.replies = _Outbox(replies)
         self.on_child_call: Callable[[link.ChildCallMessage], None] = self._refuse
-        self._early_gauges: dict[str, link.Measured] = {}  # From while it was loading.
+        self._early_gauges: dict[str, link.Measured] = {}  # These came while it was loading.
         self._early_series: dict[Key, Series] = {}
         self._unfinished = 0
         self._process = process
-        self._lane = work
+        self._socket = work
         self._reader = framing.Reader[link.Report](link.Report)
         self._reports: deque[link.Report] = deque()
 
     def submit(self, batch: list[Job]) -> None:
-        self.orders.post(link.Submit(batch), now=self._unfinished < self.concurrency)
+        self.commands.send(link.Submit(batch), now=self._unfinished < self.concurrency)
         self._unfinished += 1
 
     def cancel(self, job_id: int) -> None:
-        self.signals.post(link.Cancel(job_id))
+        self.signals.send(link.Cancel(job_id))
 
     def credit(self, job_id: int, count: int, size: int) -> None:
-        self.signals.post(link.Credit(job_id, count, size))
+        self.signals.send(link.Credit(job_id, count, size))
 
     def end_sequence(self, sequence: SequenceId, why: str) -> None:
-        self.orders.post(link.EndSequence(sequence, why))
+        self.commands.send(link.EndSequence(sequence, why))
 
     def reply(self, reply: link.Reply) -> None:
-        self.replies.post(reply, now=reply.response.error is None)
+        self.replies.send(reply, now=reply.response.error is None)
 
     def interrupt(self) -> None:
-        self.signals.post(link.Interrupt())
+        self.signals.send(link.Interrupt())
 
-    def follow(self, settings: logs.LogSettings) -> None:
-        self.signals.post(link.Logging(settings), now=True)
+    def set_log_settings(self, settings: logs.LogSettings) -> None:
+        self.signals.send(link.Logging(settings), now=True)
 
     def terminate(self) -> None:
         self.terminated = True
         self._process.kill()
 
-    async def receive(self) -> link.Report:
-        """Raises `HostGone` after the last report."""
-        while not self._reports:
-            await self._read()
-        return self._reports.popleft()
-
     async def receive_while_loading(self) -> link.Report:
+        """Return the next report that is no metric and no child call, or raise `HostGone`."""
         while True:
-            report = await self.receive()
+            while not self._reports:
+                await self._read()
+            report = self._reports.popleft()
             if isinstance(report, link.Measured):
                 self._early_gauges[report.name] = report
             elif isinstance(report, link.Recorded):
@@ -138,37 +137,37 @@ class HostProcess:
             else:
                 return report
 
-    def report_early(self, instance_state: Reports) -> None:
-        """Hand over what it measured while it was loading."""
+    def report_early(self, reports: Reports) -> None:
+        """Deliver the metrics that the host reported while it was loading."""
         for gauge in self._early_gauges.values():
-            gauge.deliver(instance_state)
+            gauge.deliver(reports)
         for series in self._early_series.values():
-            instance_state.recorded(series)
+            reports.recorded(series)
 
-    async def report_to(self, instance_state: Reports) -> None:
-        """Runs until it raises `HostGone`."""
+    async def report_to(self, reports: Reports) -> None:
+        """Deliver the host's reports until it ends, and then raise `HostGone`."""
         while True:
-            self._pass_on(instance_state)
+            self._deliver_all(reports)
             await self._read()
 
     async def watch(self) -> None:
         """End the link with the process, even if a child of the model keeps its sockets open."""
         await self._process.wait()
-        self._lane.shutdown(socket.SHUT_RD)
+        self._socket.shutdown(socket.SHUT_RD)
 
     async def _read(self) -> None:
-        await trio.lowlevel.wait_readable(self._lane)
+        await trio.lowlevel.wait_readable(self._socket)
         try:
-            self._reports += self._reader.read(self._lane)
+            self._reports += self._reader.read(self._socket)
         except (EOFError, msgspec.DecodeError):
-            raise HostGone(await self._obituary()) from None
+            raise HostGone(await self._exit_reason()) from None
         self._unfinished -= [*map(type, self._reports)].count(link.Finished)
 
-    def _pass_on(self, instance_state: Reports) -> None:
+    def _deliver_all(self, reports: Reports) -> None:
         try:
             while self._reports:
                 if isinstance(report := self._reports.popleft(), link.Progress):
-                    report.deliver(instance_state)
+                    report.deliver(reports)
                 elif isinstance(report, link.ChildCallMessage):
                     self.on_child_call(report)
         except KeyError:
@@ -179,7 +178,7 @@ class HostProcess:
             message = f"model '{child_call.model}' cannot be reached: no server is connected"
             self.reply(link.Reply(child_call.number, Response.failure(message, Code.UNAVAILABLE)))
 
-    async def _obituary(self) -> str:
+    async def _exit_reason(self) -> str:
         with trio.move_on_after(1):  # It may be running its exit handlers.
             await self._process.wait()
         self._process.kill()
@@ -194,13 +193,13 @@ async def open_host(title: str, python: Interpreter = SERVERS_OWN) -> AsyncItera
     """Start a host. Leaving the block kills it, and all that it started. `title` is for `ps`."""
     async with AsyncExitStack() as resources:
         stdout, stderr = await resources.enter_async_context(open_child_output())
-        work, far_work = map(resources.enter_context, framing.open_lane())
-        signals, far_signals = map(resources.enter_context, framing.open_lane())
-        replies, far_replies = map(resources.enter_context, framing.open_lane())
-        for lane in (work, signals, replies):
-            lane.setblocking(False)
-        lifeline, our_end = os.pipe()
-        resources.callback(os.close, lifeline)
+        work, far_work = map(resources.enter_context, framing.socket_pair())
+        signals, far_signals = map(resources.enter_context, framing.socket_pair())
+        replies, far_replies = map(resources.enter_context, framing.socket_pair())
+        for sock in (work, signals, replies):
+            sock.setblocking(False)
+        pipe, our_end = os.pipe()
+        resources.callback(os.close, pipe)
         resources.callback(os.close, our_end)
         fds = (far_work.fileno(), far_signals.fileno(), far_replies.fileno())
         process = await trio.lowlevel.open_process(
@@ -209,21 +208,20 @@ async def open_host(title: str, python: Interpreter = SERVERS_OWN) -> AsyncItera
             stdin=subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,
-            pass_fds=(*fds, lifeline),
+            pass_fds=(*fds, pipe),
             start_new_session=True,  # A terminal's Ctrl-C is for the server alone.
         )
         try:
-            kill_group_on_close(lifeline, process.pid)
-            for lane in (far_work, far_signals, far_replies):
-                lane.close()
+            kill_group_on_close(pipe, process.pid)
+            for sock in (far_work, far_signals, far_replies):
+                sock.close()
             host = HostProcess(process, work, signals, replies)
-            host.follow(logs.for_hosts())
-            logs.followers.add(host.follow)
-            resources.callback(logs.followers.remove, host.follow)
+            host.set_log_settings(logs.for_hosts())
+            logs.listeners.add(host.set_log_settings)
+            resources.callback(logs.listeners.remove, host.set_log_settings)
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(host.orders.write)
-                nursery.start_soon(host.signals.write)
-                nursery.start_soon(host.replies.write)
+                for outbox in (host.commands, host.signals, host.replies):
+                    nursery.start_soon(outbox.write)
                 nursery.start_soon(host.watch)
                 yield host
                 nursery.cancel_scope.cancel()
@@ -233,12 +231,12 @@ async def open_host(title: str, python: Interpreter = SERVERS_OWN) -> AsyncItera
                 await process.wait()
 
 
-def kill_group_on_close(lifeline: int, group: int) -> None:
+def kill_group_on_close(pipe: int, group: int) -> None:
     """Have the kernel kill the process group when our end of this pipe closes, however we die.
 
     PR_SET_PDEATHSIG would miss the model's own children, and would fire when the thread that
     spawned the host retires. A watching thread would wait for the model to give up the GIL.
     """
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, -group)
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)

@@ -18,9 +18,9 @@ from zipfile import ZipFile
 import trio
 
 from tercet.model_repo.config.folder import ModelFolder
+from tercet.model_repo.instances.stamps import Stamp, stamp_folder, stamp_of_version, without
 from tercet.model_repo.ipc.linux import memfd_create
 from tercet.model_repo.ipc.problems import LoadError, Problem
-from tercet.model_repo.repository.catalog import Stamp, stamp_folder, stamp_of_version, without
 
 _MOST_COPIED = 256 << 20  # Bytes. Modules come first, and then the smallest files.
 _MOST_FILES = 4096  # That are copied, apart from modules.

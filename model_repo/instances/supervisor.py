@@ -1,13 +1,9 @@
 """Keep the instances of one version of a model running: each is a task that owns a process."""
 
 import logging
+import os
 from collections.abc import Callable, Sized
-from contextlib import (
-    AbstractAsyncContextManager,
-    AbstractContextManager,
-    AsyncExitStack,
-    nullcontext,
-)
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
@@ -16,15 +12,14 @@ import msgspec
 import trio
 
 from tercet.model_repo.config.folder import ModelFolder
-from tercet.model_repo.instances.child_calls import open_child_calls
+from tercet.model_repo.instances.child_calls import ChildCallServer
 from tercet.model_repo.instances.environments import open_environment
-from tercet.model_repo.instances.loading import Loaded, load_host
+from tercet.model_repo.instances.loading import Loaded, load_host, plan_instances
 from tercet.model_repo.instances.process import HostGone, HostProcess, open_host
 from tercet.model_repo.instances.snapshot import Snapshot, open_snapshot
+from tercet.model_repo.instances.stamps import files_open_for_writing
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError, Problem
-from tercet.model_repo.repository.catalog import files_open_for_writing
-from tercet.model_repo.repository.control import Control
 from tercet.scheduler.instance import Reports
 from tercet.scheduler.instance_state import InstanceState
 from tercet.scheduler.spec import ModelSpec
@@ -32,19 +27,21 @@ from tercet.scheduler.statistics import Counters
 
 log = logging.getLogger("tercet")
 
-# Each restart waits twice as long as the one before, until an instance has lasted.
+# Each restart waits twice as long as the one before, until an instance stays up for `_STABLE` s.
 _FIRST_BACKOFF = 0.1
 _MAX_BACKOFF = 5
-_LASTED = 10
+_STABLE = 10
 # At shutdown, abandoned work has this long before it is interrupted, and again before it is killed.
 _STOP_GRACE = 1
 # Processes start a few at a time, but one that is slow to load holds up others only this long.
-_TURN = 2
-_REMIND = 10  # Seconds between the log's lines about a load that goes on.
+_START_SLOT_TIMEOUT = 2
+_PROGRESS_INTERVAL = 10  # A load that goes on is logged this often.
+
+_start_slots = trio.lowlevel.RunVar[trio.CapacityLimiter]("start slots")
 
 
 class InstanceReports(Reports, Protocol):
-    """A `InstanceState`, or what stands for one in a worker."""
+    """An `InstanceState`, or what stands for one in a worker."""
 
     @property
     def batches(self) -> Sized: ...
@@ -66,42 +63,40 @@ class Supervisor:
     def __init__(
         self,
         folder: ModelFolder,
-        loads: list[link.Load],
-        load_limiter: trio.CapacityLimiter,
+        version: int,
         publish: Callable[[ModelSpec], InstanceOwner],
-        control: Control | None = None,
-        escort: Callable[[HostProcess], AbstractAsyncContextManager[object]] = nullcontext,
+        open_child_calls: Callable[[str, HostProcess], AbstractAsyncContextManager[object]],
     ) -> None:
-        """`publish` is called once all the instances have loaded. `control` runs their errands.
+        """Plan the version's instances. A missing file raises `LoadError`.
 
-        A worker has none, and enters `escort` for the life of each process instead.
+        `publish` is called once all the instances have loaded. `open_child_calls` is given the
+        model's name and each new host, and is entered for the life of that host.
         """
+        folder.check_files(version)
         self.killed = False  # An instance was killed while it was still finalizing.
-        self._title = f"model '{folder.config.name}' version {loads[0].version}"
+        self._title = f"model '{folder.config.name}' version {version}"
         self._snapshot: Snapshot | None = None
         self._hosts: set[HostProcess] = set()
         self._written: set[Path] = set()
         self._rebuilding = trio.Lock()
-        self._escort = escort
+        self._open_child_calls = open_child_calls
         self._publish = publish
-        self._control = control
         self._folder = folder
-        self._loads = loads
-        self._load_limiter = load_limiter
+        self._loads = plan_instances(folder, version)
         self._model: InstanceOwner | None = None
         self._loaded: list[Loaded] = []
         self._first_problem: Problem | None = None
         self._all_loaded = trio.Event()
-        self._attached = trio.Event()  # Also set if the first load fails.
+        self._attached = trio.Event()  # This is also set if the first load fails.
         self._stopping = trio.Event()
-        self._restarts: set[trio.CancelScope] = set()  # Of instances that are not yet serving.
+        self._restarts: set[trio.CancelScope] = set()  # These instances are not yet serving.
 
     async def run(self, task_status: trio.TaskStatus[Loaded]) -> None:
-        """Starts once every instance is ready. Before that, raises `LoadError`."""
+        """Run the instances. The task has started once all are ready, or raises `LoadError`."""
         log.info("loading %s", self._title)
         problem = None
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._remind, self._title, self._attached)
+            nursery.start_soon(self._log_progress, self._title, self._attached)
             try:
                 await self._run(task_status)
             except LoadError as error:
@@ -111,7 +106,7 @@ class Supervisor:
             raise LoadError(problem)
 
     def written(self) -> set[Path]:
-        """What the model has written in its own folder, which is no change to the model."""
+        """Return what the model has written in its own folder, which is no change to the model."""
         for host in self._hosts:  # This finds what compiled code holds open, too.
             self._written |= files_open_for_writing(host.pid, self._folder.path)
         if self._snapshot is not None:
@@ -119,13 +114,13 @@ class Supervisor:
         return self._written
 
     def stop(self) -> None:
-        """Let each instance finalize and exit. To cancel `run` kills them instead."""
+        """Let each instance finalize and exit. Cancelling `run` kills them instead."""
         self._stopping.set()
         for scope in self._restarts:
             scope.cancel()
 
     async def stop_after(self, event: trio.Event) -> None:
-        """Return once it has been stopped, for that reason or another."""
+        """Call `stop` when the event is set. Return once anything has called `stop`."""
 
         async def watch() -> None:
             await event.wait()
@@ -144,7 +139,7 @@ class Supervisor:
             try:
                 async with trio.open_nursery() as self._nursery:
                     for load in self._loads:
-                        self._nursery.start_soon(self._keep, load, name=load.instance_name)
+                        self._nursery.start_soon(self._run_instance, load, name=load.instance_name)
                     await self._attached.wait()
                     if self._first_problem is None:
                         task_status.started(self._loaded[0])
@@ -154,16 +149,16 @@ class Supervisor:
                 self.written()
                 self._snapshot = None
 
-    async def _remind(self, what: str, done: trio.Event) -> None:
+    async def _log_progress(self, what: str, done: trio.Event) -> None:
         began = trio.current_time()
         while True:
-            with trio.move_on_after(_REMIND):
+            with trio.move_on_after(_PROGRESS_INTERVAL):
                 await done.wait()
                 return
             log.info("still loading %s after %d s", what, trio.current_time() - began)
 
     async def _load(self, host: HostProcess, load: link.Load) -> Loaded:
-        """Raises `LoadError`."""
+        """Load a host, and on a restart give it the files of the first load."""
         snapshot = self._snapshot
         assert snapshot is not None
         load = msgspec.structs.replace(load, **snapshot.addresses)
@@ -180,7 +175,7 @@ class Supervisor:
                 *(self._title, load.instance_name, path),
             )
         done = trio.Event()
-        self._nursery.start_soon(self._remind, f"instance '{load.instance_name}'", done)
+        self._nursery.start_soon(self._log_progress, f"instance '{load.instance_name}'", done)
         try:
             load = msgspec.structs.replace(load, folder=str(path))
             loaded = await load_host(host, replace(self._folder, path=path), load)
@@ -192,68 +187,65 @@ class Supervisor:
             raise LoadError(Problem("its files changed while it was restarting"))
         return loaded
 
-    async def _keep(self, load: link.Load) -> None:
+    async def _run_instance(self, load: link.Load) -> None:
         backoff = 0.0
         while not self._stopping.is_set():
             with trio.CancelScope() as restart:
                 self._restarts.add(restart)
                 await trio.sleep(backoff)
                 try:
-                    lasted = await self._live_once(load, restart)
-                except* OSError as errors:  # Such as no room for another process.
-                    lasted = False
+                    stable = await self._run_process(load, restart)
+                except* OSError as errors:  # The system may refuse another process.
+                    stable = False
                     self._failed(load, Problem(f"cannot start a process: {errors.exceptions[0]}"))
-                backoff = 0 if lasted else min(_MAX_BACKOFF, max(_FIRST_BACKOFF, 2 * backoff))
+                backoff = 0 if stable else min(_MAX_BACKOFF, max(_FIRST_BACKOFF, 2 * backoff))
             self._restarts.discard(restart)
             if self._model is None:
                 return
 
-    async def _live_once(self, load: link.Load, restart: trio.CancelScope) -> bool:
+    async def _run_process(self, load: link.Load, restart: trio.CancelScope) -> bool:
         """Run one process to its end. Return whether the next may start with no backoff."""
         async with AsyncExitStack() as stack:
-            turn = trio.CancelScope()
+            slot = trio.CancelScope()
             if self._model is None:  # A restart does not queue behind other models.
-                await self._nursery.start(self._hold_turn, turn)
-            stack.callback(turn.cancel)
+                await self._nursery.start(self._hold_start_slot, slot)
+            stack.callback(slot.cancel)
             host = await stack.enter_async_context(open_host(load.instance_name, self._python))
             self._hosts.add(host)
             stack.callback(self._hosts.remove, host)
-            await stack.enter_async_context(self._escort(host))
-            child_calls = None
-            if self._control is not None:
-                opening = open_child_calls(self._control, load.config["name"], host.reply)
-                child_calls = await stack.enter_async_context(opening)
-                host.on_child_call = child_calls.handle
+            opening = self._open_child_calls(self._folder.config.name, host)
+            child_calls = await stack.enter_async_context(opening)
             try:
                 loaded = await self._load(host, load)
-                turn.cancel()
+                slot.cancel()
                 self.written()  # What it holds open cannot be seen after a crash.
-                model = await self._join(loaded) if self._model is None else self._model
+                model = await self._wait_for_others(loaded) if self._model is None else self._model
             except LoadError as error:
                 self._failed(load, error.problem)
                 return False
             self._restarts.remove(restart)
-            born = trio.current_time()
-            with model.attach(host, load.instance_index) as instance_state:
-                if child_calls is not None and isinstance(instance_state, InstanceState):
-                    child_calls.instance_state = instance_state
-                host.report_early(instance_state)
+            started_at = trio.current_time()
+            with model.attach(host, load.instance_index) as state:
+                if isinstance(child_calls, ChildCallServer) and isinstance(state, InstanceState):
+                    child_calls.instance_state = state
+                host.report_early(state)
                 self._attached.set()
-                ending = await self._serve(host, instance_state)
+                reason = await self._serve(host, state)
         if not self._stopping.is_set():
             model.counters.restarts += 1
             if host.terminated:
-                ending = "it was stuck in cancelled work"
-            log.warning("replacing instance '%s': %s", load.instance_name, ending)
-        return host.terminated or trio.current_time() - born > _LASTED
+                reason = "it was stuck in cancelled work"
+            log.warning("replacing instance '%s': %s", load.instance_name, reason)
+        return host.terminated or trio.current_time() - started_at > _STABLE
 
-    async def _hold_turn(self, turn: trio.CancelScope, task_status: trio.TaskStatus) -> None:
-        async with self._load_limiter:
+    async def _hold_start_slot(self, slot: trio.CancelScope, task_status: trio.TaskStatus) -> None:
+        _start_slots.set(_start_slots.get(trio.CapacityLimiter(max(4, os.cpu_count() or 1))))
+        async with _start_slots.get():
             task_status.started()
-            with turn:
-                await trio.sleep(_TURN)
+            with slot:
+                await trio.sleep(_START_SLOT_TIMEOUT)
 
-    async def _join(self, loaded: Loaded) -> InstanceOwner:
+    async def _wait_for_others(self, loaded: Loaded) -> InstanceOwner:
         self._loaded.append(loaded)
         if len(self._loaded) == len(self._loads):
             self._model = self._publish(loaded.spec)
@@ -262,28 +254,28 @@ class Supervisor:
         assert self._model is not None
         return self._model
 
-    async def _serve(self, host: HostProcess, instance_state: InstanceReports) -> str:
-        ending = ""
+    async def _serve(self, host: HostProcess, state: InstanceReports) -> str:
+        reason = ""
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._stop_when_asked, host, instance_state)
+            nursery.start_soon(self._stop_when_asked, host, state)
             try:
-                await host.report_to(instance_state)
+                await host.report_to(state)
             except HostGone as error:
-                ending = str(error)
+                reason = str(error)
             except trio.Cancelled:
                 if self._stopping.is_set():
                     self.killed = True
                     log.error("killing %s, whose finalize has not returned", self._title)
                 raise
             nursery.cancel_scope.cancel()
-        return ending
+        return reason
 
-    async def _stop_when_asked(self, host: HostProcess, instance_state: InstanceReports) -> None:
+    async def _stop_when_asked(self, host: HostProcess, state: InstanceReports) -> None:
         await self._stopping.wait()
-        host.orders.post(link.Stop())
+        host.commands.send(link.Stop())
         for force in (host.interrupt, host.terminate):
             await trio.sleep(_STOP_GRACE)
-            if instance_state.batches:
+            if state.batches:
                 force()
 
     def _failed(self, load: link.Load, problem: Problem) -> None:

@@ -7,26 +7,34 @@ are sent from where they lie, and each is received straight into a buffer of its
 import socket
 import struct
 from collections import deque
-from collections.abc import Sequence
-from typing import Generic, TypeVar
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any, Generic, TypeVar
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from tercet.model_repo.ipc.link import Invoke, Message, Reply, Responded, Submit
+from tercet.scheduler.messages import Job, Request, Response
 from tercet.scheduler.tensors import LARGE, STRIDE, Data, Tensor, new_buffer
 
 M = TypeVar("M")
 
-_HEADER = struct.Struct("<QI")  # The size of the messages, and the number of large tensors.
-_PLACE = struct.Struct("<IQ")  # After it, for each: its number among the tensors, and its size.
+_HEADER = struct.Struct("<QI")  # It gives the messages' size, and the count of large tensors.
+_TENSOR_HEADER = struct.Struct("<IQ")  # Each large tensor has its index among all, and its size.
 _SOCKET_BUFFER = 1 << 20
-_CARRIERS = frozenset([Submit, Invoke, Responded, Reply])  # Of tensors.
+# These are the messages that carry tensors, and where each keeps them.
+_TENSOR_LISTS: dict[type, Callable[[Any], list[list[Tensor]]]] = {
+    Submit: lambda message: [job.request.inputs for job in message.jobs],
+    Invoke: lambda message: [message.request.inputs],
+    Responded: lambda message: [message.response.outputs or []],
+    Reply: lambda message: [message.response.outputs or []],
+}
 _encoder = msgspec.msgpack.Encoder()
 
 
-def open_lane() -> tuple[socket.socket, socket.socket]:
-    """With room for a large tensor at once, if the kernel allows it."""
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Make two connected sockets that can buffer a large tensor, if the kernel allows that."""
     ends = socket.socketpair()
     for end in ends:
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
@@ -34,25 +42,25 @@ def open_lane() -> tuple[socket.socket, socket.socket]:
 
 
 def encode(messages: list[Message]) -> list[Data]:
-    """One frame, in pieces."""
+    """Encode one frame, as pieces that must be sent in order."""
     for message in messages:
-        if type(message) in _CARRIERS:
-            for tensors in _tensor_lists(message):
+        if lists_of := _TENSOR_LISTS.get(type(message)):
+            for tensors in lists_of(message):
                 for tensor in tensors:
                     if len(tensor.data) >= LARGE:
-                        return _encode_apart(messages)
+                        return _encode_large(messages)
     packed = _encoder.encode(messages)
     return [_HEADER.pack(len(packed), 0) + packed]
 
 
-def send(lane: socket.socket, messages: list[Message]) -> None:
-    """For a socket that blocks."""
+def send(sock: socket.socket, messages: list[Message]) -> None:
+    """Send one frame on a blocking socket."""
     for piece in encode(messages):
-        lane.sendall(piece)
+        sock.sendall(piece)
 
 
 class Reader(Generic[M]):
-    """Turns what arrives on a socket into messages of the given union.
+    """It turns what arrives on a socket into messages of the given union.
 
     A large tensor is `writable` only in a host, where nothing else will see it.
     """
@@ -64,11 +72,11 @@ class Reader(Generic[M]):
         self._writable = writable
         self._chunk = memoryview(bytearray(chunk_size))
         self._buffer = bytearray()
-        self._waiting: list[M] = []  # For the rest of their tensors.
+        self._waiting: list[M] = []  # These wait for the rest of their tensors.
         self._unfilled: deque[memoryview] = deque()
 
     def read(self, sock: socket.socket, flags: int = 0) -> list[M]:
-        """Receive once. Raises `EOFError` when the other end has gone."""
+        """Receive once, and return any whole messages. A closed socket raises `EOFError`."""
         target = self._unfilled[0][:STRIDE] if self._unfilled else self._chunk
         try:
             size = sock.recv_into(target, 0, flags)
@@ -81,7 +89,7 @@ class Reader(Generic[M]):
         return self._filled(size) if self._unfilled else self.feed(target[:size])
 
     def feed(self, data: Data) -> list[M]:
-        """Raises `msgspec.DecodeError`."""
+        """Return the messages that the data completes. Bad data raises `msgspec.DecodeError`."""
         buffer = self._buffer
         buffer += data
         messages: list[M] = []
@@ -94,7 +102,7 @@ class Reader(Generic[M]):
                 break
             else:
                 size, count = _HEADER.unpack_from(buffer)
-                start = _HEADER.size + count * _PLACE.size
+                start = _HEADER.size + count * _TENSOR_HEADER.size
                 if len(buffer) < (end := start + size):
                     break
                 try:
@@ -108,9 +116,9 @@ class Reader(Generic[M]):
             del buffer[:end]
         return messages
 
-    def _expect(self, messages: list[M], places: bytearray) -> None:
+    def _expect(self, messages: list[M], headers: bytearray) -> None:
         slots = _slots(messages)
-        for number, size in _PLACE.iter_unpack(places):
+        for number, size in _TENSOR_HEADER.iter_unpack(headers):
             try:
                 (tensors, index), data = slots[number], new_buffer(size)
             except (IndexError, MemoryError, ValueError) as error:
@@ -130,37 +138,27 @@ class Reader(Generic[M]):
         return messages
 
 
-def _encode_apart(messages: list[Message]) -> list[Data]:
-    messages, places, pieces = list(map(_with_own_lists, messages)), [], []
+def _encode_large(messages: list[Message]) -> list[Data]:
+    messages, headers, pieces = _copy(messages), [], []
     for number, (tensors, index) in enumerate(_slots(messages)):
         if len(data := tensors[index].data) >= LARGE:
             tensors[index] = replace(tensors[index], data=b"")
-            places.append(_PLACE.pack(number, len(data)))
+            headers.append(_TENSOR_HEADER.pack(number, len(data)))
             pieces.append(data)
     packed = _encoder.encode(messages)
-    return [b"".join([_HEADER.pack(len(packed), len(places)), *places, packed]), *pieces]
-
-
-def _tensor_lists(message: object) -> Sequence[list[Tensor]]:
-    if isinstance(message, Submit):
-        return [job.request.inputs for job in message.jobs]
-    if isinstance(message, Invoke):
-        return (message.request.inputs,)
-    return (message.response.outputs or [],) if isinstance(message, (Responded, Reply)) else ()
+    return [b"".join([_HEADER.pack(len(packed), len(headers)), *headers, packed]), *pieces]
 
 
 def _slots(messages: Sequence[object]) -> list[tuple[list[Tensor], int]]:
-    lists = (tensors for message in messages for tensors in _tensor_lists(message))
-    return [(tensors, index) for tensors in lists for index in range(len(tensors))]
+    """Return the list and the index of every tensor in the messages."""
+    lists = (_TENSOR_LISTS[type(m)](m) for m in messages if type(m) in _TENSOR_LISTS)
+    return [(tensors, index) for tensors in chain(*lists) for index in range(len(tensors))]
 
 
-def _with_own_lists(message: Message) -> Message:
-    """Others hold the message's lists of tensors, and must not see them change."""
-    if isinstance(message, Submit):
-        requests = (replace(job.request, inputs=[*job.request.inputs]) for job in message.jobs)
-        return Submit([replace(job, request=next(requests)) for job in message.jobs])
-    if isinstance(message, Invoke):
-        return replace(message, request=replace(message.request, inputs=[*message.request.inputs]))
-    if isinstance(message, Responded | Reply) and (outputs := message.response.outputs):
-        return replace(message, response=replace(message.response, outputs=[*outputs]))
-    return message
+def _copy(value: Any) -> Any:
+    """Copy messages down to their lists of tensors, which others hold and must not see change."""
+    if type(value) is list:
+        return list(map(_copy, value))
+    if isinstance(value, Message | Job | Request | Response):
+        return type(value)(*map(_copy, astuple(value)))
+    return value

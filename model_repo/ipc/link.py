@@ -1,9 +1,9 @@
-"""The link between the server and a host: its messages. `lanes` frames them.
+"""The messages that the server and a host exchange. `framing` turns them into bytes.
 
-It has three lanes. The work lane carries loading, jobs and everything that the host reports. The
-signal lane carries cancels and credit, so that they neither queue behind a large tensor nor wait
-for a busy model. A signal can therefore overtake its own job; rising tickets tell the two apart.
-The reply lane answers a model's errands, which it runs while nothing reads the work lane.
+The link has three sockets. The work socket carries loading, jobs and all that the host reports. The
+signal socket carries cancels and credit, so that they neither queue behind a large tensor nor wait
+for a busy model. A signal can therefore overtake its own job, which the host sees from the job's
+id, since ids rise. The reply socket answers child calls, while nothing may read the work socket.
 """
 
 from typing import Any, Literal
@@ -16,7 +16,7 @@ from tercet.scheduler.custom_metrics import Series
 from tercet.scheduler.instance import Reports
 from tercet.scheduler.messages import Job, Request, Response, SequenceId
 
-Config = dict[str, Any]  # A model's config, as Triton writes it in JSON.
+Config = dict[str, Any]  # This is a model's config, as Triton writes it in JSON.
 
 
 class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
@@ -24,23 +24,23 @@ class Message(msgspec.Struct, array_like=True, tag=True, gc=False):
 
 
 class Load(Message):
+    factory: str  # The host imports this "module:name", and calls it to get its `Backend`.
     config: Config
-    folder: str  # The model's, which holds the version's.
+    folder: str  # This is the model's folder, which holds the version's.
     version: int
     instance_name: str
     instance_kind: str
     instance_index: int
     device: int = 0
-    backend_file: str = ""  # The `model.py` of a Python-based backend.
+    backend_file: str = ""  # This is the `model.py` of a Python-based backend.
     auto_complete: bool = True
-    default_batch_size: int | None = None
-    archive: str = ""  # With `journal`, where the host finds the `Snapshot` of this load.
+    settings: dict[str, int] = {}  # These come from --backend-config.
+    archive: str = ""  # The host finds the `Snapshot` of this load here, and in `journal`.
     journal: str = ""
-    onnx_threads: dict[str, int] = {}
 
 
 class Initialize(Message):
-    config: Config  # What was `Described`, checked and with its defaults.
+    config: Config  # The server has checked what was `Described`, and filled in its defaults.
 
 
 class Submit(Message):
@@ -71,17 +71,17 @@ class Interrupt(Message):
 
 
 class Logging(Message):
-    """One comes before `Load`, and one with each change."""
+    """The server sends its log settings before `Load`, and again whenever they change."""
 
     settings: LogSettings
 
 
 class Described(Message):
-    config: Config  # With whatever the model's own files add to it.
+    config: Config  # It includes whatever the model's own files add.
     concurrency: int = 1
-    any_shape: list[tuple[str, str]] = []  # ("input" or "output", name): no `dims` can say this.
+    any_shape: list[tuple[str, str]] = []  # Each ("input" or "output", name) may have any rank.
     notes: list[Problem] = []
-    remark: str = ""  # For the table of models.
+    remark: str = ""  # The start-up table shows this.
     calls_models: bool = False
 
 
@@ -96,64 +96,66 @@ class LoadFailed(Message):
 class Started(Message):
     job_ids: list[int]
 
-    def deliver(self, instance_state: Reports) -> None:
-        instance_state.started(self.job_ids)
+    def deliver(self, reports: Reports) -> None:
+        reports.started(self.job_ids)
 
 
 class Responded(Message):
     job_id: int
     response: Response
 
-    def deliver(self, instance_state: Reports) -> None:
-        instance_state.responded(self.job_id, self.response)
+    def deliver(self, reports: Reports) -> None:
+        reports.responded(self.job_id, self.response)
 
 
 class SendBlocked(Message):
     job_id: int
 
-    def deliver(self, instance_state: Reports) -> None:
-        instance_state.send_blocked(self.job_id)
+    def deliver(self, reports: Reports) -> None:
+        reports.send_blocked(self.job_id)
 
 
 class Released(Message):
     job_id: int
     rescheduled: bool = False
 
-    def deliver(self, instance_state: Reports) -> None:
-        instance_state.released(self.job_id, rescheduled=self.rescheduled)
+    def deliver(self, reports: Reports) -> None:
+        reports.released(self.job_id, rescheduled=self.rescheduled)
 
 
 class Finished(Message):
     first_job_id: int
     seconds: float | None
 
-    def deliver(self, instance_state: Reports) -> None:
-        instance_state.finished(self.first_job_id, self.seconds)
+    def deliver(self, reports: Reports) -> None:
+        reports.finished(self.first_job_id, self.seconds)
 
 
 class Measured(Message):
-    """The value of a gauge. The model's is the sum over its instances."""
+    """The value of one of Tercet's own gauges. The server sums it over the model's instances."""
 
     name: str
     description: str
     value: int | float
 
-    def deliver(self, instance_state: Reports) -> None:
-        instance_state.measured(self.name, self.description, self.value)
+    def deliver(self, reports: Reports) -> None:
+        reports.measured(self.name, self.description, self.value)
 
 
 class Recorded(Message):
+    """The running total of a metric that the model has defined."""
+
     series: Series
 
-    def deliver(self, instance_state: Reports) -> None:
-        instance_state.recorded(self.series)
+    def deliver(self, reports: Reports) -> None:
+        reports.recorded(self.series)
 
 
 class Invoke(Message):
-    """Call a model, and read its first response. The host numbers its errands."""
+    """Call a model, and read its first response. The caller numbers its child calls."""
 
     number: int
-    job_ids: list[int]  # The jobs that it is for.
+    job_ids: list[int]  # The call is made for these jobs.
     model: str
     version: int | None
     request: Request
@@ -183,7 +185,7 @@ class Manage(Message):
 
 
 class Reply(Message):
-    """There is one for each `Invoke`, `Read` and `Manage`."""
+    """The server sends exactly one reply for each `Invoke`, `Read` and `Manage`."""
 
     number: int
     response: Response
@@ -199,7 +201,7 @@ _encoder = msgspec.msgpack.Encoder()
 
 
 def check(message: Message) -> None:
-    """Raise now for values of a model's that the other end would refuse, and end the link for."""
+    """Raise now for any value from a model that would make the other end close the link."""
     if isinstance(message, Invoke):
         request = msgspec.structs.replace(message.request, inputs=[])
         names = [tensor.name for tensor in message.request.inputs]

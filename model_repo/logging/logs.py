@@ -82,7 +82,7 @@ _model_logger = logging.getLogger("tercet.model")
 _handler: "logging.StreamHandler[TextIO] | None" = None
 _file: TextIO | None = None
 current = LogSettings()
-followers: set[Callable[[LogSettings], None]] = set()  # Each is told of every change.
+listeners: set[Callable[[LogSettings], None]] = set()  # Each is told of every change.
 
 
 def configure_logging(settings: LogSettings) -> None:
@@ -111,8 +111,8 @@ def change_logging(settings: LogSettings) -> None:
     _logger.setLevel(logging.DEBUG if settings.log_verbose_level else logging.INFO)
     if _handler is not None:
         _handler.setFormatter(_FORMATTERS[settings.log_format])
-    for follower in followers:
-        follower(settings)
+    for listener in listeners:
+        listener(settings)
 
 
 def for_hosts() -> LogSettings:

@@ -1,10 +1,9 @@
-"""What is on disk: the models of one or more repositories, and whether their files have changed."""
+"""Find the models that one or more repositories hold on disk."""
 
 import fcntl
 import os
 import signal
-import stat
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +12,10 @@ import trio
 
 from tercet.model_repo.config.folder import ModelFolder, looks_like_model, read_folder
 from tercet.model_repo.config.options import DEFAULT_OPTIONS, LoadOptions
+from tercet.model_repo.instances.stamps import IGNORED_PREFIXES, Stamp, stamp_folder
 from tercet.model_repo.ipc.problems import LoadError, Problem
 
-Stamp = dict[Path, tuple[int, ...]]  # For each file, relative to the model's folder.
-
-_STRAY = (".", "__pycache__", "__MACOSX")
-_EDITORS = ("~", "#", ".swp")
+NO_SUCH_MODEL = Problem("no repository holds such a model")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +28,9 @@ class Catalog:
     def read(
         self, name: str, config: str | None = None, options: LoadOptions = DEFAULT_OPTIONS
     ) -> ModelFolder:
-        """`config` is JSON that stands in for the folder's own. Raises `LoadError`."""
+        """Read a model's folder, or raise `LoadError`. `config` is JSON that replaces its own."""
+        if name not in self.paths:
+            raise LoadError(NO_SUCH_MODEL)
         path, *others = self.paths[name]
         if others:
             message = f"model '{name}' is also in {others[0].parent}"
@@ -54,16 +53,16 @@ class Catalog:
 
 
 class Scanner:
-    """Lists the roots in a thread. Callers that come together share one listing."""
+    """It lists the roots in a thread. Callers that come together share one listing."""
 
     def __init__(self, roots: Sequence[Path]) -> None:
         self._roots = roots
         self._lock = trio.Lock()
         self._begun = 0
-        self._latest = (0, Catalog({}, []))  # With its number.
+        self._latest = (0, Catalog({}, []))  # Listings are numbered as they begin.
 
     async def scan(self) -> Catalog:
-        """From a listing that began after this call did. Raises `LoadError`."""
+        """Return a listing that began after this call did."""
         too_early = self._begun
         async with self._lock:
             if self._latest[0] <= too_early:
@@ -73,7 +72,7 @@ class Scanner:
 
 
 def find_models(roots: Sequence[Path]) -> Catalog:
-    """Raises `LoadError` for a root that is no repository."""
+    """List the models in the roots. A root that is no repository raises `LoadError`."""
     catalog = Catalog({}, [])
     for root in dict.fromkeys(map(_real_path, roots)):
         for path in _entries(root):
@@ -90,30 +89,8 @@ def find_models(roots: Sequence[Path]) -> Catalog:
     return catalog
 
 
-def stamp_folder(folder: Path) -> Stamp:
-    stamp: Stamp = {}
-    _stamp_folder(folder, folder, stamp, ())
-    return stamp
-
-
-def without(stamp: Stamp, paths: Set[Path]) -> Stamp:
-    """Without those files, and whatever is in those folders."""
-    if not paths:
-        return stamp
-    return {p: marks for p, marks in stamp.items() if paths.isdisjoint([p, *p.parents])}
-
-
-def stamp_of_version(stamp: Stamp, version: int) -> Stamp:
-    """Without the other versions' folders."""
-    return {
-        path: marks
-        for path, marks in stamp.items()
-        if not (path.parts and path.parts[0].isdecimal() and path.parts[0] != str(version))
-    }
-
-
 def _real_path(root: Path) -> Path:
-    """A link such as /proc/PID/root leads into another mount namespace, which its text does not."""
+    """Resolve links, except one such as /proc/PID/root, whose text names a different folder."""
     with suppress(OSError, RuntimeError):
         if (real := root.resolve()).samefile(root):
             return real
@@ -122,7 +99,9 @@ def _real_path(root: Path) -> Path:
 
 def _entries(root: Path) -> list[Path]:
     try:
-        entries = sorted(entry for entry in root.iterdir() if not entry.name.startswith(_STRAY))
+        entries = sorted(
+            entry for entry in root.iterdir() if not entry.name.startswith(IGNORED_PREFIXES)
+        )
     except OSError as error:
         message = f"cannot read the model repository: {error.strerror}"
         raise LoadError(Problem(message, file=str(root))) from None
@@ -132,39 +111,6 @@ def _entries(root: Path) -> list[Path]:
         hint = f"a repository holds one folder for each model: try {root.parent}"
         raise LoadError(Problem("this is a model's own folder", hint, str(root)))
     return entries
-
-
-def _stamp_folder(root: Path, folder: Path, stamp: Stamp, above: tuple[object, ...]) -> None:
-    try:
-        found = folder.stat()
-        if (real := (found.st_dev, found.st_ino)) in above:
-            return
-        entries = list(folder.iterdir())
-    except OSError:
-        return
-    for path in entries:
-        if path.name.startswith(_STRAY) or path.name.endswith(_EDITORS):
-            continue
-        try:
-            found = path.stat()
-        except OSError:  # It has just gone, or is a broken link.
-            continue
-        if path.is_dir():
-            stamp[path.relative_to(root)] = ()
-            _stamp_folder(root, path, stamp, (*above, real))
-        else:  # A copy can keep the time of modification, but not the time of change.
-            stamp[path.relative_to(root)] = (found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-
-
-def files_open_for_writing(process: int, folder: Path) -> set[Path]:
-    """Those under the folder, relative to it."""
-    files = set()
-    with suppress(OSError):  # The process may have ended.
-        for link in Path(f"/proc/{process}/fd").iterdir():
-            with suppress(OSError, ValueError):
-                if link.lstat().st_mode & stat.S_IWUSR:
-                    files.add(link.readlink().relative_to(folder))
-    return files
 
 
 def _is_being_written(path: Path) -> bool:

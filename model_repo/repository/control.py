@@ -34,7 +34,7 @@ class Mode(StrEnum):
 
 
 class Control:
-    """Each method raises `InferenceError`."""
+    """It checks each request, and reports any failure as an `InferenceError`."""
 
     def __init__(self, repository: Repository, mode: Mode, *, allow_upload: bool) -> None:
         self.mode = mode
@@ -48,7 +48,7 @@ class Control:
         return [row for row in rows if not ready or row.get("state") == "READY"]
 
     async def load(self, name: str, parameters: Mapping[str, object], waiter: str = "") -> None:
-        """Return once it is served. The load goes on if this is cancelled.
+        """Load a model, and return once it is served. The load goes on if this is cancelled.
 
         `waiter` is the model whose own load is waiting for this one.
         """
@@ -81,7 +81,7 @@ class Control:
             self._repository.unload(name, dependents=dependents, by=by)
 
     async def wait_for_load(self, name: str, waiter: str) -> None:
-        """For a model that calls another while it loads: the other may be loading too."""
+        """Wait until a model has loaded, because `waiter` calls it during its own load."""
         entry = self._repository.entries.get(name)
         if entry is not None and entry.loads and not self.engine.versions(name):
             try:
@@ -92,7 +92,7 @@ class Control:
                 raise InferenceError(str(error), Code.INTERNAL) from None
 
     def log_failures(self, name: str, catalog: Catalog) -> list[str]:
-        """Return what went wrong in the last load of the model, and of its steps."""
+        """Log and return what went wrong in the last load of the model, and of its steps."""
         return [
             f"load failed for model '{model}': {problem}"
             for model in (*self._failed_steps(name, catalog), name)
@@ -100,7 +100,7 @@ class Control:
         ]
 
     def log_outcome(self, name: str) -> str:
-        """Return what went wrong in the model's last load, if anything did."""
+        """Log how the model's last load ended, and return what went wrong, if anything did."""
         states = self._repository.states_of(name)
         problem = "; ".join(dict.fromkeys(str(state.problem) for state in states if state.problem))
         if not problem:
@@ -112,11 +112,11 @@ class Control:
         return problem
 
     def _failed_steps(self, name: str, catalog: Catalog) -> list[str]:
-        """At any depth. The ensemble may work even so, if they left older versions serving."""
+        """Find the failed steps at any depth. Older versions of them may still be served."""
         names, entries = [name], self._repository.entries
         for outer in names:
-            if (wanted := self._repository.ensembles.entries.get(outer)) is not None:
-                steps = dict.fromkeys(step.model for step in wanted.newest.specs[0].steps)
+            if (ensemble := self._repository.ensembles.entries.get(outer)) is not None:
+                steps = dict.fromkeys(step.model for step in ensemble.newest.specs[0].steps)
                 names += [step for step in steps if step in catalog.paths and step not in names]
         return [step for step in names[1:] if step in entries and entries[step].problems]
 
@@ -170,9 +170,9 @@ class Control:
             for state in states
             if state.problem or state.waiting
         }
-        rows: dict[int | None, tuple[str, str]] = {}  # A state and a reason, by version.
+        rows: dict[int | None, tuple[str, str]] = {}  # Each version has a state and a reason.
         if entry is not None:
-            gone = ("UNLOADING", "") if entry.processes else ("UNAVAILABLE", "unloaded")
+            gone = ("UNLOADING", "") if entry.supervisors else ("UNAVAILABLE", "unloaded")
             rows = dict.fromkeys(entry.unloaded, gone)
             rows |= {version: ("UNAVAILABLE", reason) for version, reason in failures.items()}
             if entry.loads and not self.engine.versions(name):
@@ -192,7 +192,7 @@ class Control:
 
 
 def _count_values(text: str) -> int:
-    """Roughly, and without parsing the JSON. It stops counting soon after the limit."""
+    """Count the values in JSON roughly, without parsing it, and stop soon after the limit."""
     plain = text.replace("\\\\", "").replace('\\"', "")
     parts = plain.split('"', 4 * _MAX_CONFIG_VALUES + 2)  # Every second one is a string.
     return sum(part.count(mark) for part in parts[::2] for mark in ",[{")

@@ -19,17 +19,17 @@ _FILES = {
 
 @contextmanager
 def embedding_repository() -> Iterator[Path]:
-    """A repository for the length of the block. The weights stay in Hugging Face's cache."""
+    """Make a repository that lasts for the block. The weights stay in Hugging Face's cache."""
     for package in ("huggingface_hub", "onnxruntime", "tokenizers"):
         if find_spec(package) is None:
             hint = "in Tercet's checkout: pip install '.[onnx]'"
             raise LoadError(Problem(f"the embedding pipeline needs {package}", hint))
-    downloads = {place: _download(name) for name, place in _FILES.items()}
+    downloads = {target: _download(name) for name, target in _FILES.items()}
     with tempfile.TemporaryDirectory(prefix="tercet-") as folder:
         root = shutil.copytree(_TEMPLATE, Path(folder, "embedding"))
-        for place, file in downloads.items():
-            (root / place).parent.mkdir(exist_ok=True)
-            (root / place).symlink_to(file)
+        for target, file in downloads.items():
+            (root / target).parent.mkdir(exist_ok=True)
+            (root / target).symlink_to(file)
         yield root
 
 

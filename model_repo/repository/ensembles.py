@@ -13,18 +13,17 @@ from tercet.scheduler.spec import ModelSpec
 
 
 @dataclass(frozen=True, slots=True)
-class Draft:
-    specs: list[ModelSpec]  # One for each version. They have the same steps.
+class Definition:
+    specs: list[ModelSpec]  # There is one for each version, and all have the same steps.
     locate: Callable[[Problem], Problem]
 
 
 @dataclass(slots=True)
-class Wanted:
-    newest: Draft
-    in_use: Draft | None = None  # The newest, or an older one while that does not work.
+class EnsembleEntry:
+    newest: Definition
+    in_use: Definition | None = None  # An older one serves while the newest does not work.
     models: list[Ensemble] = field(default_factory=list)
-    problem: Problem | None = None  # Why the newest does not work.
-    notes: list[Problem] = field(default_factory=list)
+    problem: Problem | None = None  # This says why the newest does not work.
 
     @property
     def step_names(self) -> list[str]:
@@ -33,61 +32,61 @@ class Wanted:
 
 class Ensembles:
     def __init__(self, engine: Engine) -> None:
-        self.entries: dict[str, Wanted] = {}
+        self.entries: dict[str, EnsembleEntry] = {}
         self._engine = engine
-        self._held: set[str] = set()
+        self._frozen: set[str] = set()
 
-    def want(self, name: str, draft: Draft) -> Wanted:
-        wanted = self.entries.setdefault(name, Wanted(draft))
-        wanted.newest = draft
+    def add(self, name: str, definition: Definition) -> EnsembleEntry:
+        entry = self.entries.setdefault(name, EnsembleEntry(definition))
+        entry.newest = definition
         self.relink()
-        return wanted
+        return entry
 
-    def forget(self, name: str) -> list[Ensemble]:
-        """Return its versions, for the caller to retire."""
+    def remove(self, name: str) -> list[Ensemble]:
+        """Forget an ensemble, and return its versions for the caller to retire."""
         return self.entries.pop(name).models if name in self.entries else []
 
     @contextmanager
-    def holding(self, name: str) -> Iterator[None]:
+    def frozen(self, name: str) -> Iterator[None]:
         """During the block, an ensemble that is served keeps its steps, even if they reload."""
-        self._held.add(name)
+        self._frozen.add(name)
         try:
             yield
         finally:
-            self._held.remove(name)
+            self._frozen.remove(name)
 
     def relink(self) -> None:
-        """Repeat until nothing changes. It never yields, so no request sees a state in between."""
-        while any([self._link(name, wanted) for name, wanted in self.entries.items()]):  # noqa: C419
+        """Rebuild ensembles until none changes. No request sees a state in between."""
+        while any([self._link(name, entry) for name, entry in self.entries.items()]):  # noqa: C419
             pass
 
-    def _link(self, name: str, wanted: Wanted) -> bool:
-        """Return whether anything changed."""
-        if (before := wanted.models) and name in self._held:
+    def _link(self, name: str, entry: EnsembleEntry) -> bool:
+        """Rebuild one ensemble if it needs that, and return whether it changed."""
+        if (before := entry.models) and name in self._frozen:
             return False
-        wanted.problem = self._build(name, wanted, wanted.newest)
-        if wanted.problem and (wanted.in_use is None or self._build(name, wanted, wanted.in_use)):
-            wanted.in_use, wanted.models = None, []
+        entry.problem = self._build(name, entry, entry.newest)
+        if entry.problem and (entry.in_use is None or self._build(name, entry, entry.in_use)):
+            entry.in_use, entry.models = None, []
         for model in before:
-            if model not in wanted.models:
+            if model not in entry.models:
                 self._engine.retire(model)
-        return wanted.models != before
+        return entry.models != before
 
-    def _build(self, name: str, wanted: Wanted, draft: Draft) -> Problem | None:
-        for index, step in enumerate(draft.specs[0].steps):
+    def _build(self, name: str, entry: EnsembleEntry, definition: Definition) -> Problem | None:
+        for index, step in enumerate(definition.specs[0].steps):
             if cycle := self._path(step.model, name, set()):
                 message = f"circular dependency between ensembles: {' -> '.join([name, *cycle])}"
                 where = ("ensemble_scheduling", "step", index, "model_name")
-                return draft.locate(Problem(message, field=where))
+                return definition.locate(Problem(message, field=where))
         try:
-            steps = self._engine.steps_of(draft.specs[0])
-            built = wanted.models[0] if draft is wanted.in_use else None
+            steps = self._engine.steps_of(definition.specs[0])
+            built = entry.models[0] if definition is entry.in_use else None
             if built is not None and steps == built.models and not built.outgrown:
                 return None
-            wanted.models = [self._engine.add_ensemble(spec) for spec in draft.specs]
+            entry.models = [self._engine.add_ensemble(spec) for spec in definition.specs]
         except GraphError as error:
-            return draft.locate(Problem(str(error), field=error.where))
-        wanted.in_use, first = draft, wanted.models[0]
+            return definition.locate(Problem(str(error), field=error.where))
+        entry.in_use, first = definition, entry.models[0]
         config: Any = first.spec.config
         config.model_transaction_policy.decoupled = first.spec.decoupled
         return None

@@ -14,15 +14,15 @@ from tercet.scheduler.errors import Code, InferenceError
 
 @dataclass(frozen=True)
 class Override:
-    config: str  # As JSON.
-    folder: Path | None = None  # Uploaded files, which go when this object does.
+    config: str  # This is JSON text.
+    folder: Path | None = None  # It holds uploaded files, and is removed with this object.
 
     def catalog(self, name: str, on_disk: Catalog) -> Catalog:
         return on_disk if self.folder is None else Catalog({name: [self.folder]}, [])
 
 
 def upload(name: str, config: str, files: Mapping[str, bytes | memoryview]) -> Override:
-    """Write the files to a folder of their own. Blocks. Raises `InferenceError`."""
+    """Write the files to a folder of their own. This blocks, and may raise `InferenceError`."""
     if "/" in name or name in ("", ".") or not is_inside(name):
         raise InferenceError(f"model name {name!r} must be the name of a folder, and no path")
     for file in files:

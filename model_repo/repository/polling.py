@@ -1,4 +1,4 @@
-"""Follow the repositories' folders, and load a change once it has come to rest."""
+"""Poll the repositories' folders, and load a changed model once its files have stopped changing."""
 
 import logging
 from functools import partial
@@ -6,14 +6,16 @@ from typing import NoReturn
 
 import trio
 
+from tercet.model_repo.backends.table import model_filenames
+from tercet.model_repo.instances.stamps import Stamp
 from tercet.model_repo.ipc.problems import LoadError
-from tercet.model_repo.repository.catalog import Catalog, Stamp
+from tercet.model_repo.repository.catalog import Catalog
 from tercet.model_repo.repository.manager import Repository
 
 log = logging.getLogger("tercet")
 
-_QUIET = 1  # Seconds for which a model's files must not change.
-_NEVER_OUTPUT = ("*.py", "*.pbtxt", "model.onnx", "model.cu")
+_QUIET = 1  # A model's files must not change for this many seconds.
+_NEVER_OUTPUT = ("*.py", "*.pbtxt", *model_filenames())
 
 
 async def poll(repository: Repository, period: float) -> NoReturn:
@@ -34,18 +36,20 @@ async def poll(repository: Repository, period: float) -> NoReturn:
                         continue
                     seen[name][1].cancel()  # That load is of files that have changed since.
                 seen[name] = stamp, trio.CancelScope()
-                nursery.start_soon(_follow, repository, name, *seen[name])
+                nursery.start_soon(_apply_change, repository, name, *seen[name])
     raise AssertionError
 
 
-async def _follow(repository: Repository, name: str, stamp: Stamp, scope: trio.CancelScope) -> None:
+async def _apply_change(
+    repository: Repository, name: str, stamp: Stamp, scope: trio.CancelScope
+) -> None:
     if stamp == _loaded(repository, name):
         return
     with scope:
         now = None
         # If the files have changed, the next poll starts afresh.
         while now != (stamp := _sources(repository, name, stamp)):
-            catalog, now = await _watch(repository, name, stamp)
+            catalog, now = await _wait_until_quiet(repository, name, stamp)
         if stamp == (before := _loaded(repository, name)):
             return
         if stamp:
@@ -64,9 +68,9 @@ async def _follow(repository: Repository, name: str, stamp: Stamp, scope: trio.C
 
 
 def _note_changes(repository: Repository, name: str, before: Stamp, after: Stamp) -> None:
-    """A host cannot report what compiled code or another program writes and closes.
+    """Stop watching a data file that changes during two loads in a row, as the model writes it.
 
-    So a data file that changes during two loads in a row is taken for the model's own.
+    A host cannot report what compiled code or another program writes and closes.
     """
     entry = repository.entries[name]
     changed = {
@@ -81,14 +85,16 @@ def _note_changes(repository: Repository, name: str, before: Stamp, after: Stamp
 
 
 async def _settle_step(repository: Repository, name: str, catalog: Catalog) -> None:
-    """An ensemble's own files are small, so they come to rest before those of its steps."""
+    """Wait for a step's files, which may take longer to copy than the ensemble's small ones."""
     earlier, stamp = None, await _stamp(repository, catalog, name)
     while stamp not in (earlier, _loaded(repository, name)):
         earlier = stamp
-        _, stamp = await _watch(repository, name, stamp)
+        _, stamp = await _wait_until_quiet(repository, name, stamp)
 
 
-async def _watch(repository: Repository, name: str, stamp: Stamp) -> tuple[Catalog, Stamp]:
+async def _wait_until_quiet(
+    repository: Repository, name: str, stamp: Stamp
+) -> tuple[Catalog, Stamp]:
     """Wait until the files are still and closed, or have changed. Return what is there then."""
     before, writing = _loaded(repository, name), None
     changed = [path for path in stamp if stamp[path] != before.get(path)]
@@ -113,6 +119,7 @@ async def _stamp(repository: Repository, catalog: Catalog, name: str) -> Stamp:
 
 
 def _loaded(repository: Repository, name: str) -> Stamp:
+    """Return the stamp of the model's last load."""
     entry = repository.entries.get(name)
     return entry.sources(entry.stamp or {}) if entry else {}
 

@@ -8,16 +8,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from google.protobuf import json_format
 from numpy.typing import ArrayLike
-from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tercet.model_repo.backends.python import import_model_file
+from tercet.model_repo.backends.table import backend_of
 from tercet.model_repo.config.folder import ModelFolder, read_folder
 from tercet.model_repo.config.source import to_json
-from tercet.model_repo.config.spec import build_spec
 from tercet.model_repo.host.backend import model_file
-from tercet.model_repo.instances.loading import plan_instances
+from tercet.model_repo.instances.loading import described_spec, plan_instances
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.scheduler.messages import Response
@@ -25,7 +23,7 @@ from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.validation import prepare, reshape_outputs
 from tercet.server.client.base import Arrays, Parameters, arrays_of, request_of
 from tercet.server.client.local import refuse_if_decoupled
-from tercet.server.testing.model_thread import ModelThread, open_bench
+from tercet.server.testing.model_thread import ModelThread, open_model_thread
 
 Given: TypeAlias = Mapping[str, ArrayLike]
 StandIns: TypeAlias = Mapping[str, Callable[[Arrays], Given | Iterable[Given]]]
@@ -34,20 +32,20 @@ StandIns: TypeAlias = Mapping[str, Callable[[Arrays], Given | Iterable[Given]]]
 class Model:
     """Get one from `load_model`. An exception in the model is raised as it is."""
 
-    def __init__(self, bench: ModelThread, spec: ModelSpec, module: ModuleType) -> None:
+    def __init__(self, thread: ModelThread, spec: ModelSpec, module: ModuleType) -> None:
         self.module = module
         """The imported `model.py`."""
-        self.instance: Any = getattr(bench.backend, "_model", None)
+        self.instance: Any = getattr(thread.backend, "_model", None)
         """Its `TritonPythonModel`, or None for a native model."""
         self.config: dict[str, Any] = to_json(spec.config)
         """The complete config, as `GET /v2/models/NAME/config` gives it."""
-        self._bench = bench
+        self._thread = thread
         self._spec = spec
 
     def infer(
         self, inputs: Given, *, outputs: Sequence[str] = (), parameters: Parameters | None = None
     ) -> Arrays:
-        """The outputs of one request. An error that the model returns is an `InferenceError`."""
+        """Return one request's outputs. An error that the model returns raises `InferenceError`."""
         return self.infer_batch([inputs], outputs=outputs, parameters=parameters)[0]
 
     def infer_batch(
@@ -57,22 +55,22 @@ class Model:
         outputs: Sequence[str] = (),
         parameters: Parameters | None = None,
     ) -> list[Arrays]:
-        """The outputs of each request, when the model gets them all in one batch."""
+        """Give the model all the requests in one batch, and return the outputs of each."""
         refuse_if_decoupled(self._spec)
         prepared = [prepare(self._spec, request_of(r, outputs, parameters)) for r in requests]
         rows, most = sum(p.batch_size for p in prepared), self._spec.max_batch_size or 1
         if not 1 <= rows <= most:
             raise ValueError(f"a batch of '{self._spec.name}' has 1 to {most} rows; got {rows}")
-        responses = dict(self._bench.run([request for request, _ in prepared]))
+        responses = dict(self._thread.run([request for request, _ in prepared]))
         return [self._arrays(responses[index]) for index in range(len(prepared))]
 
     @contextmanager
     def stream(
         self, inputs: Given, *, outputs: Sequence[str] = (), parameters: Parameters | None = None
     ) -> Iterator[Iterator[Arrays]]:
-        """Gives the responses. Leaving the block cancels the request, and waits until it stops."""
+        """Stream the responses. Leaving the block cancels the request, and waits until it stops."""
         request, _ = prepare(self._spec, request_of(inputs, outputs, parameters))
-        with closing(self._bench.run([request])) as responses:
+        with closing(self._thread.run([request])) as responses:
             yield (self._arrays(response) for _, response in responses if not response.empty)
 
     def _arrays(self, response: Response) -> Arrays:
@@ -96,16 +94,14 @@ def load_model(
     except LoadError as error:
         raise RuntimeError(f"cannot load the model: {error}") from None
     load = plan_instances(source, version)[0]
-    with open_bench(load, partial(_stand_in, others or {})) as bench:
+    with open_model_thread(load, partial(_stand_in, others or {})) as thread:
         try:
-            described = bench.describe()
-            config = json_format.ParseDict(described.config, ModelConfig())
-            spec = build_spec(config, version, 1, described.any_shape, source.path)
-            bench.initialize(to_json(config))
+            spec = described_spec(source, version, thread.describe())
+            thread.initialize(to_json(spec.config))
         except LoadError as error:
             problem = source.source.locate(error.problem)
             raise RuntimeError(f"cannot load the model: {problem}") from None
-        yield Model(bench, spec, import_model_file(load, model_file(load)))
+        yield Model(thread, spec, import_model_file(load, model_file(load)))
 
 
 def _read(path: Path) -> ModelFolder:
@@ -113,7 +109,7 @@ def _read(path: Path) -> ModelFolder:
         hint = "name the folder that holds config.pbtxt and 1/model.py"
         raise LoadError(Problem("not a model's folder", hint, str(path)))
     source = read_folder(path)
-    if source.config.backend != "python" or source.config.HasField("sequence_batching"):
+    if not backend_of(source.config).is_python or source.config.HasField("sequence_batching"):
         message = "only a Python model without sequence_batching runs on its own"
         raise LoadError(Problem(message, "use `tercet.testing.serve`", str(path)))
     return source

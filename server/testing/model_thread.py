@@ -17,7 +17,7 @@ from unittest.mock import patch
 from tercet.model_repo.backends.python import open_python_model
 from tercet.model_repo.backends.triton import pb_utils
 from tercet.model_repo.host.backend import Backend, is_models_own, model_file
-from tercet.model_repo.host.child_calls import ChildCalls
+from tercet.model_repo.host.child_calls import ChildCallClient
 from tercet.model_repo.host.session import Session, Work
 from tercet.model_repo.ipc import framing, link
 from tercet.scheduler.errors import Code, InferenceError
@@ -25,27 +25,14 @@ from tercet.scheduler.messages import Job, Request, Response
 
 StandIn = Callable[[link.Invoke], Iterator[Response]]
 
-_FINALIZE = 10
+_FINALIZE_TIMEOUT = 10
 _job_ids = itertools.count(1)
 _open: list["ModelThread"] = []
-_before: list[list[Any]] = []  # `sys.path` and `sys.path_hooks`, before the first bench opened.
-
-
-class _Session(Session):
-    def _watch_signals(self) -> None:
-        """It needs no thread here: the bench calls `catch_up` after each signal that it sends."""
-
-
-class _ChildCalls(ChildCalls):
-    def _listen(self) -> None:
-        """It needs no thread here: the bench hands each reply to `answer`."""
-
-    def answer(self, number: int, response: Response) -> None:
-        self._awaited.pop(number).set_result(response)
+_before: list[list[Any]] = []  # This saves `sys.path` and `sys.path_hooks` while any model is open.
 
 
 class ModelThread:
-    """Not for several threads at once."""
+    """Only one thread at a time may use it. It delivers signals and replies in that thread."""
 
     backend: Backend
 
@@ -54,8 +41,7 @@ class ModelThread:
         self._stand_in = stand_in
         self._work, self._far_work = map(resources.enter_context, socket.socketpair())
         self._signals, far_signals = map(resources.enter_context, socket.socketpair())
-        self._session = _Session(self._far_work, far_signals)
-        self._child_calls = _ChildCalls(self._session, far_signals)
+        self._session = Session(self._far_work, far_signals)
         self._reader = framing.Reader[link.Report](link.Report)
         self._reports: list[link.Report] = []
         self._children: dict[int, Iterator[Response]] = {}
@@ -65,7 +51,7 @@ class ModelThread:
         self._running = False
 
     def describe(self) -> link.Described:
-        self._take_over()
+        self._make_current()
         with _without_arguments():
             self._thread.start()
             described = self._receive()
@@ -78,10 +64,10 @@ class ModelThread:
             self._receive()
 
     def run(self, requests: list[Request]) -> Generator[tuple[int, Response], None, None]:
-        """One batch's responses, each with its request's index. To close this cancels the rest."""
+        """Run a batch, and yield each response with its request's index. Closing cancels it."""
         if self._running:
             raise RuntimeError("the model is still streaming: leave that `with` block first")
-        self._take_over()
+        self._make_current()
         jobs = [Job(next(_job_ids), request, 1, sys.maxsize) for request in requests]
         indices = {job.job_id: index for index, job in enumerate(jobs)}
         live = set(indices)
@@ -97,23 +83,23 @@ class ModelThread:
                         raise self._raised.pop(report.job_id)
                     yield indices[report.job_id], report.response
                     self._signal(link.Credit(report.job_id, 1, 0))
-        except (Exception, GeneratorExit):  # Not for Ctrl-C or a timeout: the model may be stuck.
+        except (Exception, GeneratorExit):  # After Ctrl-C or a timeout, the model may be stuck.
             self._cancel(live)
             raise
         finally:
             self._running = False
 
     def stop(self) -> None:
-        self._take_over()
+        self._make_current()
         with suppress(OSError):
             framing.send(self._work, [link.Stop()])
-            self._work.settimeout(_FINALIZE)
+            self._work.settimeout(_FINALIZE_TIMEOUT)
             with suppress(EOFError):
                 while True:
                     self._receive()
 
     def _cancel(self, live: set[int]) -> None:
-        """Returns when the model has stopped."""
+        """Cancel the jobs, and return when the model has stopped."""
         for job_id in live:
             self._signal(link.Cancel(job_id))
         while live and self._thread.is_alive():
@@ -123,10 +109,10 @@ class ModelThread:
 
     def _signal(self, signal: link.Cancel | link.Credit) -> None:
         framing.send(self._signals, [signal])
-        self._session.catch_up()
+        self._session.read_signals()
 
     def _receive(self) -> link.Report:
-        """Runs the model's errands meanwhile. Raises what has ended its thread, or `EOFError`."""
+        """Run child calls until another report comes. If the thread has ended, raise the cause."""
         while True:
             while not self._reports:
                 try:
@@ -143,28 +129,27 @@ class ModelThread:
             elif isinstance(report, link.Described | link.Ready | link.Responded | link.Released):
                 return report
 
-    def _run_child_call(self, child_call: link.ChildCallMessage) -> None:
-        if isinstance(child_call, link.Manage):
+    def _run_child_call(self, call: link.ChildCallMessage) -> None:
+        number, reply = call.number, self._session.child_calls.reply
+        if isinstance(call, link.Manage):
             message = "models cannot be loaded or unloaded here: use `tercet.testing.serve`"
-            self._child_calls.answer(child_call.number, Response.failure(message, Code.UNSUPPORTED))
-        elif isinstance(child_call, link.Abandon):
-            self._children[child_call.number] = iter(
-                [Response.failure("cancelled", Code.CANCELLED)]
-            )
+            reply(link.Reply(number, Response.failure(message, Code.UNSUPPORTED)))
+        elif isinstance(call, link.Abandon):
+            self._children[number] = iter([Response.failure("cancelled", Code.CANCELLED)])
         else:
-            if isinstance(child_call, link.Invoke):
-                self._children[child_call.number] = self._stand_in(child_call)
+            if isinstance(call, link.Invoke):
+                self._children[number] = self._stand_in(call)
             response = Response.failure("the stand-in failed")
             try:
-                response = next(self._children[child_call.number], Response())
+                response = next(self._children[number], Response())
             except InferenceError as error:
                 response = Response.failure(error.message, error.code)
             finally:
-                self._child_calls.answer(child_call.number, response)
+                reply(link.Reply(number, response))
 
-    def _take_over(self) -> None:
+    def _make_current(self) -> None:
         """Point at this model the globals that a host, with its one model, sets only once."""
-        ChildCalls.current = self._child_calls
+        ChildCallClient.current = self._session.child_calls
         pb_utils._model_dir = str(model_file(self._load).parent)
 
     def _run(self) -> None:
@@ -174,8 +159,8 @@ class ModelThread:
             backend.fail = self._fail  # type: ignore[method-assign]
             backend.splits_batches = False  # That would hide a fault that only a batch shows.
             session.enqueue(backend.describe())
-            if isinstance(order := session.receive(), link.Initialize):
-                backend.initialize(order.config)
+            if isinstance(command := session.receive(), link.Initialize):
+                backend.initialize(command.config)
                 session.enqueue(link.Ready())
                 backend.serve(session)
                 backend.finalize()
@@ -186,39 +171,39 @@ class ModelThread:
                 self._far_work.shutdown(socket.SHUT_WR)
 
     def _fail(self, session: Session, works: list[Work], error: BaseException) -> None:
-        """The test gets the exception itself, with its traceback."""
+        """Keep the exception itself, so that the test gets it with its traceback."""
         self._raised |= dict.fromkeys([work.job_id for work in works], error)
         session.fail(works, repr(error))
 
 
 @contextmanager
-def open_bench(load: link.Load, stand_in: StandIn) -> Iterator[ModelThread]:
-    """Models share module names, such as `1.model`, so each load starts without the others'."""
+def open_model_thread(load: link.Load, stand_in: StandIn) -> Iterator[ModelThread]:
+    """Open a model's thread, and hide other models' modules, whose names (`1.model`) collide."""
     with ExitStack() as resources:
-        bench = ModelThread(load, stand_in, resources)
+        thread = ModelThread(load, stand_in, resources)
         for other in _open:
             _forget_modules(other._load)
         if not _open:
             _before[:] = [list(sys.path), list(sys.path_hooks)]
-        _open.append(bench)
-        resources.callback(_close, bench)
+        _open.append(thread)
+        resources.callback(_close, thread)
         try:
-            yield bench
+            yield thread
         finally:
-            bench.stop()
+            thread.stop()
 
 
 def _without_arguments() -> AbstractContextManager[object]:
-    """A model that parses the command line as it loads must not see pytest's."""
+    """Hide pytest's arguments from a model that parses the command line as it loads."""
     return patch.object(sys, "argv", sys.argv[:1])
 
 
-def _close(bench: ModelThread) -> None:
-    _open.remove(bench)
-    _forget_modules(bench._load)
+def _close(thread: ModelThread) -> None:
+    _open.remove(thread)
+    _forget_modules(thread._load)
     if not _open:
         sys.path[:], sys.path_hooks[:] = _before
-        ChildCalls.current = None
+        ChildCallClient.current = None
 
 
 def _forget_modules(load: link.Load) -> None:

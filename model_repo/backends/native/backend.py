@@ -9,10 +9,11 @@ from typing import Any
 import trio
 
 from tercet.model_repo.backends.arrays import join_inputs, response_for, split_outputs
-from tercet.model_repo.backends.native.child_calls import Caller
+from tercet.model_repo.backends.native.child_calls import TrioCaller
 from tercet.model_repo.backends.native.context import Context
 from tercet.model_repo.backends.native.sequence_rows import SequenceRows
 from tercet.model_repo.backends.native.signature import Signature
+from tercet.model_repo.backends.parameters import max_concurrency
 from tercet.model_repo.backends.splitting import split_failed
 from tercet.model_repo.host.backend import (
     STREAM_CONCURRENCY,
@@ -26,11 +27,11 @@ from tercet.model_repo.ipc import link
 from tercet.scheduler.messages import Parameters, Response
 
 _SCHEDULER_PARAMETERS = ("deadline_ms", "priority", "timeout")
-_scope: ContextVar[trio.CancelScope] = ContextVar("scope")  # The one that a request's cancel ends.
+_scope: ContextVar[trio.CancelScope] = ContextVar("scope")  # A request's cancel cancels this.
 
 
-class _Mailbox(trio.abc.Instrument):
-    """Runs callbacks from other threads before any task's next step.
+class _ThreadCallbacks(trio.abc.Instrument):
+    """It runs callbacks from other threads before any task's next step.
 
     `run_sync_soon` alone would queue them behind the model's task, which could then pass a
     checkpoint after its cancel had arrived.
@@ -41,7 +42,7 @@ class _Mailbox(trio.abc.Instrument):
         self._token = trio.lowlevel.current_trio_token()
         trio.lowlevel.add_instrument(self)
 
-    def post(self, callback: Callable[[], None]) -> None:
+    def schedule(self, callback: Callable[[], None]) -> None:
         self._callbacks.append(callback)
         self._token.run_sync_soon(self.after_io_wait, 0, idempotent=True)
 
@@ -58,7 +59,8 @@ class NativeBackend(Backend):
 
     def describe(self) -> link.Described:
         any_shape = self._signature.complete(self.config)
-        self.allow_concurrency(default=STREAM_CONCURRENCY if self._signature.streams else 1)
+        default = STREAM_CONCURRENCY if self._signature.streams else 1
+        self.concurrency = max_concurrency(self.config, default)
         calls = self._signature.context is not None
         return link.Described(self.config, self.concurrency, any_shape, calls_models=calls)
 
@@ -69,18 +71,18 @@ class NativeBackend(Backend):
 
     async def _serve(self) -> None:
         session = self._session
-        self._mailbox = _Mailbox()
+        self._from_thread = _ThreadCallbacks()
         async with trio.open_nursery() as nursery:
             while True:
-                while (order := session.poll()) is None:
+                while (command := session.poll()) is None:
                     await trio.lowlevel.wait_readable(session.work_socket)
-                if not isinstance(order, link.Submit):
+                if not isinstance(command, link.Submit):
                     return
                 if self.concurrency > 1:  # The server keeps the count within it.
-                    await nursery.start(self._run_beside_others, order)
-                elif batch := session.begin(order):
+                    await nursery.start(self._run_beside_others, command)
+                elif batch := session.begin(command):
                     await self._run(batch)
-                order = batch = None  # An idle host keeps no tensors.
+                command = batch = None  # An idle host keeps no tensors.
 
     async def _run_beside_others(self, submit: link.Submit, task_status: trio.TaskStatus) -> None:
         batch = self._session.begin(submit)
@@ -102,7 +104,7 @@ class NativeBackend(Backend):
 
     async def _call(self, works: list[Work]) -> None:
         session, scope = self._session, trio.CancelScope()
-        when_all_cancelled(session, works, lambda: self._mailbox.post(scope.cancel))
+        when_all_cancelled(session, works, lambda: self._from_thread.schedule(scope.cancel))
         _scope.set(scope)
         parts: Iterable[list[Work]] = ()
         try:
@@ -132,7 +134,7 @@ class NativeBackend(Backend):
                 scope.cancel()
             credit.unpark_all()
 
-        session.watch([work], lambda: self._mailbox.post(on_signal))
+        session.watch([work], lambda: self._from_thread.schedule(on_signal))
         _scope.set(scope)
         try:
             with scope:
@@ -155,7 +157,7 @@ class NativeBackend(Backend):
                     await credit.park()
 
     def _groups(self, works: list[Work]) -> Iterable[list[Work]]:
-        """A model that can see parameters is never given two requests whose parameters differ.
+        """Group a batch so that a model that sees parameters gets only requests with equal ones.
 
         A sequence has its own row in its call, unless the model keeps its state by id.
         """
@@ -178,7 +180,7 @@ class NativeBackend(Backend):
             parameters = _own_parameters(real[0])
             if not signature.streams:
                 parameters = self._rows.watch(parameters, works)
-            caller = Caller(real, _scope.get())
+            caller = TrioCaller(self._session.child_calls, [w.job_id for w in real], _scope.get())
             arguments[signature.context] = Context(parameters, ids, self.config, caller)
         return arguments
 

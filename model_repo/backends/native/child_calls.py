@@ -2,38 +2,45 @@
 
 import math
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Self
+from contextlib import closing, contextmanager
 
 import trio
 
 from tercet.model_repo.backends.arrays import Arrays
-from tercet.model_repo.host.child_calls import Child, ChildCalls
-from tercet.model_repo.host.session import Work
+from tercet.model_repo.host.child_calls import ChildCall, ChildCallClient
 from tercet.scheduler.messages import Request
 
 
-class Caller:
-    def __init__(self, works: Sequence[Work], scope: trio.CancelScope) -> None:
-        self._works = works
-        self._scope = scope
+class TrioCaller:
+    """It makes the child calls of one `Context`. A worker program's subclass may use asyncio."""
 
-    async def checkpoint(self) -> None:
-        await trio.lowlevel.checkpoint_if_cancelled()
+    def __init__(
+        self, client: ChildCallClient, job_ids: Sequence[int], scope: trio.CancelScope
+    ) -> None:
+        self._client = client
+        self._job_ids = job_ids
+        self._scope = scope
 
     @contextmanager
     def call(
         self, model: str, version: int | None, request: Request, *, stream: bool
     ) -> Iterator[AsyncIterator[Arrays]]:
-        assert ChildCalls.current is not None
-        job_ids, cleanup = [work.job_id for work in self._works], is_shielded(self._scope)
-        child = ChildCalls.current.invoke(
-            job_ids, model, version, request, stream=stream, cleanup=cleanup
+        call = self._client.invoke(
+            self._job_ids, model, version, request, stream=stream, cleanup=self.is_cleaning_up()
         )
-        try:
-            yield _Responses(child)
-        finally:
-            child.close()
+        with closing(call):
+            yield _Responses(self, call)
+
+    async def checkpoint(self) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
+
+    def is_cleaning_up(self) -> bool:
+        return is_shielded(self._scope)
+
+    async def wait_for_response(self, call: ChildCall) -> None:
+        arrived, token = trio.Event(), trio.lowlevel.current_trio_token()
+        call.peek().add_done_callback(lambda _: token.run_sync_soon(arrived.set))
+        await arrived.wait()
 
 
 def is_shielded(scope: trio.CancelScope) -> bool:
@@ -49,26 +56,19 @@ def is_shielded(scope: trio.CancelScope) -> bool:
     return shielded
 
 
-class _Responses:
-    def __init__(self, child: Child) -> None:
-        self._child = child
-
-    def __aiter__(self) -> Self:
-        return self
+class _Responses(AsyncIterator[Arrays]):
+    def __init__(self, caller: TrioCaller, call: ChildCall) -> None:
+        self._caller = caller
+        self._call = call
 
     async def __anext__(self) -> Arrays:
-        while not self._child.ended:
-            await self._wait()
-            response = self._child.take()
+        while not self._call.ended:
+            await self._caller.wait_for_response(self._call)
+            response = self._call.take()
             if response.error is not None:
-                await trio.lowlevel.checkpoint()  # Its parent's own cancel comes first.
+                await self._caller.checkpoint()  # A cancel of the parent is raised first.
                 response.raise_error()
             if response.outputs is not None:
                 return {tensor.name: tensor.to_numpy() for tensor in response.outputs}
-        await trio.lowlevel.checkpoint()
+        await self._caller.checkpoint()
         raise StopAsyncIteration
-
-    async def _wait(self) -> None:
-        arrived, token = trio.Event(), trio.lowlevel.current_trio_token()
-        self._child.peek().add_done_callback(lambda _: token.run_sync_soon(arrived.set))
-        await arrived.wait()

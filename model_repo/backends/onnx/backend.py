@@ -7,7 +7,11 @@ import numpy as np
 
 from tercet.model_repo.backends.arrays import join_inputs, split_outputs
 from tercet.model_repo.backends.onnx import settings
-from tercet.model_repo.backends.parameters import text_parameter, unused_parameters
+from tercet.model_repo.backends.parameters import (
+    DEFAULT_BATCH_SIZE,
+    text_parameter,
+    unused_parameters,
+)
 from tercet.model_repo.backends.splitting import split_failed
 from tercet.model_repo.backends.supplied import (
     ragged_inputs,
@@ -31,7 +35,7 @@ except ModuleNotFoundError:
     ) from None
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
-_DEFAULT_BATCH_SIZE = 4  # Triton's.
+_TRITON_BATCH_SIZE = 4
 
 
 class OnnxBackend(Backend):
@@ -99,11 +103,11 @@ class OnnxBackend(Backend):
             session.respond(work, response)
 
     def _complete_batching(self, nodes: Sequence[Any]) -> None:
-        """A free first dimension need not be a batch, so it is one only where someone says so."""
-        config, size = self.config, self.load.default_batch_size
+        """Treat a free first dimension as the batch only if the config or a flag asks for that."""
+        config, size = self.config, self.load.settings.get(DEFAULT_BATCH_SIZE)
         if not (config["input"] or config["max_batch_size"]):
             if size is None and "dynamic_batching" in config:
-                config["max_batch_size"] = _DEFAULT_BATCH_SIZE
+                config["max_batch_size"] = _TRITON_BATCH_SIZE
             elif size and all(n.shape and not isinstance(n.shape[0], int) for n in nodes):
                 config["max_batch_size"] = size
         if config["max_batch_size"] > 1 and "sequence_batching" not in config:
@@ -111,7 +115,7 @@ class OnnxBackend(Backend):
 
     def _open(self, wanted: settings.Providers) -> Any:
         path = model_file(self.load)
-        if path.is_dir():  # Triton's layout for a model with external weights.
+        if path.is_dir():  # Triton lays out a model with external weights like this.
             path /= "model.onnx"
         options = settings.session_options(onnxruntime, self.load)
         available = onnxruntime.get_available_providers()

@@ -3,14 +3,19 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from tercet.model_repo.backends.parameters import boolean_parameter, whole_parameter
+from tercet.model_repo.backends.parameters import (
+    DEFAULT_BATCH_SIZE,
+    boolean_parameter,
+    whole_parameter,
+)
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import Problem, config_error
 
-Providers = dict[str, dict[str, str]]  # With their options, in order of preference.
+Providers = dict[str, dict[str, str]]  # Each has its options. The first is preferred.
 
 CUDA = "CUDAExecutionProvider"
 SHRINKAGE = "memory.enable_memory_arena_shrinkage"
+SHARED_POOL = "enable-global-threadpool"
 _INITIALIZERS = "session.use_device_allocator_for_initializers"
 _SWITCHES = {"enable_mem_arena": "enable_cpu_mem_arena", "enable_mem_pattern": "enable_mem_pattern"}
 _THREADS = {
@@ -22,7 +27,7 @@ _ACCELERATORS = {
     "gpu_execution_accelerator": {"tensorrt": "TensorrtExecutionProvider", "cuda": CUDA},
     "cpu_execution_accelerator": {"openvino": "OpenVINOExecutionProvider"},
 }
-# Parameters of the model that are options of CUDA's, and what their numbers stand for.
+# These parameters are options of the CUDA provider. Some are numbers that stand for these words.
 _CUDA_PARAMETERS = {
     "cudnn_conv_algo_search": ("EXHAUSTIVE", "HEURISTIC", "DEFAULT"),
     "arena_extend_strategy": ("kNextPowerOfTwo", "kSameAsRequested"),
@@ -34,7 +39,7 @@ _TENSORRT_NAMES = {
     "int8_calibration_table_name": "trt_int8_calibration_table_name",
     "int8_use_native_calibration_table": "trt_int8_use_native_calibration_table",
 }
-_TENSORRT_SWITCHES = (  # How the names of its boolean options end.
+_TENSORRT_SWITCHES = (  # The names of TensorRT's boolean options end like this.
     "_enable",
     "_native_calibration_table",
     "_subgraphs",
@@ -47,10 +52,19 @@ _TENSORRT_SWITCHES = (  # How the names of its boolean options end.
 PARAMETERS = {*_THREADS, *_SWITCHES, *_CUDA_PARAMETERS, _INITIALIZERS, SHRINKAGE, "execution_mode"}
 
 
+def used_settings(given: dict[str, str]) -> list[str]:
+    """Name the --backend-config settings that take effect. Thread counts need the shared pool."""
+    shares_pool = given.get(SHARED_POOL, "").lower() in ("1", "true", "on")
+    return [DEFAULT_BATCH_SIZE, *([SHARED_POOL, *_THREADS] if shares_pool else [])]
+
+
 def session_options(onnxruntime: Any, load: link.Load) -> Any:
     config, options = load.config, onnxruntime.SessionOptions()
     for name, option in _THREADS.items():
-        setattr(options, option, load.onnx_threads.get(name, whole_parameter(config, name)))
+        own = whole_parameter(config, name)
+        setattr(
+            options, option, load.settings.get(name, 0) if SHARED_POOL in load.settings else own
+        )
     if _choice(config, "execution_mode", 2):
         options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
     for name, option in _SWITCHES.items():
@@ -67,7 +81,7 @@ def session_options(onnxruntime: Any, load: link.Load) -> Any:
 
 
 def choose_providers(load: link.Load, available: Collection[str]) -> Providers:
-    """Those that the config asks for on this instance, whether or not they are available."""
+    """Return the providers that the config wants for this instance, whether available or not."""
     on_gpu = load.instance_kind == "GPU" or (load.instance_kind == "AUTO" and CUDA in available)
     asked = load.config.get("optimization", {}).get("execution_accelerators", {})
     given: dict[str, Mapping[str, str]] = {}
@@ -95,7 +109,7 @@ def choose_providers(load: link.Load, available: Collection[str]) -> Providers:
 
 
 def check_gpu(load: link.Load, available: Collection[str], used: Collection[str]) -> None:
-    """ONNX Runtime itself falls back to the CPU when CUDA is missing or fails to start."""
+    """Refuse a KIND_GPU instance for which ONNX Runtime has silently fallen back to the CPU."""
     if load.instance_kind != "GPU" or CUDA in used:
         return
     if CUDA in available:

@@ -9,17 +9,12 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tercet.model_repo.backends.parameters import max_concurrency
 from tercet.model_repo.backends.triton import pb_utils
 from tercet.model_repo.backends.triton.origin import follow_model, serving
 from tercet.model_repo.backends.triton.readiness import Readiness
 from tercet.model_repo.backends.triton.response_sender import InferenceResponseSender, Senders
-from tercet.model_repo.host.backend import (
-    STREAM_CONCURRENCY,
-    Backend,
-    log,
-    model_file,
-    undecorated,
-)
+from tercet.model_repo.host.backend import STREAM_CONCURRENCY, Backend, log, model_file, undecorated
 from tercet.model_repo.host.interrupts import await_model, call_model
 from tercet.model_repo.host.session import Session, Work
 from tercet.model_repo.ipc import link
@@ -39,7 +34,7 @@ class TritonBackend(Backend):
             raise LoadError(Problem(message, file=str(model_file(load))))
         self._is_async = inspect.iscoroutinefunction(model_class.execute)
         # A rescheduled request keeps its sender, which the model may have kept too.
-        self._paused: dict[object, InferenceResponseSender] = {}
+        self._rescheduled: dict[object, InferenceResponseSender] = {}
         self._readiness: Readiness | None = None
         self._loop: Loop | None = None
 
@@ -53,7 +48,7 @@ class TritonBackend(Backend):
         self._decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
         # As in Triton, only a decoupled model's coroutines overlap.
         if self._decoupled and _wraps_async(self._class.execute):
-            self.allow_concurrency(default=STREAM_CONCURRENCY)
+            self.concurrency = max_concurrency(self.config, STREAM_CONCURRENCY)
         folder = model_file(self.load).parent if self.load.backend_file else Path(self.load.folder)
         calls = any(b"InferenceRequest(" in code for code in _sources(folder))
         return link.Described(config, self.concurrency, calls_models=calls)
@@ -85,12 +80,12 @@ class TritonBackend(Backend):
         loop = self._loop if self._is_async else None
         own = cache(_new_loop)  # It is made on the thread that runs it.
 
-        def ask() -> object:
+        def check() -> object:
             if not isinstance(answer := is_ready(), Coroutine):
                 return answer
             return loop.call_from_thread(answer) if loop else own().run(answer)
 
-        self._readiness = Readiness(session, ask)
+        self._readiness = Readiness(session, check)
         if loop:
             loop.run_during(self._readiness.known.wait)
         else:
@@ -104,7 +99,7 @@ class TritonBackend(Backend):
             self._loop.serve(session, self._execute, self.fail, self.concurrency, begun)
 
     def end_sequence(self, sequence: SequenceId, why: str) -> None:
-        self._paused.pop(sequence, None)
+        self._rescheduled.pop(sequence, None)
         super().end_sequence(sequence, why)
 
     def finalize(self) -> None:
@@ -124,20 +119,20 @@ class TritonBackend(Backend):
             self._loop.run(returned)
 
     def _serve_until_async(self, session: Session) -> "Begun | None":
-        """Behind a decorator, only what `execute` returns shows whether it is async."""
-        while isinstance(order := session.receive(), link.Submit):
-            if batch := session.begin(order):
+        """Serve until `execute` returns a coroutine, which a decorator may have hidden."""
+        while isinstance(command := session.receive(), link.Submit):
+            if batch := session.begin(command):
                 try:
                     if rest := self._execute(batch.works):
                         return batch, rest
                 except BaseException as error:
                     self.fail(session, batch.works, error)
                 session.end(batch)
-            del order, batch  # An idle host keeps no tensors.
+            del command, batch  # An idle host keeps no tensors.
         return None
 
     def _execute(self, works: list[Work]) -> Awaitable[None] | None:
-        """Returns what is left to await, if `execute` gave a coroutine."""
+        """Call `execute`. If it gives a coroutine, return what is left to await."""
         requests, job_ids = self._requests(works), [work.job_id for work in works]
         token = serving.set(job_ids)
         try:
@@ -155,32 +150,32 @@ class TritonBackend(Backend):
         job_ids: list[int],
         returned: Awaitable[object],
     ) -> None:
-        serving.set(job_ids)  # For this task, and those that it starts.
+        serving.set(job_ids)  # This holds for the task, and for those that it starts.
         self._answer(requests, await await_model(returned))
 
     def _requests(self, works: list[Work]) -> list[pb_utils.InferenceRequest]:
         return [pb_utils.InferenceRequest._serving(work, self._sender(work)) for work in works]
 
     def _sender(self, work: Work) -> InferenceResponseSender:
-        if self._paused and (kept := self._paused.pop(_sequence(work), None)):
+        if self._rescheduled and (kept := self._rescheduled.pop(_sequence(work), None)):
             kept._work = work
             return kept
         return InferenceResponseSender(self._senders, work)
 
-    def _pause(self, request: pb_utils.InferenceRequest, work: Work) -> None:
+    def _keep_sender(self, request: pb_utils.InferenceRequest, work: Work) -> None:
         if not self._iterates:
             raise pb_utils.TritonModelException(
                 "Request is released with TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, while the model "
                 "is not configured to handle such a flag: it needs iterative_sequence"
             )
-        self._paused[_sequence(work)] = request.get_response_sender()
+        self._rescheduled[_sequence(work)] = request.get_response_sender()
 
     def _answer(self, requests: list[pb_utils.InferenceRequest], returned: object) -> None:
         if returned is not None:  # Otherwise the model uses its senders.
             self._send_returned(requests, returned)
         for request in requests:
             if (work := request._work) and work.rescheduled and not work.closed:
-                self._pause(request, work)
+                self._keep_sender(request, work)
 
     def _send_returned(self, requests: list[pb_utils.InferenceRequest], returned: object) -> None:
         if self._decoupled:
@@ -204,7 +199,7 @@ class TritonBackend(Backend):
 
 
 def _wraps_async(function: Callable[..., object]) -> bool:
-    """A decorator without `functools.wraps` keeps the function that it wraps in its closure."""
+    """Whether a function is async. A decorator that lacks `wraps` has it in its closure."""
     function = undecorated(function)
     held = [function]
     for cell in getattr(function, "__closure__", None) or ():
@@ -214,16 +209,15 @@ def _wraps_async(function: Callable[..., object]) -> bool:
 
 
 def _new_loop() -> "Loop":
-    from tercet.model_repo.backends.triton.asyncio_loop import (
-        Loop,  # Most hosts never need asyncio.
-    )
+    # Most hosts never need asyncio.
+    from tercet.model_repo.backends.triton.asyncio_loop import Loop
 
     return Loop()
 
 
 def _sources(folder: Path) -> Iterator[bytes]:
     for parent, folders, files in os.walk(folder):
-        if "pyvenv.cfg" in files or "conda-meta" in folders:  # An environment.
+        if "pyvenv.cfg" in files or "conda-meta" in folders:  # This is a Python environment.
             folders.clear()
             continue
         paths = (Path(parent, name) for name in files if name.endswith(".py"))

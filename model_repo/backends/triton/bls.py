@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Awaitable, Mapping
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from tercet.model_repo.backends.triton import pb_utils
+from tercet.model_repo.backends.triton.binding import TritonModelException, as_text
 from tercet.model_repo.backends.triton.origin import current_origin
-from tercet.model_repo.host.child_calls import Child, ChildCalls
+from tercet.model_repo.backends.triton.response import InferenceResponse, TritonError
+from tercet.model_repo.backends.triton.tensor import Tensor
+from tercet.model_repo.host.child_calls import ChildCall, ChildCallClient
 from tercet.model_repo.ipc import link
 from tercet.scheduler.messages import Request, Response
 
@@ -17,13 +19,13 @@ if TYPE_CHECKING:
 
 
 class ResponseIterator:
-    def __init__(self, child: Child) -> None:
+    def __init__(self, child: ChildCall) -> None:
         self._child = child
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> pb_utils.InferenceResponse:
+    def __next__(self) -> InferenceResponse:
         if self._child.ended:
             raise StopIteration
         return _received(self._child.take())
@@ -32,11 +34,11 @@ class ResponseIterator:
         self._child.cancel()
 
 
-Outcome = pb_utils.InferenceResponse | ResponseIterator
+Outcome = InferenceResponse | ResponseIterator
 
 
 def call(model: str, version: int | None, request: Request, *, decoupled: bool) -> Outcome:
-    """As in Triton, even a stream's call returns only with its first response."""
+    """Call a model. As in Triton, even a stream's call returns only with its first response."""
     on_main = threading.current_thread() is threading.main_thread()
     child = _invoke(model, version, request, stream=decoupled, blocking=on_main)
     child.peek().result()
@@ -46,7 +48,7 @@ def call(model: str, version: int | None, request: Request, *, decoupled: bool) 
 def call_soon(
     model: str, version: int | None, request: Request, *, decoupled: bool
 ) -> Awaitable[Outcome]:
-    """The call starts now, whether or not it is awaited. To cancel the wait cancels it."""
+    """Start a call now, whether or not it is awaited. Cancelling the wait cancels the call."""
     import asyncio  # Most hosts never need it.
 
     outcome: Future[Outcome] = asyncio.get_running_loop().create_future()
@@ -61,44 +63,46 @@ def call_soon(
     return outcome
 
 
-def load_model(model: str, config: str, files: Mapping[str, bytes]) -> None:
-    _check(_manage(link.Manage(0, [], "load", model, config=config, files=dict(files))))
+def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
+    _check(_manage("load", model_name, config=as_text(config, "config"), files=dict(files or {})))
 
 
-def unload_model(model: str, *, dependents: bool) -> None:
-    _check(_manage(link.Manage(0, [], "unload", model, dependents=dependents)))
+def unload_model(model_name: str, unload_dependents: bool = False) -> None:
+    _check(_manage("unload", model_name, dependents=unload_dependents))
 
 
-def is_model_ready(model: str, version: int | None) -> bool:
-    return _manage(link.Manage(0, [], "ready", model, version)).error is None
+def is_model_ready(model_name: str, model_version: str = "") -> bool:
+    version = int(model_version) if model_version else None
+    return _manage("ready", model_name, version=version).error is None
 
 
 def _invoke(
     model: str, version: int | None, request: Request, *, stream: bool, blocking: bool
-) -> Child:
+) -> ChildCall:
     job_ids, cleanup = current_origin()
-    return _child_calls().invoke(
+    return _client().invoke(
         job_ids, model, version, request, stream=stream, cleanup=cleanup, blocking=blocking
     )
 
 
-def _manage(order: link.Manage) -> Response:
-    return _child_calls().manage(current_origin().job_ids, order)
+def _manage(action: Literal["load", "unload", "ready"], model: str, **fields: Any) -> Response:
+    job_ids, model = list(current_origin().job_ids), as_text(model, "model_name")
+    return _client().manage(link.Manage(0, job_ids, action, model, **fields))
 
 
-def _child_calls() -> ChildCalls:
-    if ChildCalls.current is None:
-        raise pb_utils.TritonModelException("a model can call another only while it is served")
-    return ChildCalls.current
+def _client() -> ChildCallClient:
+    if ChildCallClient.current is None:
+        raise TritonModelException("a model can call another only while it is served")
+    return ChildCallClient.current
 
 
 def _check(response: Response) -> None:
     if response.error is not None:
-        raise pb_utils.TritonModelException(response.error)
+        raise TritonModelException(response.error)
 
 
-def _received(response: Response) -> pb_utils.InferenceResponse:
+def _received(response: Response) -> InferenceResponse:
     if response.error is not None:
-        return pb_utils.InferenceResponse(error=pb_utils.TritonError(response.error, response.code))
-    tensors = [pb_utils.Tensor._received(tensor) for tensor in response.outputs or ()]
-    return pb_utils.InferenceResponse(tensors, parameters=response.parameters)
+        return InferenceResponse(error=TritonError(response.error, response.code))
+    tensors = [Tensor._received(tensor) for tensor in response.outputs or ()]
+    return InferenceResponse(tensors, parameters=response.parameters)

@@ -7,24 +7,21 @@ import time
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Final
+from typing import Final
 from weakref import WeakValueDictionary
 
 import msgspec
 
 from tercet.model_repo.backends.triton.binding import TritonModelException, as_text
+from tercet.model_repo.host.session import Session
 from tercet.scheduler.custom_metrics import MAX_SERIES, RESERVED, Key, Kind, Series
 
-if TYPE_CHECKING:
-    from tercet.model_repo.host.session import Session
-
-_IDLE_FLUSH = 0.25  # Seconds, for changes that no report follows.
+_IDLE_FLUSH = 0.25  # A change that no report follows is sent within this many seconds.
 
 _lock = threading.RLock()
 _metrics: WeakValueDictionary[Key, Metric] = WeakValueDictionary()
 _families: WeakValueDictionary[str, MetricFamily] = WeakValueDictionary()
 _unstarted = threading.Lock()
-session: Session | None = None  # With none, as in a unit test, values are only kept.
 
 
 class MetricFamily:
@@ -39,7 +36,7 @@ class MetricFamily:
         if name.startswith(RESERVED):
             raise TritonModelException(f"metric {name!r}: such names are the server's own")
         with _lock:
-            self._first = _families.get(name)  # Held, so that it stays registered.
+            self._first = _families.get(name)  # Holding it keeps it registered.
             if self._first is None:
                 _families[name] = self
             elif (known := self._first._fields["kind"]) != kind:
@@ -58,12 +55,12 @@ class MetricFamily:
                     message = f"an instance may have {MAX_SERIES} metrics at once"
                     raise TritonModelException(f"metric {series.name!r}: {message}")
                 metric = _metrics[series.key] = Metric(self, series)
-        if session is not None and _unstarted.acquire(blocking=False):
+        if (session := Session.current) and _unstarted.acquire(blocking=False):
             threading.Thread(target=_flush, args=[session], name="metrics", daemon=True).start()
         return metric
 
     def _series(self, labels: Mapping[str, str], buckets: Iterable[float]) -> Series:
-        """Encode and decode it as the link will, so that the server cannot refuse it later."""
+        """Make a series by encoding and decoding it, so that the server cannot refuse it later."""
         try:
             bounds = list(map(float, buckets))
             counts = [0] * (len(bounds) + 1) if self._fields["kind"] == "histogram" else []
@@ -76,10 +73,10 @@ class MetricFamily:
 
 class Metric:
     def __init__(self, family: MetricFamily, series: Series) -> None:
-        self._family = family  # Keeps the family registered while the metric lives.
+        self._family = family  # This keeps the family registered while the metric lives.
         self._series = series
         self._key = series.key
-        self._changed = {} if session is None else session.changed_series
+        self._changed = Session.current.changed_series if Session.current else {}
         self._changed[self._key] = series
 
     def __del__(self) -> None:
@@ -108,7 +105,7 @@ class Metric:
         self._changed[self._key] = series
 
     def value(self) -> float:
-        """This instance's share."""
+        """Return the value in this instance alone."""
         return self._for("value", "counter", "gauge").value
 
     def _for(self, action: str, *kinds: Kind) -> Series:

@@ -1,4 +1,4 @@
-"""Which requests a Triton model's code is working for, in whichever thread or task it runs.
+"""Track which requests a Triton model's code works for, in whichever thread or task it runs.
 
 `InferenceRequest.exec` does not say, so the answer follows the work as the model hands it on. A
 thread that was handed nothing works for no request, and no cancel reaches its calls. Nor does one
@@ -17,12 +17,12 @@ from types import CoroutineType, FunctionType, MethodType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from tercet.model_repo.backends.triton.pb_utils import InferenceRequest
-from tercet.model_repo.backends.triton.response_sender import InferenceResponseSender
+from tercet.model_repo.backends.triton.binding import WorkHolder
 from tercet.model_repo.host.cleanup import in_cleanup
 from tercet.model_repo.host.session import Session
 
-_MOST_FIELDS = 1024  # Objects that are searched for requests at each depth. More than that is data.
+INTERRUPTIBLE = True  # An interrupt may break into these frames, which wrap the standard library's.
+_MAX_FIELDS = 1024  # At most this many objects at each depth are searched for requests.
 
 
 class Origin(NamedTuple):
@@ -30,15 +30,15 @@ class Origin(NamedTuple):
     cleanup: bool = False
 
 
-serving: ContextVar[Sequence[int]] = ContextVar("serving")  # Set for each `execute`.
-cleaning_up = ContextVar("cleaning_up", default=False)  # Set for a task that clean-up starts.
+serving: ContextVar[Sequence[int]] = ContextVar("serving")  # Each `execute` sets this.
+cleaning_up = ContextVar("cleaning_up", default=False)  # It is true in tasks that clean-up starts.
 _NONE = Origin()
 _of_threads: WeakKeyDictionary[threading.Thread, Origin] = WeakKeyDictionary()
 _model: object = None
 
 
 def current_origin() -> Origin:
-    """Clean-up must be known before any cancel, which the server passes to a child at once."""
+    """Return the jobs that the running code works for, and whether it is cleaning up after them."""
     handed = _of_threads.get(threading.current_thread(), _NONE)
     if not (job_ids := serving.get(handed.job_ids)):
         return _NONE
@@ -78,7 +78,7 @@ def follow_threads(session: Session) -> None:
 
         return submit(pool, run)
 
-    def take_on(item: Any) -> Any:
+    def adopt_requests(item: Any) -> Any:
         thread = threading.current_thread()
         # The main thread's tasks each have their own requests, so it takes on none for them all.
         if thread is not threading.main_thread() and (job_ids := _job_ids_in(item, depth=2)):
@@ -89,11 +89,11 @@ def follow_threads(session: Session) -> None:
 
     @wraps(get)
     def get_item(source: Any, block: bool = True, timeout: float | None = None) -> Any:
-        return take_on(get(source, block, timeout))
+        return adopt_requests(get(source, block, timeout))
 
     class SimpleQueue(queue.SimpleQueue[Any]):  # The methods of a built-in type cannot be replaced.
         def get(self, block: bool = True, timeout: float | None = None) -> Any:
-            return take_on(super().get(block, timeout))
+            return adopt_requests(super().get(block, timeout))
 
         def get_nowait(self) -> Any:
             return self.get(block=False)
@@ -114,14 +114,14 @@ def _working_for(origin: Origin) -> Iterator[None]:
 
 
 def _job_ids_in(item: object, depth: int) -> list[int]:
-    """Of the requests and senders that the item is, or holds."""
+    """Find the jobs of the requests and senders that the item is, or holds."""
     job_ids, level = [], [item]
     for left in range(depth, -1, -1):
         below: list[object] = []
         for value in level:
-            if isinstance(value, InferenceRequest | InferenceResponseSender):
+            if isinstance(value, WorkHolder):
                 job_ids += [] if value._work is None else [value._work.job_id]
-            elif left and len(below) + len(fields := _fields(value)) <= _MOST_FIELDS:
+            elif left and len(below) + len(fields := _fields(value)) <= _MAX_FIELDS:
                 below += fields
         level = below
     return job_ids

@@ -4,9 +4,12 @@ import gc
 import queue
 import threading
 
-from tercet.model_repo.backends.triton import pb_utils
+from tercet.model_repo.backends.triton.binding import TritonModelException, WorkHolder
+from tercet.model_repo.backends.triton.response import InferenceResponse
 from tercet.model_repo.host.session import Session, Work
 from tercet.scheduler.messages import Response
+
+COMPLETE_FINAL = 1
 
 _QUIET_SECONDS = 1
 _MAX_QUIET_SECONDS = 16
@@ -28,18 +31,18 @@ class Senders:
         threading.Thread(target=self._reap, name="tercet senders", daemon=True).start()
 
     def _reap(self) -> None:
-        patience, sent = _QUIET_SECONDS, self.sent
+        timeout, sent = _QUIET_SECONDS, self.sent
         while True:
             try:
-                work = self.dropped.get(timeout=patience)
+                work = self.dropped.get(timeout=timeout)
             except queue.Empty:
                 # A sender in a reference cycle is dropped only by the collector, which never runs
                 # in a process that has gone quiet.
                 if sent == self.sent and self.session.has_lingering_work:
                     gc.collect()
-                    patience = min(2 * patience, _MAX_QUIET_SECONDS)
+                    timeout = min(2 * timeout, _MAX_QUIET_SECONDS)
                 else:
-                    patience, sent = _QUIET_SECONDS, self.sent
+                    timeout, sent = _QUIET_SECONDS, self.sent
             else:
                 self.session.fail(
                     [work],
@@ -50,14 +53,14 @@ class Senders:
                 del work
 
 
-class InferenceResponseSender:
+class InferenceResponseSender(WorkHolder):
     __slots__ = ("__weakref__", "_closed", "_held", "_senders", "_work")
 
     def __init__(self, senders: Senders, work: Work) -> None:
         self._senders = senders
-        self._work = work
+        self._work: Work = work
         self._closed = False
-        self._held: Response | None = None  # A model's only response, until its FINAL flag.
+        self._held: Response | None = None  # A model's only response waits for its FINAL flag.
 
     def __del__(self) -> None:
         if not self._work.closed:
@@ -66,12 +69,12 @@ class InferenceResponseSender:
     def is_cancelled(self) -> bool:
         return self._work.cancelled and not self._work.filler
 
-    def send(self, response: pb_utils.InferenceResponse | None = None, flags: int = 0) -> None:
-        """Waits while the reader is behind. After a cancel the response is discarded."""
-        final = flags == pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        """Send a response, once the reader has caught up. After a cancel it is discarded."""
+        final = flags == COMPLETE_FINAL
         self._check(response, flags, final=final)
         if self._work.rescheduled and not self._work.in_batch:
-            raise pb_utils.TritonModelException(
+            raise TritonModelException(
                 "Unable to send response. The request is rescheduled: send from its next execute."
             )
         if response is None:
@@ -84,12 +87,12 @@ class InferenceResponseSender:
                 return
         self._closed = final
         self._senders.sent += 1
-        self._senders.session.respond_when_room(self._work, message)
+        self._senders.session.respond_blocking(self._work, message)
 
-    def _return(self, response: pb_utils.InferenceResponse) -> None:
+    def _return(self, response: InferenceResponse) -> None:
         """Send what `execute` returned, along with whatever the host reports next."""
-        if not isinstance(response, pb_utils.InferenceResponse):
-            raise pb_utils.TritonModelException(
+        if not isinstance(response, InferenceResponse):
+            raise TritonModelException(
                 "Expected an 'InferenceResponse' object in the execute function return list, "
                 f"found type '{type(response)}'."
             )
@@ -100,12 +103,12 @@ class InferenceResponseSender:
         self._closed = True
 
     def _check(self, response: object, flags: int, *, final: bool) -> None:
-        if response is not None and not isinstance(response, pb_utils.InferenceResponse):
+        if response is not None and not isinstance(response, InferenceResponse):
             raise TypeError(
                 f"Expected an 'InferenceResponse' object, found type '{type(response)}'"
             )
         if response is None and not flags:
-            raise pb_utils.TritonModelException(
+            raise TritonModelException(
                 "Inference Response object must be provided when the response flags is set to zero."
             )
         only = not self._senders.decoupled
@@ -114,11 +117,11 @@ class InferenceResponseSender:
         elif only and response is not None and (self._held or self._closed):
             problem = "Non-decoupled model cannot send more than one response."
             if self._held:  # The caller gets the first, whatever the model makes of this error.
-                self._senders.session.respond_when_room(self._work, self._held)
+                self._senders.session.respond_blocking(self._work, self._held)
         elif self._closed:
             problem = "Response sender has been closed."
         elif only and response is None and self._held is None:
             problem = "Non-decoupled model cannot send complete final before sending a response."
         else:
             return
-        raise pb_utils.TritonModelException(f"Unable to send response. {problem}")
+        raise TritonModelException(f"Unable to send response. {problem}")

@@ -1,7 +1,5 @@
 import itertools
-import signal
 import socket
-import threading
 
 import pytest
 from hypothesis import given
@@ -33,10 +31,8 @@ def test_frames_survive_any_cutting(frames, cuts):
 
 
 @pytest.fixture
-def host(monkeypatch):
+def host():
     """A session whose signal thread never runs, as when a model holds the GIL."""
-    monkeypatch.setattr(threading.Thread, "start", lambda self: None)
-    monkeypatch.setattr(signal, "signal", lambda number, handler: None)
     (work, far_work), (signals, far_signals) = socket.socketpair(), socket.socketpair()
     with work, far_work, signals, far_signals:
         yield Session(far_work, far_signals), work, signals

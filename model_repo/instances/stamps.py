@@ -1,0 +1,67 @@
+"""Tell whether a model's files have changed, by their sizes and times."""
+
+import stat
+from collections.abc import Set
+from contextlib import suppress
+from pathlib import Path
+
+# The size and two times of each file, by its path in the model's folder. A folder has no numbers.
+Stamp = dict[Path, tuple[int, ...]]
+
+IGNORED_PREFIXES = (".", "__pycache__", "__MACOSX")
+_EDITOR_SUFFIXES = ("~", "#", ".swp")
+
+
+def stamp_folder(folder: Path) -> Stamp:
+    stamp: Stamp = {}
+    _stamp_folder(folder, folder, stamp, ())
+    return stamp
+
+
+def without(stamp: Stamp, paths: Set[Path]) -> Stamp:
+    """Leave those files out of the stamp, along with whatever is in those folders."""
+    if not paths:
+        return stamp
+    return {p: marks for p, marks in stamp.items() if paths.isdisjoint([p, *p.parents])}
+
+
+def stamp_of_version(stamp: Stamp, version: int) -> Stamp:
+    """Leave the other versions' folders out of the stamp."""
+    return {
+        path: marks
+        for path, marks in stamp.items()
+        if not (path.parts and path.parts[0].isdecimal() and path.parts[0] != str(version))
+    }
+
+
+def files_open_for_writing(process: int, folder: Path) -> set[Path]:
+    """List the files in the folder that a process has open for writing, as relative paths."""
+    files = set()
+    with suppress(OSError):  # The process may have ended.
+        for link in Path(f"/proc/{process}/fd").iterdir():
+            with suppress(OSError, ValueError):
+                if link.lstat().st_mode & stat.S_IWUSR:
+                    files.add(link.readlink().relative_to(folder))
+    return files
+
+
+def _stamp_folder(root: Path, folder: Path, stamp: Stamp, above: tuple[object, ...]) -> None:
+    try:
+        found = folder.stat()
+        if (real := (found.st_dev, found.st_ino)) in above:
+            return
+        entries = list(folder.iterdir())
+    except OSError:
+        return
+    for path in entries:
+        if path.name.startswith(IGNORED_PREFIXES) or path.name.endswith(_EDITOR_SUFFIXES):
+            continue
+        try:
+            found = path.stat()
+        except OSError:  # It has just gone, or is a broken link.
+            continue
+        if path.is_dir():
+            stamp[path.relative_to(root)] = ()
+            _stamp_folder(root, path, stamp, (*above, real))
+        else:  # A copy can keep the time of modification, but not the time of change.
+            stamp[path.relative_to(root)] = (found.st_size, found.st_mtime_ns, found.st_ctime_ns)
