@@ -1,7 +1,7 @@
 """Test your own models on their own, or behind the real engine."""
 
+from tercet.server.lab.strategies import inputs
 from tercet.server.testing.model import Model, load_model
 from tercet.server.testing.server import Server, serve, server_fixture
-from tercet.server.testing.strategies import inputs
 
 __all__ = ["Model", "Server", "inputs", "load_model", "serve", "server_fixture"]

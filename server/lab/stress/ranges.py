@@ -10,12 +10,12 @@ from dataclasses import replace
 import trio
 
 from tercet.server.client.interface import Interface
+from tercet.server.lab.strategies import Range, fit
 from tercet.server.lab.stress.client import StressError
 from tercet.server.lab.stress.judge import Outcome
 from tercet.server.lab.stress.scenario import Space
 from tercet.server.lab.stress.search import Finding
 from tercet.server.lab.stress.trial import Trials
-from tercet.server.testing.strategies import Range, fit
 
 Given = Mapping[str | None, Range]  # None stands for every other input.
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tercet.scheduler.tensors import Tensor, dtype_of
 from tercet.server.client.interface import Interface
-from tercet.server.testing.strategies import Range, fit, inputs_of
+from tercet.server.lab.strategies import Range, fit, inputs_of
 
 
 class Manner(StrEnum):
