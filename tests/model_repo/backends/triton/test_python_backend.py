@@ -105,7 +105,7 @@ def do(server, model, statement=""):
     return json.loads(answer.json["parameters"]["result"])
 
 
-def post(server, path, body):
+def enqueue(server, path, body):
     assert server.http.send("POST", path, body).answer().status == 200
 
 
@@ -233,7 +233,7 @@ def test_is_ready_decides_the_models_health_and_the_servers(server, name, answer
 def test_an_is_ready_that_hangs_counts_as_false_until_it_returns(monkeypatch):
     monkeypatch.setattr(readiness, "_PATIENCE", 0.01)
     reports, go = queue.SimpleQueue(), threading.Event()
-    watcher = readiness.Readiness(SimpleNamespace(post=reports.put, flush=lambda: None), go.wait)
+    watcher = readiness.Readiness(SimpleNamespace(enqueue=reports.put, flush=lambda: None), go.wait)
     assert reports.get().value == 1
     go.set()
     assert reports.get().value == 0
