@@ -156,7 +156,7 @@ async def time_cancels(model, case, options):
                 while not spy.called:  # noqa: ASYNC110
                     await trio.sleep(0.002)
                 raised = time.perf_counter()
-                lease.withdraw(0)
+                lease.cancel_request(0)
     assert len(times) == cancels
     median, worst = np.percentile(times, [50, 99]) * 1e3
     report("flag to end, median", f"{median:.3f} ms")

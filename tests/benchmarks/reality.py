@@ -70,7 +70,7 @@ async def count_in_time(port, requests):
         start = trio.current_time()
         for arrival, message in requests:
             await trio.sleep_until(start + arrival.time)
-            nursery.start_soon(call, message, start + arrival.time + arrival.patience)
+            nursery.start_soon(call, message, start + arrival.time + arrival.timeout)
     return len(statuses)
 
 

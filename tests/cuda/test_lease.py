@@ -85,7 +85,7 @@ class Call:
                     assert not self.stream.queue, "leased with work still queued"
                     assert holders.setdefault(self.stream, self) is self
                     for member in self.left:
-                        self.lease.withdraw(member)
+                        self.lease.cancel_request(member)
                     await self._work()
                     self.outcome = "done"
         except* OutOfMemory:
@@ -115,7 +115,7 @@ class Call:
         """As the signal thread does it, even long after the lease has ended."""
         self.left.add(member % len(self.rows))
         if self.lease is not None:
-            self.lease.withdraw(member % len(self.rows))
+            self.lease.cancel_request(member % len(self.rows))
 
     def tell_trio(self):
         if len(self.left) == len(self.rows):

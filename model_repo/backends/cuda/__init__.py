@@ -28,8 +28,8 @@ def open_cuda_model(load: link.Load) -> Backend:
         device = Device(load.device or 0, source, settings)
     except Missing as missing:
         if load.instance_kind == "GPU" or not reference.exists():
-            way_out = "use KIND_AUTO" if reference.exists() else "add a reference.py"
-            hint = f"{missing.hint}; or {way_out}, to run on the CPU"
+            remedy = "use KIND_AUTO" if reference.exists() else "add a reference.py"
+            hint = f"{missing.hint}; or {remedy}, to run on the CPU"
             problem = Problem(f"the model needs a GPU, but {missing.what}", hint, str(source))
             raise LoadError(problem) from None
         if isinstance(missing, Unusable):  # The start-up table may not show this instance.
@@ -47,7 +47,7 @@ def open_cuda_model(load: link.Load) -> Backend:
 
 
 def _declaration(config: link.Config, launcher: Path) -> Declaration | None:
-    """The launch that the config spells out, unless the model has a launch.py."""
+    """Read the launch that the config declares. Return None if the model has a launch.py."""
     if not launcher.exists():
         return Declaration(config)
     for name in LAUNCH_PARAMETERS:

@@ -1,4 +1,4 @@
-"""What a `launch.py` calls, as `tercet.cuda`. Each call of `infer` has a stream to itself."""
+"""The functions of `tercet.cuda`, which a `launch.py` calls. Each `infer` has its own stream."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -26,17 +26,17 @@ def resident(values: ArrayLike) -> Array:
 
 
 def empty(shape: Sizes, dtype: DTypeLike) -> Array:
-    """An array that lasts until `infer` ends. It holds whatever an earlier call left there."""
+    """Allocate an array until `infer` ends. It holds whatever an earlier call left there."""
     return _current().empty(shape, dtype)
 
 
 async def zeros(shape: Sizes, dtype: DTypeLike) -> Array:
-    """An array of zeros that lasts until `infer` ends."""
+    """Allocate an array of zeros, which lasts until `infer` ends."""
     return await _current().zeros(shape, dtype)
 
 
 async def upload(values: ArrayLike) -> Array:
-    """A copy on the device that lasts until `infer` ends."""
+    """Copy an array to the device, where it lasts until `infer` ends."""
     return await _current().upload(values)
 
 
@@ -53,15 +53,15 @@ async def download(*arrays: Array) -> list[NDArray[Any]]:
 
 
 def loading(device: Device) -> AbstractContextManager[None]:
-    return _holding(_device, device)
+    return _setting(_device, device)
 
 
 def using(lease: Lease) -> AbstractContextManager[None]:
-    return _holding(_lease, lease)
+    return _setting(_lease, lease)
 
 
 @contextmanager
-def _holding(variable: ContextVar[T], value: T) -> Iterator[None]:
+def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield

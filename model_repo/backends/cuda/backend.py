@@ -32,7 +32,8 @@ class InferBackend(NativeBackend):
     """Serves the `infer` of a reference.py. `CudaBackend` adds a device to it."""
 
     def __init__(self, load: link.Load, model: Model, remark: str) -> None:
-        signature = Signature(model.infer, str(model.file))  # First, so an error names this file.
+        # This is first, so that an error names this file.
+        signature = Signature(model.infer, str(model.file))
         super().__init__(load, model.infer)
         self.find_hook(model.module)
         self._signature = signature
@@ -80,18 +81,18 @@ class CudaBackend(InferBackend):
         try:
             async with self._pool.lease(rows) as lease:
                 for member, work in enumerate(works):
-                    work.on_cancel = partial(lease.withdraw, member)
+                    work.on_cancel = partial(lease.cancel_request, member)
                     if work.cancelled:
-                        lease.withdraw(member)
+                        lease.cancel_request(member)
                 with api.using(lease):
                     yield
         except DeviceFault as fault:
-            self._give_up(fault)
+            self._exit_on_fault(fault)
         finally:
             self._on_device.difference_update(works)
 
-    def _give_up(self, fault: DeviceFault) -> NoReturn:
-        """Exit before anything else starts. The server puts what has not started back in line."""
+    def _exit_on_fault(self, fault: DeviceFault) -> NoReturn:
+        """Exit before anything else starts. The server queues again whatever has not started."""
         # The driver does not say whose kernel it was.
         message = f"a kernel of model '{self.config['name']}' faulted on the device: {fault}"
         log.error("%s", message)

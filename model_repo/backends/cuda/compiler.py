@@ -30,9 +30,9 @@ _UNSUPPORTED = re.compile(r"nvcc fatal +: (?:Unsupported gpu architecture|Value)
 
 class Compiled(msgspec.Struct):
     cubin: bytes
-    ptx: str  # It says what parameters each kernel takes, which PyCUDA cannot ask of a cubin.
+    ptx: str  # This gives each kernel's parameters, which PyCUDA cannot ask of a cubin.
     offsets: dict[str, list[int]]
-    prototypes: list[str]  # Such as `scale(float const*, float*, int)`. PTX has only the sizes.
+    prototypes: list[str]  # These are like `scale(float const*, int)`. PTX has only the sizes.
 
 
 def find_nvcc() -> str:
@@ -43,7 +43,7 @@ def find_nvcc() -> str:
 
 
 def compile_source(source: Path, architecture: str, flags: Sequence[str]) -> Compiled:
-    """Raises `LoadError`, with nvcc's own words, or `Missing`."""
+    """Compile a file or read it from the cache. Raises `LoadError` or `Missing`."""
     # With `-arch=sm_90a`, `-E` would leave out the text that is only for sm_90a.
     target = f"-gencode=arch={architecture.replace('sm', 'compute')},code={architecture}"
     command = [find_nvcc(), target, f"-I{INCLUDE}"]
@@ -63,9 +63,9 @@ def _check_toolchain(command: Sequence[str]) -> None:
         source.write_text("__global__ void empty() {}\n")
         result = _execute(source, [*command, "-cubin", source.name])
     if result.returncode:
-        said = " ".join(result.stderr.decode(errors="replace").split())
+        stderr = " ".join(result.stderr.decode(errors="replace").split())
         hint = "install the whole CUDA toolkit, and a g++ that it supports"
-        raise Unusable(f"nvcc cannot compile even an empty kernel ({said})", hint) from None
+        raise Unusable(f"nvcc cannot compile even an empty kernel ({stderr})", hint) from None
 
 
 def _compile_once(source: Path, architecture: str, command: Sequence[str]) -> Compiled:
@@ -85,7 +85,7 @@ def _compile_once(source: Path, architecture: str, command: Sequence[str]) -> Co
 
 
 def _entry(key: str) -> BinaryIO:
-    """The cache's file, locked until it is closed, so that of several instances one compiles."""
+    """Open and lock a cache entry, so that only one of several instances compiles it."""
     try:
         path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tercet/cuda", key)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -108,7 +108,7 @@ def _compile(source: Path, command: Sequence[str]) -> Compiled:
 
 
 def _prototypes(source: Path, folder: Path) -> list[str]:
-    """nvcc names each kernel's host stub for its C++ type, even if the kernel is `extern "C"`."""
+    """Read the kernels' C++ types from their stubs' names, which have them even if `extern "C"`."""
     stubs = "".join(file.read_text(errors="replace") for file in folder.glob("*.stub.c"))
     names = set(re.findall(r"__device_stub_(_Z\w+)", stubs))
     return _run(source, "c++filt", *names).decode().splitlines() if names else []
@@ -124,15 +124,15 @@ def _execute(source: Path, command: Sequence[str]) -> subprocess.CompletedProces
 
 def _run(source: Path, *command: str) -> bytes:
     result = _execute(source, command)
-    said = result.stderr.decode(errors="replace").strip()
+    stderr = result.stderr.decode(errors="replace").strip()
     if result.returncode == 0:
-        if said:
-            log.warning("nvcc: %s", said)
+        if stderr:
+            log.warning("nvcc: %s", stderr)
         return result.stdout
-    if found := _UNSUPPORTED.search(said):
+    if found := _UNSUPPORTED.search(stderr):
         raise Unusable(f"nvcc cannot compile for sm_{found[1]}", "install a CUDA toolkit that can")
-    if found := _ERROR.search(said):
+    if found := _ERROR.search(stderr):
         file, line = os.path.normpath(source.parent / found[1]), int(found[2] or found[3])
-        hint = "#include <tercet.cuh>" if 'identifier "tercet" is undefined' in said else ""
-        raise LoadError(Problem(f"nvcc: {said[found.end() :]}", hint, file, line))
-    raise LoadError(Problem(f"nvcc exited with {result.returncode}: {said}", file=str(source)))
+        hint = "#include <tercet.cuh>" if 'identifier "tercet" is undefined' in stderr else ""
+        raise LoadError(Problem(f"nvcc: {stderr[found.end() :]}", hint, file, line))
+    raise LoadError(Problem(f"nvcc exited with {result.returncode}: {stderr}", file=str(source)))

@@ -1,4 +1,4 @@
-"""Where a compiled kernel expects each of its parameters.
+"""Reads from a cubin the offset at which a kernel expects each of its parameters.
 
 PTX gives only sizes and alignments. Those do not settle the offsets: on sm_90 the parameters begin
 at an address that is a multiple of just 16, and a struct that needs more is aligned by address.
@@ -16,7 +16,7 @@ _PARAMETER = (0x17, 0x45)  # EIATTR_KPARAM_INFO, and its V2 for parameters of ov
 
 
 def read_offsets(cubin: bytes) -> dict[str, list[int]]:
-    """By kernel, in the order of its parameters. Raises `Unusable`."""
+    """Return each kernel's offsets, in the order of its parameters. Raises `Unusable`."""
     try:
         from elftools.elf.elffile import ELFFile
     except ModuleNotFoundError:
@@ -30,7 +30,7 @@ def read_offsets(cubin: bytes) -> dict[str, list[int]]:
 
 
 def _parameters(records: bytes) -> Iterator[tuple[int, int]]:
-    """The ordinal and the offset of each."""
+    """Yield the ordinal and the offset of each parameter."""
     file = io.BytesIO(records)
     while header := file.read(4):
         form, attribute, size = struct.unpack("<BBH", header)

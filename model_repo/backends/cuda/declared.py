@@ -21,7 +21,7 @@ import numpy as np
 
 from tercet.model_repo.backends.arrays import Arrays
 from tercet.model_repo.backends.cuda import api
-from tercet.model_repo.backends.cuda.expressions import Expression, bad, parse
+from tercet.model_repo.backends.cuda.expressions import Expression, parameter_error, parse
 from tercet.model_repo.backends.cuda.kernels import Flags, Kernel, Pointer, find_kernel
 from tercet.model_repo.backends.cuda.lease import CANCEL, MAX_THREADS
 from tercet.model_repo.backends.cuda.settings import PARAMETERS
@@ -49,7 +49,7 @@ class _Tensor:
 
 class Declaration:
     def __init__(self, config: Config) -> None:
-        """Raises `LoadError`."""
+        """Read and check the launch's parameters. Raises `LoadError`."""
         self._config = config
         for name in ("kernel", "grid", "block"):
             if not text_parameter(config, name):
@@ -65,7 +65,7 @@ class Declaration:
                 self._kernel = name
                 self._read_arguments(nodes)
             case _:
-                raise bad("kernel", "it must be a call, with no keywords", _EXAMPLE)
+                raise parameter_error("kernel", "it must be a call, with no keywords", _EXAMPLE)
         self._grid = self._expression("grid")
         self._block = self._expression("block")
         self._shared = self._expression("shared_bytes", default="0")
@@ -74,11 +74,11 @@ class Declaration:
         self._try(self._requires)
         if self._requires.is_tuple:  # It would always count as true.
             message = f"{self._requires.text} must be one condition"
-            raise bad("requires", message, "join conditions with `and`")
+            raise parameter_error("requires", message, "join conditions with `and`")
         self.notes = unused_parameters(config, (*PARAMETERS, *LAUNCH_PARAMETERS))
 
     def checking(self, reference: Callable[..., Any], file: Path) -> Callable[..., Any]:
-        """The reference, made to refuse what the kernel would."""
+        """Wrap the NumPy reference, so that it refuses the shapes that the kernel would."""
         if Signature(reference, str(file)).streams:
             message = "`infer` yields, but one launch gives one response"
             raise LoadError(Problem(message, "write `return`", str(file)))
@@ -91,13 +91,13 @@ class Declaration:
         return infer
 
     def launching(self, kernels: Mapping[str, Kernel]) -> Callable[..., Any]:
-        """An `infer` that launches the kernel. Raises `LoadError` if the call does not suit it."""
+        """Make an `infer` that launches the kernel. Raises `LoadError` if the call is wrong."""
         try:
             kernel = find_kernel(kernels, self._kernel)
             with suppress(ZeroDivisionError):
-                kernel.pack([*map(self._stand_in, self._arguments)])
+                kernel.pack([*map(self._placeholder, self._arguments)])
         except (LookupError, TypeError) as error:
-            raise bad("kernel", str(error)) from None
+            raise parameter_error("kernel", str(error)) from None
 
         async def infer(**inputs: Any) -> Any:
             return await self._launch(inputs)
@@ -112,7 +112,7 @@ class Declaration:
             if not isinstance(argument, _Tensor):
                 arguments.append(CANCEL if argument is None else self._value(argument, sizes))
             elif argument.is_output:
-                # Cleared, so that a kernel that skips an element shows no other caller's data.
+                # This is cleared, so that a skipped element shows no other caller's data.
                 shape = self._shape(argument, sizes)
                 outputs[argument.name] = await api.zeros(shape, argument.dtype)
                 arguments.append(outputs[argument.name])
@@ -129,7 +129,7 @@ class Declaration:
         return dict(zip(outputs, await api.download(*outputs.values()), strict=True))
 
     def _measure(self, inputs: Arrays) -> dict[str, int]:
-        """The size of each named dimension: zero where only an absent input has it."""
+        """Check the shapes, and return each named dimension's size: zero if no input gave it."""
         shaped = [(t, inputs[t.name].shape) for t in self._shaped_inputs if t.name in inputs]
         sizes = dict.fromkeys(self._names, 0)
         for tensor, shape in reversed(shaped):  # The first to name a dimension decides it.
@@ -176,7 +176,9 @@ class Declaration:
             for tensor in config[kind]
         }
         if len(listed) < len(config["input"]) + len(config["output"]):
-            raise bad("kernel", "two of the model's tensors would have the same name in it")
+            raise parameter_error(
+                "kernel", "two of the model's tensors would have the same name in it"
+            )
         parts = [_split(node) for node in nodes]
         self._names = {
             dim.id: None
@@ -190,7 +192,9 @@ class Declaration:
             if name in listed:
                 self._arguments.append(self._tensor(*listed[name], dims))
             elif dims is not None:
-                raise bad("kernel", f"unknown tensor '{name}'", f"it has {', '.join(listed)}")
+                raise parameter_error(
+                    "kernel", f"unknown tensor '{name}'", f"it has {', '.join(listed)}"
+                )
             else:
                 scalar = None if name == "cancel" else Expression(node, self._names, "kernel")
                 self._arguments.append(scalar)
@@ -199,16 +203,16 @@ class Declaration:
         for output in config["output"]:
             if [tensor.name for tensor in self._tensors].count(output["name"]) != 1:
                 message = f"output '{output['name']}' must be in the call, once"
-                raise bad("kernel", message, _EXAMPLE)
+                raise parameter_error("kernel", message, _EXAMPLE)
 
     def _tensor(self, kind: str, tensor: Config, dims: list[ast.expr] | None) -> _Tensor:
         name, data_type = tensor["name"], tensor["data_type"]
         if data_type in ("TYPE_STRING", "TYPE_INVALID"):
-            raise bad("kernel", f"{kind} '{name}' needs a numeric data_type")
+            raise parameter_error("kernel", f"{kind} '{name}' needs a numeric data_type")
         rank = bool(self._config["max_batch_size"]) + len(model_dims(tensor))
         if len(dims or ()) != rank and (dims is not None or kind == "output"):
             hint = "give them in brackets, with the batch's first if there is a max_batch_size"
-            raise bad("kernel", f"{kind} '{name}' has {rank} dimensions", hint)
+            raise parameter_error("kernel", f"{kind} '{name}' has {rank} dimensions", hint)
         sizes = None if dims is None else [Expression(d, self._names, "kernel") for d in dims]
         return _Tensor(name, dtype_of(from_config_type(data_type)), sizes, kind == "output")
 
@@ -223,23 +227,25 @@ class Declaration:
             if not all(isinstance(each, int) for each in values):
                 wanted = "one to three whole numbers" if most else "a whole number"
                 message = f"{expression.text} must be {wanted}"
-                raise bad(expression.parameter, message, "round a quotient with // or ceil")
+                raise parameter_error(
+                    expression.parameter, message, "round a quotient with // or ceil"
+                )
             is_fixed_block = expression is self._block and expression.is_constant
             if is_fixed_block and math.prod(values) > MAX_THREADS:
                 message = f"a block has {MAX_THREADS} threads at most; got {expression.text}"
-                raise bad("block", message)
+                raise parameter_error("block", message)
 
     def _try(self, expression: Expression) -> Any:
-        """Its value where every dimension is 1, or None if that divides by zero."""
+        """Evaluate with every dimension as 1. Return None if that divides by zero."""
         try:
             return expression(dict.fromkeys(self._names, 1))
         except ZeroDivisionError:
             return None
         except TypeError as error:
-            raise bad(expression.parameter, f"{expression.text}: {error}") from None
+            raise parameter_error(expression.parameter, f"{expression.text}: {error}") from None
 
-    def _stand_in(self, argument: _Tensor | Expression | None) -> Any:
-        """A value of the argument's type, to check against the kernel's parameter at load."""
+    def _placeholder(self, argument: _Tensor | Expression | None) -> Any:
+        """Make a value of the argument's type, to check against the kernel's parameter."""
         if not isinstance(argument, Expression):
             return Flags(0, 0) if argument is None else Pointer(0, argument.dtype)
         value = argument(dict.fromkeys(self._names, 1))
@@ -248,7 +254,7 @@ class Declaration:
 
 
 def _beyond_one_launch(config: Config) -> str:
-    """What the config asks for that only a launch.py can do, if anything."""
+    """Name anything in the config that only a launch.py can do."""
     policy = config.get("model_transaction_policy", {})
     found = {
         "a decoupled transaction policy": policy.get("decoupled"),
@@ -259,7 +265,7 @@ def _beyond_one_launch(config: Config) -> str:
 
 
 def _split(node: ast.expr) -> tuple[str, list[ast.expr] | None]:
-    """An argument's name, if it has one, and what is in its brackets."""
+    """Return an argument's name, if it has one, and what is in its brackets."""
     match node:
         case ast.Subscript(ast.Name(name), ast.Tuple(dims)):
             return name, dims

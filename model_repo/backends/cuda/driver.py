@@ -1,4 +1,4 @@
-"""All that touches PyCUDA.
+"""The device and its streams. This is the only module that uses PyCUDA.
 
 The host's main thread owns the context, and alone allocates, copies and launches. It allocates
 everything while the model loads: PyCUDA holds the GIL to allocate or free, either may wait for a
@@ -111,7 +111,7 @@ class PyCudaStream:
         self._cuda = cuda = device.cuda
         self._stream = cuda.Stream(_NON_BLOCKING)
         self._event = cuda.Event(cuda.event_flags.BLOCKING_SYNC | cuda.event_flags.DISABLE_TIMING)
-        self._sleeper = trio.CapacityLimiter(1)  # An abandoned thread keeps it, and the event.
+        self._wait_limiter = trio.CapacityLimiter(1)  # An abandoned thread keeps it, and the event.
         self._memory = cuda.mem_alloc(settings.device_bytes)
         self.memory = range(int(self._memory), int(self._memory) + settings.device_bytes)
         self.pinned = cuda.pagelocked_empty(settings.pinned_bytes, np.uint8)
@@ -143,13 +143,15 @@ class PyCudaStream:
     async def wait(self) -> None:
         try:
             await trio.to_thread.run_sync(
-                self._sleep, abandon_on_cancel=True, limiter=self._sleeper
+                self._synchronize, abandon_on_cancel=True, limiter=self._wait_limiter
             )
         except self._cuda.Error as error:
             raise DeviceFault(str(error)) from None
 
-    def _sleep(self) -> None:
-        """PyCUDA has no stream callbacks. The context must not stay with a thread of the pool."""
+    def _synchronize(self) -> None:
+        """Wait in a thread, as PyCUDA has no stream callbacks. The thread must not keep the
+        context.
+        """
         self._device.context.push()
         try:
             self._event.record(self._stream).synchronize()

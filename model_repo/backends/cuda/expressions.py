@@ -19,7 +19,7 @@ _HINT = "use numbers, named dimensions, + - * / // %, comparisons, and, or, ceil
 
 class Expression:
     def __init__(self, node: ast.expr, names: Collection[str], parameter: str) -> None:
-        """Raises `LoadError`, at the parameter that it came from."""
+        """Check and compile an expression. Raises a `LoadError` that names `parameter`."""
         self.text = ast.unparse(node)
         self.parameter = parameter
         self.is_tuple = isinstance(node, ast.Tuple)
@@ -34,17 +34,18 @@ class Expression:
 
 def parse(text: str, parameter: str) -> ast.expr:
     if len(text) > _MAX_LENGTH:
-        raise bad(parameter, f"it has {len(text)} characters; the limit is {_MAX_LENGTH}")
+        raise parameter_error(
+            parameter, f"it has {len(text)} characters; the limit is {_MAX_LENGTH}"
+        )
     try:
         return ast.parse(" ".join(text.split()), mode="eval").body
     except (SyntaxError, ValueError, RecursionError) as error:
         message = f"cannot read {text!r}: {error.args[0]}"
-        raise bad(
-            parameter, message, "the syntax is Python's: 0.5 and `and`, not 0.5f and &&"
-        ) from None
+        hint = "the syntax is Python's: 0.5 and `and`, not 0.5f and &&"
+        raise parameter_error(parameter, message, hint) from None
 
 
-def bad(parameter: str, message: str, hint: str = "") -> LoadError:
+def parameter_error(parameter: str, message: str, hint: str = "") -> LoadError:
     return config_error(f"parameter '{parameter}': {message}", "parameters", parameter, hint=hint)
 
 
@@ -55,7 +56,7 @@ def _check(node: ast.AST, names: Collection[str], parameter: str) -> None:
         case ast.Name(name):
             if name not in names:
                 hint = f"the inputs in 'kernel' name these dimensions: {', '.join(names) or 'none'}"
-                raise bad(parameter, f"unknown name '{name}'", hint)
+                raise parameter_error(parameter, f"unknown name '{name}'", hint)
         case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
             for argument in arguments:
                 _check(argument, names, parameter)
@@ -63,4 +64,6 @@ def _check(node: ast.AST, names: Collection[str], parameter: str) -> None:
             for child in ast.iter_child_nodes(node):
                 _check(child, names, parameter)
         case _:
-            raise bad(parameter, f"cannot use {ast.unparse(node) or type(node).__name__}", _HINT)
+            raise parameter_error(
+                parameter, f"cannot use {ast.unparse(node) or type(node).__name__}", _HINT
+            )

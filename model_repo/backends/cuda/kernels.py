@@ -1,4 +1,4 @@
-"""What each kernel takes, as nvcc says, and arguments checked and packed to match.
+"""Reads each kernel's parameters from nvcc's output, and checks and packs arguments to match.
 
 The driver takes a launch's arguments as bare bytes. Unchecked, an `int` where the kernel has a
 `float` would compute rubbish, and one argument too few would crash the device.
@@ -20,7 +20,7 @@ _PARAMETER = re.compile(
     r"\.param\s+(?:\.align\s+\d+\s+)?\.([bfsu])(\d+)\s[^,\[]*(?:\[(\d+)\])?", re.ASCII
 )
 _FLOATS = {4: "<f", 8: "<d"}
-# The arrays that such a pointer can have. Any other, as `char*` or `float4*`, can have every kind.
+# Each of these pointers takes only these dtypes. Any other, such as `float4*`, takes all.
 _ELEMENTS = {
     "float*": ("float32",),
     "double*": ("float64",),
@@ -40,7 +40,7 @@ class Pointer(NamedTuple):
 
 
 class Flags(NamedTuple):
-    """`tercet::Cancel`."""
+    """The value of a kernel's `tercet::Cancel` parameter."""
 
     address: int
     rows: int
@@ -50,7 +50,7 @@ class Parameter(NamedTuple):
     kind: str  # "integer" (which a pointer is too), "float" or "struct".
     size: int
     offset: int
-    type: str  # In C++, without qualifiers. It is empty if nvcc did not say.
+    type: str  # This is the C++ type without qualifiers, or empty if nvcc did not say.
 
     def __str__(self) -> str:
         return f"of type {self.type}" if self.type else f"a {8 * self.size}-bit {self.kind}"
@@ -124,7 +124,7 @@ def _parameter(type: str, offset: int, letter: str, bits: str, count: str) -> Pa
 
 
 def _encode(parameter: Parameter, value: Any) -> bytes | None:
-    """The value's bytes, or None if the parameter cannot hold it."""
+    """Return the value's bytes, or None if the parameter cannot hold it."""
     kind, size, _, type = parameter
     data = None
     if isinstance(value, Flags):

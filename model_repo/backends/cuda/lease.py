@@ -26,12 +26,12 @@ from tercet.scheduler.errors import Code, InferenceError
 Bytes = NDArray[np.uint8]
 Sizes = SupportsIndex | Sequence[SupportsIndex]
 
-ALIGNMENT = 256  # What cuMemAlloc promises.
+ALIGNMENT = 256  # cuMemAlloc promises this alignment.
 MAX_THREADS, _MAX_BLOCK, _MAX_GRID = 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535)
-# A cancel cannot take back what is queued, and a full queue would block a launch, GIL in hand.
+# A cancel cannot take back what is queued, and a launch into a full queue blocks with the GIL.
 MAX_QUEUED = 32
-# A thread copies this many bytes or more. Else the host's copies, which are slower than the bus,
-# would take turns however many streams there were.
+# A thread makes any copy of this size or more. Otherwise the host's copies, which are slower than
+# the bus, would run one at a time however many streams there were.
 THREAD_COPY_BYTES = 1 << 20
 CANCEL = object()
 
@@ -49,7 +49,7 @@ class Stream(Protocol):
 
     memory: range
     pinned: Bytes
-    flags: NDArray[np.int32]  # In host memory that the device can read.
+    flags: NDArray[np.int32]  # These are in host memory that the device can read.
     flags_address: int
 
     def copy_in(self, address: int, pinned: Bytes) -> None: ...
@@ -73,7 +73,7 @@ class Array:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     _address: int = field(repr=False)
-    _lease: "Lease | None" = field(repr=False)  # None for one that is resident.
+    _lease: "Lease | None" = field(repr=False)  # A resident array has none.
 
     @property
     def size(self) -> int:
@@ -82,18 +82,19 @@ class Array:
 
 class Lease:
     def __init__(self, stream: Stream, kernels: Mapping[str, Kernel], rows: Sequence[int]) -> None:
-        """`rows` is how many rows of the batch each request has: zero if the model has no batch."""
+        """Lease a stream to a batch. `rows` has each request's rows, or zero with no batching."""
         self._stream = stream
         self._kernels = kernels
-        self._bounds = list(accumulate(rows, initial=1))  # Of each request's flags.
+        # Each request's flags lie between two of these.
+        self._bounds = list(accumulate(rows, initial=1))
         self._present = set(range(len(rows)))
         self._flag_lock = threading.Lock()
-        self._turn = trio.StrictFIFOLock()  # For a model whose call has several tasks.
+        self._lock = trio.StrictFIFOLock()  # One call of a model may have several tasks.
         self._used = self._staged = self._queued = 0
-        self._arriving: list[tuple[Bytes, Bytes]] = []
+        self._downloads: list[tuple[Bytes, Bytes]] = []
         stream.flags[: self._bounds[-1]] = 0
 
-    def withdraw(self, member: int) -> None:
+    def cancel_request(self, member: int) -> None:
         """Raise a request's flags, from any thread. It does nothing once the lease has ended."""
         with self._flag_lock:
             if member in self._present:
@@ -104,9 +105,9 @@ class Lease:
     async def end(self) -> None:
         """Tell whatever still runs to stop, and wait for it, cancelled or not."""
         for member in range(len(self._bounds) - 1):
-            self.withdraw(member)
+            self.cancel_request(member)
         with trio.CancelScope(shield=True):
-            async with self._turn:
+            async with self._lock:
                 await self._settle()
 
     def empty(self, shape: Sizes, dtype: DTypeLike) -> Array:
@@ -123,9 +124,9 @@ class Lease:
 
     async def zeros(self, shape: Sizes, dtype: DTypeLike) -> Array:
         array = self.empty(shape, dtype)
-        async with self._turn:
+        async with self._lock:
             if array.size:
-                await self._make_room()
+                await self._wait_for_queue()
                 self._admit()
                 self._stream.clear(array._address, array.size * array.dtype.itemsize)
         return array
@@ -134,7 +135,7 @@ class Lease:
         source = np.asarray(values)
         array = self.empty(source.shape, source.dtype)
         data, done = as_bytes(source), 0
-        async with self._turn:
+        async with self._lock:
             while done < data.size:
                 staged = await self._stage(data.size - done)
                 await _copy(staged, data[done : done + staged.size])
@@ -144,17 +145,17 @@ class Lease:
         return array
 
     async def download(self, arrays: Sequence[Array]) -> list[NDArray[Any]]:
-        if strays := [each for each in arrays if not isinstance(each, Array)]:
-            raise TypeError(f"`download` takes arrays on the device; got {describe(strays[0])}")
+        if others := [each for each in arrays if not isinstance(each, Array)]:
+            raise TypeError(f"`download` takes arrays on the device; got {describe(others[0])}")
         results = [np.empty(array.shape, array.dtype) for array in arrays]
-        async with self._turn:
+        async with self._lock:
             for array, result in zip(arrays, results, strict=True):
                 address, data, done = self._address_of(array), as_bytes(result), 0
                 while done < data.size:
                     staged = await self._stage(data.size - done)
                     self._admit()
                     self._stream.copy_out(staged, address + done)
-                    self._arriving.append((data[done : done + staged.size], staged))
+                    self._downloads.append((data[done : done + staged.size], staged))
                     done += staged.size
             await self._settle()
         self._check_wanted()  # A kernel that stopped early has left rubbish.
@@ -166,11 +167,11 @@ class Lease:
         packed = find_kernel(self._kernels, name).pack([*map(self._argument, arguments)])
         blocks, threads = _extent(grid, "a grid", _MAX_GRID), _extent(block, "a block", _MAX_BLOCK)
         [shared] = _sizes(shared_bytes, "shared_bytes")
-        async with self._turn:
+        async with self._lock:
             if all(blocks):  # The driver refuses an empty grid, which an empty tensor makes.
                 if not 0 < math.prod(threads) <= MAX_THREADS:
                     raise ValueError(f"a block has 1 to {MAX_THREADS} threads; got {block}")
-                await self._make_room()
+                await self._wait_for_queue()
                 self._admit()
                 self._stream.launch(name, blocks, threads, shared, packed)
 
@@ -183,21 +184,20 @@ class Lease:
 
     def _address_of(self, array: Array) -> int:
         if array._lease not in (self, None):
-            raise ValueError(
-                "the array belongs to another call; only a resident one outlasts its own"
-            )
+            message = "the array belongs to another call; only a resident one outlasts its own"
+            raise ValueError(message)
         return array._address
 
     async def _stage(self, wanted: int) -> Bytes:
-        """A part of the pinned buffer, of 1 to `wanted` bytes. If none is left, wait for some."""
+        """Reserve 1 to `wanted` bytes of the pinned buffer. If none are left, wait for some."""
         if self._staged >= self._stream.pinned.size:
             await self._settle()
-        await self._make_room()
+        await self._wait_for_queue()
         staged = self._stream.pinned[self._staged : self._staged + wanted]
         self._staged = _aligned(self._staged + staged.size)
         return staged
 
-    async def _make_room(self) -> None:
+    async def _wait_for_queue(self) -> None:
         if self._queued >= MAX_QUEUED:
             await self._settle()
 
@@ -210,9 +210,9 @@ class Lease:
         """Wait for what is queued, and finish its downloads. After a cancel, call it again."""
         if self._queued:
             await self._stream.wait()
-        for target, staged in self._arriving if self._present else ():
+        for target, staged in self._downloads if self._present else ():
             await _copy(target, staged)
-        self._arriving.clear()
+        self._downloads.clear()
         self._staged = self._queued = 0
 
     def _check_wanted(self) -> None:

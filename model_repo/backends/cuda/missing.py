@@ -1,4 +1,4 @@
-"""What a machine may lack to run a CUDA model."""
+"""The errors for a machine that lacks something that a CUDA model needs."""
 
 
 class Missing(Exception):

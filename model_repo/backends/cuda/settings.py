@@ -27,14 +27,14 @@ _FLAG_HINT = (
 @dataclass(frozen=True, slots=True)
 class Settings:
     streams: int
-    device_bytes: int  # For each stream, as is the next.
+    device_bytes: int  # Each stream has this much, and this much pinned memory.
     pinned_bytes: int
     max_rows: int
     flags: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, config: Config) -> "Settings":
-        # One stream uploads, one computes and one downloads.
+        # By default there are three streams, so that one can upload, one compute and one download.
         streams = whole_parameter(config, "max_concurrency", 3, least=1)
         if streams > _MAX_STREAMS:
             message = f"parameter 'max_concurrency' must be {_MAX_STREAMS} or less; got {streams}"

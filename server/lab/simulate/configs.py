@@ -1,4 +1,4 @@
-"""What a real repository's configs say about scheduling. No model's code is run."""
+"""Reads the scheduling settings in a real repository's configs. No model's code is run."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from tercet.scheduler.spec import ModelSpec
 
 
 def read_config(path: Path) -> ModelSpec:
-    """The highest version that would be served. Raises `LoadError` and `OSError`."""
+    """Build the spec of the highest served version. Raises `LoadError` or `OSError`."""
     folder = read_folder(path)
     config = folder.config
     # A model may leave its tensors for its code to declare, and only their names matter here.

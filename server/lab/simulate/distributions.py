@@ -42,15 +42,15 @@ Duration = Milliseconds | Exponential | Uniform | Lognormal | Samples
 
 
 def stream(seed: int, *key: object) -> Random:
-    """A generator for one purpose, so that what one run draws elsewhere cannot shift it.
+    """Make a generator for one purpose, so that other draws cannot shift its numbers.
 
-    A text seed goes through SHA-512, not `hash`.
+    `Random` hashes a text seed with SHA-512, so the result is the same in every process.
     """
     return Random(repr((seed, *key)))
 
 
 def draw(duration: Duration, random: Random) -> float:
-    """Seconds, in whole microseconds."""
+    """Draw a duration in seconds, rounded to whole microseconds."""
     match duration:
         case Exponential(mean):
             milliseconds = mean * random.expovariate(1)

@@ -41,7 +41,7 @@ class SimulatedInstance(ABC):
         self.interrupted = False
         self.works: dict[int, Work] = {}
         self._submitted, self._batches = trio.open_memory_channel[list[Work]](math.inf)
-        self._life = trio.CancelScope()
+        self._scope = trio.CancelScope()
         self._waiters: dict[trio.Event, Callable[[], bool]] = {}
 
     @abstractmethod
@@ -50,7 +50,7 @@ class SimulatedInstance(ABC):
 
     async def run(self, model: DynamicBatcher, index: int | None = None) -> None:
         """Serve until terminated."""
-        with model.attach(self, index) as self.instance_state, self._life:
+        with model.attach(self, index) as self.instance_state, self._scope:
             async with trio.open_nursery() as nursery:
                 for _ in range(self.concurrency):
                     nursery.start_soon(self._run_batches)
@@ -78,7 +78,7 @@ class SimulatedInstance(ABC):
         self._wake()
 
     def terminate(self) -> None:
-        self._life.cancel()
+        self._scope.cancel()
 
     # A subclass's `execute` calls the methods below.
 

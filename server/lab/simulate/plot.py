@@ -1,4 +1,4 @@
-"""Four plots of a comparison: lines over load, or bars where there is only one load."""
+"""Draws four plots of a comparison: lines over load, or bars if there is only one load."""
 
 from pathlib import Path
 from statistics import fmean
@@ -11,11 +11,11 @@ from matplotlib.ticker import SymmetricalLogLocator
 from tercet.server.lab.simulate.run import Variant
 from tercet.server.lab.simulate.table import FIGURES, Figure, Results, label
 
-# Each with whether its values span decades.
+# Each panel has a heading, and says whether its values need a logarithmic scale.
 _PANELS = {
     "goodput": ("Goodput (requests/s answered in time)", False),
     "wasted_percent": ("Wasted work (% of all work)", False),
-    # Not a percentile: as load rises, instant cancels of waiting requests would push hangs past it.
+    # A percentile would mislead: under load, instant cancels of queued requests outnumber hangs.
     "cancel_max_ms": ("Cancel latency (ms, the worst of a run)", True),
     "peak_mib": ("Peak memory (MiB of inputs held)", True),
 }
@@ -27,14 +27,13 @@ _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "tercet", "text.parse_mat
 
 
 def draw_plots(results: Results, title: str, path: Path) -> None:
-    """Raises `OSError`."""
+    """Save the plots to `path`. Raises `OSError`."""
     sweep = len({variant.load for variant in results}) > 1
     with matplotlib.rc_context(_STYLE):
         canvas = Canvas(figsize=(10, 7.5), layout="constrained")
         canvas.suptitle(title)
-        for axes, (key, (heading, wide)) in zip(
-            canvas.subplots(2, 2).flat, _PANELS.items(), strict=True
-        ):
+        panels = zip(canvas.subplots(2, 2).flat, _PANELS.items(), strict=True)
+        for axes, (key, (heading, wide)) in panels:
             axes.set_title(heading, fontsize=11)
             axes.spines[["top", "right"]].set_visible(False)
             if sweep:

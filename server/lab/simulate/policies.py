@@ -59,7 +59,7 @@ ORDERS = {"fifo": Order("fifo"), "adaptive": Order("adaptive", AdaptiveOrder)}
 
 
 def find_policy(text: str) -> Policy:
-    """A built-in name, or `FILE.py:CLASS`. Raises `LoadError`."""
+    """Find a policy by its built-in name, or load `FILE.py:CLASS`. Raises `LoadError`."""
     return POLICIES.get(text) or Policy(*_load(text, "stops", list(POLICIES)))
 
 
@@ -67,10 +67,10 @@ def find_order(text: str) -> Order:
     return ORDERS.get(text) or Order(*_load(text, "arrange", list(ORDERS)))
 
 
-class Guard:
-    """Stands between the engine and code that may raise, since the engine's callbacks must not.
+class PluginGuard:
+    """Wraps a user's policy and order, which may raise, since the engine's callbacks must not.
 
-    It hands an error to `fail`, and gives the default answer so that the run can unwind.
+    It passes an error to `fail`, and gives the default answer so that the run can unwind.
     """
 
     def __init__(self, policy: Policy, order: Order, fail: Callable[[Exception], None]) -> None:
@@ -85,12 +85,12 @@ class Guard:
             if answer not in (True, False):
                 raise TypeError(f"`stops` must return True or False; got {answer!r}")
         except Exception as error:
-            self._fail(_blame(self._names[0], error))
+            self._fail(_plugin_error(self._names[0], error))
             return True
         return bool(answer)
 
     def arrange(self, waiting: Reversible[R], now: float) -> Iterator[R]:
-        """As lazy as the order itself, because the engine seldom reads more than one batch."""
+        """Check the order lazily, because the engine seldom reads more than one batch."""
         given: dict[R, None] = {}
         try:
             for request in self._order.arrange(waiting, now):
@@ -101,7 +101,7 @@ class Guard:
             if any(request not in given for request in waiting):
                 raise ValueError("`arrange` must give every waiting request")
         except Exception as error:
-            self._fail(_blame(self._names[1], error))
+            self._fail(_plugin_error(self._names[1], error))
             yield from (request for request in waiting if request not in given)
 
 
@@ -109,7 +109,7 @@ def _make(choice: Policy | Order) -> object:
     try:
         return choice.make and choice.make()
     except Exception as error:
-        raise _blame(choice.name, error) from None
+        raise _plugin_error(choice.name, error) from None
 
 
 def _load(text: str, method: str, built_in: list[str]) -> tuple[str, Any]:
@@ -124,15 +124,15 @@ def _load(text: str, method: str, built_in: list[str]) -> tuple[str, Any]:
     try:
         loader.exec_module(module)
     except Exception as error:
-        raise _blame(text, error) from None
+        raise _plugin_error(text, error) from None
     found = getattr(module, name, None)
     if not isinstance(found, type) or not hasattr(found, method):
         raise LoadError(Problem(f"there is no class {name!r} with a method `{method}`", file=file))
     return name, found
 
 
-def _blame(name: str, error: Exception) -> LoadError:
-    """Name the innermost line of the user's own file."""
+def _plugin_error(name: str, error: Exception) -> LoadError:
+    """Describe a plug-in's error, at the innermost line of the user's own file."""
     file, line = "", None
     for frame, number in traceback.walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__", "").startswith("tercet_plug_in_"):

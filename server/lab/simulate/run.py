@@ -1,4 +1,4 @@
-"""One history: the real engine under the mock clock, between simulated callers and instances."""
+"""Runs one simulation: the real engine under the mock clock, with simulated callers."""
 
 import math
 from collections import Counter
@@ -16,14 +16,14 @@ from tercet.scheduler.events import Event, Kind
 from tercet.scheduler.messages import Parameters, Request
 from tercet.scheduler.spec import ModelSpec
 from tercet.server.lab.determinism import deterministic
-from tercet.server.lab.simulate.policies import ORDERS, POLICIES, Guard, Order, Policy
+from tercet.server.lab.simulate.policies import ORDERS, POLICIES, Order, PluginGuard, Policy
 from tercet.server.lab.simulate.scenario import Crash, Reload
 from tercet.server.lab.simulate.setup import Setup, sequencings
 from tercet.server.lab.simulate.timed import TimedInstance
 from tercet.server.lab.simulate.workload import Arrival, Workload, blobs
 from tercet.server.lab.trace.measures import Latencies, Measures
 
-MAX_DRAIN = 3600  # Seconds after the last arrival, until the engine is shut down.
+MAX_DRAIN = 3600  # The engine is shut down this many seconds after the last arrival.
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,8 @@ class Variant:
 class Result:
     duration: float
     offered: int = 0
-    latency: Latencies = field(default_factory=Latencies)  # Of callers who got it all in time.
+    # This has the callers who got a whole answer in time.
+    latency: Latencies = field(default_factory=Latencies)
     measures: Measures = field(default_factory=Measures)
     events: Counter[Kind] = field(default_factory=Counter)
     drained: bool = False
@@ -50,7 +51,7 @@ class Result:
 def simulate(
     setup: Setup, seed: int, variant: Variant, record: Callable[[Event], object] | None = None
 ) -> Result:
-    """Raises what `record` raises, and `LoadError` for a plug-in's failure."""
+    """Run a scenario once. Raises what `record` raises, and `LoadError` if a plug-in fails."""
     run = _Run(setup, seed, variant, record)
     with deterministic(seed):
         trio.run(run.main, clock=MockClock(autojump_threshold=0))
@@ -69,7 +70,7 @@ class _Run:
         self._variant = variant
         self._listener = record
         self._workload = Workload(setup, seed, variant.load)
-        self._guard = Guard(variant.policy, variant.order, self._fail)
+        self._guard = PluginGuard(variant.policy, variant.order, self._fail)
         self._instances: dict[tuple[str, int], TimedInstance] = {}
         self._sequencings = {name: sequencings(setup.specs, name) for name in setup.specs}
         self._scope = trio.CancelScope()
@@ -82,10 +83,10 @@ class _Run:
                 cancel_policy=self._guard if self._variant.policy.make else None,
                 queue_order=self._guard if self._variant.order.make else None,
             ) as engine,
-            trio.open_nursery() as machines,
+            trio.open_nursery() as instances,
         ):
-            self._start_models(engine, machines)
-            machines.start_soon(self._cut_short, engine)
+            self._start_models(engine, instances)
+            instances.start_soon(self._cut_short, engine)
             await wait_all_tasks_blocked()
             with self._scope:
                 async with trio.open_nursery() as callers:
@@ -95,13 +96,13 @@ class _Run:
                         number = self.result.offered
                         if call := self._send(engine, arrival, number, 0):
                             callers.start_soon(self._wait, engine, call, arrival, number)
-                # Work that outlives its caller is the point, so it is followed to its end.
+                # Work that outlives its caller is what is being measured, so it runs to its end.
                 while self.result.events[Kind.ADMITTED] > self.result.events[Kind.RELEASED]:
                     self._released = trio.Event()
                     await self._released.wait()
                 self.result.drained = not self._scope.cancel_called
             engine.shut_down()
-            machines.cancel_scope.cancel()
+            instances.cancel_scope.cancel()
 
     async def _cut_short(self, engine: Engine) -> None:
         await trio.sleep_until(self.result.duration + MAX_DRAIN)
@@ -129,7 +130,7 @@ class _Run:
     def _load(self, engine: Engine, spec: ModelSpec, nursery: trio.Nursery) -> None:
         model = engine.add_model(spec)
         for index in range(spec.instances):
-            nursery.start_soon(self._keep_instance, engine, model, index)
+            nursery.start_soon(self._supervise, engine, model, index)
 
     async def _reload(self, engine: Engine, fault: Reload, nursery: trio.Nursery) -> None:
         """The old instances serve while the new ones start, and then finish what they have."""
@@ -141,22 +142,22 @@ class _Run:
                 engine.add_ensemble(spec)
                 replaced.add(name)
 
-    async def _keep_instance(self, engine: Engine, dispatcher: DynamicBatcher, index: int) -> None:
-        model = self._setup.models[dispatcher.spec.name]
-        while not dispatcher.closed.is_set():
-            instance = TimedInstance(dispatcher.spec, model, self._workload, engine)
-            if dispatcher.retired_at is None:
+    async def _supervise(self, engine: Engine, batcher: DynamicBatcher, index: int) -> None:
+        model = self._setup.models[batcher.spec.name]
+        while not batcher.closed.is_set():
+            instance = TimedInstance(batcher.spec, model, self._workload, engine)
+            if batcher.retired_at is None:
                 self._instances[model.name, index] = instance
-            await instance.run(dispatcher)
+            await instance.run(batcher)
             await trio.sleep(model.restart_ms / 1000)
 
     async def _crash(self, fault: Crash) -> None:
-        await trio.sleep_until(max(fault.at_s, 1e-9))  # Not before the instances have started.
+        await trio.sleep_until(max(fault.at_s, 1e-9))  # The instances must start first.
         if instance := self._instances.get((fault.model, fault.instance)):
             instance.terminate()
 
     def _send(self, engine: Engine, arrival: Arrival, number: int, turn: int) -> Call | None:
-        """`number` is the caller's, and `turn` counts its requests."""
+        """Send request `turn` of caller `number`. Return None if it is refused at admission."""
         callers = arrival.callers
         model = engine.model(callers.model)
         parameters: Parameters = {"priority": callers.priority} if callers.priority else {}
@@ -166,15 +167,14 @@ class _Run:
             parameters["sequence_end"] = turn == callers.sequence_length - 1
         request = Request(blobs(model.spec.inputs, callers.input_bytes), (), arrival.id, parameters)
         told = callers.sends_deadline and self._variant.policy.sees_deadlines
+        deadline = arrival.time + arrival.timeout if told else math.inf
         try:
-            return engine.infer(
-                model, request, arrival.time + arrival.patience if told else math.inf
-            )
-        except InferenceError:  # Refused at the front door.
+            return engine.infer(model, request, deadline)
+        except InferenceError:
             return None
 
     async def _wait(self, engine: Engine, call: Call, arrival: Arrival, number: int) -> None:
-        limit = arrival.time + arrival.patience
+        limit = arrival.time + arrival.timeout
         for turn in range(1, arrival.callers.sequence_length):
             if not await self._read(call, arrival):
                 return
@@ -188,9 +188,9 @@ class _Run:
             self.result.latency.add(trio.current_time() - arrival.time)
 
     async def _read(self, call: Call, arrival: Arrival) -> bool:
-        """Whether the whole answer came in time."""
-        limit = arrival.time + arrival.patience
-        # One who sent a deadline is answered by then, and leaving too would race with that.
+        """Read a call, and return whether the whole answer came in time."""
+        limit = arrival.time + arrival.timeout
+        # A caller who sent a deadline is answered by then. Leaving too would race with that.
         with call, trio.move_on_at(limit if call.deadline == math.inf else math.inf):
             async for response in call:
                 if response.error is not None:

@@ -1,4 +1,4 @@
-"""The scenario file's tables, with the bounds on each value. docs/simulator.md describes them."""
+"""The tables of a scenario file, and their bounds. See docs/explanation/simulator.md."""
 
 from typing import Annotated, Literal
 
@@ -8,7 +8,7 @@ from tercet.server.lab.simulate.distributions import Duration, Milliseconds
 
 FORMAT = 1
 MAX_SECONDS = 86_400
-MAX_WIDTH = 16  # Of an ensemble's stage.
+MAX_WIDTH = 16  # This many steps of an ensemble may run side by side.
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]

@@ -21,12 +21,13 @@ MAX_SLOTS = 16_384
 class Setup:
     source: Source
     scenario: Scenario
-    specs: Mapping[str, ModelSpec]  # Those that callers reach, each after its steps and callees.
+    # This has each model that callers reach, after its steps and callees.
+    specs: Mapping[str, ModelSpec]
     models: Mapping[str, Model]
 
 
 def load_setup(path: Path) -> Setup:
-    """Raises `LoadError`."""
+    """Read and check a scenario file. Raises `LoadError`."""
     source = Source.read(path)
     return _Builder(source, source.parse()).build()
 
@@ -38,7 +39,7 @@ class _Builder:
         self._models = {model.name: model for model in scenario.models}
         self._ensembles = {ensemble.name: ensemble for ensemble in scenario.ensembles}
         self._folders = self._find_folders()
-        self._places: dict[str, tuple[str, int]] = {}
+        self._locations: dict[str, tuple[str, int]] = {}
         self._specs: dict[str, ModelSpec] = {}
 
     def build(self) -> Setup:
@@ -47,9 +48,9 @@ class _Builder:
             for index, table in enumerate(getattr(scenario, key)):
                 if not table.name.isprintable():
                     raise error(f"the name {table.name!r} is not printable", key, index, "name")
-                if table.name in self._places:
+                if table.name in self._locations:
                     raise error(f"the name '{table.name}' is used twice", key, index, "name")
-                self._places[table.name] = (key, index)
+                self._locations[table.name] = (key, index)
         for index, callers in enumerate(scenario.callers):
             self._add(callers.model, (), "callers", index, "model")
             if callers.from_s >= scenario.duration_s:
@@ -69,7 +70,7 @@ class _Builder:
             raise self._source.error(message, "repository", hint=hint) from None
 
     def _add(self, name: str, path: tuple[str, ...], *field: str | int) -> None:
-        """`path` is the models that lead here, and `field` is where the name stands."""
+        """Add a model and all that it calls. `path` leads to it, and `field` names it."""
         error = self._source.error
         if name in path:
             kind = "models" if self._models.keys() & path else "ensembles"
@@ -78,7 +79,7 @@ class _Builder:
             return
         if name in self._ensembles:
             spec = _ensemble_spec(self._ensembles[name])
-            field = (*self._places[name], "steps")
+            field = (*self._locations[name], "steps")
         elif name in self._folders:
             try:
                 spec = read_config(self._folders[name])
@@ -87,23 +88,23 @@ class _Builder:
         elif name in self._models:
             spec = ModelSpec(name, 1, {"x": _row("x")}, {"y": _row("y")})
         else:
-            hint = suggestion(name, [*self._places, *self._folders])
+            hint = suggestion(name, [*self._locations, *self._folders])
             raise error(f"there is no model {name!r}", *field, hint=hint)
         spec = replace(spec, inputs=_rows(spec.inputs), outputs=_rows(spec.outputs), config=None)
 
         if spec.steps:
             if name in self._models:
                 message = f"'{name}' is an ensemble, so its time is that of its steps"
-                raise error(message, *self._places[name])
+                raise error(message, *self._locations[name])
             for step in spec.steps:
                 self._add(step.model, (*path, name), *field)
             self._specs[name] = self._connected(spec, *field)
         elif name in self._models:
             for callee in self._models[name].calls:
-                self._add(callee, (*path, name), *self._places[name], "calls")
+                self._add(callee, (*path, name), *self._locations[name], "calls")
                 if sequencings(self._specs, callee):
                     message = f"'{callee}' takes sequences, which only callers can send"
-                    raise error(message, *self._places[name], "calls")
+                    raise error(message, *self._locations[name], "calls")
             self._specs[name] = self._adjusted(spec, self._models[name])
         else:
             hint = f'add a [[models]] table with name = "{name}" and `service_ms`'
@@ -132,10 +133,10 @@ class _Builder:
         return replace(step, version=None)
 
     def _adjusted(self, spec: ModelSpec, model: Model) -> ModelSpec:
-        place = self._places[model.name]
+        location = self._locations[model.name]
         if spec.decoupled and model.responses is None:
             message = f"model '{model.name}' is decoupled, so it needs `responses`"
-            raise self._source.error(message, *place)
+            raise self._source.error(message, *location)
         spec = replace(
             spec,
             decoupled=model.responses is not None,
@@ -149,10 +150,10 @@ class _Builder:
             spec = replace(spec, batching=None, sequencing=self._sequencing(spec.sequencing, model))
         if spec.instances * spec.concurrency > MAX_SLOTS:
             message = f"`instances` times `concurrency` may be at most {MAX_SLOTS}"
-            raise self._source.error(message, *place)
+            raise self._source.error(message, *location)
         if model.max_queue_delay_ms and spec.max_batch_size < 2:
             message = "`max_queue_delay_ms` needs a `max_batch_size` above 1"
-            raise self._source.error(message, *place, "max_queue_delay_ms")
+            raise self._source.error(message, *location, "max_queue_delay_ms")
         if model.cancel_grace_ms is not None:
             return replace(spec, cancel_grace=model.cancel_grace_ms / 1000)
         return spec
@@ -161,7 +162,7 @@ class _Builder:
         for key in ("max_queue_size", "queue_timeout_ms"):
             if getattr(model, key) is not None:
                 message = f"a model with sequences has no queue policy, so no `{key}`"
-                raise self._source.error(message, *self._places[model.name], key)
+                raise self._source.error(message, *self._locations[model.name], key)
         rules = rules or Sequencing()
         rules = replace(rules, batching=_batching(rules.batching, model))
         if model.max_sequences is not None:
@@ -176,9 +177,8 @@ class _Builder:
         for index, fault in enumerate(self._scenario.faults):
             if fault.model not in running:
                 message = f"callers reach no model {fault.model!r} that has instances"
-                raise error(
-                    message, "faults", index, "model", hint=suggestion(fault.model, running)
-                )
+                hint = suggestion(fault.model, running)
+                raise error(message, "faults", index, "model", hint=hint)
             count = self._specs[fault.model].instances
             if isinstance(fault, Crash) and fault.instance >= count:
                 message = f"the instances of '{fault.model}' are numbered 0 to {count - 1}"
@@ -189,7 +189,7 @@ class _Builder:
 
 
 def sequencings(specs: Mapping[str, ModelSpec], name: str) -> list[Sequencing]:
-    """The rules of the model itself, or of its steps at any depth."""
+    """Return the sequence rules of a model, or of its steps at any depth."""
     names = [name]
     for each in names:
         names += [step.model for step in specs[each].steps if step.model not in names]
@@ -209,18 +209,12 @@ def _ensemble_spec(ensemble: Ensemble) -> ModelSpec:
     steps = []
     written = ["x"]
     for number, stage in enumerate(ensemble.stages):
-        inputs = {f"x{index or ''}": tensor for index, tensor in enumerate(written)}
+        reads = {f"x{index or ''}": tensor for index, tensor in enumerate(written)}
         written = [f"t{number}.{index}" for index in range(len(stage))]
         for model, tensor in zip(stage, written, strict=True):
-            steps.append(StepSpec(model, None, inputs, {"y": tensor}))
-    return ModelSpec(
-        ensemble.name,
-        1,
-        _rows(["x"]),
-        _rows(written),
-        steps=tuple(steps),
-        max_inflight=ensemble.max_inflight_requests,
-    )
+            steps.append(StepSpec(model, None, reads, {"y": tensor}))
+    inputs, outputs, limit = _rows(["x"]), _rows(written), ensemble.max_inflight_requests
+    return ModelSpec(ensemble.name, 1, inputs, outputs, steps=tuple(steps), max_inflight=limit)
 
 
 def _batching(batching: Batching | None, model: Model) -> Batching | None:

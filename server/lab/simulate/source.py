@@ -1,4 +1,4 @@
-"""A scenario's file: its values, and the line to blame for one of them."""
+"""Parses a scenario's file, and finds the line that an error is about."""
 
 import difflib
 import re
@@ -28,7 +28,7 @@ class Source:
 
     @classmethod
     def read(cls, path: Path) -> "Source":
-        """Raises `LoadError`."""
+        """Read the file's text. Raises `LoadError`."""
         try:
             with path.open("rb") as file:
                 data = file.read(MAX_BYTES + 1)
@@ -42,7 +42,7 @@ class Source:
         raise LoadError(Problem(message, hint, str(path)))
 
     def parse(self) -> Scenario:
-        """Raises `LoadError`."""
+        """Parse the text and check each value. Raises `LoadError`."""
         try:
             values = tomllib.loads(self.text)
         except (ValueError, RecursionError) as error:
@@ -102,7 +102,7 @@ def _has(text: str, field: FieldPath) -> bool:
 
 
 def _choices(field: list[str | int], value: Any) -> list[str]:
-    """The keys of the table at this place, or the words that the value there may be."""
+    """List the keys of the table at this field, or the words that its value may be."""
     kind = inspect.type_info(Scenario)
     for key in field:
         if key == "kind":

@@ -13,13 +13,13 @@ from rich.table import Table
 from tercet.server.lab.simulate.run import Result, Variant
 from tercet.server.lab.trace.measures import Latencies
 
-Results = Mapping[Variant, Sequence[Result]]  # One for each seed.
+Results = Mapping[Variant, Sequence[Result]]  # Each variant has a result for each seed.
 
 
 class Figure(NamedTuple):
     heading: str
     digits: int
-    of: Callable[[Result], float | None]  # None where there was nothing to measure.
+    of: Callable[[Result], float | None]  # This returns None if there was nothing to measure.
 
     def values(self, runs: Sequence[Result]) -> list[float]:
         return [value for run in runs if (value := self.of(run)) is not None]
@@ -33,8 +33,8 @@ def _percent(part: float, whole: float) -> float | None:
     return 100 * part / whole if whole else None
 
 
-def _ms(latencies: Latencies, share: float) -> float | None:
-    return 1000 * latencies.quantile(share) if latencies.count else None
+def _ms(latencies: Latencies, fraction: float) -> float | None:
+    return 1000 * latencies.quantile(fraction) if latencies.count else None
 
 
 FIGURES = {

@@ -1,4 +1,4 @@
-"""A scenario's instance: it takes the time that the workload asks, and stops as its model would."""
+"""A simulated instance that takes the time that is drawn, and stops as its model would."""
 
 import math
 
@@ -28,7 +28,7 @@ class TimedInstance(SimulatedInstance):
         works = [work for work in batch if work.started]
         try:
             for callee in self._model.calls if works else ():
-                await self._consult(callee, works)
+                await self._call_model(callee, works)
         except InferenceError as error:
             for work in works:
                 self.respond(work, Response.failure(error.message, error.code))
@@ -40,7 +40,7 @@ class TimedInstance(SimulatedInstance):
         elif works:
             await self._call(works)
 
-    async def _consult(self, callee: str, works: list[Work]) -> None:
+    async def _call_model(self, callee: str, works: list[Work]) -> None:
         """Make one call for the whole batch, and read all of its answer."""
         inputs = blobs(self._engine.model(callee).spec.inputs, works[0].request.size)
         request = Request(inputs, (), works[0].request.id)
@@ -72,7 +72,7 @@ class TimedInstance(SimulatedInstance):
         self.respond(work, Response())
 
     async def _compute(self, works: list[Work], demands: list[Demand]) -> bool:
-        """Whether it ran to its end. A batch is as slow, and as deaf, as its worst member."""
+        """Return whether the batch finished. It stops early only if every member can."""
         began = trio.current_time()
         seconds = max(demand.seconds for demand in demands)
         seconds += (len(works) - 1) * self._model.per_item_ms / 1000

@@ -1,6 +1,6 @@
-"""What a seed decides: who arrives when, how long they wait, and how long each call takes.
+"""Draws the workload from a seed: who arrives when, how long they wait, and how long calls take.
 
-Each draw is keyed by whom it is for, never by its turn, so every policy meets the same workload.
+Each draw is keyed by its request and not by its order, so every policy meets the same workload.
 """
 
 import heapq
@@ -22,13 +22,13 @@ MAX_RESPONSES = 10_000_000
 
 class Arrival(NamedTuple):
     time: float
-    id: str  # The group's index, and the caller's number in it.
-    patience: float
+    id: str  # This is the group's index, and the caller's number in it.
+    timeout: float
     callers: Callers
 
 
 class Demand(NamedTuple):
-    """What one response asks of its model."""
+    """The work that one response takes."""
 
     seconds: float
     heeds: str
@@ -46,7 +46,7 @@ class Workload:
         return heapq.merge(*map(self._arrivals_of, range(len(self._scenario.callers))))
 
     def service(self, model: Model, request_id: str) -> "Service":
-        """For the request's next call of this model. After a stream, there are several."""
+        """Draw the request's next call of this model. A step after a stream has several."""
         self._calls[model.name, request_id] += 1
         key = (model.name, request_id, self._calls[model.name, request_id])
         faults = [fault for fault in self._scenario.faults if fault.model == model.name]
@@ -56,14 +56,15 @@ class Workload:
         callers = self._scenario.callers[index]
         gaps, waits = stream(self._seed, "arrivals", index), stream(self._seed, "patience", index)
         end = min(callers.until_s, self._scenario.duration_s)
-        position = 0.0  # In mean gaps, so that another load is the same callers, closer together.
+        # This counts mean gaps, so a higher load has the same callers closer together.
+        position = 0.0
         for number in count():
             position = number if callers.arrivals == "even" else position + gaps.expovariate(1)
             time = round(callers.from_s + position / (callers.rate * self._load), 6)
             if time >= end:
                 return
-            patience = math.inf if callers.patience_ms is None else draw(callers.patience_ms, waits)
-            yield Arrival(time, f"{index}.{number}", patience, callers)
+            timeout = math.inf if callers.patience_ms is None else draw(callers.patience_ms, waits)
+            yield Arrival(time, f"{index}.{number}", timeout, callers)
 
 
 class Service:
@@ -71,8 +72,8 @@ class Service:
         self._model = model
         self._faults = faults
         self._times = stream(seed, "service", key)
-        # Apart, so that adding a fault to a scenario leaves its service times as they were.
-        self._luck = stream(seed, "faults", key) if faults else self._times
+        # Faults have their own generator, so that adding one leaves the service times unchanged.
+        self._fault_draws = stream(seed, "faults", key) if faults else self._times
 
     def next(self, now: float) -> Demand:
         seconds, heeds, fails = draw(self._model.service_ms, self._times), self._model.heeds, False
@@ -80,10 +81,10 @@ class Service:
         for fault in self._faults:
             # Each draws whether or not it is active, since `now` depends on the policy.
             if isinstance(fault, Error):
-                fails |= self._luck.random() < fault.share and fault.covers(now)
+                fails |= self._fault_draws.random() < fault.share and fault.covers(now)
             elif isinstance(fault, Hang):
-                length = draw(fault.for_ms, self._luck)
-                if self._luck.random() < fault.share and fault.covers(now):
+                length = draw(fault.for_ms, self._fault_draws)
+                if self._fault_draws.random() < fault.share and fault.covers(now):
                     seconds, heeds = length, fault.heeds
             elif isinstance(fault, Slowdown) and fault.covers(now):
                 factor *= fault.factor
@@ -91,7 +92,7 @@ class Service:
 
 
 def blobs(names: Collection[str], size: int) -> list[Tensor]:
-    """Tensors that share the size between them. Those of one size share their memory."""
+    """Make tensors of `size` bytes in all. Tensors of one size share their memory."""
     data = _zeros(size // len(names))
     return [Tensor(name, "UINT8", (1, len(data)), data) for name in names]
 
@@ -101,8 +102,8 @@ _zeros = lru_cache(256)(bytes)
 
 def check_size(setup: Setup, load: float) -> None:
     """Refuse a run that would take hours. Raises `LoadError`."""
-    lengths: dict[str, int] = {}  # The responses that one call of each model gives.
-    totals: dict[str, int] = {}  # The same, with those of its steps and callees.
+    lengths: dict[str, int] = {}  # One call of each model gives this many responses.
+    totals: dict[str, int] = {}  # This adds the responses of its steps and callees.
     for name, spec in setup.specs.items():
         totals[name] = 1 if spec.steps else setup.models[name].responses or 1
         length = totals[name]

@@ -1,4 +1,4 @@
-"""What is a fault and what is not. No I/O."""
+"""Decides whether a response or an error is a fault. It does no I/O."""
 
 import math
 import re
@@ -9,7 +9,7 @@ from tercet.scheduler.tensors import ITEM_SIZES, format_shape, unpack_strings
 from tercet.server.client.answers import Answer, Output, Refused
 from tercet.server.http import json_values
 from tercet.server.lab.stress.client import Target
-from tercet.server.lab.stress.scenario import Caller, Manner
+from tercet.server.lab.stress.scenario import Behavior, Caller
 
 # A 503 alone may mean that a model has died, so it must say that the server is only busy.
 _OVERLOAD = re.compile(
@@ -23,7 +23,7 @@ class Outcome(StrEnum):
     """How a request may end on a healthy server."""
 
     VERIFIED = "verified"
-    EMPTY = "empty"  # A stream with no response.
+    EMPTY = "empty"  # The stream had no response.
     REJECTED = "rejected"
     OVERLOADED = "overloaded"
     EXPIRED = "expired"
@@ -48,10 +48,10 @@ class Fault(Exception):
         self.detail = detail
 
 
-def judge_refusal(refusal: Refused, caller: Caller, *, begun: bool) -> Outcome:
-    """`begun` says that the request has had a response. Raises `Fault`."""
+def classify_refusal(refusal: Refused, caller: Caller, *, begun: bool) -> Outcome:
+    """Classify an error, or raise `Fault`. `begun` says that a response came before it."""
     status = refusal.status
-    if caller.manner is Manner.DEADLINE and (
+    if caller.behavior is Behavior.DEADLINE and (
         status in (499, 504) or (status is None and "deadline" in refusal.message.lower())
     ):
         return Outcome.EXPIRED
@@ -65,7 +65,7 @@ def judge_refusal(refusal: Refused, caller: Caller, *, begun: bool) -> Outcome:
 
 
 def check_answer(target: Target, caller: Caller, request_id: str, answer: Answer) -> None:
-    """Raises `Fault`."""
+    """Raise `Fault` if a response is malformed, or contradicts its request or the metadata."""
     if answer.id != request_id:
         raise Fault(Kind.WRONG_ID, f"request {request_id!r} was answered as {answer.id!r}")
     if answer.model != target.model:

@@ -1,4 +1,4 @@
-"""What the HTTP and the gRPC client have in common."""
+"""The interface that the HTTP and gRPC clients implement."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -24,8 +24,8 @@ class Target:
     interface: Interface
     decoupled: bool
     sequences: bool
-    # On Tercet, the model and its steps whose restart means a crash: those with no cancel grace.
-    lasting: frozenset[str] = frozenset()
+    # A restart of one of these models means a crash, since they have no cancel grace period.
+    never_killed: frozenset[str] = frozenset()
 
     @property
     def is_tercet(self) -> bool:
@@ -33,19 +33,19 @@ class Target:
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class Attempt:
     caller: Caller
     id: str
-    # Called with each response as it comes. What it raises ends the call.
+    # The client calls this with each response as it comes. An error from it ends the call.
     on_answer: Callable[[Answer], None]
     before_read: Callable[[], Awaitable[None]]
     parameters: dict[str, bool | int] = field(default_factory=dict)
 
 
 class Client(Protocol):
-    """Each method raises `Broken`, `Malformed` or `Refused`. To cancel one hangs up."""
+    """Each method raises `Broken`, `Malformed` or `Refused`. A cancel hangs up."""
 
-    metrics_offset: int  # From this protocol's conventional port to that of the metrics.
+    metrics_offset: int  # By convention, the metrics port is this protocol's port plus this.
 
     async def server_metadata(self) -> dict[str, Any]: ...
 
@@ -53,6 +53,6 @@ class Client(Protocol):
 
     async def model_config(self, model: str) -> dict[str, Any]: ...
 
-    async def infer(self, target: Target, ask: Ask) -> None: ...
+    async def infer(self, target: Target, attempt: Attempt) -> None: ...
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""KServe v2 over gRPC, through grpcio, as most clients have it. Its calls wait in threads."""
+"""The gRPC client. It uses grpcio, as most users do, and waits for its calls in threads."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,10 +12,10 @@ from google.protobuf.json_format import MessageToDict
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tercet.server.client.answers import MAX_RESPONSE, Answer, Malformed, Output, Refused
-from tercet.server.lab.stress.client import Ask, Target
-from tercet.server.lab.stress.scenario import Manner
+from tercet.server.lab.stress.client import Attempt, Target
+from tercet.server.lab.stress.scenario import Behavior
 
-# HTTP's status for each code, as in google.rpc.Code. Any other is 500.
+# This gives HTTP's status for each code, as google.rpc.Code does. Any other code is 500.
 _STATUSES = {
     "INVALID_ARGUMENT": 400,
     "FAILED_PRECONDITION": 400,
@@ -34,7 +34,7 @@ _STATUSES = {
 _OPTIONS = (
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),  # A retry would hide a fault.
-    ("grpc.http2.bdp_probe", 0),  # Or it would read megabytes ahead of a slow reader.
+    ("grpc.http2.bdp_probe", 0),  # Otherwise grpcio reads megabytes ahead of a slow reader.
     ("grpc.max_receive_message_length", MAX_RESPONSE),
     ("grpc.max_reconnect_backoff_ms", 500),
 )
@@ -62,45 +62,45 @@ class GrpcClient:
         request = service_pb2.ModelConfigRequest(name=model)
         return dict((await _describe(self._stub.ModelConfig, request)).get("config", {}))
 
-    async def infer(self, target: Target, ask: Ask) -> None:
-        caller, request = ask.caller, _encode(target, ask)
-        timeout = caller.ms / 1000 if caller.manner is Manner.DEADLINE else None
+    async def infer(self, target: Target, attempt: Attempt) -> None:
+        caller, request = attempt.caller, _encode(target, attempt)
+        timeout = caller.ms / 1000 if caller.behavior is Behavior.DEADLINE else None
         if target.decoupled:
             # Without this header, an error in a stream has no status.
             metadata = [("triton_grpc_error", "true")]
             call = self._stub.ModelStreamInfer(iter([request]), timeout, metadata)
         else:
             call = self._stub.ModelInfer.future(request, timeout)
-        with _translated(call):
-            if caller.manner is Manner.CUT_OFF:
+        with _translate_errors(call):
+            if caller.behavior is Behavior.CUT_OFF:
                 return
-            await ask.before_read()
+            await attempt.before_read()
             if not target.decoupled:
-                ask.on_answer(_decode(await _wait(call.result)))
+                attempt.on_answer(_decode(await _wait(call.result)))
                 return
             while (message := await _wait(lambda: next(call, None))) is not None:
                 if message.error_message:
                     raise Refused(None, "an error in the stream", message.error_message)
-                ask.on_answer(_decode(message.infer_response))
-                await ask.before_read()
+                attempt.on_answer(_decode(message.infer_response))
+                await attempt.before_read()
 
     def close(self) -> None:
         self._channel.close()
 
 
 async def _describe(method: Any, request: Any) -> dict[str, Any]:
-    with _translated(call := method.future(request)):
+    with _translate_errors(call := method.future(request)):
         return MessageToDict(await _wait(call.result), preserving_proto_field_name=True)
 
 
 async def _wait(function: Callable[[], Any]) -> Any:
-    # The thread ends as soon as `_translated` cancels its call. --callers bounds their number.
+    # The thread ends when `_translate_errors` cancels its call. --callers bounds the threads.
     limiter = trio.CapacityLimiter(math.inf)
     return await trio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter)
 
 
 @contextmanager
-def _translated(call: Any) -> Iterator[None]:
+def _translate_errors(call: Any) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError:
@@ -110,14 +110,14 @@ def _translated(call: Any) -> Iterator[None]:
         call.cancel()
 
 
-def _encode(target: Target, ask: Ask) -> Any:
-    request = service_pb2.ModelInferRequest(model_name=target.model, id=ask.id)
-    for tensor in ask.caller.inputs:
+def _encode(target: Target, attempt: Attempt) -> Any:
+    request = service_pb2.ModelInferRequest(model_name=target.model, id=attempt.id)
+    for tensor in attempt.caller.inputs:
         request.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
         request.raw_input_contents.append(tensor.data)
-    for name in ask.caller.outputs:
+    for name in attempt.caller.outputs:
         request.outputs.add(name=name)
-    for name, value in ask.parameters.items():
+    for name, value in attempt.parameters.items():
         setattr(request.parameters[name], "bool_param" if value is True else "int64_param", value)
     return request
 

@@ -20,8 +20,8 @@ from tercet.server.client.http_bodies import (
 from tercet.server.client.http_pool import open_exchange
 from tercet.server.client.urls import model_path
 from tercet.server.http import json_values
-from tercet.server.lab.stress.client import Ask, Target
-from tercet.server.lab.stress.scenario import Caller, Manner
+from tercet.server.lab.stress.client import Attempt, Target
+from tercet.server.lab.stress.scenario import Behavior, Caller
 
 
 class HttpClient:
@@ -44,24 +44,24 @@ class HttpClient:
     async def model_config(self, model: str) -> dict[str, Any]:
         return parse(await self.get(f"{model_path(model)}/config"))
 
-    async def infer(self, target: Target, ask: Ask) -> None:
-        caller = ask.caller
-        parameters: Parameters = dict(ask.parameters)
-        if caller.manner is Manner.DEADLINE and target.is_tercet:
+    async def infer(self, target: Target, attempt: Attempt) -> None:
+        caller = attempt.caller
+        parameters: Parameters = dict(attempt.parameters)
+        if caller.behavior is Behavior.DEADLINE and target.is_tercet:
             parameters["deadline_ms"] = caller.ms
         route = "infer"
         if target.decoupled:
             route = "infer_stream" if target.is_tercet else "generate_stream"
         if route == "generate_stream":
             flat = {tensor.name: json_values.unpack(tensor) for tensor in caller.inputs}
-            body, headers = msgspec.json.encode({"id": ask.id, **parameters, **flat}), [JSON]
+            body, headers = msgspec.json.encode({"id": attempt.id, **parameters, **flat}), [JSON]
         else:
-            request = Request(list(caller.inputs), tuple(caller.outputs), ask.id, parameters)
+            request = Request(list(caller.inputs), tuple(caller.outputs), attempt.id, parameters)
             binary = _is_binary(target, caller)
             body, headers = encode(request, binary_inputs=binary, binary_outputs=binary)
         async with open_exchange(self._url) as exchange:
-            exchange.before_read = ask.before_read
-            cut = caller.manner is Manner.CUT_OFF
+            exchange.before_read = attempt.before_read
+            cut = caller.behavior is Behavior.CUT_OFF
             await exchange.send(f"{model_path(target.model)}/{route}", body, *headers, cut=cut)
             if cut:
                 return
@@ -69,16 +69,16 @@ class HttpClient:
                 await expect_success(exchange)
                 events = Events(exchange)
                 while (event := await events.next()) is not None:
-                    ask.on_answer(decode(event) if target.is_tercet else _flat(event, target))
+                    attempt.on_answer(decode(event) if target.is_tercet else _flat(event, target))
             else:
-                ask.on_answer(await read_answer(exchange))
+                attempt.on_answer(await read_answer(exchange))
 
     def close(self) -> None:
         """No connection outlives its call."""
 
 
 def _is_binary(target: Target, caller: Caller) -> bool:
-    """Triton has no JSON for 16-bit floats, and a BYTES output need not be text."""
+    """Choose binary tensors if needed: JSON has no 16-bit floats, and BYTES need not be text."""
     outputs = {spec.datatype for spec in target.interface.outputs}
     halves = {"FP16", "BF16"} & (outputs | {tensor.datatype for tensor in caller.inputs})
     wanted = caller.binary or bool(halves) or "BYTES" in outputs
@@ -86,7 +86,7 @@ def _is_binary(target: Target, caller: Caller) -> bool:
 
 
 def _flat(event: dict[str, Any], target: Target) -> Answer:
-    """Any other key of a `/generate_stream` event is a parameter."""
+    """Read the outputs from a `/generate_stream` event. Any other key is a parameter."""
     outputs = [
         Output(spec.name, None, None, value if isinstance(value, list) else [value])
         for spec in target.interface.outputs

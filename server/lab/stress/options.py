@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import SplitResult
 
-from tercet.server.client.urls import parse_url
-from tercet.server.settings.parser import number, parsed
+from tercet.server.net.addresses import parse_url
+from tercet.server.settings.values import number, parsed
 
 Range = tuple[float, float]
 
@@ -33,15 +33,15 @@ class Options:
     save_dir: Path
     replay: Path | None
 
-    def aim(self) -> list[str]:
-        """The flags that say what is tested, and how it is judged."""
+    def target_flags(self) -> list[str]:
+        """Return the flags that say what is tested, and how it is judged."""
         flags = [f"--url={self.url.geturl()}", f"--model={self.model}"]
         if self.metrics_url:
             flags.append(f"--metrics-url={self.metrics_url.geturl()}")
         return flags + [f"--timeout={self.timeout:g}"] * (self.timeout != _TIMEOUT)
 
-    def draws(self, ranges: Mapping[str | None, Range]) -> list[str]:
-        """The flags that draw the same scenarios again."""
+    def search_flags(self, ranges: Mapping[str | None, Range]) -> list[str]:
+        """Return the flags that draw the same scenarios again."""
         return [
             f"--duration={self.duration:g}",
             f"--seed={self.seed}",
@@ -113,9 +113,8 @@ def _range(text: str) -> tuple[str | None, Range]:
             return name or None, (low, high)
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(
-        f"expected two numbers, the lower first, as in 0:9; got {text!r}"
-    )
+    message = f"expected two numbers, the lower first, as in 0:9; got {text!r}"
+    raise argparse.ArgumentTypeError(message)
 
 
 def _sizes(text: str) -> tuple[int, int]:

@@ -11,11 +11,11 @@ import trio
 
 from tercet.server.client.interface import Interface
 from tercet.server.lab.strategies import Range, fit
+from tercet.server.lab.stress.checks import Outcome
 from tercet.server.lab.stress.client import StressError
-from tercet.server.lab.stress.judge import Outcome
-from tercet.server.lab.stress.scenario import Space
+from tercet.server.lab.stress.player import Player
+from tercet.server.lab.stress.scenario import ScenarioSpace
 from tercet.server.lab.stress.search import Finding
-from tercet.server.lab.stress.trial import Trials
 
 Given = Mapping[str | None, Range]  # None stands for every other input.
 
@@ -25,7 +25,7 @@ _CHEAP_ELEMENTS = 1 << 20
 
 
 def ranges_for(interface: Interface, given: Given, limit: int) -> dict[str, Range]:
-    """Raises `StressError`."""
+    """Return each numeric input's range. Raises `StressError` if a given one is wrong."""
     numeric = {s.name: s for s in interface.inputs if s.datatype not in ("BOOL", "BYTES")}
     for name in given:
         if name is not None and name not in numeric:
@@ -41,29 +41,29 @@ def ranges_for(interface: Interface, given: Given, limit: int) -> dict[str, Rang
 
 
 async def widen(
-    trials: Trials, space: Space, given: Given, seconds: float, usual: float
+    player: Player, space: ScenarioSpace, given: Given, seconds: float, usual: float
 ) -> tuple[int, Finding | None]:
-    """The limit for numbers, and any fault that was met on the way.
+    """Find the limit for numbers. Return it, and any fault that was met on the way.
 
-    It takes about `seconds` at most. `usual` is how long the plainest request took.
+    This takes about `seconds` at most. `usual` is how long the plainest request took.
     """
-    cheap = min(_CHEAP_SECONDS + usual, trials.timeout / 4)
+    cheap = min(_CHEAP_SECONDS + usual, player.timeout / 4)
     end, limit, first = trio.current_time() + seconds, 1, None
     for trying in (2**power for power in range(WIDEST.bit_length())):
         if trio.current_time() > end:
             break
         wider = replace(space, ranges=ranges_for(space.interface, given, trying))
         scenario = (wider.plain(trying),)
-        elements, verified = trials.elements, trials.outcomes[Outcome.VERIFIED]
+        elements, verified = player.elements, player.outcomes[Outcome.VERIFIED]
         # Numbers half as large were answered quickly, so if these get no answer, it is a hang.
         in_time = trio.current_time() + cheap
-        if fault := await trials.call(scenario, in_time):
+        if fault := await player.call(scenario, in_time):
             return trying, Finding(scenario, fault, "it may not be the smallest")
         is_slow = trio.current_time() > in_time
-        elements = trials.elements - elements
+        elements = player.elements - elements
         first = elements if first is None else first
         is_large = elements > max(first, _CHEAP_ELEMENTS)
-        if is_slow or is_large or trials.outcomes[Outcome.VERIFIED] == verified:
+        if is_slow or is_large or player.outcomes[Outcome.VERIFIED] == verified:
             break
         limit = trying
     return limit, None

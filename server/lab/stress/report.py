@@ -1,27 +1,27 @@
-"""What the person is told. All that came from the server is shown as text, never as escapes."""
+"""Prints progress and findings. The server's text is shown as text, never as escapes."""
 
 import sys
 import time
 from collections import Counter
 
-from tercet.server.lab.stress.judge import Outcome
+from tercet.server.lab.stress.checks import Outcome
 from tercet.server.lab.stress.saved import request_json
-from tercet.server.lab.stress.scenario import SLOW_READS, Manner
+from tercet.server.lab.stress.scenario import SLOW_READS, Behavior
 from tercet.server.lab.stress.search import Finding
 from tercet.server.system.terminal import printable
 
 _LONGEST = 2000
-_MANNERS = {
-    Manner.WAIT: "waits for the answer",
-    Manner.HANG_UP: "hangs up after {ms} ms",
-    Manner.DEADLINE: "has a deadline of {ms} ms",
-    Manner.READ_SLOWLY: f"pauses {{ms}} ms before each of its first {SLOW_READS} reads",
-    Manner.CUT_OFF: "hangs up while sending",
+_BEHAVIORS = {
+    Behavior.WAIT: "waits for the answer",
+    Behavior.HANG_UP: "hangs up after {ms} ms",
+    Behavior.DEADLINE: "has a deadline of {ms} ms",
+    Behavior.READ_SLOWLY: f"pauses {{ms}} ms before each of its first {SLOW_READS} reads",
+    Behavior.CUT_OFF: "hangs up while sending",
 }
 
 
 def one_line(text: str) -> str:
-    """Safe to print, and cut in the middle if it is very long."""
+    """Make text safe to print, and cut it in the middle if it is very long."""
     if len(text) > _LONGEST:
         text = f"{text[: _LONGEST // 2]} ... {text[-_LONGEST // 2 :]}"
     return printable(text, keep="")
@@ -38,7 +38,7 @@ def describe(finding: Finding) -> list[str]:
     if finding.scenario:
         lines.append(f"scenario ({finding.remark}):")
     for number, caller in enumerate(finding.scenario, 1):
-        lines.append(f"  caller {number} {_MANNERS[caller.manner].format(ms=caller.ms)}")
+        lines.append(f"  caller {number} {_BEHAVIORS[caller.behavior].format(ms=caller.ms)}")
         lines.append(f"    {request_json(caller)}")
     return lines
 

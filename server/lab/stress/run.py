@@ -1,4 +1,4 @@
-"""One run, from the first question to the verdict."""
+"""Runs `tercet stress`, from reading the server's metadata to the verdict."""
 
 import shlex
 import signal
@@ -11,25 +11,25 @@ import trio
 from hypothesis.configuration import set_hypothesis_home_dir
 
 from tercet.server.lab.stress import saved
+from tercet.server.lab.stress.checks import Outcome
 from tercet.server.lab.stress.client import Client, StressError
-from tercet.server.lab.stress.judge import Outcome
-from tercet.server.lab.stress.leftovers import Leftovers, Unseen, conventional_url
+from tercet.server.lab.stress.metrics import MetricsClient, MetricsUnavailable, conventional_url
 from tercet.server.lab.stress.options import Options
+from tercet.server.lab.stress.player import Player
 from tercet.server.lab.stress.ranges import WIDEST, ranges_for, widen
 from tercet.server.lab.stress.report import Screen, counts, describe
-from tercet.server.lab.stress.scenario import Scenario, Space
+from tercet.server.lab.stress.scenario import Scenario, ScenarioSpace
 from tercet.server.lab.stress.search import Finding, Search
 from tercet.server.lab.stress.target import discover, make_client
-from tercet.server.lab.stress.trial import Trials
 
 PASSED, FAULT, NO_VERDICT, INTERRUPTED = 0, 1, 2, 130
 
 
 def stress(options: Options, screen: Screen) -> int:
-    """The exit status. Raises `StressError`."""
+    """Run the test, and return the exit status. Raises `StressError`."""
     replay = saved.load(options.replay) if options.replay else None
     with closing(make_client(options.url)) as client, tempfile.TemporaryDirectory() as home:
-        set_hypothesis_home_dir(home)  # Or it leaves a folder where the command was run.
+        set_hypothesis_home_dir(home)  # Otherwise Hypothesis leaves a folder here.
         try:
             return _Run(options, screen, client).run(replay)
         finally:
@@ -44,18 +44,19 @@ class _Run:
         self._given = dict(options.range)
         target = trio.run(discover, client, options.url, options.model)
         ranges = ranges_for(target.interface, self._given, 1)
-        self._space = Space(
-            target.interface, ranges, options.sizes, options.ragged, options.callers
+        interface = target.interface
+        self._space = ScenarioSpace(
+            interface, ranges, options.sizes, options.ragged, options.callers
         )
-        self._trials = Trials(client, target, options.timeout, self._space.plain(0))
-        self._trials.on_progress = self._show_progress
-        self._search = Search(self._trials, options.duration, options.shrink_time)
-        self._early: Finding | None = None  # Found outside the search.
-        self._usual = 0.0  # Seconds that the plainest request took.
+        self._player = Player(client, target, options.timeout, self._space.plain(0))
+        self._player.on_progress = self._show_progress
+        self._search = Search(self._player, options.duration, options.shrink_time)
+        self._early: Finding | None = None  # This is a fault that was found outside the search.
+        self._usual = 0.0  # The plainest request took this many seconds.
         self._interrupted = False
 
     def run(self, replay: Scenario | None) -> int:
-        options, target = self._options, self._trials.target
+        options, target = self._options, self._player.target
         kind = "decoupled model" if target.decoupled else "model"
         plan = f"replaying {options.replay}" if replay else f"seed {options.seed}"
         server = f"{target.server} {target.version}".strip()
@@ -73,65 +74,69 @@ class _Run:
             self._report(finding)
             return FAULT
         if self._interrupted:
-            self._screen.say(f"interrupted after {counts(self._trials.outcomes)}")
+            self._screen.say(f"interrupted after {counts(self._player.outcomes)}")
             return INTERRUPTED
         return self._conclude()
 
     def _explore(self, replay: Scenario | None) -> None:
-        trials = self._trials
+        player = self._player
         self._early = trio.run(self._open)
         if self._early:
             return
         if replay:
-            trials.outcomes.clear()
-            if fault := trio.run(trials.play, replay):
+            player.outcomes.clear()
+            if fault := trio.run(player.play, replay):
                 self._early = Finding(replay, fault, "as saved")
         else:
             self._choose_ranges()
             # After a fault, a search makes sense only if the server is still well.
-            if not self._early or trio.run(trials.is_well):
+            if not self._early or trio.run(player.is_healthy):
                 self._search.run(self._space, self._options.seed)
-        if not (self._early or self._search.finding) and (fault := trio.run(trials.finish)):
+        if not (self._early or self._search.finding) and (fault := trio.run(player.finish)):
             self._early = Finding((), fault)
 
     async def _open(self) -> Finding | None:
         """Send the plainest request, and see that the metrics port counts it."""
-        trials, options = self._trials, self._options
+        player, options = self._player, self._options
         url = options.metrics_url or conventional_url(options.url, self._client.metrics_offset)
-        leftovers = Leftovers(url) if url and trials.target.is_tercet else None
+        metrics = MetricsClient(url) if url and player.target.is_tercet else None
         before = None
         try:
-            before = await leftovers.answered() if leftovers else None
-        except Unseen as error:
-            self._cannot_see(error)
+            before = await metrics.answered() if metrics else None
+        except MetricsUnavailable as error:
+            self._note_no_metrics(error)
         start = trio.current_time()
-        if fault := await trials.call((trials.canary,)):
-            return Finding((trials.canary,), fault, "the plainest request")
+        if fault := await player.call((player.canary,)):
+            return Finding((player.canary,), fault, "the plainest request")
         self._usual = trio.current_time() - start
-        if leftovers is None:
-            is_tercet = trials.target.is_tercet
-            trials.unseen = "give --metrics-url" if is_tercet else "the server is not Tercet"
+        if metrics is None:
+            is_tercet = player.target.is_tercet
+            player.metrics_problem = (
+                "give --metrics-url" if is_tercet else "the server is not Tercet"
+            )
         elif before is not None:
             try:
-                if await leftovers.answered() == before:
-                    raise Unseen(f"{leftovers.url} did not count our request, so is another's")
-                trials.leftovers = leftovers
-                await trials.check_restarts()
-            except Unseen as error:
-                self._cannot_see(error)
+                if await metrics.answered() == before:
+                    raise MetricsUnavailable(
+                        f"{metrics.url} did not count our request, so is another's"
+                    )
+                player.metrics = metrics
+                await player.check_restarts()
+            except MetricsUnavailable as error:
+                self._note_no_metrics(error)
         return None
 
-    def _cannot_see(self, error: Unseen) -> None:
+    def _note_no_metrics(self, error: MetricsUnavailable) -> None:
         if self._options.metrics_url:
             raise StressError(f"--metrics-url: {error}")
-        self._trials.unseen = f"{error}; give --metrics-url"
+        self._player.metrics_problem = f"{error}; give --metrics-url"
 
     def _choose_ranges(self) -> None:
         given, space = self._given, self._space
         if None in given or set(space.ranges) <= set(given):
             return
         seconds = self._options.duration / 2
-        limit, self._early = trio.run(widen, self._trials, space, given, seconds, self._usual)
+        limit, self._early = trio.run(widen, self._player, space, given, seconds, self._usual)
         given[None] = (-limit, limit)
         self._space = replace(space, ranges=ranges_for(space.interface, given, limit))
         narrow = limit < WIDEST and not self._early
@@ -148,18 +153,18 @@ class _Run:
         if finding := self._search.finding:
             self._screen.progress(f"found a fault ({finding.fault.kind}); shrinking it")
         else:
-            self._screen.progress(counts(self._trials.outcomes))
+            self._screen.progress(counts(self._player.outcomes))
 
     def _conclude(self) -> int:
-        trials, say = self._trials, self._screen.say
-        say(counts(trials.outcomes))
-        if trials.last_rejection:
-            say(f"the last refusal: {trials.last_rejection}")
-        if trials.leftovers:
-            say(f"nothing was left alive, according to {trials.leftovers.url}")
+        player, say = self._player, self._screen.say
+        say(counts(player.outcomes))
+        if player.last_rejection:
+            say(f"the last refusal: {player.last_rejection}")
+        if player.metrics:
+            say(f"nothing was left alive, according to {player.metrics.url}")
         else:
-            say(f"NOT CHECKED whether anything was left alive: {trials.unseen}")
-        if not trials.outcomes[Outcome.VERIFIED]:
+            say(f"NOT CHECKED whether anything was left alive: {player.metrics_problem}")
+        if not player.outcomes[Outcome.VERIFIED]:
             say("NO VERDICT: there was no response to verify; see --range and --sizes")
             return NO_VERDICT
         say(f"PASSED: no fault in {time.monotonic() - self._screen.start:.1f} s")
@@ -170,17 +175,12 @@ class _Run:
         say(*describe(finding))
         if options.replay:
             return
-        command = ["tercet", "stress", *options.aim()]
-        say(f"seed {options.seed}: {shlex.join(command + options.draws(self._given))}")
+        command = ["tercet", "stress", *options.target_flags()]
+        say(f"seed {options.seed}: {shlex.join(command + options.search_flags(self._given))}")
         if finding.scenario:
             try:
-                path = saved.save(
-                    options.save_dir,
-                    finding.scenario,
-                    options.model,
-                    options.seed,
-                    str(finding.fault),
-                )
+                folder, fault = options.save_dir, str(finding.fault)
+                path = saved.save(folder, finding.scenario, options.model, options.seed, fault)
             except OSError as error:
                 say(f"cannot save the scenario in {options.save_dir}: {error.strerror}")
             else:

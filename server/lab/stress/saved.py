@@ -1,4 +1,4 @@
-"""A scenario as a file, for `--replay`. Its tensors are in KServe's JSON."""
+"""Saves and loads the scenario files of `--replay`. Their tensors are in KServe's JSON."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from tercet.server.client.http_bodies import tensor_json
 from tercet.server.http import json_values
 from tercet.server.lab.stress.client import StressError
 from tercet.server.lab.stress.options import MAX_CALLERS
-from tercet.server.lab.stress.scenario import Caller, Manner, Scenario
+from tercet.server.lab.stress.scenario import Behavior, Caller, Scenario
 
 FORMAT = 1
 _MAX_FILE = 256 << 20
@@ -29,7 +29,7 @@ class _Input(msgspec.Struct, forbid_unknown_fields=True):
 class _Caller(msgspec.Struct, forbid_unknown_fields=True):
     inputs: list[_Input]
     outputs: tuple[str, ...] = ()
-    manner: Manner = Manner.WAIT
+    manner: Behavior = Behavior.WAIT
     ms: Annotated[int, msgspec.Meta(ge=0, le=3_600_000)] = 0
     binary: bool = False
 
@@ -43,7 +43,7 @@ class _File(msgspec.Struct):
 
 
 def request_json(caller: Caller) -> str:
-    """A body that `/infer` takes."""
+    """Write a caller's request as a body that `/infer` takes."""
     body: dict[str, Any] = {"inputs": list(map(tensor_json, caller.inputs))}
     if caller.outputs:
         body["outputs"] = [{"name": name} for name in caller.outputs]
@@ -51,10 +51,10 @@ def request_json(caller: Caller) -> str:
 
 
 def save(folder: Path, scenario: Scenario, model: str, seed: int, fault: str) -> Path:
-    """Writes a new file, and never over an old one. Raises `OSError`."""
+    """Write a new file, never over an old one, and return its path. Raises `OSError`."""
     callers = [
         {
-            "manner": caller.manner,
+            "manner": caller.behavior,
             "ms": caller.ms,
             "binary": caller.binary,
             "outputs": caller.outputs,
@@ -72,7 +72,7 @@ def save(folder: Path, scenario: Scenario, model: str, seed: int, fault: str) ->
 
 
 def load(path: Path) -> Scenario:
-    """Raises `StressError`."""
+    """Read a saved scenario. Raises `StressError`."""
     try:
         with path.open("rb") as file:
             if len(text := file.read(_MAX_FILE + 1)) > _MAX_FILE:

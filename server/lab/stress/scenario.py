@@ -1,4 +1,4 @@
-"""A scenario is a few callers who ask at the same time. It is what is drawn, shrunk and saved."""
+"""A scenario is a few callers who send at the same time. It is drawn, shrunk and saved."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -11,39 +11,39 @@ from tercet.server.client.interface import Interface
 from tercet.server.lab.strategies import Range, fit, inputs_of
 
 
-class Manner(StrEnum):
+class Behavior(StrEnum):
     WAIT = "wait"
-    HANG_UP = "hang_up"  # After `ms`.
-    DEADLINE = "deadline"  # Of `ms`.
-    READ_SLOWLY = "read_slowly"  # Pauses for `ms` before each of its first few reads.
-    CUT_OFF = "cut_off"  # Hangs up halfway through sending.
+    HANG_UP = "hang_up"  # The caller hangs up after `ms`.
+    DEADLINE = "deadline"  # It has a deadline of `ms`.
+    READ_SLOWLY = "read_slowly"  # It pauses for `ms` before each of its first few reads.
+    CUT_OFF = "cut_off"  # It hangs up halfway through sending.
 
 
-LEAVING = (Manner.HANG_UP, Manner.DEADLINE, Manner.CUT_OFF)
+LEAVING = (Behavior.HANG_UP, Behavior.DEADLINE, Behavior.CUT_OFF)
 SLOW_READS = 3
 # Most callers wait, since only an answer can be checked.
-_MANNERS = (Manner.WAIT, Manner.WAIT, *Manner)
+_BEHAVIORS = (Behavior.WAIT, Behavior.WAIT, *Behavior)
 _MILLISECONDS = (1, 2, 5, 10, 20, 50, 100)
 
 
 @dataclass(frozen=True, slots=True)
 class Caller:
     inputs: tuple[Tensor, ...]
-    outputs: tuple[str, ...] = ()  # None named asks for all.
-    manner: Manner = Manner.WAIT
+    outputs: tuple[str, ...] = ()  # An empty list asks for all.
+    behavior: Behavior = Behavior.WAIT
     ms: int = 0
-    binary: bool = False  # Over HTTP, where the server has that extension.
+    binary: bool = False  # This applies over HTTP, if the server has that extension.
 
 
 Scenario = tuple[Caller, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Space:
+class ScenarioSpace:
     """Which requests may be drawn."""
 
     interface: Interface
-    ranges: dict[str, Range]  # For every numeric input.
+    ranges: dict[str, Range]  # Every numeric input has one.
     sizes: tuple[int, int]
     ragged: bool
     callers: int
@@ -57,17 +57,17 @@ class Space:
         def callers(draw: st.DrawFn) -> Caller:
             inputs = tuple(Tensor.from_numpy(*item) for item in draw(arrays).items())
             wanted, binary = tuple(draw(outputs)), draw(st.booleans())
-            manner = draw(st.sampled_from(_MANNERS))
-            timed = manner not in (Manner.WAIT, Manner.CUT_OFF)
+            behavior = draw(st.sampled_from(_BEHAVIORS))
+            timed = behavior not in (Behavior.WAIT, Behavior.CUT_OFF)
             ms = draw(st.sampled_from(_MILLISECONDS)) if timed else 0
-            return Caller(inputs, wanted, manner, ms, binary)
+            return Caller(inputs, wanted, behavior, ms, binary)
 
         # With `min_size=1`, Hypothesis sometimes fails to shrink away the first caller.
         lists = st.lists(callers(), max_size=self.callers)
         return lists.filter(lambda drawn: drawn != []).map(tuple)
 
     def plain(self, near: float) -> Caller:
-        """A caller who waits, with the smallest shapes, and each number as `near` as it may be."""
+        """Make a caller who waits, with the smallest shapes and numbers closest to `near`."""
         inputs = []
         required = [spec for spec in self.interface.inputs if not spec.optional]
         for spec in self.interface.inputs if near else required or self.interface.inputs[:1]:

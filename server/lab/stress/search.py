@@ -11,9 +11,9 @@ import hypothesis
 import trio
 from hypothesis.errors import NoSuchExample
 
-from tercet.server.lab.stress.judge import Fault, Kind
-from tercet.server.lab.stress.scenario import Scenario, Space
-from tercet.server.lab.stress.trial import Trials
+from tercet.server.lab.stress.checks import Fault, Kind
+from tercet.server.lab.stress.player import Player
+from tercet.server.lab.stress.scenario import Scenario, ScenarioSpace
 
 # Hypothesis remembers what it has tried, so a long run is many short ones.
 _ROUND = 300
@@ -25,7 +25,7 @@ _SHORTEST_TIMEOUT = 0.5
 class Finding:
     scenario: Scenario
     fault: Fault
-    remark: str = ""  # On how small it is.
+    remark: str = ""  # This says how far the scenario was shrunk.
 
 
 class _Stop(BaseException):
@@ -33,21 +33,21 @@ class _Stop(BaseException):
 
 
 class Search:
-    def __init__(self, trials: Trials, duration: float, shrink_time: float) -> None:
+    def __init__(self, player: Player, duration: float, shrink_time: float) -> None:
         self.finding: Finding | None = None
-        self._trials = trials
+        self._player = player
         self._end = time.monotonic() + duration
-        self._least_time = duration / 2  # For the search, however long the preparations take.
+        self._least_time = duration / 2  # The search gets this long, however long the setup took.
         self._shrink_time = shrink_time
         self._verdicts: dict[bytes, bool] = {}
-        self._hurt = False  # The last scenario showed a fault.
+        self._just_failed = False  # The last scenario showed a fault.
         self._down = False  # The server did not recover from one.
-        # To wait out each hang in full would leave time for few attempts. So a hang is shrunk with
-        # this shorter timeout, and the smallest replaces `finding` once it has had the whole one.
+        # Waiting out each hang would leave time for few attempts. So a hang is shrunk with this
+        # shorter timeout, and the result replaces `finding` once it also fails with the full one.
         self._short_timeout: float | None = None
         self._smallest: Finding | None = None
 
-    def run(self, space: Space, seed: int) -> None:
+    def run(self, space: ScenarioSpace, seed: int) -> None:
         settings = hypothesis.settings(
             max_examples=_ROUND,
             database=None,
@@ -74,20 +74,20 @@ class Search:
             self._least_time = 0
         if (left := self._end - time.monotonic()) <= 0:
             raise _Stop
-        if (fault := trio.run(self._trials.play, scenario, left)) is None:
+        if (fault := trio.run(self._player.play, scenario, left)) is None:
             return False
         self.finding = self._smallest = Finding(scenario, fault, "shrinking was interrupted")
         self._verdicts[_key(scenario)] = True
-        self._hurt = True
+        self._just_failed = True
         self._end = time.monotonic() + self._shrink_time
-        short = max(_SHORTEST_TIMEOUT, 2 * self._trials.longest_wait)
-        if fault.kind in (Kind.HANG, Kind.LEFT_ALIVE) and short < self._trials.timeout:
+        short = max(_SHORTEST_TIMEOUT, 2 * self._player.longest_wait)
+        if fault.kind in (Kind.HANG, Kind.LEFT_ALIVE) and short < self._player.timeout:
             self._short_timeout, self._smallest = short, replace(self.finding)
         self._drop_callers(self._smallest)
         return True
 
     def _drop_callers(self, smallest: Finding) -> None:
-        """The step that helps most, and that Hypothesis may take late or never."""
+        """Try removing each caller. This helps most, and Hypothesis may do it late or never."""
         for index in reversed(range(len(smallest.scenario))):
             if fewer := smallest.scenario[:index] + smallest.scenario[index + 1 :]:
                 self._fails_too(fewer, smallest)
@@ -121,24 +121,24 @@ class Search:
             first.remark = "no smaller one could be confirmed"
 
     def _play(self, scenario: Scenario, timeout: float | None) -> Fault | None:
-        trials, whole = self._trials, self._trials.timeout
-        trials.timeout = timeout or whole
+        player, whole = self._player, self._player.timeout
+        player.timeout = timeout or whole
         try:
-            fault = trio.run(trials.play, scenario, self._end - time.monotonic())
+            fault = trio.run(player.play, scenario, self._end - time.monotonic())
         finally:
-            trials.timeout = whole
-        self._hurt = fault is not None
+            player.timeout = whole
+        self._just_failed = fault is not None
         return fault
 
     def _recovered(self) -> bool:
-        """A server that is still hurt would fail anything, and the wrong request be blamed."""
-        if self._hurt and not self._down:
+        """Wait for the server to recover, or it would fail the next scenario too."""
+        if self._just_failed and not self._down:
             self._down = not trio.run(self._recover)
         return not self._down
 
     async def _recover(self) -> bool:
-        end = trio.current_time() + self._trials.timeout
-        while not await self._trials.is_well():
+        end = trio.current_time() + self._player.timeout
+        while not await self._player.is_healthy():
             if trio.current_time() > end:
                 return False
             await trio.sleep(_RETRY)

@@ -13,7 +13,7 @@ from tercet.server.client.interface import read_interface
 from tercet.server.lab.stress.client import Client, StressError, Target
 from tercet.server.lab.stress.http import HttpClient
 
-PATIENCE = 5  # Seconds for an answer that runs no model.
+METADATA_TIMEOUT = 5  # A request that runs no model gets this many seconds.
 
 
 class _Server(msgspec.Struct):
@@ -50,22 +50,24 @@ def make_client(url: SplitResult) -> Client:
 
 
 async def discover(client: Client, url: SplitResult, model: str) -> Target:
-    """Raises `StressError`."""
+    """Read the server's and the model's metadata. Raises `StressError`."""
     is_http = isinstance(client, HttpClient)
     other = "a gRPC port needs grpc://" if is_http else "an HTTP port needs http://"
     failing, hint = f"no KServe v2 server answers at {url.geturl()}", f" ({other})"
     try:
-        with trio.fail_after(PATIENCE):
+        with trio.fail_after(METADATA_TIMEOUT):
             server = msgspec.convert(await client.server_metadata(), _Server)
             failing, hint = f"cannot read the metadata of model {model!r}", ""
             metadata, config = await client.model_metadata(model), {}
             if "model_configuration" in server.extensions:
-                with suppress(Refused):  # It may be closed to us, and the metadata will do.
+                with suppress(Refused):  # The config may be restricted, and the metadata will do.
                     config = await client.model_config(model)
-            lasting = await _lasting(client, model) if config and server.name == "tercet" else set()
+            never_killed = (
+                await _never_killed(client, model) if config and server.name == "tercet" else set()
+            )
         interface, traits = read_interface(config | metadata), msgspec.convert(config, _Config)
     except trio.TooSlowError:
-        raise StressError(f"{failing}: no answer in {PATIENCE} s{hint}") from None
+        raise StressError(f"{failing}: no answer in {METADATA_TIMEOUT} s{hint}") from None
     except (Broken, Malformed, Refused, ValueError) as error:
         hint = "" if "refused" in str(error) else hint
         raise StressError(f"{failing}: {error}{hint}") from None
@@ -77,12 +79,12 @@ async def discover(client: Client, url: SplitResult, model: str) -> Target:
     if decoupled and is_http and not target.is_tercet:
         # The body of `/generate_stream` has no shapes, so it cannot tell a batch from a long row.
         interface = replace(interface, max_batch_size=min(1, interface.max_batch_size))
-    return replace(target, interface=interface, lasting=frozenset(lasting))
+    return replace(target, interface=interface, never_killed=frozenset(never_killed))
 
 
-async def _lasting(client: Client, model: str) -> set[str]:
+async def _never_killed(client: Client, model: str) -> set[str]:
     config = msgspec.convert(await client.model_config(model), _Config)
     names = set() if "cancel_grace_ms" in config.parameters else {model}
     for step in (config.ensemble_scheduling or _Ensemble()).step:
-        names |= await _lasting(client, step.model_name)
+        names |= await _never_killed(client, step.model_name)
     return names

@@ -1,4 +1,4 @@
-"""What a history cost: outcomes, wasted work, cancel latency and bytes held.
+"""Measures a history: outcomes, wasted work, cancel latency and bytes held.
 
 A request's work is the time from its start on an instance to its release, shared equally among
 the members of its batch, for each time that it runs. It is added to the totals when the client's
@@ -29,9 +29,9 @@ class Latencies:
         micros = min(seconds, 1e9) * 1e6
         self._buckets[math.ceil(math.log(micros, _RESOLUTION)) if micros >= 0.5 else -1000] += 1
 
-    def quantile(self, share: float) -> float:
-        """In seconds, by nearest rank. Zero if there are none."""
-        rank = share * self.count
+    def quantile(self, fraction: float) -> float:
+        """Return the quantile in seconds, by nearest rank, or zero if there are no samples."""
+        rank = fraction * self.count
         for bucket in sorted(self._buckets):
             rank -= self._buckets[bucket]
             if rank <= 0:
@@ -68,15 +68,15 @@ class _Call:
 
 class Measures:
     def __init__(self) -> None:
-        # Of clients' requests. One that was deserted counts as `client_left`, however it ended.
+        # These count clients' requests. A deserted one counts as `client_left`, however it ended.
         self.requests = 0
         self.outcomes: Counter[Cause] = Counter()
-        self.work = 0.0  # Seconds.
-        self.wasted_work = 0.0  # The part that was for requests whose outcome is not `done`.
-        self.late_work = 0.0  # The part of that which came after the cancel, or the desertion.
-        self.cancel_latency = Latencies()  # From then until release. Errors are left out.
+        self.work = 0.0  # Work is in seconds.
+        self.wasted_work = 0.0  # This part was for requests whose outcome is not `done`.
+        self.late_work = 0.0  # This part of that came after the cancel, or the desertion.
+        self.cancel_latency = Latencies()  # This runs from then until release, errors aside.
         self.crossed_starts = 0
-        self.peak_bytes = 0  # Of the inputs of live requests and steps.
+        self.peak_bytes = 0  # This counts the inputs of live requests and steps.
         self.peak_live = 0
         self.duration = 0.0
         self._bytes = 0
@@ -140,15 +140,15 @@ class Measures:
         self.peak_live = max(self.peak_live, len(self._calls))
 
     def _adopt(self, call: _Call, event: Event) -> None:
-        """What it has not finished is for its new parent's client."""
-        heir = self._calls.get(event.parent or 0)
-        if call.parent is None or heir is None or heir.root is call.root:
+        """Charge a call's unfinished work to its new parent's client."""
+        new_parent = self._calls.get(event.parent or 0)
+        if call.parent is None or new_parent is None or new_parent.root is call.root:
             return
         del call.parent.children[event.request]
-        call.parent, heir.children[event.request] = heir, call
+        call.parent, new_parent.children[event.request] = new_parent, call
         moved = [call]
         for each in moved:
-            each.root = heir.root
+            each.root = new_parent.root
             moved += each.children.values()
 
     def _count_work(self, call: _Call, now: float) -> None:

@@ -1,4 +1,4 @@
-"""Read an event log a line at a time, and keep count of all that is amiss with the file itself."""
+"""Reads an event log a line at a time, and notes any damage to the file itself."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from tercet.scheduler.events import Event, Kind
 from tercet.server.telemetry.event_log import FORMAT, VERSION, EventLogError
 
 _MAX_LINE = 1 << 16
-_KEPT = 20  # Flaws, and names of unknown events. The rest are only counted.
+_KEPT = 20  # This many flaws and unknown event names are kept, and the rest only counted.
 _KINDS = frozenset(Kind)
 
 
@@ -38,7 +38,8 @@ class Reader:
         self.lost = 0
         self.ended = False
         self.unknown: Counter[str] = Counter()
-        self.flaws: list[str] = []  # Signs that the file is not as it was written.
+        # These are signs that the file has changed since it was written.
+        self.flaws: list[str] = []
         self.flaw_count = 0
         self._file = file
         self._name = name

@@ -22,13 +22,13 @@ def _describe_event(event: Event) -> str:
 
 def summary(reader: Reader, measures: Measures, live: int) -> Iterator[str]:
     outcomes = ", ".join(f"{count:,} {cause}" for cause, count in measures.outcomes.most_common())
-    share = measures.wasted_work / measures.work if measures.work else 0
+    fraction = measures.wasted_work / measures.work if measures.work else 0
     latency = measures.cancel_latency
     yield f"events          {reader.events:,} in {measures.duration:.3f} s"
     yield f"requests        {measures.requests:,}" + (f": {outcomes}" if outcomes else "")
     yield f"work            {measures.work:.3f} s"
     yield (
-        f"wasted work     {measures.wasted_work:.3f} s ({share:.1%}), "
+        f"wasted work     {measures.wasted_work:.3f} s ({fraction:.1%}), "
         f"{measures.late_work:.3f} s of it after the cancel"
     )
     if latency.count:

@@ -26,12 +26,12 @@ _LATEST = 1e9  # Seconds. Perfetto counts nanoseconds in 64 bits.
 @dataclass(slots=True)
 class _Model:
     pid: int
-    lanes: int = 0
+    tracks: int = 0
     free: list[int] = field(default_factory=list)
 
 
 @dataclass(slots=True)
-class _Lane:
+class _Track:
     model: _Model
     tid: int
     state: str | None = None
@@ -41,7 +41,7 @@ class Timeline:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._models: dict[str, _Model] = {}
-        self._lanes: dict[int, _Lane] = {}
+        self._tracks: dict[int, _Track] = {}
         self._micros = 0
         self._separator = b""
         file.write(b'{"traceEvents":[\n')
@@ -49,24 +49,24 @@ class Timeline:
     def feed(self, event: Event) -> None:
         self._micros = max(self._micros, round(min(max(event.time, 0), _LATEST) * 1e6))
         kind = event.event
-        if (lane := self._lanes.get(event.request)) is None:
+        if (track := self._tracks.get(event.request)) is None:
             if kind is Kind.ADMITTED:
                 self._admit(event)
         elif kind is Kind.RELEASED:
-            self._vacate(self._lanes.pop(event.request))
-        elif kind in _STATES and lane.state != _STATES[Kind.ANSWERED]:
-            if lane.state is not None:
-                self._write(lane, "E")
-            lane.state = _STATES[kind]
-            self._write(lane, "B", name=lane.state, args=details(event))
+            self._close_track(self._tracks.pop(event.request))
+        elif kind in _STATES and track.state != _STATES[Kind.ANSWERED]:
+            if track.state is not None:
+                self._write(track, "E")
+            track.state = _STATES[kind]
+            self._write(track, "B", name=track.state, args=details(event))
         else:
-            self._write(lane, "i", name=kind, s="t", args=details(event))
+            self._write(track, "i", name=kind, s="t", args=details(event))
             if kind is Kind.ADOPTED:
-                self._point(event, lane, "adopted")
+                self._draw_arrow(event, track, "adopted")
 
     def skip_gap(self) -> None:
-        while self._lanes:
-            self._vacate(self._lanes.popitem()[1])
+        while self._tracks:
+            self._close_track(self._tracks.popitem()[1])
 
     def finish(self) -> None:
         """A request that was never released stays open, which Perfetto shows as such."""
@@ -75,38 +75,38 @@ class Timeline:
     def _admit(self, event: Event) -> None:
         if (model := self._models.get(event.model)) is None:
             model = self._models[event.model] = _Model(len(self._models) + 1)
-            self._write(_Lane(model, 0), "M", name="process_name", args={"name": event.model})
+            self._write(_Track(model, 0), "M", name="process_name", args={"name": event.model})
         if model.free:
-            lane = _Lane(model, heapq.heappop(model.free))
+            track = _Track(model, heapq.heappop(model.free))
         else:
-            model.lanes += 1
-            lane = _Lane(model, model.pid * 1_000_000 + model.lanes)
-            self._write(lane, "M", name="thread_name", args={"name": "requests"})
+            model.tracks += 1
+            track = _Track(model, model.pid * 1_000_000 + model.tracks)
+            self._write(track, "M", name="thread_name", args={"name": "requests"})
         name = f"{event.model} #{event.request}"
-        self._write(lane, "B", name=name, args={"request": event.request} | details(event))
-        self._point(event, lane, "step")
-        self._lanes[event.request] = lane
+        self._write(track, "B", name=name, args={"request": event.request} | details(event))
+        self._draw_arrow(event, track, "step")
+        self._tracks[event.request] = track
 
-    def _point(self, event: Event, lane: _Lane, name: str) -> None:
+    def _draw_arrow(self, event: Event, track: _Track, name: str) -> None:
         """Draw an arrow from the request's parent."""
-        if event.parent is not None and (parent := self._lanes.get(event.parent)):
+        if event.parent is not None and (parent := self._tracks.get(event.parent)):
             self._write(parent, "s", name=name, id=event.request)
-            self._write(lane, "f", name=name, id=event.request, bp="e")
+            self._write(track, "f", name=name, id=event.request, bp="e")
 
-    def _vacate(self, lane: _Lane) -> None:
-        if lane.state is not None:
-            self._write(lane, "E")
-        self._write(lane, "E")
-        heapq.heappush(lane.model.free, lane.tid)
+    def _close_track(self, track: _Track) -> None:
+        if track.state is not None:
+            self._write(track, "E")
+        self._write(track, "E")
+        heapq.heappush(track.model.free, track.tid)
 
-    def _write(self, lane: _Lane, phase: str, **fields: object) -> None:
-        fields.update(ph=phase, cat="tercet", ts=self._micros, pid=lane.model.pid, tid=lane.tid)
+    def _write(self, track: _Track, phase: str, **fields: object) -> None:
+        fields.update(ph=phase, cat="tercet", ts=self._micros, pid=track.model.pid, tid=track.tid)
         self._file.write(self._separator + msgspec.json.encode(fields))
         self._separator = b",\n"
 
 
 def details(event: Event) -> dict[str, object]:
-    """The fields that not every event has."""
+    """Return the fields that only some events have."""
     fields: dict[str, object] = msgspec.to_builtins(event)
     for name in ("time", "event", "request", "parent", "model"):
         del fields[name]

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from tercet.server.cli.stress import main
-from tercet.server.lab.stress.leftovers import conventional_url
+from tercet.server.lab.stress.metrics import conventional_url
 
 TENSOR = {"datatype": "INT8", "shape": [1]}
 METADATA = {"name": "m", "inputs": [TENSOR | {"name": "x"}], "outputs": [TENSOR | {"name": "y"}]}
