@@ -105,7 +105,7 @@ def do(server, model, statement=""):
     return json.loads(answer.json["parameters"]["result"])
 
 
-def enqueue(server, path, body):
+def post(server, path, body):
     assert server.http.send("POST", path, body).answer().status == 200
 
 
