@@ -3,6 +3,7 @@
 import json
 import re
 from typing import Annotated, Any
+from urllib.parse import quote
 
 import msgspec
 import trio
@@ -35,6 +36,11 @@ class _Response(msgspec.Struct):
     model_name: str
     outputs: list[_Output] = []
     id: str | None = None
+
+
+def model_path(model: str, version: int | None = None) -> str:
+    path = f"/v2/models/{quote(model, safe='', errors='surrogateescape')}"
+    return path if version is None else f"{path}/versions/{version:d}"
 
 
 def tensor_json(tensor: Tensor) -> dict[str, Any]:

@@ -16,9 +16,10 @@ from tercet.scheduler.tensors import DATATYPES, ITEM_SIZES, Tensor, dtype_of, un
 from tercet.server.client import http_bodies
 from tercet.server.client.answers import Answer, Broken, Malformed, Output, Refused
 from tercet.server.client.base import Client, Read
+from tercet.server.client.http_bodies import model_path
 from tercet.server.client.http_pool import Exchange, Pool
-from tercet.server.client.urls import model_path, parse_url
 from tercet.server.http import json_values
+from tercet.server.net.addresses import parse_url
 
 _CODES = {
     404: Code.NOT_FOUND,

@@ -36,11 +36,11 @@ def main():
         repos.write_probe(root, "probe")
         repos.write_probe(root, "native", "native")
         repos.write_chain(root, "chain", "native", "probe")
-        for lane, flag in [("fast lane", "true"), ("Hypercorn", "false")]:
+        for path, flag in [("fast path", "true"), ("Hypercorn", "false")]:
             with serve(root, f"--http-fast-lane={flag}") as server:
                 for title, (model, holder) in CASES.items():
                     times = [delay(server, model, holder, f"{model}{n}") for n in range(TRIALS)]
-                    rows.append(f"{title:42}{lane:12}{median(times):8.2f}{max(times):8.2f}")
+                    rows.append(f"{title:42}{path:12}{median(times):8.2f}{max(times):8.2f}")
     print(f"{f'Milliseconds, {TRIALS} trials':54}{'Median':>8}{'Worst':>8}", *rows, sep="\n")
 
 

@@ -20,7 +20,7 @@ from tests.support.repos import write_chain, write_probe
 from tests.support.server import serve
 
 TIMEOUT = 0.2
-PLACES = {"alone": "first", "in an ensemble": "chain", "in a queue": "first"}
+POSITIONS = {"alone": "first", "in an ensemble": "chain", "in a queue": "first"}
 
 
 class Stamped(dict):
@@ -38,8 +38,11 @@ def failures(client):
     return client.get_inference_statistics("first").model_stats[0].inference_stats.fail.count
 
 
-def measure(server, client, pool, style, place, name):
-    request, queued = Stamped(probe(PLACES[place], name, first="hold")), place == "in a queue"
+def measure(server, client, pool, style, position, name):
+    request, queued = (
+        Stamped(probe(POSITIONS[position], name, first="hold")),
+        position == "in a queue",
+    )
     cancelled_at = noticed = None
     if queued:
         blocker = pool.submit(client.infer, **probe("first", f"{name}b", first="hold"))
@@ -82,13 +85,15 @@ def main():
         write_probe(root, "second")
         write_chain(root, "chain", "second", "first")
         with serve(root) as server, connect(server) as client:
-            print(f"{'style':16} {'place':15} median ms  worst ms")
-            for style, place in itertools.product(CANCEL_STYLES, PLACES):
+            print(f"{'style':16} {'position':15} median ms  worst ms")
+            for style, position in itertools.product(CANCEL_STYLES, POSITIONS):
                 ms = [
-                    measure(server, client, pool, style, place, next(names)) for _ in range(rounds)
+                    measure(server, client, pool, style, position, next(names))
+                    for _ in range(rounds)
                 ]
                 print(
-                    f"{style:16} {place:15} {statistics.median(ms):9.1f} {max(ms):9.1f}", flush=True
+                    f"{style:16} {position:15} {statistics.median(ms):9.1f} {max(ms):9.1f}",
+                    flush=True,
                 )
 
 

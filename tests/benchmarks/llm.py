@@ -73,10 +73,15 @@ def llama_cpp(program, python, folder):
             return client.get("/health").status == 200
 
     def generate(prompts, count):
-        ask = {"n_predict": count, "temperature": 0, "cache_prompt": False, "return_tokens": True}
-        ask |= {"ignore_eos": True, "samplers": ["top_k"], "top_k": 1}
+        fields = {
+            "n_predict": count,
+            "temperature": 0,
+            "cache_prompt": False,
+            "return_tokens": True,
+        }
+        fields |= {"ignore_eos": True, "samplers": ["top_k"], "top_k": 1}
         start = time.perf_counter()
-        pendings = [client.send("POST", "/completion", ask | {"prompt": p}) for p in prompts]
+        pendings = [client.send("POST", "/completion", fields | {"prompt": p}) for p in prompts]
         return [p.answer().json["tokens"] for p in pendings], time.perf_counter() - start
 
     client = Client(*free_ports(1))
@@ -119,7 +124,7 @@ def speed(options):
 
 
 @contextmanager
-def fleet(*flags):
+def cluster(*flags):
     with (
         tercet("--max-num-tokens=512", "--max-batch-size=64", *flags) as context,
         tercet("--max-num-tokens=256", "--max-batch-size=32", *flags) as generation,
@@ -176,7 +181,7 @@ def split(options):
         figures = cuts[49], cuts[98], max(gaps), median(prompts)
         print(f"| {name} | {' | '.join(f'{1000 * figure:.0f}' for figure in figures)} |")
 
-    with fleet() as (front, alone, generation):
+    with cluster() as (front, alone, generation):
         print("| Tokens in, out | One server, ms | Split, ms | Cost | Cost between the fastest |")
         for length, count in (32, 64), (400, 64), (400, 8):
             ones, twos = [], []
@@ -196,7 +201,7 @@ def split(options):
         print("| Servers | Gap p50, ms | Gap p99, ms | Longest gap, ms | A prompt's time, ms |")
         show_gaps(f"One, with {CORES} threads", alone)
         show_gaps(f"Split, each with {CORES} threads", front)
-    with fleet(f"--threads={max(1, CORES // 2)}") as (front, _, _):
+    with cluster(f"--threads={max(1, CORES // 2)}") as (front, _, _):
         show_gaps("Split, each with half of the cores", front)
 
 

@@ -87,7 +87,7 @@ def idle(server, count, timed):
             connection.sendall(b"GET /v2/health/live HTTP/1.1\r\nHost: x\r\n\r\n")
             connection.recv(1000)
         with timed():
-            ask(server, ["m"] * 2000)
+            infer_all(server, ["m"] * 2000)
 
 
 def models(server, count, timed):
@@ -96,14 +96,14 @@ def models(server, count, timed):
         names = [f"m{number}" for number in range(count)]
         loads = [server.http.send("POST", f"/v2/repository/models/{n}/load") for n in names]
         assert all(load.answer().status == 200 for load in loads)
-        ask(server, names)
+        infer_all(server, names)
 
 
 def steps(server, count, timed):
     """Steps of an ensemble, for 200 requests"""
     assert server.http.send("POST", f"/v2/repository/models/e{count}/load").answer().status == 200
     with timed():
-        ask(server, [f"e{count}"] * 200)
+        infer_all(server, [f"e{count}"] * 200)
 
 
 def http_tensor(server, megabytes, timed):
@@ -128,7 +128,7 @@ def large_json(server, megabytes, timed):
         assert server.http.infer("m", body).status == 200
 
 
-def ask(server, names):
+def infer_all(server, names):
     connection, body = server.http.connect(), json.dumps(probe_body()).encode()
     for name in names:
         connection.request("POST", f"/v2/models/{name}/infer", body)

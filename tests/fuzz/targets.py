@@ -1,3 +1,3 @@
-from tests.fuzz import files, grpc, http, links, talk
+from tests.fuzz import files, grpc, http, links, worker_messages
 
-TARGETS = http.TARGETS | grpc.TARGETS | links.TARGETS | talk.TARGETS | files.TARGETS
+TARGETS = http.TARGETS | grpc.TARGETS | links.TARGETS | worker_messages.TARGETS | files.TARGETS

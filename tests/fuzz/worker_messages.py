@@ -25,7 +25,7 @@ from tercet.server.workers.protocol.frames import LinkError
 from tests.fuzz.support import Target
 from tests.soak import catalog
 
-_MODELS = ("add_one", "count", "tally")  # One batches, one streams, and one has sequences.
+_MODELS = ("add_one", "count", "accumulate")  # One batches, one streams, and one has sequences.
 _CONFIGS = [
     text_format.Parse(catalog.LOCAL[name][1], ModelConfig(name="m")).SerializeToString()
     for name in _MODELS
@@ -35,14 +35,14 @@ _decode = msgspec.json.Decoder(tuple[int, messages.FromWorker]).decode
 
 
 class _FakeMultiplexer:
-    def __init__(self, said, attached):
-        self._said, self._attached = said, attached
+    def __init__(self, sent, attached):
+        self._sent, self._attached = sent, attached
 
     async def run(self, handle):
-        handle(*self._said[0])
+        handle(*self._sent[0])
         handle(2, messages.InstanceAdded(1, 1))
         self._attached.set()
-        for message in self._said[1:]:
+        for message in self._sent[1:]:
             await trio.sleep(0.01)
             handle(*message)
         await trio.sleep(0.01)
@@ -54,10 +54,10 @@ class _FakeMultiplexer:
     send_urgent = flush = close = send
 
 
-async def _converse(said):
+async def _run_front_end(sent):
     answers, attached = [], trio.Event()
 
-    async def ask(number):
+    async def infer(number):
         await attached.wait()
         parameters = {"sequence_id": number, "sequence_start": True} if is_sequence else {}
         with (
@@ -66,7 +66,7 @@ async def _converse(said):
         ):
             answers.extend([response async for response in call])
 
-    is_sequence = said[0][1].config == _CONFIGS[-1]
+    is_sequence = sent[0][1].config == _CONFIGS[-1]
     with trio.fail_after(3600):
         async with (
             open_engine() as engine,
@@ -75,10 +75,10 @@ async def _converse(said):
         ):
             async with trio.open_nursery() as callers:
                 for number in (1, 2, 3):
-                    callers.start_soon(ask, number)
+                    callers.start_soon(infer, number)
                 with suppress(LinkError, ExceptionGroup):  # The listener ends only this link.
                     await WorkerConnection(
-                        Registry(repository, background), _FakeMultiplexer(said, attached), ""
+                        Registry(repository, background), _FakeMultiplexer(sent, attached), ""
                     ).run()
                 metrics.render(engine.statistics())
             await trio.sleep(10)
@@ -87,20 +87,20 @@ async def _converse(said):
     return answers
 
 
-def check_talk(data):
+def check_messages(data):
     """The front end outlasts it, and answers and releases every request."""
-    said = [(1, messages.Offer(_CONFIGS[len(data) and data[0] % len(_CONFIGS)], 1))]
+    sent = [(1, messages.Offer(_CONFIGS[len(data) and data[0] % len(_CONFIGS)], 1))]
     for line in data.splitlines()[1:]:
         with suppress(ValueError, OverflowError, RecursionError):
             message = _decode(line)
             msgspec.msgpack.encode(message)  # JSON has larger numbers than the link does.
-            said.append(message)
+            sent.append(message)
     with patch.object(logging.getLogger("tercet"), "disabled", True):
-        answers = trio.run(_converse, said, clock=trio.testing.MockClock(autojump_threshold=0))
+        answers = trio.run(_run_front_end, sent, clock=trio.testing.MockClock(autojump_threshold=0))
     return any(answer.error is None for answer in answers)
 
 
-def talk_seeds():
+def message_seeds():
     start, answer = (2, link.Started([1])), (2, link.Responded(1, Response([_Y, _STATE])))
     finish = [answer, (2, link.Released(1)), (2, link.Finished(1, 0.5))]
     middles = [
@@ -122,4 +122,4 @@ def talk_seeds():
             yield b"\n".join([bytes([model]), *lines, b""])
 
 
-TARGETS = {"worker-talk": Target(check_talk, talk_seeds)}
+TARGETS = {"worker-messages": Target(check_messages, message_seeds)}

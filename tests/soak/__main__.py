@@ -46,8 +46,8 @@ def main():
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     parser.add_argument("--minutes", type=positive, default=60, help="how long to run")
-    parser.add_argument("--seed", type=int, default=0, help="of the errands and the faults")
-    parser.add_argument("--rate", type=positive, default=12, help="errands a second")
+    parser.add_argument("--seed", type=int, default=0, help="of the actions and the faults")
+    parser.add_argument("--rate", type=positive, default=12, help="actions a second")
     parser.add_argument("--fault-secs", type=positive, default=20, help="mean time between faults")
     parser.add_argument("--round-secs", type=positive, default=60, help="time between samples")
     parser.add_argument("--keep", type=Path, help="a new folder for the models and the logs")

@@ -1,4 +1,4 @@
-"""What callers do. Each errand checks its own answers, and returns how it ended.
+"""What callers do. Each action checks its own answers, and returns how it ended.
 
 A request that is held, like an endless stream, ends only by a cancel. So if the server misses one,
 it never comes to rest.
@@ -21,14 +21,14 @@ from tests.support.server import PATIENCE
 _ENDLESS = 1 << 40
 
 
-class ChildCallMessage(HttpLoads):
+class Action(HttpLoads):
     def __init__(self, name, seed, clients, deployment):
         self.name = name
         self.random = random.Random(seed)
         self.clients = clients
         self.deployment = deployment
         self.needs = set()  # The models whose faults may reach it.
-        self.story = []
+        self.choices_made = []
 
     async def run(self, kind, ledger):
         since = time.monotonic()
@@ -37,33 +37,35 @@ class ChildCallMessage(HttpLoads):
                 try:
                     outcome = await getattr(self, kind)() or "right"
                 except Refusal as refusal:
-                    outcome = ledger.excuse(refusal, self.needs, since)
+                    outcome = ledger.explain(refusal, self.needs, since)
         except Exception as error:
-            ledger.condemn(kind, f"{self.name} ({', '.join(self.story)}): {error!r}")
+            ledger.record_wrong(kind, f"{self.name} ({', '.join(self.choices_made)}): {error!r}")
         else:
             ledger.outcomes[kind, outcome] += 1
 
     async def unary(self):
-        await self._ask(self._way(), self._model(catalog.UNARY), self._x())
+        await self._infer(self._client(), self._model(catalog.UNARY), self._x())
 
     async def burst(self):
-        """Enough at once for batches, and for a line."""
-        way, model = self._way(), self._model(catalog.UNARY)
-        asks = [self._ask(way, model, self._x(4), f"-{number}") for number in range(12)]
-        errors = [e for e in await asyncio.gather(*asks, return_exceptions=True) if e]
+        """Enough at once for batches, and for a queue."""
+        client, model = self._client(), self._model(catalog.UNARY)
+        requests = [self._infer(client, model, self._x(4), f"-{number}") for number in range(12)]
+        errors = [e for e in await asyncio.gather(*requests, return_exceptions=True) if e]
         if errors:
             raise min(errors, key=lambda error: isinstance(error, Refusal))
 
     async def lasting(self):
-        way = self._choose(
+        client = self._choose(
             {"one stream": self.clients.one_stream, "one connection": self.clients.one_connection}
         )
-        await self._ask(way, self._model(catalog.UNARY[:1]), self._x())
+        await self._infer(client, self._model(catalog.UNARY[:1]), self._x())
 
     async def large(self):
-        way, model = self._way(), self._model(catalog.UNARY[:5])
-        is_json = self.story[0].endswith(("JSON", "gzip"))
-        await self._ask(way, model, self._x(self.random.randint(1, 4) << (14 if is_json else 19)))
+        client, model = self._client(), self._model(catalog.UNARY[:5])
+        is_json = self.choices_made[0].endswith(("JSON", "gzip"))
+        await self._infer(
+            client, model, self._x(self.random.randint(1, 4) << (14 if is_json else 19))
+        )
 
     async def cached(self):
         """Half are asked again and again, and the rest push those out."""
@@ -72,37 +74,37 @@ class ChildCallMessage(HttpLoads):
         if self.random.random() < 0.5:
             x[:] = self.random.randrange(4)
         oldest = editions.served
-        y = await self._way().infer("cached", self.name, x, {})
+        y = await self._client().infer("cached", self.name, x, {})
         if not any(np.array_equal(y, x + n) for n in range(oldest, editions.written + 1)):
             raise Wrong(f"edition {(y - x).flat[0]}, when {oldest} was already served")
 
     async def failure(self):
         model = self._model(catalog.UNARY)
-        parameters = {"fail": self.random.choice(model.obedient)}
-        await self._expect(".*asked to fail", self._way(), model.name, self._x(), parameters)
+        parameters = {"fail": self.random.choice(model.controllable)}
+        await self._expect(".*asked to fail", self._client(), model.name, self._x(), parameters)
         return "its own error"
 
     async def mistake(self):
         model, x = self._model(catalog.UNARY), self._x().reshape(1, 1, -1)
-        await self._expect("INVALID_ARGUMENT: .*shape", self._way(), model.name, x, {})
+        await self._expect("INVALID_ARGUMENT: .*shape", self._client(), model.name, x, {})
         return "its own error"
 
     async def deadline(self):
         model, parameters = self._held()
         parameters["deadline_ms"] = self.random.randint(1, 60)
-        await self._expect("DEADLINE_EXCEEDED", self._way(), model.name, self._x(), parameters)
+        await self._expect("DEADLINE_EXCEEDED", self._client(), model.name, self._x(), parameters)
         return "its own error"
 
     async def hang_up(self):
         model, parameters = self._held()
-        return await self._leave(self._way().infer(model.name, self.name, self._x(), parameters))
+        return await self._leave(self._client().infer(model.name, self.name, self._x(), parameters))
 
     async def race(self):
         """Hang up at about the time of the answer, perhaps while a large body is on its way."""
         x = self._x(1 << 16 if self.random.random() < 0.05 else None)
         with suppress(TimeoutError):
             async with asyncio.timeout(self.random.uniform(0, 0.05)):
-                return await self._ask(self._way(), self._model(catalog.UNARY), x)
+                return await self._infer(self._client(), self._model(catalog.UNARY), x)
         return "left"
 
     async def stream(self):
@@ -151,8 +153,8 @@ class ChildCallMessage(HttpLoads):
             try:
                 if is_last and ending == "hang up":
                     parameters["hold"] = model
-                    return await self._leave(self._way().infer(model, self.name, x, parameters))
-                _compare(await self._way().infer(model, self.name, x, parameters), total)
+                    return await self._leave(self._client().infer(model, self.name, x, parameters))
+                _compare(await self._client().infer(model, self.name, x, parameters), total)
             except Refusal as refusal:
                 if "idle" in str(refusal) and time.monotonic() - before > catalog.SEQUENCE_IDLE:
                     return "its own error"  # This process was kept waiting that long.
@@ -160,12 +162,12 @@ class ChildCallMessage(HttpLoads):
             await asyncio.sleep(self.random.uniform(0, 0.1))
         return None
 
-    async def _ask(self, way, model, x, suffix=""):
-        _compare(await way.infer(model.name, self.name + suffix, x, {}), model.right(x))
+    async def _infer(self, client, model, x, suffix=""):
+        _compare(await client.infer(model.name, self.name + suffix, x, {}), model.right(x))
 
-    async def _expect(self, pattern, way, model, x, parameters):
+    async def _expect(self, pattern, client, model, x, parameters):
         try:
-            await way.infer(model, self.name, x, parameters)
+            await client.infer(model, self.name, x, parameters)
         except Refusal as refusal:
             if not re.match(pattern, str(refusal)):
                 raise
@@ -179,8 +181,11 @@ class ChildCallMessage(HttpLoads):
         return "left"
 
     async def _read(self, x, count, between=None, **parameters):
-        way, model = self._choose(self.clients.streaming), self._model(catalog.STREAMS)
-        responses, number = way.stream(model.name, self.name, x, parameters | {"count": count}), 0
+        client, model = self._choose(self.clients.streaming), self._model(catalog.STREAMS)
+        responses, number = (
+            client.stream(model.name, self.name, x, parameters | {"count": count}),
+            0,
+        )
         async with aclosing(responses):
             async for y in responses:
                 _compare(y, model.right(x + number))
@@ -192,7 +197,7 @@ class ChildCallMessage(HttpLoads):
 
     def _held(self):
         model = self._model([*catalog.UNARY, catalog.DEAF])
-        return model, {"hold": self.random.choice(model.obedient)}
+        return model, {"hold": self.random.choice(model.controllable)}
 
     def _x(self, size=None):
         """Whole numbers, so that sums are exact, and hardly ever those of another request."""
@@ -200,7 +205,7 @@ class ChildCallMessage(HttpLoads):
         values = np.random.default_rng(self.random.getrandbits(32)).integers(0, 1 << 16, (1, size))
         return values.astype(np.float32)
 
-    def _way(self):
+    def _client(self):
         return self._choose(self.clients.unary)
 
     def _model(self, models):
@@ -209,8 +214,8 @@ class ChildCallMessage(HttpLoads):
         return model
 
     def _choose(self, choices):
-        self.story.append(self.random.choice(list(choices)))
-        return choices[self.story[-1]]
+        self.choices_made.append(self.random.choice(list(choices)))
+        return choices[self.choices_made[-1]]
 
 
 def _compare(y, right):
@@ -218,7 +223,7 @@ def _compare(y, right):
         raise Wrong(f"{y!r} instead of {right!r}")
 
 
-# Each kind's share of the errands.
+# Each kind's share of the actions.
 MIX = HTTP_MIX | {
     "unary": 300,
     "burst": 5,

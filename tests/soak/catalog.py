@@ -36,18 +36,18 @@ LOCAL = {
     "cached": ("edition", _TENSORS + "response_cache { enable: true }\n"),
     "count": ("count", _TENSORS + DECOUPLED),
     "count_in_thread": ("count_in_thread", _TENSORS + DECOUPLED),
-    "tally": ("tally", _SEQUENCES),
+    "accumulate": ("accumulate", _SEQUENCES),
     "relay": ("relay", _TENSORS),
 }
 REMOTE = {
-    "far_double": ("double", _TENSORS + _MANY),
-    "far_count": ("count", _TENSORS + DECOUPLED),
-    "far_tally": ("tally", _SEQUENCES),
-    "far_caller": ("caller", _TENSORS + _MANY),
+    "remote_double": ("double", _TENSORS + _MANY),
+    "remote_count": ("count", _TENSORS + DECOUPLED),
+    "remote_accumulate": ("accumulate", _SEQUENCES),
+    "remote_caller": ("caller", _TENSORS + _MANY),
 }
 # Only the worker that is killed has this one, so at times it has no instance at all.
-LONELY = "far_caller"
-_ENSEMBLES = {"chain": ("add_one", "far_double", "double"), "flow": ("count", "double")}
+UNREPLICATED = "remote_caller"
+_ENSEMBLES = {"chain": ("add_one", "remote_double", "double"), "flow": ("count", "double")}
 
 ALL = [*LOCAL, *REMOTE, *_ENSEMBLES]
 
@@ -63,7 +63,7 @@ class Model(NamedTuple):
         return {self.name, *self.uses, *self.also}
 
     @property
-    def obedient(self):
+    def controllable(self):
         """The models on its way that can be told to hold or to fail."""
         return self.uses or (self.name,)
 
@@ -71,17 +71,17 @@ class Model(NamedTuple):
 UNARY = [
     Model("add_one", lambda x: x + 1),
     Model("double", lambda x: 2 * x),
-    Model("far_double", lambda x: 2 * x),
+    Model("remote_double", lambda x: 2 * x),
     Model("chain", lambda x: 4 * (x + 1), _ENSEMBLES["chain"]),
-    Model("relay", lambda x: 2 * x, ("far_double",)),
-    Model("far_caller", lambda x: 2 * (x + 1) + 1, ("add_one", "double"), ("count",)),
+    Model("relay", lambda x: 2 * x, ("remote_double",)),
+    Model("remote_caller", lambda x: 2 * (x + 1) + 1, ("add_one", "double"), ("count",)),
 ]
 DEAF = Model("deaf", lambda x: x + 1)
 STREAMS = [
-    *(Model(name, lambda x: x) for name in ("count", "count_in_thread", "far_count")),
+    *(Model(name, lambda x: x) for name in ("count", "count_in_thread", "remote_count")),
     Model("flow", lambda x: 2 * x, also=_ENSEMBLES["flow"]),
 ]
-SEQUENCES = ["tally", "far_tally"]
+SEQUENCES = ["accumulate", "remote_accumulate"]
 
 
 def write_repositories(local, remote):

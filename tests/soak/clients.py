@@ -23,7 +23,7 @@ _CODES = {
     "504": "DEADLINE_EXCEEDED",
 }
 _SEQUENCE_KEYS = ("sequence_id", "sequence_start", "sequence_end")
-_NO_TIMEOUT = 1e6  # Each errand has its own.
+_NO_TIMEOUT = 1e6  # Each action has its own.
 
 
 def _refusal(status, message):
@@ -47,9 +47,9 @@ def _keywords(name, parameters):
     return sequence | {"request_id": name, "parameters": others}
 
 
-def _y(result, name, said):
-    if said != name:
-        raise Wrong(f"the answer has the id {said!r}")
+def _y(result, name, answered_id):
+    if answered_id != name:
+        raise Wrong(f"the answer has the id {answered_id!r}")
     return result.as_numpy("y")
 
 
@@ -161,14 +161,14 @@ class Clients:
                     f"http://{self._address}", timeout=aiohttp.ClientTimeout(_NO_TIMEOUT)
                 )
             )
-            past_the_lane = {"query_params": {"lane": "hypercorn"}}
+            slow_path = {"query_params": {"path": "hypercorn"}}
             zipped = {f"{side}_compression_algorithm": "gzip" for side in ("request", "response")}
             self.unary = {
                 "JSON": Http(fast, binary=False),
                 "binary": Http(fast, binary=True),
                 "gzip": Http(fast, binary=False, **zipped),
-                "Hypercorn JSON": Http(slow, binary=False, **past_the_lane),
-                "Hypercorn binary": Http(slow, binary=True, **past_the_lane),
+                "Hypercorn JSON": Http(slow, binary=False, **slow_path),
+                "Hypercorn binary": Http(slow, binary=True, **slow_path),
                 "gRPC": self.grpc,
             }
             self.streaming = {"events": Events(self._session), "gRPC": self.grpc}

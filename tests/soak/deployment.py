@@ -1,6 +1,6 @@
-"""A front end and two workers, and the harm that is done to them.
+"""A front end and two workers, and the faults that are injected into them.
 
-The first worker and its hosts are never harmed, so whatever they leak has the whole run to show.
+The first worker and its hosts get no faults, so whatever they leak has the whole run to show.
 """
 
 import signal
@@ -30,7 +30,7 @@ _FLAGS = (
     f"--http-max-input-size={16 << 20}",
     f"--max-request-bytes={64 << 20}",
 )
-_SHARED = [name for name in catalog.REMOTE if name != catalog.LONELY]
+_SHARED = [name for name in catalog.REMOTE if name != catalog.UNREPLICATED]
 
 
 @dataclass
@@ -57,12 +57,12 @@ class Deployment:
         # `deaf` is left out, since its host may be killed for ignoring a cancel.
         local = [name for name in catalog.LOCAL if name != "deaf"]
         name = random.choice([*local, *catalog.REMOTE])
-        owner = self.server if name in local else self.victim
-        before = _hosts(owner, name)
+        parent = self.server if name in local else self.victim
+        before = _hosts(parent, name)
         with self._ledger.fault("killed host", [name]):
             (host := random.choice(before)).kill()
             wait_for(lambda: not host.is_running(), f"the host of {name} to be reaped")
-            wait_for(lambda: len(_hosts(owner, name)) == len(before), f"a new host of {name}")
+            wait_for(lambda: len(_hosts(parent, name)) == len(before), f"a new host of {name}")
             self._wait_for_workers()
 
     def kill_worker(self, random):
@@ -70,7 +70,7 @@ class Deployment:
             self._replace_victim(signal.SIGKILL, -signal.SIGKILL)
 
     def stop_worker(self, random):
-        with self._ledger.fault("stopped worker", [catalog.LONELY]):
+        with self._ledger.fault("stopped worker", [catalog.UNREPLICATED]):
             self._replace_victim(signal.SIGTERM, 0)
 
     def reload(self, random):
@@ -113,7 +113,7 @@ class Deployment:
         if self.victim.process.wait(PATIENCE) != status:
             raise Wrong(f"the worker exited with {self.victim.process.returncode}")
         wait_for(lambda: all(map(_is_dead, hosts)), "a worker's hosts to die with it")
-        wait_instances(self.server, catalog.LONELY, 0)
+        wait_instances(self.server, catalog.UNREPLICATED, 0)
         self._victims.close()
         self._start_victim()
 
@@ -123,7 +123,7 @@ class Deployment:
 
     def _wait_for_workers(self):
         for name in catalog.REMOTE:
-            wait_instances(self.server, name, 1 if name == catalog.LONELY else 2)
+            wait_instances(self.server, name, 1 if name == catalog.UNREPLICATED else 2)
 
     def _worker(self, *flags):
         root = f"--model-repository={self._folder / 'remote'}"
@@ -149,9 +149,9 @@ _LOADS = [
 ]
 
 
-def _hosts(owner, model):
+def _hosts(parent, model):
     found = []
-    for child in psutil.Process(owner.process.pid).children():
+    for child in psutil.Process(parent.process.pid).children():
         with suppress(psutil.Error, IndexError):  # It has just gone.
             if child.cmdline()[-1].rstrip("_0123456789") == model:
                 found.append(child)

@@ -46,10 +46,10 @@ def sample(deployment):
 
 
 def _read(deployment):
-    owners = (deployment.server, deployment.steady, deployment.victim)
-    server, worker, _ = roots = [psutil.Process(owner.process.pid) for owner in owners]
+    servers = (deployment.server, deployment.steady, deployment.victim)
+    server, worker, _ = roots = [psutil.Process(server.process.pid) for server in servers]
     everyone = [*roots, *(child for root in roots for child in root.children(recursive=True))]
-    counts = _ask("server", deployment.server) | _ask("worker", deployment.steady)
+    counts = _read_counts("server", deployment.server) | _read_counts("worker", deployment.steady)
     return {
         "all MiB": sum(process.memory_full_info().uss for process in everyone) / 2**20,
         "server MiB": server.memory_info().rss / 2**20,
@@ -62,9 +62,9 @@ def _read(deployment):
     }
 
 
-def _ask(title, owner):
-    (file := owner.folder / "counts").unlink(missing_ok=True)
-    owner.process.send_signal(signal.SIGUSR1)
+def _read_counts(title, server):
+    (file := server.folder / "counts").unlink(missing_ok=True)
+    server.process.send_signal(signal.SIGUSR1)
     wait_for(file.exists, f"the {title}'s counts")
     return {f"{title} {name}": count for name, count in json.loads(file.read_text()).items()}
 

@@ -1,4 +1,4 @@
-"""Errands that load the HTTP port's own work: its parsers, its encoders and its connections."""
+"""Actions that load the HTTP port's own work: its parsers, its encoders and its connections."""
 
 import asyncio
 import gzip
@@ -25,7 +25,7 @@ def _post(path, body, *fields):
 
 
 class HttpLoads:
-    """A part of `ChildCallMessage`."""
+    """A part of `Action`."""
 
     async def left_conversion(self):
         """Leave while a large request is being decompressed or parsed, or its answer encoded."""

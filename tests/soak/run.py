@@ -12,9 +12,9 @@ from collections import deque
 from contextlib import redirect_stdout
 
 from tests.soak import gauges
+from tests.soak.actions import MIX, Action
 from tests.soak.clients import open_clients
 from tests.soak.deployment import FAULTS, deploy
-from tests.soak.errands import MIX, ChildCallMessage
 from tests.soak.ledger import Ledger
 from tests.support.server import PATIENCE, TERCET
 
@@ -32,7 +32,7 @@ class Soak:
         self._random, self._fault_random = random.Random(seed), random.Random(f"faults {seed}")
         # One of each comes first, so that a short run has them all.
         drawn = iter(lambda: self._random.choices(list(MIX), list(MIX.values()))[0], None)
-        self._errands = enumerate(itertools.chain(MIX, drawn))
+        self._actions = enumerate(itertools.chain(MIX, drawn))
         shuffled = iter(lambda: self._fault_random.sample(FAULTS, len(FAULTS)), None)
         self._faults = itertools.chain(FAULTS, itertools.chain.from_iterable(shuffled))
 
@@ -49,15 +49,15 @@ class Soak:
             self.cache_hits = server.metric("nv_cache_num_hits_per_model")
             server.process.terminate()
             if status := server.process.wait(PATIENCE):
-                self.ledger.condemn("stop", f"the server exited with {status}")
+                self.ledger.record_wrong("stop", f"the server exited with {status}")
         for line in _ALARMING.findall((folder / "output").read_text()):
-            self.ledger.condemn("log", line)
+            self.ledger.record_wrong("log", line)
         command = [*TERCET, "trace", folder / "events.jsonl"]
         self.trace = subprocess.run(
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         ).stdout
         if "ok: no violation" not in self.trace:
-            self.ledger.condemn("trace", "the event log is not clean")
+            self.ledger.record_wrong("trace", "the event log is not clean")
         if self.ledger.wrong:
             with (folder / "events.jsonl").open() as log:
                 self.history = _history(log, self.ledger.wrong[0].split()[1])
@@ -68,30 +68,28 @@ class Soak:
             while (left := start + self._seconds - time.monotonic()) > 0:
                 end = time.monotonic() + min(left, self._round_secs)
                 async with clients.pools(), asyncio.TaskGroup() as group:
-                    harm = group.create_task(self._harm(deployment, end))
-                    await self._call(clients, deployment, group, harm)
+                    injector = group.create_task(self._inject_faults(deployment, end))
+                    await self._call(clients, deployment, group, injector)
                 self.samples.append(now := await asyncio.to_thread(gauges.sample, deployment))
                 shown = ", ".join(f"{name} {now[name]:.0f}" for name in gauges.SLACK)
                 done = self.ledger.outcomes.total()
                 print(
-                    f"{time.monotonic() - start:5.0f} s, {done} errands: {shown}", file=sys.stderr
+                    f"{time.monotonic() - start:5.0f} s, {done} actions: {shown}", file=sys.stderr
                 )
 
-    async def _call(self, clients, deployment, group, harm):
-        """Start errands at random times, for as long as the harm goes on."""
-        room, due = asyncio.Semaphore(_MOST_AT_ONCE), time.monotonic()
-        while not harm.done():
-            await room.acquire()
-            number, kind = next(self._errands)
-            errand = ChildCallMessage(
-                f"{kind}-{number}", self._random.getrandbits(64), clients, deployment
-            )
-            task = group.create_task(errand.run(kind, self.ledger))
-            task.add_done_callback(lambda _: room.release())
+    async def _call(self, clients, deployment, group, injector):
+        """Start actions at random times, for as long as faults are being injected."""
+        slots, due = asyncio.Semaphore(_MOST_AT_ONCE), time.monotonic()
+        while not injector.done():
+            await slots.acquire()
+            number, kind = next(self._actions)
+            action = Action(f"{kind}-{number}", self._random.getrandbits(64), clients, deployment)
+            task = group.create_task(action.run(kind, self.ledger))
+            task.add_done_callback(lambda _: slots.release())
             due = max(due, time.monotonic() - 1) + self._random.expovariate(self._rate)
             await asyncio.sleep(due - time.monotonic())
 
-    async def _harm(self, deployment, end):
+    async def _inject_faults(self, deployment, end):
         """The first round lasts until it has had one fault of each kind."""
         while True:
             pause = self._fault_random.uniform(0, 2 * self._fault_secs)
@@ -101,12 +99,12 @@ class Soak:
             await asyncio.to_thread(getattr(deployment, next(self._faults)), self._fault_random)
 
 
-def _history(log, errand):
-    """The last events of an errand's requests."""
+def _history(log, action):
+    """The last events of an action's requests."""
     numbers, lines = set(), deque(maxlen=60)
     for line in log:
         event = json.loads(line)
-        if f"{event.get('id')}-".startswith(f"{errand}-"):
+        if f"{event.get('id')}-".startswith(f"{action}-"):
             numbers.add(event["request"])
         if numbers & {event.get("request"), event.get("parent")}:
             lines.append(line)

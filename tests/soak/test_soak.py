@@ -1,4 +1,4 @@
-"""The soak's short form, and that its judges can say no."""
+"""The soak's short form, and that its checks can fail."""
 
 import subprocess
 import sys
@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.soak import gauges
-from tests.soak.errands import MIX
-from tests.soak.ledger import EXCUSES, Ledger, Refusal, Wrong
+from tests.soak.actions import MIX
+from tests.soak.ledger import EXPECTED_ERRORS, Ledger, Refusal, Wrong
 
 DIED = Refusal("UNAVAILABLE: an instance of model 'a' died while running the request")
 
@@ -24,7 +24,7 @@ def test_a_short_soak_meets_every_fault_and_every_answer_is_accounted_for():
     )
     assert run.returncode == 0, run.stdout + run.stderr
     assert "ok: no violation" in run.stdout
-    assert [kind for kind in EXCUSES if f"'{kind}'" not in run.stdout] == []
+    assert [kind for kind in EXPECTED_ERRORS if f"'{kind}'" not in run.stdout] == []
     assert [kind for kind in MIX if f"\n{kind} " not in run.stdout] == []
 
 
@@ -32,14 +32,14 @@ def test_a_fault_excuses_only_its_own_errors_in_its_own_models_and_time():
     ledger, before = Ledger(), time.monotonic()
     with ledger.fault("killed host", ["a"]), ledger.fault("reload", ["b"]):
         pass
-    assert ledger.excuse(DIED, {"a", "c"}, before) == "killed host"
+    assert ledger.explain(DIED, {"a", "c"}, before) == "killed host"
     for refusal, needs, since in [
         (Refusal("INTERNAL: KeyError"), {"a"}, before),
         (DIED, {"b"}, before),
         (DIED, {"a"}, time.monotonic() + 1),
     ]:
         with pytest.raises(Wrong, match="no fault accounts for"):
-            ledger.excuse(refusal, needs, since)
+            ledger.explain(refusal, needs, since)
 
 
 @pytest.mark.parametrize("leaking", gauges.SLACK)

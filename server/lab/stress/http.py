@@ -6,19 +6,10 @@ from urllib.parse import SplitResult
 import msgspec
 
 from tercet.scheduler.messages import Parameters, Request
+from tercet.server.client import http_bodies
 from tercet.server.client.answers import Answer, Output
-from tercet.server.client.http_bodies import (
-    JSON,
-    Events,
-    decode,
-    encode,
-    expect_success,
-    parse,
-    read_answer,
-    read_success,
-)
+from tercet.server.client.http_bodies import JSON, Events, model_path, parse
 from tercet.server.client.http_pool import open_exchange
-from tercet.server.client.urls import model_path
 from tercet.server.http import json_values
 from tercet.server.lab.stress.client import Attempt, Target
 from tercet.server.lab.stress.scenario import Behavior, Caller
@@ -33,7 +24,7 @@ class HttpClient:
     async def get(self, path: str) -> bytes:
         async with open_exchange(self._url) as exchange:
             await exchange.send(path)
-            return await read_success(exchange)
+            return await http_bodies.read_success(exchange)
 
     async def server_metadata(self) -> dict[str, Any]:
         return parse(await self.get("/v2"))
@@ -58,7 +49,7 @@ class HttpClient:
         else:
             request = Request(list(caller.inputs), tuple(caller.outputs), attempt.id, parameters)
             binary = _is_binary(target, caller)
-            body, headers = encode(request, binary_inputs=binary, binary_outputs=binary)
+            body, headers = http_bodies.encode(request, binary_inputs=binary, binary_outputs=binary)
         async with open_exchange(self._url) as exchange:
             exchange.before_read = attempt.before_read
             cut = caller.behavior is Behavior.CUT_OFF
@@ -66,12 +57,13 @@ class HttpClient:
             if cut:
                 return
             if target.decoupled:
-                await expect_success(exchange)
+                await http_bodies.expect_success(exchange)
                 events = Events(exchange)
                 while (event := await events.next()) is not None:
-                    attempt.on_answer(decode(event) if target.is_tercet else _flat(event, target))
+                    answer = http_bodies.decode(event) if target.is_tercet else _flat(event, target)
+                    attempt.on_answer(answer)
             else:
-                attempt.on_answer(await read_answer(exchange))
+                attempt.on_answer(await http_bodies.read_answer(exchange))
 
     def close(self) -> None:
         """No connection outlives its call."""

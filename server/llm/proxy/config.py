@@ -12,7 +12,7 @@ from msgspec import Meta
 
 from tercet.model_repo.backends.llm.request import Sizes
 from tercet.model_repo.ipc.problems import LoadError, Problem
-from tercet.server.llm.addresses import normal_url
+from tercet.server.net.addresses import normal_url
 
 S = TypeVar("S", bound=msgspec.Struct)
 _Count = Annotated[int, Meta(ge=1, le=999_999_999)]

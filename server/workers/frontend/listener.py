@@ -9,7 +9,9 @@ from collections import deque
 import trio
 
 from tercet.model_repo.repository.manager import Repository
+from tercet.server.net.addresses import Address
 from tercet.server.net.connection import Connection
+from tercet.server.net.etcd_url import Cluster
 from tercet.server.net.port import Port, PortError
 from tercet.server.net.tls import load_context
 from tercet.server.settings.fields import Settings
@@ -19,7 +21,7 @@ from tercet.server.workers.protocol import messages, sockets
 from tercet.server.workers.protocol.frames import LinkError
 from tercet.server.workers.protocol.handshake import Terms, greet_worker
 from tercet.server.workers.protocol.multiplexer import Multiplexer
-from tercet.server.workers.protocol.settings import Address, Cluster, WorkerError, read_token
+from tercet.server.workers.protocol.settings import WorkerError, read_token
 
 log = logging.getLogger("tercet")
 

@@ -15,7 +15,8 @@ import httpx2 as httpx
 import msgspec
 import trio
 
-from tercet.server.workers.protocol.settings import Address, Cluster
+from tercet.server.net.addresses import Address
+from tercet.server.net.etcd_url import Cluster
 
 log = logging.getLogger("tercet")
 

@@ -22,15 +22,15 @@ class Catalog:
     def __init__(self, nursery: trio.Nursery) -> None:
         self.nursery = nursery
         self.channels = count(1)
-        self.models: dict[int, Offered] = {}
+        self.models: dict[int, OfferedModel] = {}
         self.connections: dict[FrontEndConnection, None] = {}
         self.is_open = False
         self.is_complete = False
         # Tasks wait here for a load, a new link or an offer's answer.
-        self.news = trio.lowlevel.ParkingLot()
+        self.changed = trio.lowlevel.ParkingLot()
 
-    def add(self, spec: ModelSpec, offer: messages.Offer) -> Offered:
-        model = Offered(self, spec, offer)
+    def add(self, spec: ModelSpec, offer: messages.Offer) -> OfferedModel:
+        model = OfferedModel(self, spec, offer)
         self.models[model.channel] = model
         if self.is_open:
             for connection in self.connections:
@@ -50,7 +50,7 @@ class Catalog:
             model.assign_instances()
 
 
-class Offered:
+class OfferedModel:
     """One version of a model. Its instances attach to it as they would to a scheduler."""
 
     def __init__(self, catalog: Catalog, spec: ModelSpec, offer: messages.Offer) -> None:

@@ -11,6 +11,8 @@ from pathlib import Path
 import trio
 
 from tercet.scheduler.exception_groups import unwrap_group
+from tercet.server.net.addresses import Address
+from tercet.server.net.etcd_url import Cluster, TlsFiles
 from tercet.server.workers.protocol import messages, sockets
 from tercet.server.workers.protocol.frames import LinkError
 from tercet.server.workers.protocol.handshake import (
@@ -19,13 +21,7 @@ from tercet.server.workers.protocol.handshake import (
     greet_front_end,
 )
 from tercet.server.workers.protocol.multiplexer import Multiplexer
-from tercet.server.workers.protocol.settings import (
-    Address,
-    Cluster,
-    TlsFiles,
-    WorkerError,
-    read_token,
-)
+from tercet.server.workers.protocol.settings import WorkerError, read_token
 from tercet.server.workers.worker.catalog import Catalog
 from tercet.server.workers.worker.front_end_connection import FrontEndConnection
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 import trio
 
 from tercet.model_repo.ipc import link
+from tercet.server.net.addresses import Address
 from tercet.server.system.terminal import printable
 from tercet.server.workers.protocol import messages
 from tercet.server.workers.protocol.frames import TooLongError
 from tercet.server.workers.protocol.multiplexer import Multiplexer
-from tercet.server.workers.protocol.settings import Address
-from tercet.server.workers.worker.catalog import Catalog, Offered
+from tercet.server.workers.worker.catalog import Catalog, OfferedModel
 from tercet.server.workers.worker.child_call_router import ChildCallRouter
 from tercet.server.workers.worker.relay import Relay
 from tercet.server.workers.worker.sessions import FrontEndSession
@@ -51,7 +51,7 @@ class FrontEndConnection:
         if self._catalog.is_open:
             self.offer_all()
         self._catalog.connections[self] = None
-        self._catalog.news.unpark_all()
+        self._catalog.changed.unpark_all()
         try:
             async with trio.open_nursery() as self._nursery:
                 ending = await self.mux.run(self._handle, fenced=True)
@@ -70,7 +70,7 @@ class FrontEndConnection:
         for model in self._catalog.models.values():
             self.offer(model)
 
-    def offer(self, model: Offered) -> None:
+    def offer(self, model: OfferedModel) -> None:
         try:
             self.mux.send(model.channel, model.offer)
         except TooLongError as error:
@@ -88,7 +88,7 @@ class FrontEndConnection:
         del self._startup_sessions[session.channel]
         session.send(messages.ChannelClosed(died=False))
 
-    def open_session(self, model: Offered, channel: int) -> None:
+    def open_session(self, model: OfferedModel, channel: int) -> None:
         relay, session = model.relays[channel], FrontEndSession(self.mux, channel)
         self.sessions[channel] = relay, session
         session.send(messages.InstanceAdded(model.channel, relay.instance.concurrency))
@@ -122,15 +122,15 @@ class FrontEndConnection:
 
     def _notify_answer(self) -> None:
         self._on_answer(self)
-        self._catalog.news.unpark_all()
+        self._catalog.changed.unpark_all()
 
-    def _handle_accepted(self, model: Offered) -> None:
+    def _handle_accepted(self, model: OfferedModel) -> None:
         self.accepted.add(model.channel)
         self.refused.pop(model.channel, None)
         log.info("serving model '%s' for %s", model.spec.name, self.address)
         model.assign_instances()
 
-    def _handle_refused(self, model: Offered, reason: str) -> None:
+    def _handle_refused(self, model: OfferedModel, reason: str) -> None:
         async def offer_again() -> None:
             await trio.sleep(_OFFER_AGAIN)
             self.mux.send(model.channel, model.offer)
@@ -138,7 +138,7 @@ class FrontEndConnection:
         self._note_refusal(model, reason)
         self._nursery.start_soon(offer_again)
 
-    def _note_refusal(self, model: Offered, reason: str) -> None:
+    def _note_refusal(self, model: OfferedModel, reason: str) -> None:
         if self.refused.get(model.channel) != reason:
             log.error("refused by %s: %s", self.address, reason)
         self.refused[model.channel] = reason

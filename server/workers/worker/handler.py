@@ -12,6 +12,7 @@ import trio
 from tercet.model_repo.backends.native.context import Context
 from tercet.model_repo.config.source import to_json
 from tercet.model_repo.host.backend import describe_exception
+from tercet.model_repo.host.child_calls import ChildCallClient
 from tercet.model_repo.host.controls import Controls
 from tercet.model_repo.ipc import link
 from tercet.scheduler.errors import Code, InferenceError
@@ -19,7 +20,7 @@ from tercet.scheduler.exception_groups import unwrap_group
 from tercet.scheduler.messages import Job, Response, SequenceId
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.window import Window
-from tercet.server.workers.worker.child_calls import Caller, Calls
+from tercet.server.workers.worker.child_calls import ProgramCaller
 from tercet.server.workers.worker.loops import Event, TrioLoop
 from tercet.server.workers.worker.relay import Relay
 from tercet.server.workers.worker.values import from_handler, to_handler
@@ -64,7 +65,7 @@ class HandlerInstance:
         self._endpoint = endpoint
         self._loop = loop
         self._controls = Controls(self._config) if spec.sequencing else None
-        self._calls = Calls(loop, lambda child_call: self.on_child_call(child_call))
+        self._calls = ChildCallClient(lambda call: loop.call_in_trio(self.on_child_call, call))
         self._works: dict[int, _Work] = {}
         self._waiting: deque[list[_Work]] = deque()
         self._running = 0
@@ -83,14 +84,14 @@ class HandlerInstance:
         if work := self._works.get(job_id):
             work.window.grant(count, size)
             if (has_credit := work.has_credit) is not None:
-                self._loop.call_there(has_credit.set)
+                self._loop.call_in_program(has_credit.set)
 
     def reply(self, reply: link.Reply) -> None:
         self._calls.reply(reply)
 
     def end_sequence(self, sequence: SequenceId, why: str) -> None:
         if self._sequence_ended is not None:
-            self._loop.call_there(lambda: self._call_sequence_ended(sequence, why))
+            self._loop.call_in_program(lambda: self._call_sequence_ended(sequence, why))
 
     def interrupt(self) -> None:
         """Do nothing, since a task can only be cancelled, and it has been."""
@@ -150,7 +151,8 @@ class HandlerInstance:
             log.exception("sequence_ended failed")
 
     async def _generate(self, work: _Work) -> None:
-        request, caller = work.job.request, Caller(self._calls, work.job.job_id, work.scope)
+        request = work.job.request
+        caller = ProgramCaller(self._calls, work.job.job_id, work.scope, self._loop)
         try:
             if self._controls is not None:
                 self._controls.add_to(request)
@@ -169,7 +171,7 @@ class HandlerInstance:
         async for item in stream:
             response = from_handler(item, work.job.request.outputs, self._spec.name)
             work.window.spend(response)
-            loop.call_back(self._relay.responded, work.job.job_id, response)
+            loop.call_in_trio(self._relay.responded, work.job.job_id, response)
             del item, response
             if time.perf_counter() > turn_ends:
                 await loop.checkpoint()

@@ -1,4 +1,4 @@
-"""Load a repository in a worker: its instances run here, and its scheduling on the front ends."""
+"""Loads a repository in a worker. Its instances run here, and the front ends schedule them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from tercet.model_repo.repository.catalog import find_models
 from tercet.model_repo.repository.manager import LoadState
 from tercet.scheduler.spec import ModelSpec
 from tercet.server.workers.protocol.offers import offer_of
-from tercet.server.workers.worker.catalog import Catalog, Offered
+from tercet.server.workers.worker.catalog import Catalog, OfferedModel
 from tercet.server.workers.worker.startup_calls import StartupCalls
 
 
@@ -30,7 +30,7 @@ class Loader:
         self._supervisors: list[Supervisor] = []
 
     async def load(self, roots: Sequence[Path], names: Sequence[str]) -> None:
-        """Load these, or all. A failure is recorded in `states`. A bad root raises `LoadError`."""
+        """Load the named models, or all, into `states`. A bad root raises `LoadError`."""
         folders = find_models(roots)
         self.notes += folders.notes
         async with trio.open_nursery() as loads:
@@ -66,7 +66,9 @@ class Loader:
                     self._publish(*ensemble_specs(folder, [version]))
                 remark = "the front end runs it"
             else:
-                supervisor = Supervisor(folder, version, self._publish, self._startup_calls.escort)
+                supervisor = Supervisor(
+                    folder, version, self._publish, self._startup_calls.route_calls
+                )
                 loaded = await self._nursery.start(supervisor.run)
                 self._supervisors.append(supervisor)
                 self.notes += loaded.notes
@@ -76,7 +78,7 @@ class Loader:
         else:
             self.states.append(LoadState(name, version, remark=remark))
         self._startup_calls.loading[name] -= 1
-        self._catalog.news.unpark_all()
+        self._catalog.changed.unpark_all()
 
-    def _publish(self, spec: ModelSpec) -> Offered:
+    def _publish(self, spec: ModelSpec) -> OfferedModel:
         return self._catalog.add(spec, offer_of(spec))

@@ -28,7 +28,7 @@ class Event(Protocol):
 class TrioLoop:
     """The loop that a program's own code runs on, when that is Trio's.
 
-    `call_there` and `run` go from the link to the program's loop, and `call_back` the other way.
+    The link calls `call_in_program` and `run`, and the program calls `call_in_trio`.
     """
 
     def event(self) -> Event:
@@ -41,10 +41,10 @@ class TrioLoop:
         """Whether the running code must go on even if its request, in `scope`, is cancelled."""
         return is_shielded(scope)
 
-    def call_there(self, function: Callable[[], object]) -> None:
+    def call_in_program(self, function: Callable[[], object]) -> None:
         function()
 
-    def call_back(self, function: Callable[..., object], *args: Any) -> None:
+    def call_in_trio(self, function: Callable[..., object], *args: Any) -> None:
         function(*args)
 
     async def run(self, function: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
@@ -66,10 +66,10 @@ class AsyncioLoop(TrioLoop):
     def is_cleaning_up(self, scope: trio.CancelScope) -> bool:
         return in_cleanup(inspect.currentframe())
 
-    def call_there(self, function: Callable[[], object]) -> None:
+    def call_in_program(self, function: Callable[[], object]) -> None:
         self._loop.call_soon_threadsafe(function)
 
-    def call_back(self, function: Callable[..., object], *args: Any) -> None:
+    def call_in_trio(self, function: Callable[..., object], *args: Any) -> None:
         self._token.run_sync_soon(function, *args)
 
     async def run(self, function: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
@@ -80,15 +80,15 @@ class AsyncioLoop(TrioLoop):
         def start() -> None:
             nonlocal task
             task = self._loop.create_task(function(*args))
-            task.add_done_callback(lambda _: self.call_back(trio.lowlevel.reschedule, waiter))
+            task.add_done_callback(lambda _: self.call_in_trio(trio.lowlevel.reschedule, waiter))
 
         def pass_on_cancel(_: object) -> trio.lowlevel.Abort:
             # Trio calls this from within `cancel()`, so the cancel reaches the task ahead of any
             # failure that it causes. If it came second, it would interrupt the task's cleanup.
-            self.call_there(lambda: task and task.cancel())
+            self.call_in_program(lambda: task and task.cancel())
             return trio.lowlevel.Abort.FAILED
 
-        self.call_there(start)
+        self.call_in_program(start)
         await trio.lowlevel.wait_task_rescheduled(pass_on_cancel)
         # A cancel that began in asyncio does not become a Trio cancel.
         if task is not None and not task.cancelled():

@@ -15,10 +15,12 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from tercet.model_repo.host.backend import STREAM_CONCURRENCY
 from tercet.model_repo.ipc.problems import LoadError
 from tercet.scheduler.spec import ModelSpec
+from tercet.server.net.addresses import Address
+from tercet.server.net.etcd_url import Cluster
 from tercet.server.workers.protocol.messages import Offer
 from tercet.server.workers.protocol.offers import read_config, spec_of
-from tercet.server.workers.protocol.settings import Address, Cluster, WorkerError
-from tercet.server.workers.worker.catalog import Catalog, Offered
+from tercet.server.workers.protocol.settings import WorkerError
+from tercet.server.workers.worker.catalog import Catalog, OfferedModel
 from tercet.server.workers.worker.dialer import Dialer
 from tercet.server.workers.worker.handler import Handler, HandlerInstance, SequenceHook
 from tercet.server.workers.worker.loops import TrioLoop, run_trio
@@ -139,7 +141,7 @@ class Worker:
             signal.signal(signal.SIGTERM, before)
 
 
-async def _run(instance: HandlerInstance, model: Offered) -> None:
+async def _run(instance: HandlerInstance, model: OfferedModel) -> None:
     with model.attach(instance) as relay:
         await instance.serve(relay)
 

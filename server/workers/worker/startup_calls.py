@@ -31,7 +31,7 @@ class StartupCalls:
         self._catalog = catalog
 
     @asynccontextmanager
-    async def escort(self, name: str, host: HostProcess) -> AsyncIterator[None]:
+    async def route_calls(self, name: str, host: HostProcess) -> AsyncIterator[None]:
         """Route a loading host's child calls, until the block ends."""
         # A host waits for its replies, which bounds this.
         send, receive = trio.open_memory_channel[link.ChildCallMessage](math.inf)
@@ -77,7 +77,7 @@ class StartupCalls:
                     for connection in catalog.connections:
                         if connection.is_settled:
                             return connection
-                await catalog.news.park()
+                await catalog.changed.park()
         finally:
             needs.remove(callee)
 

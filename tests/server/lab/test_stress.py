@@ -65,7 +65,7 @@ def server(tmp_path_factory):
         yield server
 
 
-def aim(server, model, protocol="http"):
+def target_flags(server, model, protocol="http"):
     return [
         f"--url={protocol}://127.0.0.1:{server.ports[protocol]}",
         f"--metrics-url=http://127.0.0.1:{server.ports['metrics']}",
@@ -77,7 +77,9 @@ def aim(server, model, protocol="http"):
 def stress(server, capsys, tmp_path):
     def stress(model, *flags, protocol="http"):
         usual = ["--seed=1", "--duration=60", "--timeout=60", "--shrink-time=60"]
-        status = main([*aim(server, model, protocol), *usual, f"--save-dir={tmp_path}", *flags])
+        status = main(
+            [*target_flags(server, model, protocol), *usual, f"--save-dir={tmp_path}", *flags]
+        )
         return status, "".join(capsys.readouterr())
 
     return stress
@@ -201,7 +203,7 @@ def test_a_range_must_fit_the_model(stress):
 
 
 def test_ctrl_c_gives_the_counts_so_far_and_leaves_no_files(server, tmp_path):
-    command = [*TERCET, "stress", *aim(server, "add_sub", "grpc"), "--duration=60"]
+    command = [*TERCET, "stress", *target_flags(server, "add_sub", "grpc"), "--duration=60"]
     env = {key: value for key, value in os.environ.items() if not key.startswith("HYPOTHESIS")}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=tmp_path, env=env, **pipes) as process:

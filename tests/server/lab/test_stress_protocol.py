@@ -65,8 +65,15 @@ def peer():
 def stress(peer, tmp_path, capsys):
     def stress(twist, *flags):
         peer.twist, url = twist, f"127.0.0.1:{peer.server_port}"
-        aim = [f"--url={url}", f"--metrics-url={url}", "--model=m", f"--save-dir={tmp_path}"]
-        status = main([*aim, "--seed=1", "--timeout=60", "--range=0:20", "--callers=1", *flags])
+        target_flags = [
+            f"--url={url}",
+            f"--metrics-url={url}",
+            "--model=m",
+            f"--save-dir={tmp_path}",
+        ]
+        status = main(
+            [*target_flags, "--seed=1", "--timeout=60", "--range=0:20", "--callers=1", *flags]
+        )
         return status, "".join(capsys.readouterr())
 
     return stress

@@ -31,7 +31,7 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def _fleet(model):
+def _cluster(model):
     """A proxy and two servers, with a relay on each path. No lease runs out during a test."""
     with ExitStack() as stack:
         to_context, to_generation, for_kv = (stack.enter_context(closing(Relay())) for _ in "123")
@@ -51,11 +51,11 @@ def _fleet(model):
 
 
 @pytest.fixture
-def fleet(_fleet):
+def cluster(_cluster):
     """Each test must leave nothing behind. After one that did, the others fail at once."""
-    servers = _fleet.context, _fleet.generation
+    servers = _cluster.context, _cluster.generation
     assert [server.gauge("requests_live") for server in servers] == [0, 0]
-    yield _fleet
-    _fleet.proxy.wait_gauge("proxy_requests_live", 0)
+    yield _cluster
+    _cluster.proxy.wait_gauge("proxy_requests_live", 0)
     for server in servers:
         server.wait_idle()

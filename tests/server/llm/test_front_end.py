@@ -25,12 +25,12 @@ def server(servers, request):
 
 
 def test_only_an_admitted_page_gets_a_stream(server):
-    def ask(origin):
+    def send(origin):
         body = {"prompt": "Hi", "max_tokens": 1, "stream": True}
         return server.http.send("POST", "/v1/completions", body, {"Origin": origin}).answer()
 
-    assert ask("http://localhost:3001").status == 403
-    answer = ask(FRIEND)
+    assert send("http://localhost:3001").status == 403
+    answer = send(FRIEND)
     assert (answer.status, answer.headers["Access-Control-Allow-Origin"]) == (200, FRIEND)
     assert answer.headers["X-Accel-Buffering"] == "no"
 

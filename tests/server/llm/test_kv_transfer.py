@@ -39,108 +39,108 @@ def assert_hang_up_stops(server, *pendings):
 
 
 @pytest.mark.parametrize("length", [1, 31, 32, 33, 400])
-def test_each_server_does_only_its_phase(fleet, length):
+def test_each_server_does_only_its_phase(cluster, length):
     def counts():
         kinds = "llm_tokens_prefilled", "llm_tokens_generated"
         return [
-            server.gauge(kind) for server in (fleet.context, fleet.generation) for kind in kinds
+            server.gauge(kind) for server in (cluster.context, cluster.generation) for kind in kinds
         ]
 
-    ask = {"prompt": prompt_of(length, 1000 + length), "max_tokens": 40, "return_token_ids": True}
+    body = {"prompt": prompt_of(length, 1000 + length), "max_tokens": 40, "return_token_ids": True}
     before = counts()
-    split = tokens_of(fleet.proxy.post(**ask))
+    split = tokens_of(cluster.proxy.post(**body))
     assert [new - old for new, old in zip(counts(), before, strict=True)] == [length, 1, 0, 39]
-    assert split == tokens_of(fleet.context.post(**ask)) == tokens_of(fleet.proxy.post(**ask))
+    assert split == tokens_of(cluster.context.post(**body)) == tokens_of(cluster.proxy.post(**body))
 
 
-def test_a_hang_up_in_prefill_or_in_the_context_servers_queue(fleet):
-    running = [fleet.proxy.start(prompt=prompt_of(ENDLESS, seed)) for seed in range(4)]
-    fleet.context.wait_gauge("requests_live", 4)
-    queued = fleet.proxy.start(prompt="Hi")
-    fleet.context.wait_gauge("requests_live", 5)
-    wait_for(lambda: fleet.context.metric("nv_inference_pending_request_count") == 1)
-    assert_hang_up_stops(fleet.context, queued)
-    assert fleet.context.gauge("kv_blocks_held") > 0
-    assert_hang_up_stops(fleet.context, *running)
+def test_a_hang_up_in_prefill_or_in_the_context_servers_queue(cluster):
+    running = [cluster.proxy.start(prompt=prompt_of(ENDLESS, seed)) for seed in range(4)]
+    cluster.context.wait_gauge("requests_live", 4)
+    queued = cluster.proxy.start(prompt="Hi")
+    cluster.context.wait_gauge("requests_live", 5)
+    wait_for(lambda: cluster.context.metric("nv_inference_pending_request_count") == 1)
+    assert_hang_up_stops(cluster.context, queued)
+    assert cluster.context.gauge("kv_blocks_held") > 0
+    assert_hang_up_stops(cluster.context, *running)
 
 
-def test_a_hang_up_while_the_context_reply_is_on_its_way(fleet):
-    with fleet.to_context.holding(COMPLETE, reply_bytes=0):
-        pending = fleet.proxy.start(prompt=prompt_of(40))
-        assert fleet.to_context.held.wait(PATIENCE)
-        assert fleet.context.gauge("kv_blocks_held") == 2
-        assert_hang_up_stops(fleet.context, pending)
-        fleet.context.wait_idle()
+def test_a_hang_up_while_the_context_reply_is_on_its_way(cluster):
+    with cluster.to_context.holding(COMPLETE, reply_bytes=0):
+        pending = cluster.proxy.start(prompt=prompt_of(40))
+        assert cluster.to_context.held.wait(PATIENCE)
+        assert cluster.context.gauge("kv_blocks_held") == 2
+        assert_hang_up_stops(cluster.context, pending)
+        cluster.context.wait_idle()
 
 
-def test_a_hang_up_between_the_phases(fleet):
-    with fleet.to_generation.holding(COMPLETE):
-        pending = fleet.proxy.start(prompt=prompt_of(40), stream=True)
-        assert fleet.to_generation.held.wait(PATIENCE)
-        assert fleet.context.gauge("kv_blocks_held") == 2
-        assert_hang_up_stops(fleet.context, pending)
-        fleet.context.wait_idle()
+def test_a_hang_up_between_the_phases(cluster):
+    with cluster.to_generation.holding(COMPLETE):
+        pending = cluster.proxy.start(prompt=prompt_of(40), stream=True)
+        assert cluster.to_generation.held.wait(PATIENCE)
+        assert cluster.context.gauge("kv_blocks_held") == 2
+        assert_hang_up_stops(cluster.context, pending)
+        cluster.context.wait_idle()
 
 
-def test_a_hang_up_in_mid_transfer(fleet):
-    with fleet.for_kv.holding(FETCH, reply_bytes=100_000):
-        pending = fleet.proxy.start(prompt=prompt_of(LARGE))
-        assert fleet.for_kv.held.wait(PATIENCE)
-        assert fleet.context.gauge("kv_blocks_held") == 47
-        assert_hang_up_stops(fleet.context, pending)
-        fleet.context.wait_idle()
+def test_a_hang_up_in_mid_transfer(cluster):
+    with cluster.for_kv.holding(FETCH, reply_bytes=100_000):
+        pending = cluster.proxy.start(prompt=prompt_of(LARGE))
+        assert cluster.for_kv.held.wait(PATIENCE)
+        assert cluster.context.gauge("kv_blocks_held") == 47
+        assert_hang_up_stops(cluster.context, pending)
+        cluster.context.wait_idle()
 
 
-def test_a_hang_up_in_decode_or_in_the_generation_servers_queue(fleet):
+def test_a_hang_up_in_decode_or_in_the_generation_servers_queue(cluster):
     running = [
-        fleet.proxy.start(prompt="Hi", max_tokens=ENDLESS, stream=stream)
+        cluster.proxy.start(prompt="Hi", max_tokens=ENDLESS, stream=stream)
         for stream in [True, False] * 2
     ]
-    fleet.generation.wait_gauge("requests_live", 4)
-    queued = fleet.proxy.start(prompt="Hi")
-    fleet.generation.wait_gauge("requests_live", 5)
-    wait_for(lambda: fleet.generation.metric("nv_inference_pending_request_count") == 1)
-    fleet.context.wait_idle()
-    assert_hang_up_stops(fleet.generation, queued)
-    assert fleet.generation.gauge("kv_blocks_held") >= 4
-    assert_hang_up_stops(fleet.generation, *running)
+    cluster.generation.wait_gauge("requests_live", 4)
+    queued = cluster.proxy.start(prompt="Hi")
+    cluster.generation.wait_gauge("requests_live", 5)
+    wait_for(lambda: cluster.generation.metric("nv_inference_pending_request_count") == 1)
+    cluster.context.wait_idle()
+    assert_hang_up_stops(cluster.generation, queued)
+    assert cluster.generation.gauge("kv_blocks_held") >= 4
+    assert_hang_up_stops(cluster.generation, *running)
 
 
-def test_a_cancel_frees_nothing_in_mid_transfer(fleet):
-    ask = {"prompt": prompt_of(LARGE, 1), "return_token_ids": True}
-    fields = prefill(fleet.context, **ask)
-    with fleet.for_kv.holding(FETCH, reply_bytes=100_000):
-        pending = fleet.generation.start(**fields)
-        assert fleet.for_kv.held.wait(PATIENCE)
-        cancel(fleet.context, fields)
-        assert fleet.context.post(prompt="A later request").status == 200
-        assert fleet.context.gauge("kv_blocks_held") == 47
-    assert tokens_of(pending.answer()) == tokens_of(fleet.context.post(**ask))
+def test_a_cancel_frees_nothing_in_mid_transfer(cluster):
+    body = {"prompt": prompt_of(LARGE, 1), "return_token_ids": True}
+    fields = prefill(cluster.context, **body)
+    with cluster.for_kv.holding(FETCH, reply_bytes=100_000):
+        pending = cluster.generation.start(**fields)
+        assert cluster.for_kv.held.wait(PATIENCE)
+        cancel(cluster.context, fields)
+        assert cluster.context.post(prompt="A later request").status == 200
+        assert cluster.context.gauge("kv_blocks_held") == 47
+    assert tokens_of(pending.answer()) == tokens_of(cluster.context.post(**body))
 
 
-def test_leases_take_no_place_in_the_batch(fleet):
-    leases = [prefill(fleet.context, f"Prompt {number}") for number in range(6)]
-    assert fleet.context.gauge("kv_blocks_held") == 6
-    assert [fleet.generation.post(**fields).status for fields in leases] == [200] * 6
+def test_leases_take_no_place_in_the_batch(cluster):
+    leases = [prefill(cluster.context, f"Prompt {number}") for number in range(6)]
+    assert cluster.context.gauge("kv_blocks_held") == 6
+    assert [cluster.generation.post(**fields).status for fields in leases] == [200] * 6
 
 
-def test_either_server_does_either_phase_or_both(fleet):
-    ask = {"prompt": "Hello", "return_token_ids": True}
-    expected = tokens_of(fleet.context.post(**ask))
-    for second in (fleet.context, fleet.generation):
-        assert tokens_of(second.post(**prefill(fleet.generation, **ask))) == expected
-    short = prefill(fleet.context, max_tokens=1, **ask)
-    assert tokens_of(fleet.generation.post(**short)) == expected[:1]
+def test_either_server_does_either_phase_or_both(cluster):
+    body = {"prompt": "Hello", "return_token_ids": True}
+    expected = tokens_of(cluster.context.post(**body))
+    for second in (cluster.context, cluster.generation):
+        assert tokens_of(second.post(**prefill(cluster.generation, **body))) == expected
+    short = prefill(cluster.context, max_tokens=1, **body)
+    assert tokens_of(cluster.generation.post(**short)) == expected[:1]
 
 
-def test_a_client_cannot_steer_the_transfer(fleet):
-    fields = prefill(fleet.context, "Hello")
+def test_a_client_cannot_steer_the_transfer(cluster):
+    fields = prefill(cluster.context, "Hello")
     params = fields["disaggregated_params"]
-    refused = fleet.proxy.post(**fields)
+    refused = cluster.proxy.post(**fields)
     assert (refused.status, refused.json["error"]["param"]) == (400, "disaggregated_params")
 
     state = base64.b64decode(params["encoded_opaque_state"])
-    elsewhere = state.replace(fleet.for_kv.url.encode(), fleet.to_context.url.encode())
+    elsewhere = state.replace(cluster.for_kv.url.encode(), cluster.to_context.url.encode())
     assert elsewhere != state
     for changes, status in [
         ({"encoded_opaque_state": base64.b64encode(elsewhere).decode()}, 403),
@@ -148,29 +148,29 @@ def test_a_client_cannot_steer_the_transfer(fleet):
         ({"encoded_opaque_state": None}, 403),
         ({"first_gen_tokens": [params["first_gen_tokens"][0] + 1]}, 400),
     ]:
-        answer = fleet.generation.post(**fields | {"disaggregated_params": params | changes})
+        answer = cluster.generation.post(**fields | {"disaggregated_params": params | changes})
         assert answer.status == status
         assert "encoded_opaque_state" in answer.json["error"]["message"]
-    assert fleet.generation.post(**fields | {"prompt": "Jello"}).status == 400
-    assert fleet.context.http.get(f"/tercet/leases/{params['ctx_request_id']}").status == 403
+    assert cluster.generation.post(**fields | {"prompt": "Jello"}).status == 400
+    assert cluster.context.http.get(f"/tercet/leases/{params['ctx_request_id']}").status == 403
 
-    assert fleet.generation.post(**fields).status == 200
-    again = fleet.generation.post(**fields)
+    assert cluster.generation.post(**fields).status == 200
+    again = cluster.generation.post(**fields)
     assert again.status == 502
     assert "no such lease" in again.json["error"]["message"]
 
 
-def test_the_host_header_is_not_what_gets_signed(fleet):
+def test_the_host_header_is_not_what_gets_signed(cluster):
     body = {"prompt": "Hi", "disaggregated_params": {"request_type": "context_only"}}
-    host = {"Host": fleet.for_kv.url.removeprefix("http://")}
-    answer = fleet.generation.http.send("POST", "/v1/completions", body, host).answer()
+    host = {"Host": cluster.for_kv.url.removeprefix("http://")}
+    answer = cluster.generation.http.send("POST", "/v1/completions", body, host).answer()
     [choice] = answer.json["choices"]
     state = base64.b64decode(choice["disaggregated_params"]["encoded_opaque_state"])
-    assert f"{fleet.generation.url}/".encode() in state
-    cancel(fleet.generation, choice)
+    assert f"{cluster.generation.url}/".encode() in state
+    cancel(cluster.generation, choice)
 
 
-def test_peers_share_a_token_and_a_model(fleet, model, tmp_path):
+def test_peers_share_a_token_and_a_model(cluster, model, tmp_path):
     env = {"TERCET_WORKER_TOKEN": "shared"}
     with ExitStack() as stack:
         first, second, other = (
@@ -180,21 +180,21 @@ def test_peers_share_a_token_and_a_model(fleet, model, tmp_path):
             )
         )
         fields = prefill(first.ready(), "Hello")
-        stranger = fleet.generation.post(**fields)
+        stranger = cluster.generation.post(**fields)
         assert stranger.status == 403
         assert "TERCET_WORKER_TOKEN" in stranger.json["error"]["message"]
         assert "another model" in other.ready().post(**fields).json["error"]["message"]
         assert second.ready().post(**fields).status == 200
 
 
-def test_the_leases_of_a_killed_proxy_run_out_and_waiting_prefill_goes_on(fleet, model):
+def test_the_leases_of_a_killed_proxy_run_out_and_waiting_prefill_goes_on(cluster, model):
     with (
         llm(model, "--kv-lease-timeout-secs=1", "--kv-cache-tokens=64") as context,
-        proxy([context.ready()], [fleet.to_generation]) as doomed,
-        fleet.to_generation.holding(COMPLETE),
+        proxy([context.ready()], [cluster.to_generation]) as doomed,
+        cluster.to_generation.holding(COMPLETE),
         closing(doomed.ready().start(prompt=prompt_of(40)).connection),
     ):
-        assert fleet.to_generation.held.wait(PATIENCE)
+        assert cluster.to_generation.held.wait(PATIENCE)
         doomed.process.kill()
         assert context.post(prompt=prompt_of(40, 1)).status == 200  # It needs the whole pool.
         assert context.outcomes("deadline") == 1
@@ -219,13 +219,13 @@ def test_a_server_bounds_the_bodies_that_it_holds_and_has_a_short_name(model):
         assert server.http.get("/v1/models/tiny:1").json["id"] == "maker/tiny:1"
 
 
-def test_a_proxy_bounds_its_requests_and_finishes_them_until_a_second_signal(fleet):
-    with proxy([fleet.context], [fleet.to_generation], None, "--max-requests=2") as front:
+def test_a_proxy_bounds_its_requests_and_finishes_them_until_a_second_signal(cluster):
+    with proxy([cluster.context], [cluster.to_generation], None, "--max-requests=2") as front:
         endless = front.ready().start(prompt="Hi", max_tokens=ENDLESS)
-        fleet.generation.wait_gauge("requests_live", 1)
-        with fleet.to_generation.holding(COMPLETE):
+        cluster.generation.wait_gauge("requests_live", 1)
+        with cluster.to_generation.holding(COMPLETE):
             short = front.start(prompt="Hi")
-            assert fleet.to_generation.held.wait(PATIENCE)
+            assert cluster.to_generation.held.wait(PATIENCE)
             third = front.post(prompt="Hi")
             assert (third.status, b"--max-requests" in third.body) == (503, True)
             front.process.terminate()
@@ -237,19 +237,19 @@ def test_a_proxy_bounds_its_requests_and_finishes_them_until_a_second_signal(fle
             endless.answer()
 
 
-def test_a_dead_server_is_retried_on_another_until_the_first_token(fleet, model):
-    ask = {"prompt": prompt_of(50, 5), "return_token_ids": True}
-    expected = tokens_of(fleet.context.post(**ask))
+def test_a_dead_server_is_retried_on_another_until_the_first_token(cluster, model):
+    body = {"prompt": prompt_of(50, 5), "return_token_ids": True}
+    expected = tokens_of(cluster.context.post(**body))
     with ExitStack() as stack:
         first, second, third = (stack.enter_context(llm(model)) for _ in range(3))
         relay = stack.enter_context(closing(Relay()))
         relay.port = second.ready().ports["http"]
-        contexts, generators = [first.ready(), fleet.context], [relay, third.ready()]
+        contexts, generators = [first.ready(), cluster.context], [relay, third.ready()]
         front = stack.enter_context(proxy(contexts, generators, max_retries=2)).ready()
 
         # The context server dies between the phases, and then the generation server does.
         with relay.holding(COMPLETE):
-            pending = front.start(stream=True, **ask)
+            pending = front.start(stream=True, **body)
             assert relay.held.wait(PATIENCE)
             for server in (first, second):
                 server.process.kill()
@@ -274,4 +274,4 @@ def test_a_dead_server_is_retried_on_another_until_the_first_token(fleet, model)
                     list(stream)
         third.process.wait()
         assert front.http.get("/health").status == 503
-        assert front.post(**ask).status in (502, 503)
+        assert front.post(**body).status in (502, 503)

@@ -14,8 +14,8 @@ ON = {"ignore_eos": True, "return_token_ids": True}
 
 
 @pytest.fixture(params=["generation", "proxy"], ids=["alone", "split"])
-def server(request, fleet):
-    return getattr(fleet, request.param)
+def server(request, cluster):
+    return getattr(cluster, request.param)
 
 
 @pytest.fixture
@@ -45,19 +45,19 @@ def test_health_and_models(server, client):
     assert client.models.retrieve("tiny").max_model_len == 200_000
 
 
-def test_other_ports_open_only_when_named(fleet):
-    assert fleet.context.ports["metrics"] == fleet.context.ports["http"]
-    assert fleet.generation.ports["metrics"] != fleet.generation.ports["http"]
-    assert "grpc" not in fleet.generation.ports
-    answer = fleet.context.http.infer(
+def test_other_ports_open_only_when_named(cluster):
+    assert cluster.context.ports["metrics"] == cluster.context.ports["http"]
+    assert cluster.generation.ports["metrics"] != cluster.generation.ports["http"]
+    assert "grpc" not in cluster.generation.ports
+    answer = cluster.context.http.infer(
         "tiny", {"text_input": "Hi", "max_tokens": 2}, route="generate"
     )
     assert answer.json["prompt_tokens"] == 2
 
 
-def test_a_verbose_server_logs_each_request(fleet):
-    name = fleet.proxy.post(prompt="Hi").json["id"]
-    assert f"request '{name}' for model 'tiny'" in fleet.generation.output
+def test_a_verbose_server_logs_each_request(cluster):
+    name = cluster.proxy.post(prompt="Hi").json["id"]
+    assert f"request '{name}' for model 'tiny'" in cluster.generation.output
 
 
 def test_a_completion_of_text_or_of_token_ids(client):
@@ -146,23 +146,23 @@ def test_an_answer_that_ends_on_its_first_token_still_streams_it(server):
         assert answer.headers["Content-Type"].startswith("text/event-stream")
 
 
-def test_a_seed_gives_the_same_answer_on_any_path(fleet, client):
+def test_a_seed_gives_the_same_answer_on_any_path(cluster, client):
     def draw(**options):
         return complete(client, **{"temperature": 1} | options).choices[0].token_ids
 
-    elsewhere = fleet.context.post(prompt="Hello", temperature=1, top_p=0.9, seed=7, **ON)
+    elsewhere = cluster.context.post(prompt="Hello", temperature=1, top_p=0.9, seed=7, **ON)
     assert draw(seed=7, top_p=0.9) == tokens_of(elsewhere) != draw(seed=8, top_p=0.9)
     assert draw() != draw()
     assert draw(top_p=0) == draw(temperature=0)
 
 
-def test_more_callers_than_a_batch_each_get_their_own_answer(fleet, server):
-    def ask(target, number):
+def test_more_callers_than_a_batch_each_get_their_own_answer(cluster, server):
+    def send(target, number):
         return tokens_of(target.post(prompt=prompt_of(1 + 13 * number, number), **ON))
 
     with ThreadPoolExecutor(12) as threads:
-        together = list(threads.map(ask, [server] * 12, range(12)))
-    assert together == [ask(fleet.context, number) for number in range(12)]
+        together = list(threads.map(send, [server] * 12, range(12)))
+    assert together == [send(cluster.context, number) for number in range(12)]
 
 
 def test_usage_tells_what_the_cache_gave(server):
@@ -198,9 +198,9 @@ def test_parameters_that_ask_for_nothing_are_taken(client):
     ],
     ids=str,
 )
-def test_what_cannot_be_honoured_is_refused_by_name(fleet, path, name, value):
+def test_what_cannot_be_honoured_is_refused_by_name(cluster, path, name, value):
     fields = {"messages": HELLO} if path == CHAT else {"prompt": "Hi"}
-    for server in (fleet.generation, fleet.proxy):
+    for server in (cluster.generation, cluster.proxy):
         answer = server.post(path, **fields | {name: value})
         error = answer.json["error"]
         assert (answer.status, error["type"], error["param"]) == (

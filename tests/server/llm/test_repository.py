@@ -9,7 +9,7 @@ from tests.support.server import serve, wait_for
 from tests.support.tiny_llm import write_tiny
 
 LLM = 'backend: "llm"\n' + parameter("threads", 1)
-ASK = {"text_input": "Hello", "max_tokens": 12, "ignore_eos": True}
+BODY = {"text_input": "Hello", "max_tokens": 12, "ignore_eos": True}
 SHOUT = """
     import numpy as np
     from numpy.typing import NDArray
@@ -39,7 +39,7 @@ def server(tmp_path_factory, model):
 
 
 def generate(server, name="beside", **fields):
-    return server.http.infer(name, ASK | fields, route="generate")
+    return server.http.infer(name, BODY | fields, route="generate")
 
 
 def test_generate_and_generate_stream(server):
@@ -49,7 +49,7 @@ def test_generate_and_generate_stream(server):
         "length",
         5,
     )
-    body = ASK | {"parameters": {"stream": True}}
+    body = BODY | {"parameters": {"stream": True}}
     events = server.http.infer("beside", body, route="generate_stream").events
     assert [event["output_ids"] for event in events] == whole["output_ids"]
     assert "".join(event["text_output"] for event in events) == whole["text_output"]
@@ -77,10 +77,10 @@ def test_as_a_step_of_an_ensemble(server):
 
 
 def test_requests_that_outgrow_the_pool_together_take_turns(server):
-    asks = [ASK | {"text_input": f"Prompt {number}", "max_tokens": 110} for number in range(5)]
-    pendings = [server.http.start("beside", ask, route="generate") for ask in asks]
+    bodies = [BODY | {"text_input": f"Prompt {number}", "max_tokens": 110} for number in range(5)]
+    pendings = [server.http.start("beside", body, route="generate") for body in bodies]
     together = [pending.answer().json["output_ids"] for pending in pendings]
-    assert together == [generate(server, "named", **ask).json["output_ids"] for ask in asks]
+    assert together == [generate(server, "named", **body).json["output_ids"] for body in bodies]
 
 
 def test_a_deadline_gives_back_the_blocks(server):

@@ -185,7 +185,7 @@ SHORT = Response([Tensor("y", "FP32", (2,), bytes(4))])
     ids=[
         "tensor",
         "credit",
-        "ticket",
+        "job_id",
         "gauge",
         "gauges",
         "time",

@@ -53,7 +53,9 @@ def both(shared, hasty):
     return shared
 
 
-def test_instances_of_a_sequence_model_are_dealt_out_when_their_sequences_end(front, hasty, shared):
+def test_instances_of_a_sequence_model_are_reassigned_when_their_sequences_end(
+    front, hasty, shared
+):
     wait_instances(front, "sums", 2)
     for sequence in (1, 2):  # One on each instance.
         add(front, "sums", sequence, 10, "S")

@@ -16,11 +16,11 @@ from tercet.model_repo.instances.process import open_host
 from tercet.model_repo.ipc import link
 from tercet.scheduler.messages import Job, Request, Response
 from tercet.scheduler.tensors import Tensor
+from tercet.server.net.addresses import Address
 from tercet.server.workers.frontend.remote_instance import RemoteInstance
 from tercet.server.workers.protocol import messages, sockets
 from tercet.server.workers.protocol.handshake import Terms, greet_worker
 from tercet.server.workers.protocol.multiplexer import Multiplexer
-from tercet.server.workers.protocol.settings import Address
 from tercet.server.workers.worker.catalog import Catalog
 from tercet.server.workers.worker.dialer import Dialer
 from tercet.server.workers.worker.loader import Loader
@@ -53,12 +53,12 @@ def sequence_ended(sequence_id, why):
 TERMS = Terms(PATIENCE, 1 << 30)
 
 
-class Witness:
+class Recorder:
     """Stands in for `InstanceState`, and fails on any report that the protocol does not allow."""
 
     def __init__(self):
         self.child_calls = []
-        self.unfinished = {}  # Each batch's tickets, by its first.
+        self.unfinished = {}  # Each batch's job ids, by its first.
         self.seconds = {}
         self.responses = {}
         self.starts = []
@@ -77,14 +77,16 @@ class Witness:
 
         return call
 
-    def send(self, *batch, room=16, size=1):
-        """Each member is a request's parameters. Returns their tickets."""
+    def send(self, *batch, credit=16, size=1):
+        """Each member is a request's parameters. Returns their job ids."""
         x = Tensor.from_numpy("x", np.zeros(size, np.float32))
         jobs = []
         for parameters in batch:
             self._last_job_id += 1
             self.responses[self._last_job_id] = []
-            jobs.append(Job(self._last_job_id, Request([x], ("y",), "", parameters), room, 1 << 20))
+            jobs.append(
+                Job(self._last_job_id, Request([x], ("y",), "", parameters), credit, 1 << 20)
+            )
         job_ids = self.unfinished[jobs[0].job_id] = [job.job_id for job in jobs]
         self.submit(jobs)
         return job_ids
@@ -135,30 +137,30 @@ class Witness:
 
 
 @asynccontextmanager
-async def local_host(root, witness, slots):
+async def local_host(root, recorder, slots):
     folder = read_folder(root / "model")
     async with open_host("model") as host, trio.open_nursery() as nursery:
         await load_host(host, folder, plan_instances(folder, 1)[0])
-        witness.instance, host.on_child_call = host, witness.child_call
-        nursery.start_soon(host.report_to, witness)
+        recorder.instance, host.on_child_call = host, recorder.child_call
+        nursery.start_soon(host.report_to, recorder)
         yield
         nursery.cancel_scope.cancel()
 
 
 @asynccontextmanager
-async def far_end(listener, witness):
+async def far_end(listener, recorder):
     def handle(channel, message):
         if isinstance(message, messages.Offer):
             mux.send(channel, messages.Accepted())
         elif isinstance(message, messages.InstanceAdded):
-            witness.instance = RemoteInstance(mux, channel, message.concurrency, lambda: None)
-            witness.instance.instance_state, witness.instance.on_child_call = (
-                witness,
-                witness.child_call,
+            recorder.instance = RemoteInstance(mux, channel, message.concurrency, lambda: None)
+            recorder.instance.instance_state, recorder.instance.on_child_call = (
+                recorder,
+                recorder.child_call,
             )
             joined.set()
         elif isinstance(message, messages.FromInstance):
-            witness.instance.report(message)
+            recorder.instance.report(message)
 
     await trio.lowlevel.wait_readable(listener)
     with listener.accept()[0] as accepted, sockets.adopt(accepted, None, None) as sock:
@@ -172,7 +174,7 @@ async def far_end(listener, witness):
 
 
 @asynccontextmanager
-async def remote_host(root, witness, slots):
+async def remote_host(root, recorder, slots):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         async with trio.open_nursery() as nursery:
             catalog = Catalog(nursery)
@@ -180,14 +182,14 @@ async def remote_host(root, witness, slots):
             catalog.open(complete=True)
             dialer = Dialer([Address(*listener.getsockname())], None, TOKEN, None, 0)
             nursery.start_soon(dialer.run, catalog)
-            async with far_end(listener, witness):
+            async with far_end(listener, recorder):
                 yield
             nursery.cancel_scope.cancel()
 
 
 def on_loop(loop):
     @asynccontextmanager
-    async def remote_program(root, witness, slots):
+    async def remote_program(root, recorder, slots):
         model = runpy.run_path(root / "model/1/model.py")
 
         async def handler(request, context):
@@ -210,7 +212,7 @@ def on_loop(loop):
         ):
             worker.register(handler, model="model", **options)
             worker.start()
-            async with far_end(listener, witness):
+            async with far_end(listener, recorder):
                 yield
 
     return remote_program
@@ -224,98 +226,98 @@ KINDS = {
 }
 
 
-async def answers_in_order(witness):
-    [one], [two, three] = witness.send({"count": 3}), witness.send({"count": 0}, {"fail": True})
-    await witness.until_idle()
-    assert (witness.values(one), witness.values(two)) == ([0, 1, 2], [])
-    assert all(witness.responses[job_id][-1].final for job_id in (one, two, three))
-    last = witness.responses[three][-1]
+async def answers_in_order(recorder):
+    [one], [two, three] = recorder.send({"count": 3}), recorder.send({"count": 0}, {"fail": True})
+    await recorder.until_idle()
+    assert (recorder.values(one), recorder.values(two)) == ([0, 1, 2], [])
+    assert all(recorder.responses[job_id][-1].final for job_id in (one, two, three))
+    last = recorder.responses[three][-1]
     assert (last.error, last.code.name) == ("as asked", "UNSUPPORTED")
 
 
-async def stops_what_is_cancelled_and_nothing_else(witness):
-    gone, kept = witness.send({"hold": True}, {"count": 3}, room=1)
-    await witness.until(lambda: witness.values(gone) and witness.values(kept))
-    witness.cancel(gone)
-    witness.credit(kept, 10, 0)
-    await witness.until_idle()
-    assert (witness.values(gone), witness.values(kept)) == ([0], [0, 1, 2])
+async def stops_what_is_cancelled_and_nothing_else(recorder):
+    gone, kept = recorder.send({"hold": True}, {"count": 3}, credit=1)
+    await recorder.until(lambda: recorder.values(gone) and recorder.values(kept))
+    recorder.cancel(gone)
+    recorder.credit(kept, 10, 0)
+    await recorder.until_idle()
+    assert (recorder.values(gone), recorder.values(kept)) == ([0], [0, 1, 2])
 
 
-async def never_starts_what_a_cancel_has_overtaken(witness):
-    [large] = witness.send({}, size=4 << 20)
-    witness.cancel(large)
-    await witness.until_idle()
-    dropped, kept = witness.send({}, {}, size=2 << 20)
-    witness.cancel(dropped)
-    await witness.until_idle()
-    assert {large, dropped, kept} & set(witness.starts) == {kept}
+async def never_starts_what_a_cancel_has_overtaken(recorder):
+    [large] = recorder.send({}, size=4 << 20)
+    recorder.cancel(large)
+    await recorder.until_idle()
+    dropped, kept = recorder.send({}, {}, size=2 << 20)
+    recorder.cancel(dropped)
+    await recorder.until_idle()
+    assert {large, dropped, kept} & set(recorder.starts) == {kept}
 
 
-async def sends_only_what_it_has_credit_for(witness):
-    [job_id] = witness.send({"count": 1000}, room=2)
+async def sends_only_what_it_has_credit_for(recorder):
+    [job_id] = recorder.send({"count": 1000}, credit=2)
     for total in (2, 5):
-        await witness.until(lambda total=total: len(witness.values(job_id)) >= total)
+        await recorder.until(lambda total=total: len(recorder.values(job_id)) >= total)
         await trio.sleep(0.02)
-        assert witness.values(job_id) == list(range(total))
-        witness.credit(job_id, 3, 0)
-    witness.cancel(job_id)
-    await witness.until_idle()
+        assert recorder.values(job_id) == list(range(total))
+        recorder.credit(job_id, 3, 0)
+    recorder.cancel(job_id)
+    await recorder.until_idle()
 
 
-async def runs_as_many_batches_as_it_declares(witness):
-    slots = witness.instance.concurrency
-    held = [witness.send({"hold": True})[0] for _ in range(slots)]
-    await witness.until(lambda: all(map(witness.values, held)))
+async def runs_as_many_batches_as_it_declares(recorder):
+    slots = recorder.instance.concurrency
+    held = [recorder.send({"hold": True})[0] for _ in range(slots)]
+    await recorder.until(lambda: all(map(recorder.values, held)))
     if slots == 1:  # It may be sent more, which waits.
-        [dropped], [kept] = witness.send({}), witness.send({})
-        witness.cancel(dropped)
+        [dropped], [kept] = recorder.send({}), recorder.send({})
+        recorder.cancel(dropped)
         await trio.sleep(0.02)
-        assert witness.starts[-1] == held[0]
+        assert recorder.starts[-1] == held[0]
     for job_id in held:
-        witness.cancel(job_id)
-    await witness.until_idle()
-    assert slots > 1 or witness.starts[-2:] == [held[0], kept]
+        recorder.cancel(job_id)
+    await recorder.until_idle()
+    assert slots > 1 or recorder.starts[-2:] == [held[0], kept]
 
 
-async def asks_for_calls_under_its_job_ids(witness):
-    [job_id] = witness.send({"call": "other"})
-    await witness.until(lambda: witness.child_calls)
-    invoke = witness.child_calls.pop()
+async def asks_for_calls_under_its_job_ids(recorder):
+    [job_id] = recorder.send({"call": "other"})
+    await recorder.until(lambda: recorder.child_calls)
+    invoke = recorder.child_calls.pop()
     assert (invoke.model, invoke.job_ids) == ("other", [job_id])
     y = Tensor.from_numpy("y", np.array([7], np.float32))
-    witness.reply(link.Reply(invoke.number, Response([y])))
-    await witness.until_idle()
-    assert (witness.values(job_id), witness.child_calls) == ([7], [])
+    recorder.reply(link.Reply(invoke.number, Response([y])))
+    await recorder.until_idle()
+    assert (recorder.values(job_id), recorder.child_calls) == ([7], [])
 
 
-async def abandons_the_calls_of_what_is_cancelled(witness):
-    [job_id] = witness.send({"call": "other"})
-    await witness.until(lambda: witness.child_calls)
-    witness.cancel(job_id)
-    await witness.until(lambda: len(witness.child_calls) == 2)
-    invoke, abandon = witness.child_calls
+async def abandons_the_calls_of_what_is_cancelled(recorder):
+    [job_id] = recorder.send({"call": "other"})
+    await recorder.until(lambda: recorder.child_calls)
+    recorder.cancel(job_id)
+    await recorder.until(lambda: len(recorder.child_calls) == 2)
+    invoke, abandon = recorder.child_calls
     assert abandon == link.Abandon(invoke.number, for_good=True)
-    witness.reply(link.Reply(invoke.number, Response.failure("cancelled")))
-    await witness.until_idle()
+    recorder.reply(link.Reply(invoke.number, Response.failure("cancelled")))
+    await recorder.until_idle()
 
 
-async def hears_of_a_sequences_end_before_later_work(witness):
-    witness.end_sequence(5, "timeout")
-    [job_id] = witness.send({})
-    await witness.until_idle()
-    assert witness.values(job_id) == [100]
+async def hears_of_a_sequences_end_before_later_work(recorder):
+    recorder.end_sequence(5, "timeout")
+    [job_id] = recorder.send({})
+    await recorder.until_idle()
+    assert recorder.values(job_id) == [100]
 
 
-async def reports_on_work_that_came_with_a_sequences_end(witness):
-    [held] = witness.send({"hold": True})
-    await witness.until(lambda: witness.values(held))
-    [job_id] = witness.send({})
-    witness.end_sequence(6, "timeout")
+async def reports_on_work_that_came_with_a_sequences_end(recorder):
+    [held] = recorder.send({"hold": True})
+    await recorder.until(lambda: recorder.values(held))
+    [job_id] = recorder.send({})
+    recorder.end_sequence(6, "timeout")
     await trio.sleep(0.02)  # A busy host then finds both at once.
-    witness.cancel(held)
-    await witness.until_idle()
-    assert witness.responses[job_id][-1].final
+    recorder.cancel(held)
+    await recorder.until_idle()
+    assert recorder.responses[job_id][-1].final
 
 
 @pytest.mark.parametrize("slots", [1, 3])
@@ -323,14 +325,14 @@ async def reports_on_work_that_came_with_a_sequences_end(witness):
 async def test_the_contract(tmp_path, kind, slots):
     config = X_TO_Y + DECOUPLED + "sequence_batching {}\n" + parameter("max_concurrency", slots)
     write_model(tmp_path, "model", config, MODEL)
-    async with KINDS[kind](tmp_path, witness := Witness(), slots):
-        assert witness.instance.concurrency == slots
-        await answers_in_order(witness)
-        await stops_what_is_cancelled_and_nothing_else(witness)
-        await never_starts_what_a_cancel_has_overtaken(witness)
-        await sends_only_what_it_has_credit_for(witness)
-        await runs_as_many_batches_as_it_declares(witness)
-        await asks_for_calls_under_its_job_ids(witness)
-        await abandons_the_calls_of_what_is_cancelled(witness)
-        await hears_of_a_sequences_end_before_later_work(witness)
-        await reports_on_work_that_came_with_a_sequences_end(witness)
+    async with KINDS[kind](tmp_path, recorder := Recorder(), slots):
+        assert recorder.instance.concurrency == slots
+        await answers_in_order(recorder)
+        await stops_what_is_cancelled_and_nothing_else(recorder)
+        await never_starts_what_a_cancel_has_overtaken(recorder)
+        await sends_only_what_it_has_credit_for(recorder)
+        await runs_as_many_batches_as_it_declares(recorder)
+        await asks_for_calls_under_its_job_ids(recorder)
+        await abandons_the_calls_of_what_is_cancelled(recorder)
+        await hears_of_a_sequences_end_before_later_work(recorder)
+        await reports_on_work_that_came_with_a_sequences_end(recorder)

@@ -12,8 +12,9 @@ import pytest
 import trio
 import trustme
 
+from tercet.server.net.addresses import Address
+from tercet.server.net.etcd_url import Cluster
 from tercet.server.workers.protocol import discovery
-from tercet.server.workers.protocol.settings import Address, Cluster
 from tests.server.workers.support import (
     door,
     etcd,
@@ -96,8 +97,8 @@ def test_a_fault_run(tmp_path):
         for server in servers:
             server.wait_until_ready()
         wait_workers(3)
-        places = (door(servers[0]), f"localhost:{servers[1].ports['workers']}")
-        listed = [f"/run/front-ends/{place}" for place in places]
+        addresses = (door(servers[0]), f"localhost:{servers[1].ports['workers']}")
+        listed = [f"/run/front-ends/{address}" for address in addresses]
         assert store.keys() == listed
         (load := Load(servers, stack)).go_on()
 

@@ -45,7 +45,7 @@ sizes = st.integers(0, 100) | st.builds(
 
 
 @given(st.lists(st.tuples(st.sampled_from(["work", "signal", "take"]), sizes)), st.data())
-def test_each_lane_keeps_its_order_however_the_bytes_are_cut(steps, data):
+def test_work_and_urgent_messages_keep_their_order_however_the_bytes_are_cut(steps, data):
     packer, unpacker, stream = Packer(LIMIT), Unpacker(messages.FromWorker, LIMIT), b""
     sent = {link.Responded: [], link.Started: []}
     for number, (step, size) in enumerate(steps):

@@ -248,7 +248,7 @@ def test_two_front_ends_share_a_worker_and_avoid_it_while_the_other_holds_it(fro
         held = hold(hasty, name, shared, "held")
         with probing(name, front, name="spare"):
             wait_instances(front, name, 2)
-            # Until the news of it arrives, a request may be sent to wait there.
+            # Until its `Busy` arrives, a request may be sent to wait there.
             impatient = probe_body(deadline_ms=200)
             wait_for(lambda: all(front.http.infer(name, impatient).status == 200 for _ in range(5)))
         wait_instances(front, name, 1)

@@ -1,4 +1,4 @@
-"""Business logic scripting: y is what the model `far_double` says."""
+"""Business logic scripting: y is what the model `remote_double` says."""
 
 import json
 
@@ -12,7 +12,7 @@ class TritonPythonModel:
     def answer(self, request):
         options = json.loads(request.parameters())
         return pb_utils.InferenceRequest(
-            model_name="far_double",
+            model_name="remote_double",
             inputs=request.inputs(),
             requested_output_names=["y"],
             parameters={key: options[key] for key in ("hold", "fail") if key in options},

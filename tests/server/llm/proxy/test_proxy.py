@@ -67,7 +67,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture(scope="module")
-def _stage():
+def _stand_ins():
     """Each phase also lists a server that is not there, which must cost no retry."""
     absent = [SimpleNamespace(url=f"http://127.0.0.1:{port}") for port in free_ports(2)]
     with (
@@ -79,12 +79,12 @@ def _stage():
 
 
 @pytest.fixture
-def stage(_stage):
-    for server in _stage[1:]:
+def stand_ins(_stand_ins):
+    for server in _stand_ins[1:]:
         server.health, server.script, server.asked, server.deleted = 200, [], [], []
-    assert _stage[0].http.get("/health").status == 200
-    yield _stage
-    assert [server.script for server in _stage[1:]] == [[], []]
+    assert _stand_ins[0].http.get("/health").status == 200
+    yield _stand_ins
+    assert [server.script for server in _stand_ins[1:]] == [[], []]
 
 
 def assert_leases_were_cancelled(context):
@@ -92,8 +92,8 @@ def assert_leases_were_cancelled(context):
     assert context.deleted == numbers
 
 
-def test_it_speaks_tensorrt_llms_flow(stage):
-    front, context, generation = stage
+def test_it_speaks_tensorrt_llms_flow(stand_ins):
+    front, context, generation = stand_ins
     context.script, generation.script = [GOOD], [(200, TOKEN + b"data: [DONE]\n\n")]
     answer = front.post(prompt="Hi", stream=True, stream_options={"include_usage": True})
     assert answer.body == TOKEN + b"data: [DONE]\n\n"
@@ -122,8 +122,8 @@ def test_it_speaks_tensorrt_llms_flow(stage):
         ),
     ],
 )
-def test_a_bad_context_reply_is_a_502_that_names_the_server(stage, reply, word):
-    front, context, generation = stage
+def test_a_bad_context_reply_is_a_502_that_names_the_server(stand_ins, reply, word):
+    front, context, generation = stand_ins
     context.script = [(200, reply)]
     answer = front.post(prompt="Hi", stream=True)
     assert answer.status == 502
@@ -134,8 +134,8 @@ def test_a_bad_context_reply_is_a_502_that_names_the_server(stage, reply, word):
 
 
 @pytest.mark.parametrize("status", [400, 404, 429])
-def test_a_4xx_passes_through_and_is_not_retried(stage, status):
-    front, context, generation = stage
+def test_a_4xx_passes_through_and_is_not_retried(stand_ins, status):
+    front, context, generation = stand_ins
     refusal = status, {"error": {"message": "its own words"}}
     context.script, generation.script = [refusal, GOOD], [refusal]
     for _ in "context", "generation":
@@ -145,8 +145,8 @@ def test_a_4xx_passes_through_and_is_not_retried(stage, status):
     assert_leases_were_cancelled(context)
 
 
-def test_a_servers_own_failure_is_told_with_its_words(stage):
-    front, context, _ = stage
+def test_a_servers_own_failure_is_told_with_its_words(stand_ins):
+    front, context, _ = stand_ins
     context.script = [(500, {"error": {"message": "out of memory"}})]
     answer = front.post(prompt="Hi")
     assert answer.status == 502
@@ -154,8 +154,8 @@ def test_a_servers_own_failure_is_told_with_its_words(stage):
 
 
 @pytest.mark.parametrize("failure", [None, (503, {}), (200, b"")], ids=["dies", "503", "empty"])
-def test_a_failure_before_the_first_token_is_retried_up_to_max_retries(stage, failure):
-    front, context, generation = stage
+def test_a_failure_before_the_first_token_is_retried_up_to_max_retries(stand_ins, failure):
+    front, context, generation = stand_ins
     context.script = [GOOD] * 4
     generation.script = [failure, failure, failure, (200, TOKEN + b"data: [DONE]\n\n")]
     answer = front.post(prompt="Hi", stream=True)
@@ -165,16 +165,16 @@ def test_a_failure_before_the_first_token_is_retried_up_to_max_retries(stage, fa
     assert events_of(front.post(prompt="Hi", stream=True).body)[-1] == "[DONE]"
 
 
-def test_after_the_first_token_a_failure_is_an_error_event(stage):
-    front, context, generation = stage
+def test_after_the_first_token_a_failure_is_an_error_event(stand_ins):
+    front, context, generation = stand_ins
     context.script, generation.script = [GOOD], [(200, TOKEN + b'data: {"choi')]
     token, last = events_of(front.post(prompt="Hi", stream=True).body)
     assert token == {"choices": [{"text": "a"}]}
     assert generation.url in last["error"]["message"]
 
 
-def test_health_needs_a_live_server_in_each_phase(stage):
-    front, context, generation = stage
+def test_health_needs_a_live_server_in_each_phase(stand_ins):
+    front, context, generation = stand_ins
     for name, server in ("context", context), ("generation", generation):
         server.health = 503
         answer = front.http.get("/health")
@@ -252,8 +252,8 @@ def test_the_routers():
         assert (router.choose("ab", {}), router.choose("a", {})) == ("b", "a")
 
 
-def test_cache_aware_routing_and_conditional_disaggregation(fleet):
-    both = [fleet.context, fleet.generation]
+def test_cache_aware_routing_and_conditional_disaggregation(cluster):
+    both = [cluster.context, cluster.generation]
 
     def work_for(prompt):
         """The prompt tokens that each server computed, and how many requests they had in all."""
