@@ -15,7 +15,7 @@ from openapi_spec_validator import validate
 import tercet
 from tercet.server.cli import serve
 from tercet.server.http import openapi, service
-from tercet.server.http.openapi.operations import OPERATIONS
+from tercet.server.http.operations import OPERATIONS
 from tercet.server.http.views import new_app
 from tercet.server.llm.routes import add_openai_routes
 from tercet.server.settings.fields import Settings

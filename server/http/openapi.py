@@ -6,8 +6,8 @@ from typing import Any
 from werkzeug.routing import Map
 
 import tercet
-from tercet.server.http.openapi.operations import OPERATIONS, Operation
-from tercet.server.http.openapi.schemas import SCHEMAS, Schema, ref
+from tercet.server.http.operations import OPERATIONS, Operation
+from tercet.server.http.schemas import SCHEMAS, Schema, ref
 
 _VARIABLE = re.compile(r"<(?:\w+:)?(\w+)>")
 _VERSION = "/versions/{version}"

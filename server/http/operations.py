@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tercet.server.http.openapi.schemas import OBJECT, Schema, array, ref
+from tercet.server.http.schemas import OBJECT, Schema, array, ref
 
 
 @dataclass(frozen=True, slots=True)
