@@ -10,6 +10,7 @@ from typing import Any
 import trio
 
 from tercet.model_repo.config.options import LoadOptions
+from tercet.model_repo.ipc.malloc import tune_malloc
 from tercet.model_repo.ipc.problems import Problem
 from tercet.model_repo.repository.manager import LoadState
 from tercet.server.cli.common import new_parser, run_server
@@ -19,8 +20,8 @@ from tercet.server.serve.report import print_states
 from tercet.server.settings.fields import CONFIGS, Settings
 from tercet.server.settings.parser import add_settings, take_settings
 from tercet.server.settings.values import parsed
-from tercet.server.system.signals import MIN_FINALIZE, Stopper
-from tercet.server.system.tuning import bound_malloc, settle, tidy
+from tercet.server.system.signals import MIN_FINALIZE, StopSignals
+from tercet.server.system.tuning import collect_garbage, tune_gc
 from tercet.server.workers.protocol.settings import TOKEN_VARIABLE, WorkerError
 from tercet.server.workers.worker.catalog import Catalog
 from tercet.server.workers.worker.dialer import Dialer
@@ -43,7 +44,7 @@ def main(arguments: list[str]) -> int:
         except WorkerError as error:
             print(f"error: {error}", file=sys.stderr)
             return 1
-        bound_malloc()
+        tune_malloc()
         return trio.run(_run, settings, models, dialer)
 
     return run_server(settings, run)
@@ -74,16 +75,16 @@ async def _run(settings: Settings, models: list[str], dialer: Dialer) -> int:
     status = 0
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with trio.open_nursery() as background:
-            stopper, catalog = Stopper(signals), Catalog(background)
-            background.start_soon(stopper.listen)
-            background.start_soon(tidy)
+            stop, catalog = StopSignals(signals), Catalog(background)
+            background.start_soon(stop.run)
+            background.start_soon(collect_garbage)
             # Cancelling this scope kills the models, whether they are loading or finalizing.
-            with stopper.aim(trio.CancelScope()) as whole:
+            with stop.cancels(trio.CancelScope()) as whole:
                 async with trio.open_nursery() as instances:
                     loader = Loader(catalog, instances, LoadOptions.from_flags(settings))
-                    status = await _serve(settings, models, dialer, catalog, loader, stopper)
+                    status = await _serve(settings, models, dialer, catalog, loader, stop)
                     whole.relative_deadline = max(settings.exit_timeout_secs, MIN_FINALIZE)
-                    stopper.aim(whole)
+                    stop.cancels(whole)
                     loader.stop()
             background.cancel_scope.cancel()
     return 1 if loader.killed else status
@@ -95,7 +96,7 @@ async def _serve(
     dialer: Dialer,
     catalog: Catalog,
     loader: Loader,
-    stopper: Stopper,
+    stop: StopSignals,
 ) -> int:
     """Connect while models load, so that a wrong token shows at once and models can call out."""
     status = 0
@@ -114,14 +115,14 @@ async def _serve(
         await loader.load(settings.model_repository, models)
         if report_loads(loader.states, loader.notes, settings):
             catalog.open(complete=True)
-            settle()
-            with stopper.aim(trio.CancelScope()):
+            tune_gc()
+            with stop.cancels(trio.CancelScope()):
                 await trio.sleep_forever()
         else:
             status = 1
         if catalog.is_open:  # A model that calls out opens it, even if a load then fails.
             dialer.stop()
-            stopper.aim(links.cancel_scope)
+            stop.cancels(links.cancel_scope)
         else:
             links.cancel_scope.cancel()
     return status

@@ -1,9 +1,6 @@
 """The routes of the inference port and of the metrics port, as Quart-Trio apps."""
 
-from collections.abc import Callable
-
-from quart import Response
-from quart_trio import QuartTrio
+from typing import Any
 
 from tercet.model_repo.config.source import to_json
 from tercet.scheduler.engine import Engine
@@ -11,121 +8,120 @@ from tercet.scheduler.errors import InferenceError
 from tercet.server.extensions.access import Access
 from tercet.server.http.control import add_control_routes
 from tercet.server.http.inference import Inference
-from tercet.server.http.replies import Reply, health_reply
-from tercet.server.http.views import (
-    View,
-    current_exchange,
-    events_response,
-    json_response,
-    new_app,
-    part_of,
-    plain_response,
-)
+from tercet.server.http.kserve import InferenceRequest
+from tercet.server.http.replies import EventStream, Reply, health_reply
+from tercet.server.http.routes import App, Routes
+from tercet.server.http.schemas import BINARY, EVENT_STREAM, HEADER_LENGTH, OBJECT, ref
+from tercet.server.http.views import current_exchange
 from tercet.server.settings.restricted_apis import Api
 from tercet.server.state import ServerState
 from tercet.server.system import machine
-from tercet.server.telemetry import live_page as debug
-from tercet.server.telemetry import metrics
+from tercet.server.telemetry import live_page, metrics
+
+_MODEL = "/v2/models/<name>[/versions/<int:version>]"
+_TENSORS: dict[str, Any] = dict(body=InferenceRequest, body_types=BINARY, headers=[HEADER_LENGTH])  # noqa: C408
 
 
 def inference_app(
-    engine: Engine, inference: Inference, metadata: ServerState, access: Access, max_upload: int
-) -> QuartTrio:
-    app = new_app(access)
-
-    def model_route(method: str, suffix: str) -> Callable[[View], View]:
-        def register(view: View) -> View:
-            latest, numbered = "/v2/models/<name>", "/v2/models/<name>/versions/<int:version>"
-            app.route(latest + suffix, methods=[method], defaults={"version": None})(view)
-            app.route(numbered + suffix, methods=[method])(view)
-            return view
-
-        return register
-
-    @app.get("/v2")
-    @part_of(Api.METADATA)
-    async def server_metadata() -> Response:
-        return json_response(metadata.server())
-
-    @app.get("/v2/health/live")
-    @part_of(Api.HEALTH)
-    async def live() -> Response:
-        return plain_response(health_reply("live"))
-
-    @app.get("/v2/health/ready")
-    @part_of(Api.HEALTH)
-    async def ready() -> Response:
-        return plain_response(health_reply("ready", healthy=metadata.is_ready()))
-
-    @app.get("/v2/models/stats")
-    @part_of(Api.STATISTICS)
-    async def all_statistics() -> Response:
-        return json_response(metadata.statistics(None, None))
-
-    @model_route("GET", "")
-    @part_of(Api.METADATA)
-    async def model_metadata(name: str, version: int | None) -> Response:
-        return json_response(metadata.model(name, version))
-
-    @model_route("GET", "/config")
-    @part_of(Api.MODEL_CONFIG)
-    async def model_config(name: str, version: int | None) -> Response:
-        return json_response(to_json(engine.model(name, version).spec.config))
-
-    @model_route("GET", "/ready")
-    @part_of(Api.HEALTH)
-    async def model_ready(name: str, version: int | None) -> Response:
-        if not metadata.is_model_ready(name, version):
-            raise InferenceError("Model version not ready")
-        return plain_response(Reply(200))
-
-    @model_route("GET", "/stats")
-    @part_of(Api.STATISTICS)
-    async def model_statistics(name: str, version: int | None) -> Response:
-        return json_response(metadata.statistics(name, version))
-
-    @model_route("POST", "/infer")
-    async def infer(name: str, version: int | None) -> Response:
-        return plain_response(await inference.infer(name, version, current_exchange()))
-
-    @model_route("POST", "/generate")
-    async def generate(name: str, version: int | None) -> Response:
-        return plain_response(await inference.generate(name, version, current_exchange()))
-
-    @model_route("POST", "/infer_stream")
-    async def infer_stream(name: str, version: int | None) -> Response:
-        sent = current_exchange()
-        return events_response(await inference.infer_stream(name, version, sent, sent.lifetime))
-
-    @model_route("POST", "/generate_stream")
-    async def generate_stream(name: str, version: int | None) -> Response:
-        sent = current_exchange()
-        return events_response(await inference.generate_stream(name, version, sent, sent.lifetime))
-
-    add_control_routes(app, metadata, max_upload)
+    engine: Engine, inference: Inference, state: ServerState, access: Access, max_upload: int
+) -> App:
+    app = App(access)
+    _add_status_routes(app, engine, state)
+    _add_inference_routes(app, inference)
+    add_control_routes(app, state, max_upload)
     return app
 
 
-def metrics_app(engine: Engine, access: Access, *, cpu: bool) -> QuartTrio:
-    app, meter = new_app(access), machine.Meter()
+def _add_status_routes(app: App, engine: Engine, state: ServerState) -> None:
+    health, metadata = Routes(app, "Health", Api.HEALTH), Routes(app, "Metadata", Api.METADATA)
+    config, stats = (
+        Routes(app, "Metadata", Api.MODEL_CONFIG),
+        Routes(app, "Metadata", Api.STATISTICS),
+    )
 
-    @app.get("/metrics", strict_slashes=False)
-    @part_of()
-    async def scrape() -> Response:
+    @health.get("/v2/health/live", "Whether the server answers", reply=OBJECT)
+    async def server_live() -> Reply:
+        return health_reply("live")
+
+    @health.get("/v2/health/ready", "Whether every model is ready; if not, 400", reply=OBJECT)
+    async def server_ready() -> Reply:
+        return health_reply("ready", healthy=state.is_ready())
+
+    @health.get(f"{_MODEL}/ready", "Whether the model is ready; if not, 400")
+    async def model_ready(name: str, version: int | None = None) -> None:
+        if not state.is_model_ready(name, version):
+            raise InferenceError("Model version not ready")
+
+    @metadata.get("/v2", "Name, version and extensions", reply=ref("ServerMetadata"))
+    async def server_metadata() -> object:
+        return state.server()
+
+    @metadata.get(_MODEL, "Inputs and outputs", reply=ref("ModelMetadata"))
+    async def model_metadata(name: str, version: int | None = None) -> object:
+        return state.model(name, version)
+
+    @config.get(f"{_MODEL}/config", "Triton's ModelConfig, with defaults", reply=OBJECT)
+    async def model_config(name: str, version: int | None = None) -> object:
+        return to_json(engine.model(name, version).spec.config)
+
+    @stats.get("/v2/models/stats", "For every model", reply=ref("Statistics"), name="statistics")
+    @stats.get(f"{_MODEL}/stats", "Counts and durations", reply=ref("Statistics"))
+    async def model_statistics(name: str | None = None, version: int | None = None) -> object:
+        return state.statistics(name, version)
+
+
+def _add_inference_routes(app: App, inference: Inference) -> None:
+    post = Routes(app, "Inference", Api.INFERENCE).post
+    response, flat = ref("InferenceResponse"), ref("Generate")
+
+    @post(f"{_MODEL}/infer", "One response", reply=response, reply_types=BINARY, **_TENSORS)
+    async def infer(name: str, version: int | None = None) -> Reply:
+        return await inference.infer(name, version, current_exchange())
+
+    @post(
+        f"{_MODEL}/infer_stream",
+        "An event for each response: an InferenceResponse, or an Error",
+        reply_types=EVENT_STREAM,
+        **_TENSORS,
+    )
+    async def infer_stream(name: str, version: int | None = None) -> EventStream:
+        sent = current_exchange()
+        return await inference.infer_stream(name, version, sent, sent.lifetime)
+
+    @post(f"{_MODEL}/generate", "One response, in flat JSON", body=flat, reply=ref("Generated"))
+    async def generate(name: str, version: int | None = None) -> Reply:
+        return await inference.generate(name, version, current_exchange())
+
+    @post(
+        f"{_MODEL}/generate_stream",
+        "An event for each response: a Generated, or an Error",
+        body=flat,
+        reply_types=EVENT_STREAM,
+    )
+    async def generate_stream(name: str, version: int | None = None) -> EventStream:
+        sent = current_exchange()
+        return await inference.generate_stream(name, version, sent, sent.lifetime)
+
+
+def metrics_app(engine: Engine, access: Access, *, cpu: bool) -> App:
+    app, meter = App(access), machine.Meter()
+    public = Routes(app, "Monitoring")
+    debug = Routes(app, "Monitoring", Api.STATISTICS, Api.INFERENCE)
+
+    @public.get(
+        "/metrics[/]", "Prometheus' text format", reply_types=["text/plain"], name="metrics"
+    )
+    async def scrape() -> Reply:
         text = metrics.render(engine.statistics()) + (meter.render() if cpu else "")
-        return plain_response(Reply(200, text.encode(), (("Content-Type", metrics.CONTENT_TYPE),)))
+        return Reply(200, text.encode(), (("Content-Type", metrics.CONTENT_TYPE),))
 
-    @app.get("/debug/tree")
-    @part_of(Api.STATISTICS, Api.INFERENCE)
-    async def live_tree() -> Response:
-        return plain_response(Reply(200, debug.tree(engine)))
+    @debug.get("/debug/tree", "Live requests, queues and recent cancels", reply=OBJECT)
+    async def live_tree() -> Reply:
+        return Reply(200, live_page.tree(engine))
 
-    @app.get("/")
-    @app.get("/debug", strict_slashes=False)
-    @part_of(Api.STATISTICS, Api.INFERENCE)
-    async def live_page() -> Response:
-        return plain_response(
-            Reply(200, debug.page(), (("Content-Type", "text/html; charset=utf-8"),))
-        )
+    @debug.get("/", "A page that draws live requests", reply_types=["text/html"])
+    @debug.get("/debug[/]", "The same page as /", reply_types=["text/html"], name="live_page")
+    async def front_page() -> Reply:
+        return Reply(200, live_page.page(), (("Content-Type", "text/html; charset=utf-8"),))
 
     return app

@@ -1,43 +1,62 @@
 """The routes that manage the server: its repository, logs, traces and shared memory."""
 
-from typing import Any, TypeVar
+from functools import partial
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from quart import Response
-from quart_trio import QuartTrio
 
+from tercet.model_repo.logging.logs import LogSettings
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.tensors import Data, joined
 from tercet.server.extensions.log_settings import update_logging
 from tercet.server.http.middleware import Exchange
-from tercet.server.http.replies import HttpError, Reply
-from tercet.server.http.views import current_exchange, json_response, part_of, plain_response
+from tercet.server.http.replies import HttpError
+from tercet.server.http.routes import App, Routes
+from tercet.server.http.schemas import LOAD_PARAMETERS, UNLOAD_PARAMETERS, array, ref
+from tercet.server.http.views import current_exchange
 from tercet.server.net.offload import convert, offload
 from tercet.server.settings.restricted_apis import Api
 from tercet.server.state import ServerState
 
 T = TypeVar("T")
 
-MAX_BODY = 256 << 10  # Parsing holds the GIL.
-_MAX_LOAD = 8 << 20  # It has room for the longest config, with escapes.
+MAX_BODY = 256 << 10  # A body is small, since parsing it holds the GIL.
+_MAX_LOAD = 8 << 20  # This fits the longest config, with escapes.
 
 
-class _Index(msgspec.Struct):
-    ready: bool = False
+class Index(msgspec.Struct):
+    ready: Annotated[bool, msgspec.Meta(description="List only those that are ready")] = False
 
 
-class _Order(msgspec.Struct):
-    parameters: dict[str, Any] = {}
+class Load(msgspec.Struct):
+    parameters: Annotated[dict[str, Any], msgspec.Meta(extra_json_schema=LOAD_PARAMETERS)] = {}
 
 
-class _Region(msgspec.Struct):
-    key: str
+class Unload(msgspec.Struct):
+    parameters: Annotated[dict[str, Any], msgspec.Meta(extra_json_schema=UNLOAD_PARAMETERS)] = {}
+
+
+class Register(msgspec.Struct):
+    key: Annotated[str, msgspec.Meta(description="A name in /dev/shm")]
     byte_size: int
     offset: int = 0
 
 
+async def _receive(limit: int, note: str = "") -> Exchange:
+    sent = current_exchange()
+    await sent.bodies.decompress(sent, limit)
+    if len(sent.body) > limit:
+        raise _too_large(f"{limit} bytes{note}")
+    return sent
+
+
+async def _read(kind: type[T]) -> T:
+    body = (await _receive(MAX_BODY)).body
+    return await convert(len(body), _parse, body, kind)
+
+
 def _parse(body: Data, kind: type[T]) -> T:
-    """The body may be empty."""
+    """Parse a body. An empty one counts as an empty object."""
     try:
         return msgspec.json.decode(str(body, "utf-8-sig").strip() or "{}", type=kind)
     except (ValueError, RecursionError) as error:
@@ -45,12 +64,12 @@ def _parse(body: Data, kind: type[T]) -> T:
 
 
 def _parse_load(body: Data) -> tuple[dict[str, Any], dict[str, Data]]:
-    """Its parameters, and the files among them. Only those and the config may be large."""
-    parameters, files = _parse(body, _Order).parameters, dict[str, Data]()
+    """Return the parameters, and the files among them. Only files and the config may be large."""
+    parameters, files = _parse(body, Load).parameters, dict[str, Data]()
     for name, value in parameters.items():
         if name.startswith("file:") and isinstance(value, str):
             try:
-                files[name] = msgspec.convert("".join(value.split()), bytes)  # Base64.
+                files[name] = msgspec.convert("".join(value.split()), bytes)  # This decodes base64.
             except ValueError as error:
                 raise InferenceError(f"failed to parse the request JSON buffer: {error}") from None
             parameters[name] = ""
@@ -65,102 +84,93 @@ def _too_large(limit: str) -> HttpError:
     return HttpError(f"the request's JSON is over the limit of {limit}", 413)
 
 
-def add_control_routes(app: QuartTrio, metadata: ServerState, max_upload: int) -> None:
+def add_control_routes(app: App, state: ServerState, max_upload: int) -> None:
     """`max_upload` bounds a load request that brings files. It is 0 where none may."""
+    _add_repository_routes(app, state, max_upload)
+    _add_settings_routes(app, state)
+    _add_shared_memory_routes(app, state)
 
-    async def receive(limit: int, note: str = "") -> Exchange:
-        sent = current_exchange()
-        await sent.bodies.decompress(sent, limit)
-        if len(sent.body) > limit:
-            raise _too_large(f"{limit} bytes{note}")
-        return sent
 
-    async def read(kind: type[T]) -> T:
-        body = (await receive(MAX_BODY)).body
-        return await convert(len(body), _parse, body, kind)
+def _add_repository_routes(app: App, state: ServerState, max_upload: int) -> None:
+    post = partial(Routes(app, "Repository", Api.MODEL_REPOSITORY).post, body_is_optional=True)
 
-    def done() -> Response:
-        return plain_response(Reply(200))
+    @post("/v2/repository/index", "Each model's state", body=Index, reply=array(ref("ModelState")))
+    async def index() -> object:
+        return await state.control.index(ready=(await _read(Index)).ready)
 
-    @app.post("/v2/repository/index")
-    @part_of(Api.MODEL_REPOSITORY)
-    async def index() -> Response:
-        return json_response(await metadata.control.index(ready=(await read(_Index)).ready))
-
-    @app.post("/v2/repository/models/<path:name>/load")
-    @part_of(Api.MODEL_REPOSITORY)
-    async def load(name: str) -> Response:
+    @post("/v2/repository/models/<path:name>/load", "Load or reload, in explicit mode", body=Load)
+    async def load(name: str) -> None:
         flag = "--http-max-json-size" if max_upload else "files need --allow-model-upload"
-        sent = await receive(max_upload or _MAX_LOAD, f" ({flag})")
+        sent = await _receive(max_upload or _MAX_LOAD, f" ({flag})")
         parameters, files = await sent.bodies.parse(sent, len(sent.body), _parse_load, sent.body)
         sent.body = b""
         for file in list(files):
             parameters[file] = await offload(len(files[file]), joined, [files.pop(file)])
-        await metadata.control.load(name, parameters)
-        return done()
+        await state.control.load(name, parameters)
 
-    @app.post("/v2/repository/models/<path:name>/unload")
-    @part_of(Api.MODEL_REPOSITORY)
-    async def unload(name: str) -> Response:
-        metadata.control.unload(name, (await read(_Order)).parameters)
-        return done()
+    @post("/v2/repository/models/<path:name>/unload", "Unload, in explicit mode", body=Unload)
+    async def unload(name: str) -> None:
+        state.control.unload(name, (await _read(Unload)).parameters)
 
-    @app.get("/v2/logging")
-    @part_of(Api.LOGGING)
-    async def log_settings() -> Response:
-        return json_response(update_logging({}))
 
-    @app.post("/v2/logging")
-    @part_of(Api.LOGGING)
-    async def change_log_settings() -> Response:
-        return json_response(update_logging(await read(dict[str, Any])))
+def _add_settings_routes(app: App, state: ServerState) -> None:
+    logs, traces = Routes(app, "Settings", Api.LOGGING), Routes(app, "Settings", Api.TRACE)
+    post_logs = partial(logs.post, body=LogSettings, body_is_optional=True)
+    get_traces = partial(traces.get, reply=ref("TraceSettings"))
+    post_traces = partial(
+        traces.post, body=ref("TraceChanges"), body_is_optional=True, reply=ref("TraceSettings")
+    )
 
-    @app.get("/v2/trace/setting")
-    @app.get("/v2/models/<name>/trace/setting")
-    @part_of(Api.TRACE)
-    async def trace_settings(name: str = "") -> Response:
-        return json_response(metadata.update_tracing(name, {}))
+    @logs.get("/v2/logging", "What is logged", reply=LogSettings)
+    async def log_settings() -> object:
+        return update_logging({})
 
-    @app.post("/v2/trace/setting")
-    @app.post("/v2/models/<name>/trace/setting")
-    @part_of(Api.TRACE)
-    async def change_trace_settings(name: str = "") -> Response:
-        return json_response(metadata.update_tracing(name, await read(dict[str, Any])))
+    @post_logs("/v2/logging", "Change any log setting but log_file", reply=LogSettings)
+    async def set_logging() -> object:
+        return update_logging(await _read(dict[str, Any]))
 
-    @app.get("/v2/systemsharedmemory/status")
-    @app.get("/v2/systemsharedmemory/region/<region>/status")
-    @part_of(Api.SHARED_MEMORY)
-    async def region_status(region: str = "") -> Response:
-        return json_response(metadata.regions.status(region))
+    @get_traces("/v2/trace/setting", "Which requests are traced")
+    @get_traces("/v2/models/<name>/trace/setting", "For one model", name="model_trace_settings")
+    async def trace_settings(name: str = "") -> object:
+        return state.update_tracing(name, {})
 
-    @app.post("/v2/systemsharedmemory/region/<region>/register")
-    @part_of(Api.SHARED_MEMORY)
-    async def register_region(region: str) -> Response:
-        asked = await read(_Region)
-        metadata.regions.register(region, asked.key, asked.offset, asked.byte_size)
-        return done()
+    @post_traces("/v2/trace/setting", "Change which requests are traced")
+    @post_traces("/v2/models/<name>/trace/setting", "For one model", name="set_model_tracing")
+    async def set_tracing(name: str = "") -> object:
+        return state.update_tracing(name, await _read(dict[str, Any]))
 
-    @app.post("/v2/systemsharedmemory/unregister")
-    @app.post("/v2/systemsharedmemory/region/<region>/unregister")
-    @part_of(Api.SHARED_MEMORY)
-    async def unregister_region(region: str = "") -> Response:
-        metadata.regions.unregister(region)
-        return done()
+
+def _add_shared_memory_routes(app: App, state: ServerState) -> None:
+    routes = Routes(app, "Shared memory", Api.SHARED_MEMORY)
+    get, post, listed = routes.get, routes.post, array(ref("Region"))
+    system, cuda, one = "/v2/systemsharedmemory", "/v2/cudasharedmemory", "/region/<region>"
+
+    @get(f"{system}/status", "The registered regions", reply=listed)
+    @get(f"{system}{one}/status", "One registered region", reply=listed, name="region")
+    async def regions(region: str = "") -> object:
+        return state.regions.status(region)
+
+    @post(f"{system}{one}/register", "Needs --allow-client-shm", body=Register)
+    async def register_region(region: str) -> None:
+        given = await _read(Register)
+        state.regions.register(region, given.key, given.offset, given.byte_size)
+
+    @post(f"{system}/unregister", "Forget every region", name="unregister_regions")
+    @post(f"{system}{one}/unregister", "Forget one region")
+    async def unregister_region(region: str = "") -> None:
+        state.regions.unregister(region)
 
     # Clients clear both kinds of region when they start, whichever they use.
-    @app.get("/v2/cudasharedmemory/status")
-    @part_of(Api.SHARED_MEMORY)
-    async def no_cuda_regions() -> Response:
-        return json_response([])
+    @get(f"{cuda}/status", "Always empty", reply=listed)
+    async def cuda_regions() -> object:
+        return []
 
-    @app.post("/v2/cudasharedmemory/unregister")
-    @app.post("/v2/cudasharedmemory/region/<region>/unregister")
-    @part_of(Api.SHARED_MEMORY)
-    async def unregister_cuda_region(region: str = "") -> Response:
-        return done()
+    @post(f"{cuda}/unregister", "Does nothing", name="unregister_cuda_regions")
+    @post(f"{cuda}{one}/unregister", "Does nothing")
+    async def unregister_cuda_region(region: str = "") -> None:
+        pass
 
-    @app.get("/v2/cudasharedmemory/region/<region>/status")
-    @app.post("/v2/cudasharedmemory/region/<region>/register")
-    @part_of(Api.SHARED_MEMORY)
-    async def cuda_region(region: str) -> Response:
+    @get(f"{cuda}{one}/status", "Answers 501", always_fails=True)
+    @post(f"{cuda}{one}/register", "Answers 501", always_fails=True, name="register_cuda_region")
+    async def cuda_region(region: str) -> None:
         raise InferenceError("CUDA shared memory is not supported", Code.UNSUPPORTED)

@@ -22,57 +22,66 @@ from tercet.scheduler.tensors import (
 )
 from tercet.scheduler.validation import MAX_RANK, input_spec
 from tercet.server.extensions.options import TensorOptions
-from tercet.server.http import json_values
+from tercet.server.http import json_values, schemas
 
 S = TypeVar("S")
 In = TypeVar("In")
 Out = TypeVar("Out")
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-_FIELD = re.compile(r"(?:field `|at `\$\.)(\w+)")  # The one that a msgspec error blames.
+_Parameters = Annotated[dict[str, Any], msgspec.Meta(extra_json_schema=schemas.REQUEST_PARAMETERS)]
+_FIELD = re.compile(r"(?:field `|at `\$\.)(\w+)")  # It finds what a msgspec error blames.
 
 
-class _Shared(msgspec.Struct, omit_defaults=True, gc=False):
+class _InRegion(msgspec.Struct, omit_defaults=True, gc=False):
     shared_memory_region: str | None = None
     shared_memory_offset: _Size | None = None
     shared_memory_byte_size: _Size | None = None
 
 
-class _InputParameters(_Shared):
+class InputParameters(_InRegion):
     binary_data_size: _Size | None = None
 
 
-class _Input(msgspec.Struct, omit_defaults=True, gc=False):
+class Input(msgspec.Struct, omit_defaults=True, gc=False):
+    """An input has one of `data`, `binary_data_size` and `shared_memory_region`."""
+
     name: str
-    datatype: str
+    datatype: Annotated[str, msgspec.Meta(extra_json_schema=schemas.DATATYPE)]
     shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=MAX_RANK)]
-    data: Any = None
-    parameters: _InputParameters | None = None
+    data: Annotated[Any, msgspec.Meta(extra_json_schema=schemas.or_null(schemas.DATA))] = None
+    parameters: InputParameters | None = None
 
 
-class _OutputParameters(_Shared):
+class OutputParameters(_InRegion):
+    """`classification` asks for that many of the best classes, as `value:index:label`."""
+
     binary_data: bool | None = None
     classification: _Size | None = None
 
 
-class _Output(msgspec.Struct, omit_defaults=True, gc=False):
+class RequestedOutput(msgspec.Struct, omit_defaults=True, gc=False):
     name: str
-    parameters: _OutputParameters | None = None
+    parameters: OutputParameters | None = None
 
 
 class _Body(msgspec.Struct, Generic[In, Out], omit_defaults=True, gc=False):
     inputs: list[In]
     outputs: list[Out] | None = None
-    id: Any = None
-    parameters: dict[str, Any] | None = None
+    id: Annotated[Any, msgspec.Meta(extra_json_schema={"type": ["string", "null"]})] = None
+    parameters: _Parameters | None = None
 
 
-_decoder = msgspec.json.Decoder(_Body[_Input, _Output])
+class InferenceRequest(_Body[Input, RequestedOutput]):
+    """A request that lists no `outputs` gets all of them."""
+
+
+_decoder = msgspec.json.Decoder(InferenceRequest)
 
 
 class Decoded(msgspec.Struct):
     request: Request
     binary_outputs: frozenset[str] = frozenset()
-    all_binary: bool = False  # Also those that the config does not list.
+    all_binary: bool = False  # This also covers outputs that the config does not list.
     options: TensorOptions | None = None
 
     def is_binary(self, output: str) -> bool:
@@ -80,7 +89,7 @@ class Decoded(msgspec.Struct):
 
 
 def json_size(spec: ModelSpec, body: Data, header_length: bytes | None) -> int | None:
-    """The Inference-Header-Content-Length, if there is one. Raises `InferenceError`."""
+    """Parse Inference-Header-Content-Length, if it was sent. Raises `InferenceError`."""
     if header_length is None:
         return None
     value = header_length.strip()
@@ -93,7 +102,7 @@ def json_size(spec: ModelSpec, body: Data, header_length: bytes | None) -> int |
 
 
 def decode(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
-    """`length` is that of the JSON, if binary data may follow. Raises `InferenceError`."""
+    """`length` is the JSON's length, if binary data may follow. Raises `InferenceError`."""
     try:
         if length == 0:
             return Decoded(Request([_raw_input(spec, body)]), frozenset(spec.outputs))
@@ -106,7 +115,7 @@ def decode(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
 
 
 def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[Data]:
-    """The JSON, followed by each output that was asked for in binary."""
+    """Return the JSON, followed by each output that was wanted for in binary."""
     outputs, binary = [], []
     aside: json_values.Aside = []
     for tensor in response.outputs or ():
@@ -160,20 +169,20 @@ def _not_text(spec: ModelSpec, tensor: Tensor) -> InferenceError:
     )
 
 
-def _parse(text: bytes) -> _Body[_Input, _Output]:
-    """One tensor at a time, so that an error can name it."""
+def _parse(text: bytes) -> InferenceRequest:
+    """Parse the body one tensor at a time, so that an error can name it."""
     body = _convert(
         json_values.parse_object(text), _Body[dict[str, Any], dict[str, Any]], "the request"
     )
-    inputs = [_convert(item, _Input, "input") for item in body.inputs]
-    outputs = [_convert(item, _Output, "output") for item in body.outputs or ()]
-    for name in [given.name for given in inputs] + [asked.name for asked in outputs]:
+    inputs = [_convert(item, Input, "input") for item in body.inputs]
+    outputs = [_convert(item, RequestedOutput, "output") for item in body.outputs or ()]
+    for name in [given.name for given in inputs] + [wanted.name for wanted in outputs]:
         json_values.text(name, "a tensor's name")
-    return _Body(inputs, outputs, body.id, body.parameters)
+    return InferenceRequest(inputs, outputs, body.id, body.parameters)
 
 
 def _decode(
-    spec: ModelSpec, given: _Body[_Input, _Output], body: Data, offset: int, is_plain: bool
+    spec: ModelSpec, given: InferenceRequest, body: Data, offset: int, is_plain: bool
 ) -> Decoded:
     inputs = []
     options: TensorOptions | None = None
@@ -193,11 +202,11 @@ def _decode(
         raise ValueError("Unable to parse 'binary_data_output': it must be true or false")
     outputs: dict[str, bool] = {}
     for output in given.outputs or ():
-        asked = output.parameters or _OutputParameters()
-        if asked.classification or asked.shared_memory_region is not None:
+        wanted = output.parameters or OutputParameters()
+        if wanted.classification or wanted.shared_memory_region is not None:
             options = options or TensorOptions()
-            options.note_output(output.name, msgspec.structs.asdict(asked))
-        outputs[output.name] = bool(asked.binary_data)
+            options.note_output(output.name, msgspec.structs.asdict(wanted))
+        outputs[output.name] = bool(wanted.binary_data)
     request_id = "" if given.id is None else json_values.text(given.id, "'id'")
     request = Request(inputs, tuple(outputs), request_id, parameters)
     if outputs:  # As in Triton, `binary_data_output` is only for a request that lists none.
@@ -217,9 +226,9 @@ def _convert(value: dict[str, Any], kind: type[S], what: str) -> S:
 
 
 def _input(
-    spec: ModelSpec, given: _Input, body: Data, offset: int, is_plain: bool
+    spec: ModelSpec, given: Input, body: Data, offset: int, is_plain: bool
 ) -> tuple[Tensor, int]:
-    """The tensor, and where in the body the next binary one starts."""
+    """Return the tensor, and where in the body the next binary one starts."""
     name, size, region = input_spec(spec, given.name, given.datatype).name, None, None
     if is_plain and given.parameters is None:
         data = json_values.pack_plain(given.data, given.datatype, math.prod(given.shape))
@@ -258,7 +267,7 @@ def _input(
 
 
 def _raw_input(spec: ModelSpec, body: Data) -> Tensor:
-    """A body that is nothing but the one input's bytes, as a batch of one."""
+    """Read a body that is nothing but the one input's bytes, as a batch of one."""
     if len(spec.inputs) != 1:
         raise ValueError(f"a raw request needs a model with 1 input, not {len(spec.inputs)}")
     [tensor] = spec.inputs.values()

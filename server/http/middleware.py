@@ -36,12 +36,12 @@ class _Disconnected(Exception):
 
 class BodyMiddleware:
     def __init__(
-        self, app: ASGIFramework, bodies: Bodies, browsers: BrowserPolicy, *, beside_fast_lane: bool
+        self, app: ASGIFramework, bodies: Bodies, browsers: BrowserPolicy, *, has_fast_path: bool
     ) -> None:
         self._app = app
         self._bodies = bodies
         self._browsers = browsers
-        self._beside_fast_lane = beside_fast_lane
+        self._has_fast_path = has_fast_path
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         headers, bodies = Headers(scope["headers"]), self._bodies
@@ -73,7 +73,7 @@ class BodyMiddleware:
     ) -> None:
         # A pooled client whose connection came here once would otherwise stay on the slow lane.
         if (
-            self._beside_fast_lane
+            self._has_fast_path
             and (scope["method"], scope["http_version"]) == ("POST", "1.1")
             and not scope["query_string"]
             and match_inference(scope["raw_path"], sent.headers) is not None

@@ -1,62 +1,70 @@
-"""`GET /openapi.json`: the routes that a port really has, each with its entry in `operations`."""
+"""Builds `/openapi.json` from the entries that a port's routes were declared with."""
 
 import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from werkzeug.routing import Map
+import msgspec
 
 import tercet
-from tercet.server.http.operations import OPERATIONS, Operation
-from tercet.server.http.schemas import SCHEMAS, Schema, ref
+from tercet.server.http.schemas import REFERENCE, SCHEMAS, Schema
 
-_VARIABLE = re.compile(r"<(?:\w+:)?(\w+)>")
-_VERSION = "/versions/{version}"
 _ABOUT = (
-    "KServe v2, with Triton's extensions. To close the connection cancels a request. A route that "
+    "KServe v2, with Triton's extensions. Closing the connection cancels a request. A route that "
     "`--http-restricted-api` covers answers 403 without the header that the flag names."
 )
 
 
-def document(routes: Map) -> dict[str, Any]:
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """A route's entry. A body is a type that msgspec can describe, or else a JSON Schema."""
+
+    name: str
+    tag: str
+    summary: str
+    error: Schema
+    reply: object = None
+    body: object = None
+    body_is_optional: bool = False
+    reply_types: Sequence[str] = ()  # These are the media types other than JSON.
+    body_types: Sequence[str] = ()
+    headers: Sequence[dict[str, Any]] = ()
+    always_fails: bool = False
+
+
+def document(operations: Mapping[tuple[str, str], Operation]) -> dict[str, Any]:
+    """Describe the operations, whose keys are a method and a path in Quart's syntax."""
+    schemas = dict(SCHEMAS)
+
+    def content(body: object, others: Sequence[str] = ()) -> dict[str, Any]:
+        if body is not None and not isinstance(body, dict):
+            (body,), components = msgspec.json.schema_components([body], ref_template=REFERENCE)
+            schemas.update(components)
+        kinds: dict[str, Any] = {} if body is None else {"application/json": {"schema": body}}
+        kinds |= {kind: {} for kind in others}
+        return {"content": kinds} if kinds else {}
+
     paths: dict[str, dict[str, Any]] = {}
-    for rule in routes.iter_rules():
-        path = _VARIABLE.sub(r"{\1}", rule.rule)
-        for method in sorted(rule.methods or ()):
-            if operation := OPERATIONS.get(f"{method} {path.replace(_VERSION, '')}"):
-                paths.setdefault(path, {})[method.lower()] = _described(path, operation)
+    for (method, rule), entry in operations.items():
+        path = re.sub(r"<(?:\w+:)?(\w+)>", r"{\1}", rule)
+        success = {"200": {"description": "Success"} | content(entry.reply, entry.reply_types)}
+        failure = {"default": {"description": "An error"} | content(entry.error)}
+        paths.setdefault(path, {})[method.lower()] = described = {
+            "operationId": entry.name,
+            "tags": [entry.tag],
+            "summary": entry.summary,
+            "parameters": [*map(_parameter, re.findall(r"{(\w+)}", path)), *entry.headers],
+            "responses": failure if entry.always_fails else success | failure,
+        }
+        if body := content(entry.body, entry.body_types):
+            described["requestBody"] = {"required": not entry.body_is_optional} | body
     return {
         "openapi": "3.1.0",
         "info": {"title": "Tercet", "version": tercet.__version__, "description": _ABOUT},
         "paths": dict(sorted(paths.items())),
-        "components": {"schemas": SCHEMAS},
+        "components": {"schemas": schemas},
     }
-
-
-def _described(path: str, operation: Operation) -> dict[str, Any]:
-    error = _content(ref("OpenAiError" if operation.tag == "OpenAI" else "Error"))
-    responses = {
-        "200": {"description": "Success"} | _content(operation.reply, *operation.reply_types),
-        "default": {"description": "An error"} | error,
-    }
-    if operation.refused:
-        del responses["200"]
-    described = {
-        "operationId": operation.name + "_of_version" * (_VERSION in path),
-        "tags": [operation.tag],
-        "summary": operation.summary,
-        "parameters": [*map(_parameter, re.findall(r"{(\w+)}", path)), *operation.headers],
-        "responses": responses,
-    }
-    if operation.body is not None:
-        content = _content(operation.body, *operation.body_types)
-        described["requestBody"] = {"required": not operation.body_is_optional} | content
-    return described
-
-
-def _content(json: Schema | None, *others: str) -> dict[str, Any]:
-    content: dict[str, Any] = {} if json is None else {"application/json": {"schema": json}}
-    content |= {kind: {} for kind in others}
-    return {"content": content} if content else {}
 
 
 def _parameter(name: str) -> dict[str, Any]:

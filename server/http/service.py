@@ -1,29 +1,19 @@
-"""HTTP on a port: the fast lane first, where there is one, and then Hypercorn."""
+"""Serves HTTP on a port: by the fast path first, where there is one, and then by Hypercorn."""
 
 import re
 import ssl
-from collections.abc import Callable
 
 import trio
 from hypercorn.typing import ASGIFramework
-from quart_trio import QuartTrio
 
-from tercet.scheduler.engine import Engine
-from tercet.server.extensions.headers import HeaderRules
-from tercet.server.http.apps import inference_app
 from tercet.server.http.bodies import Bodies
 from tercet.server.http.browsers import BrowserPolicy
 from tercet.server.http.fast_path import FastPath, head_of
 from tercet.server.http.hypercorn_path import HypercornPath
-from tercet.server.http.inference import Inference
 from tercet.server.http.middleware import BodyMiddleware
 from tercet.server.http.replies import Reply, error_body
 from tercet.server.net.connection import Connection
 from tercet.server.net.tls import secured
-from tercet.server.openai.embeddings import add_embedding_route
-from tercet.server.state import ServerState
-
-AddRoutes = Callable[[QuartTrio, Engine, ServerState], None]
 
 _PROBE = re.compile(rb"GET /(?:v2/health/(?:live|ready)|health) HTTP/1\.[01]\r\n")
 _PROBE_WAIT = 0.5
@@ -35,17 +25,17 @@ class HttpService:
         app: ASGIFramework,
         bodies: Bodies,
         browsers: BrowserPolicy,
-        fast_lane: FastPath | None = None,
+        fast_path: FastPath | None = None,
         tls: ssl.SSLContext | None = None,
     ) -> None:
-        self._fast_lane = fast_lane
-        guard = BodyMiddleware(app, bodies, browsers, beside_fast_lane=fast_lane is not None)
-        self._hypercorn = HypercornPath(guard)
+        self._fast_path = fast_path
+        middleware = BodyMiddleware(app, bodies, browsers, has_fast_path=fast_path is not None)
+        self._hypercorn = HypercornPath(middleware)
         self._tls = tls
 
     async def serve(self, connection: Connection) -> None:
         connection.survives_eof = True  # A probe may close its half as soon as it has sent.
-        if self._fast_lane is None or await self._fast_lane.serve(connection):
+        if self._fast_path is None or await self._fast_path.serve(connection):
             await self._hypercorn.serve(connection, secured(connection, self._tls))
 
     async def refuse(self, connection: Connection, reason: str) -> None:
@@ -63,28 +53,3 @@ class HttpService:
 
     async def drain(self) -> None:
         await self._hypercorn.drain()
-
-
-def inference_service(
-    engine: Engine,
-    metadata: ServerState,
-    rules: HeaderRules,
-    bodies: Bodies,
-    browsers: BrowserPolicy,
-    *,
-    allow_upload: bool,
-    fast_lane: bool,
-    tls: ssl.SSLContext | None,
-    add_routes: AddRoutes | None = None,
-) -> HttpService:
-    inference = Inference(engine, bodies, metadata.regions, rules)
-    lane = (
-        FastPath(inference, metadata, bodies, rules.access) if fast_lane and tls is None else None
-    )
-    max_upload = bodies.max_json_size if allow_upload else 0
-    app = inference_app(engine, inference, metadata, rules.access, max_upload)
-    if add_routes is None:  # Otherwise `/v1` is a language model's.
-        add_embedding_route(app, engine, bodies, rules)
-    else:
-        add_routes(app, engine, metadata)
-    return HttpService(app, bodies, browsers, lane, tls)

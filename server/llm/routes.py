@@ -2,12 +2,13 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Protocol
 
 from quart import Response, current_app, request
-from quart_trio import QuartTrio
 
 from tercet.server.http.replies import JSON, EventStream, Reply
+from tercet.server.http.schemas import EVENT_STREAM, OBJECT, ref
 from tercet.server.http.views import current_exchange
 from tercet.server.llm.bodies import BodyReader
 from tercet.server.llm.client import LEASES, PROBE
@@ -15,8 +16,15 @@ from tercet.server.llm.kv_transfer import KvTransfer
 from tercet.server.net.addresses import Address
 from tercet.server.openai.errors import ApiError
 from tercet.server.openai.replies import error_reply, json_reply
-from tercet.server.openai.requests import CHAT, COMPLETIONS, CompletionRequest, is_called
-from tercet.server.openai.views import route
+from tercet.server.openai.requests import (
+    CHAT,
+    COMPLETIONS,
+    Chat,
+    Completion,
+    CompletionRequest,
+    is_called,
+)
+from tercet.server.openai.routes import OpenAiRoutes
 from tercet.server.settings.fields import Settings
 from tercet.server.telemetry import metrics
 
@@ -38,58 +46,66 @@ class Completer(Protocol):
 
 
 def add_openai_routes(
-    app: QuartTrio, completer: Completer, settings: Settings, advertised: str | None = None
+    app: Any, completer: Completer, settings: Settings, advertised: str | None = None
 ) -> None:
     reader = BodyReader(settings)
+    routes = OpenAiRoutes(app)
 
-    @route(app, "GET", "/health")
+    @routes.get("/health", "Whether it can serve; if not, 503", name="language_model_ready")
     async def health() -> Reply:
         if outage := await completer.outage():
             raise ApiError(outage, 503)
         return Reply(200, b"", (("Content-Type", "text/plain"),))
 
-    @route(app, "GET", "/metrics")
+    @routes.get("/metrics", "Prometheus' text format", reply_types=["text/plain"], name="metrics")
     async def scrape() -> Reply:
         return Reply(200, completer.metrics().encode(), (("Content-Type", metrics.CONTENT_TYPE),))
 
-    @route(app, "GET", "/v1/models")
+    @routes.get("/v1/models", "The language models", reply=OBJECT, name="language_models")
     async def models() -> Reply:
         return json_reply({"object": "list", "data": await completer.models()})
 
-    @route(app, "GET", "/v1/models/<path:name>")
+    @routes.get("/v1/models/<path:name>", "One of them", reply=OBJECT, name="language_model")
     async def model(name: str) -> Reply:
         for entry in await completer.models():
             if is_called(str(entry.get("id")), name):
                 return json_reply(entry)
         raise ApiError(f"The model '{name}' does not exist", 404, code="model_not_found")
 
-    @route(app, "POST", COMPLETIONS, CHAT)
+    post = partial(routes.post, reply=ref("Choices"), reply_types=EVENT_STREAM)
+
+    @post(COMPLETIONS, "Continue a prompt", body=Completion)
+    @post(CHAT, "Answer a conversation", body=Chat, name="chat")
     async def complete() -> Reply | EventStream:
         completion = await reader.read(request.path, current_exchange())
         origin = advertised or _own_url(settings)
         return await completer.complete(completion, origin, current_exchange().lifetime)
 
-    @route(app, "GET POST PUT DELETE", "/v1/<path:rest>")
     async def unknown(rest: str) -> Reply:
         if request.path in (COMPLETIONS, CHAT):
             body = error_reply(ApiError(f"{request.path} takes POST")).body
             return Reply(405, body, (*JSON, ("Allow", "POST")))
         raise ApiError(f"{request.method} {request.path} is not supported", 404)
 
+    for method in ("GET", "POST", "PUT", "DELETE"):
+        routes.route(method, "/v1/<path:rest>", None)(unknown)
+
 
 def add_peer_routes(
-    app: QuartTrio,
+    app: Any,
     kv_transfer: KvTransfer,
     probe: Callable[[CompletionRequest], Awaitable[Reply]],
     settings: Settings,
 ) -> None:
     reader = BodyReader(settings)
+    routes = OpenAiRoutes(app)
 
-    @route(app, "POST", PROBE + COMPLETIONS, PROBE + CHAT)
+    @routes.post(PROBE + COMPLETIONS, None)
+    @routes.post(PROBE + CHAT, None)
     async def probe_cache() -> Reply:
         return await probe(await reader.read(request.path.removeprefix(PROBE), current_exchange()))
 
-    @route(app, "GET", f"{LEASES}/<int:number>")
+    @routes.get(f"{LEASES}/<int:number>", None)
     async def send_blocks(number: int) -> Response:
         exchange = current_exchange()
         exchange.connection.cancel_on_eof()
@@ -98,7 +114,7 @@ def add_peer_routes(
         )
         return current_app.response_class(pieces, content_type="application/octet-stream")
 
-    @route(app, "DELETE", f"{LEASES}/<int:number>")
+    @routes.route("DELETE", f"{LEASES}/<int:number>", None)
     async def cancel_lease(number: int) -> Reply:
         if lease := kv_transfer.leases.get(number):
             lease.cancel()

@@ -4,12 +4,10 @@ import base64
 import codecs
 import re
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from numpy.typing import NDArray
-from quart import Response
-from quart_trio import QuartTrio
 
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import Code, InferenceError
@@ -19,49 +17,51 @@ from tercet.scheduler.tensors import Data, Tensor, pack_strings
 from tercet.server.extensions.headers import HeaderRules
 from tercet.server.http import json_values
 from tercet.server.http.bodies import Bodies
-from tercet.server.http.middleware import Exchange
 from tercet.server.http.replies import Reply
-from tercet.server.http.views import current_exchange, plain_response
+from tercet.server.http.routes import App
+from tercet.server.http.schemas import ref
+from tercet.server.http.views import current_exchange
 from tercet.server.net.offload import offload
-from tercet.server.openai.errors import ApiError, error_reply
+from tercet.server.openai.errors import ApiError
+from tercet.server.openai.routes import OpenAiRoutes
 
-_MOST_TEXTS = 2048  # As OpenAI has it.
-_MOST_BYTES = 8 << 20
-_AT_ONCE = 128  # For a model with no max_batch_size. It is what the bundled pipeline takes.
+_MAX_TEXTS = 2048  # This is OpenAI's limit.
+_MAX_BYTES = 8 << 20
+_BATCH_SIZE = 128  # It applies without a max_batch_size, and suits the bundled pipeline.
 _NAMED_TEXT = re.compile(r"\btext\[([0-9]{1,9})\]")
+_TEXTS_SCHEMA = {"items": {"type": "string"}, "minItems": 1, "maxItems": _MAX_TEXTS}
 _FLOATS = ("FP16", "BF16", "FP32", "FP64")
 
 
-class _Ask(msgspec.Struct):
+class EmbeddingRequest(msgspec.Struct):
+    """`dimensions` must be the model's own. `truncate` is not OpenAI's, and goes to the model."""
+
     model: str
-    input: str | list[Any]
+    input: str | Annotated[list[Any], msgspec.Meta(extra_json_schema=_TEXTS_SCHEMA)]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
-    truncate: bool | None = None  # Not OpenAI's. It goes to the model as a parameter.
+    truncate: bool | None = None
     user: Any = None
 
 
-def add_embedding_route(app: QuartTrio, engine: Engine, bodies: Bodies, rules: HeaderRules) -> None:
-    @app.post("/v1/embeddings")
-    async def embeddings() -> Response:
-        try:
-            return plain_response(await embed(current_exchange()))
-        except InferenceError as error:
-            return plain_response(error_reply(error))
+def add_embedding_route(app: App, engine: Engine, bodies: Bodies, rules: HeaderRules) -> None:
+    post, vectors_schema = OpenAiRoutes(app).post, ref("Embeddings")
 
-    async def embed(sent: Exchange) -> Reply:
-        await bodies.decompress(sent, limit := min(bodies.max_json_size, _MOST_BYTES))
+    @post("/v1/embeddings", "A vector for each text", body=EmbeddingRequest, reply=vectors_schema)
+    async def embeddings() -> Reply:
+        sent = current_exchange()
+        await bodies.decompress(sent, limit := min(bodies.max_json_size, _MAX_BYTES))
         if (size := len(sent.body)) > limit:
             raise ApiError(f"the body exceeds {limit} bytes: send fewer texts at once", 413)
-        ask, texts = await bodies.parse(sent, size, _parse, sent.body)
-        sent.body = b""  # Its claim now stands for the texts, which wait for their turns.
-        model = engine.model(_find(engine, ask.model))
-        _check_dimensions(ask, model.spec.outputs["embedding"].published_shape[-1])
+        given, texts = await bodies.parse(sent, size, _parse, sent.body)
+        sent.body = b""  # Its claim now stands for the texts, which wait for their batches.
+        model = engine.model(_find(engine, given.model))
+        _check_dimensions(given, model.spec.outputs["embedding"].published_shape[-1])
         vectors: list[NDArray[Any]] = []
         counts: list[int] = []
         claim = sent.lifetime.enter_context(bodies.responses.claim(None, 0))
-        # In turn, so that others get theirs.
-        for request in _requests(model.spec, texts, bool(ask.truncate)):
+        # The batches run one at a time, so that other callers' requests run in between.
+        for request in _requests(model.spec, texts, bool(given.truncate)):
             rules.annotate(request, sent.headers.sent)
             bodies.responses.check(model)
             try:
@@ -71,40 +71,40 @@ def add_embedding_route(app: QuartTrio, engine: Engine, bodies: Bodies, rules: H
                 raise _renumbered(error, len(vectors)) from None
             rows, found = request.inputs[0].shape[0], outputs.get("embedding")
             if found is None or found.ndim != 2 or len(found) != rows:
-                raise ApiError(f"model '{ask.model}' did not give a vector for each text", 500)
-            _check_dimensions(ask, found.shape[1])
+                raise ApiError(f"model '{given.model}' did not give a vector for each text", 500)
+            _check_dimensions(given, found.shape[1])
             vectors.extend(found.astype("<f4"))
             claim.resize(claim.size + 4 * found.size)
             counts += [int(outputs["token_count"].sum())] if "token_count" in outputs else []
         sent.drop_body()
-        reply = await offload(claim.size, _reply, ask, vectors, counts)
+        reply = await offload(claim.size, _reply, given, vectors, counts)
         claim.release()
         return msgspec.structs.replace(reply, claim=bodies.responses.claim(model, reply.size))
 
 
-def _parse(body: Data) -> tuple[_Ask, list[Data]]:
+def _parse(body: Data) -> tuple[EmbeddingRequest, list[Data]]:
     try:
         fields = msgspec.json.decode(bytes(body).removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
-        ask = msgspec.convert(fields, _Ask)
+        given = msgspec.convert(fields, EmbeddingRequest)
     except (ValueError, RecursionError) as error:
         raise ApiError(f"invalid request: {error}") from None
     for name, value in fields.items():
-        if name not in _Ask.__struct_fields__ and value is not None:
+        if name not in EmbeddingRequest.__struct_fields__ and value is not None:
             message = f"parameter '{name[:100]}' is not supported"
             raise ApiError(message, param=name[:100], code="unsupported_parameter")
-    texts = [ask.input] if isinstance(ask.input, str) else ask.input
+    texts = [given.input] if isinstance(given.input, str) else given.input
     if not all(isinstance(text, str) for text in texts):
         raise ApiError(
             "'input' must be text, or a list of texts: token ids mean nothing to another model's "
             "tokenizer. In LangChain, set check_embedding_ctx_length=False",
             param="input",
         )
-    if not 1 <= len(texts) <= _MOST_TEXTS:
+    if not 1 <= len(texts) <= _MAX_TEXTS:
         raise ApiError(
-            f"'input' must hold 1 to {_MOST_TEXTS} texts; got {len(texts)}", param="input"
+            f"'input' must hold 1 to {_MAX_TEXTS} texts; got {len(texts)}", param="input"
         )
-    ask.input, ask.user = "", None  # They may be large, and this may be another process.
-    return ask, [text.encode() for text in texts]
+    given.input, given.user = "", None  # They may be large, and this may be another process.
+    return given, [text.encode() for text in texts]
 
 
 def _find(engine: Engine, name: str) -> str:
@@ -126,15 +126,17 @@ def _embeds(spec: ModelSpec) -> bool:
     return text.datatype == "BYTES" and embedding.datatype in _FLOATS
 
 
-def _check_dimensions(ask: _Ask, size: int) -> None:
-    if size != -1 and ask.dimensions not in (None, size):
-        message = f"model '{ask.model}' gives {size} dimensions, and cannot give {ask.dimensions}"
+def _check_dimensions(given: EmbeddingRequest, size: int) -> None:
+    if size != -1 and given.dimensions not in (None, size):
+        message = (
+            f"model '{given.model}' gives {size} dimensions, and cannot give {given.dimensions}"
+        )
         raise ApiError(message, param="dimensions")
 
 
 def _requests(spec: ModelSpec, texts: list[Data], truncate: bool) -> Iterator[Request]:
     first, *others = spec.inputs["text"].published_shape
-    step = spec.max_batch_size or (_AT_ONCE if first == -1 else first)
+    step = spec.max_batch_size or (_BATCH_SIZE if first == -1 else first)
     counted = spec.outputs.get("token_count")
     outputs = ("embedding", *([counted.name] if counted and "INT" in counted.datatype else []))
     for start in range(0, len(texts), step):
@@ -152,9 +154,9 @@ def _renumbered(error: InferenceError, earlier: int) -> InferenceError:
     return ApiError(message, param="input")
 
 
-def _reply(ask: _Ask, vectors: list[NDArray[Any]], counts: list[int]) -> Reply:
+def _reply(given: EmbeddingRequest, vectors: list[NDArray[Any]], counts: list[int]) -> Reply:
     def encoded(vector: NDArray[Any]) -> object:
-        if ask.encoding_format == "base64":
+        if given.encoding_format == "base64":
             return base64.b64encode(vector.tobytes()).decode()
         return vector.tolist()
 
@@ -167,5 +169,5 @@ def _reply(ask: _Ask, vectors: list[NDArray[Any]], counts: list[int]) -> Reply:
     aside: json_values.Aside = []
     data = json_values.put_aside(rows(), aside)
     usage = {"prompt_tokens": sum(counts), "total_tokens": sum(counts)}
-    answer = {"object": "list", "model": ask.model, "data": data}
+    answer = {"object": "list", "model": given.model, "data": data}
     return Reply(200, json_values.write(answer | {"usage": usage} if counts else answer, aside))

@@ -1,11 +1,6 @@
-"""OpenAI's shape for errors."""
+"""An error with the fields that OpenAI's clients read."""
 
-import msgspec
-
-from tercet.scheduler.errors import InferenceError
-from tercet.server.http.replies import HttpError, Reply, status_of
-
-_LONGEST_MESSAGE = 4096  # An error may quote the client.
+from tercet.server.http.replies import HttpError
 
 
 class ApiError(HttpError):
@@ -15,16 +10,3 @@ class ApiError(HttpError):
         super().__init__(message, status)
         self.param = param
         self.name = code
-
-
-def error_reply(error: InferenceError, code: str | None = None) -> Reply:
-    """`code` is for an error that is not an `ApiError`."""
-    status = error.status if isinstance(error, HttpError) else status_of(error.code)
-    param, code = (error.param, error.name) if isinstance(error, ApiError) else (None, code)
-    fields = {
-        "message": error.message[:_LONGEST_MESSAGE],
-        "type": "invalid_request_error" if status < 500 else "server_error",
-        "param": param,
-        "code": code,
-    }
-    return Reply(status, msgspec.json.encode({"error": fields}))

@@ -13,7 +13,7 @@ from tercet.server.openai.errors import ApiError
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 
-# The top-level parameter that a msgspec error is about.
+# This finds the top-level parameter that a msgspec error is about.
 _FIELD = re.compile(r"(?:at `\$\.|^Object missing required field `(?!.* - at ))(\w+)")
 _DEFAULT_COMPLETION_TOKENS = 16
 # These are taken only at the values that ask for nothing, which many clients always send.
@@ -40,7 +40,7 @@ _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # They 
 
 
 class DisaggregatedParams(msgspec.Struct, omit_defaults=True):
-    """TensorRT-LLM's fields, by its names."""
+    """These fields and their names are TensorRT-LLM's."""
 
     request_type: Literal["context_only", "generation_only", "context_and_generation"]
     first_gen_tokens: list[int] | None = None
@@ -49,7 +49,7 @@ class DisaggregatedParams(msgspec.Struct, omit_defaults=True):
     disagg_request_id: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
 
 
-class _StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
+class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
     include_usage: bool | None = None
     include_obfuscation: Literal[False] | None = None
 
@@ -65,7 +65,7 @@ class _Shared(msgspec.Struct, kw_only=True):
     ignore_eos: bool = False
     return_token_ids: bool = False
     stream: bool = False
-    stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     disaggregated_params: DisaggregatedParams | None = None
 
 
@@ -73,14 +73,14 @@ class Completion(_Shared):
     prompt: str | list[int | str | list[int]]
 
 
-class _Part(msgspec.Struct):
+class TextPart(msgspec.Struct):
     type: Literal["text"]
     text: str
 
 
 class Message(msgspec.Struct, omit_defaults=True):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_Part]
+    content: str | list[TextPart]
     name: str | None = None
     tool_calls: Annotated[list[Any], msgspec.Meta(max_length=0)] | None = None
     function_call: None = None
@@ -96,15 +96,15 @@ class Message(msgspec.Struct, omit_defaults=True):
 class Chat(_Shared):
     messages: Annotated[list[Message], msgspec.Meta(min_length=1)]
     max_completion_tokens: request.MaxTokens | None = None
-    prompt_token_ids: list[int] | None = None  # For the generation phase, in place of `messages`.
+    prompt_token_ids: list[int] | None = None  # The generation phase uses these for `messages`.
 
 
 @dataclass(frozen=True, slots=True)
 class CompletionRequest:
     path: str
-    fields: dict[str, Any]  # As they were sent, for a proxy to pass on.
+    fields: dict[str, Any]  # These are as they were sent, for a proxy to pass on.
     body: Completion | Chat
-    prompt: str | list[int] | None  # None where `messages` make it.
+    prompt: str | list[int] | None  # It is None if `messages` make the prompt.
     options: request.Options
 
     @property
@@ -117,7 +117,7 @@ class CompletionRequest:
 
 
 def parse(path: str, data: bytes) -> CompletionRequest:
-    """Raises `ApiError`."""
+    """Parse the body that was posted to `path`. Raises `ApiError`."""
     try:
         given = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
     except (ValueError, RecursionError) as error:

@@ -1,7 +1,8 @@
-"""Which ports the settings ask for, and what is spoken on each."""
+"""Binds the ports that the settings ask for, and builds the service that each one speaks."""
 
 import logging
 import ssl
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -10,19 +11,26 @@ from tercet.server.extensions.access import Access
 from tercet.server.extensions.headers import HeaderRules
 from tercet.server.grpc.service import GrpcService
 from tercet.server.grpc.transport.limits import Limits as GrpcLimits
-from tercet.server.http.apps import metrics_app
+from tercet.server.http.apps import inference_app, metrics_app
 from tercet.server.http.bodies import Bodies
 from tercet.server.http.browsers import BrowserPolicy
+from tercet.server.http.fast_path import FastPath
+from tercet.server.http.inference import Inference
 from tercet.server.http.parser_pool import JsonParserPool
-from tercet.server.http.service import AddRoutes, HttpService, inference_service
+from tercet.server.http.routes import App
+from tercet.server.http.service import HttpService
 from tercet.server.net.descriptors import Descriptors
+from tercet.server.net.memory import LEAST_BUDGET, Memory, http_share
 from tercet.server.net.port import Port, Service
 from tercet.server.net.tls import load_context
+from tercet.server.openai.embeddings import add_embedding_route
 from tercet.server.settings.fields import Settings
 from tercet.server.state import ServerState
 from tercet.server.workers.frontend.listener import WorkerListener
 
 log = logging.getLogger("tercet")
+
+AddRoutes = Callable[[App, Engine, ServerState], None]
 
 _MAX_METRICS_BODY = 64 << 10
 
@@ -36,64 +44,69 @@ class Endpoint:
     service: Service
 
 
+def memory_budgets(settings: Settings) -> Memory:
+    limit = max(settings.max_request_bytes, LEAST_BUDGET)
+    response_limit = min(limit, http_share(settings.http_max_input_size))
+    return Memory(limit, response_limit, settings.slow_reader_timeout_secs)
+
+
 def bind_endpoints(
     settings: Settings,
     engine: Engine,
-    metadata: ServerState,
+    state: ServerState,
     ports: ExitStack,
     add_routes: AddRoutes | None = None,
 ) -> list[Endpoint]:
+    """`add_routes` gives the HTTP port a language model's `/v1`, in place of embeddings."""
     descriptors = Descriptors(settings.max_connections)
 
     def port(flag: str, address: str, number: int, *, reuse: bool = False) -> Port:
-        # A stream's own limit comes first, so that its reader is told, and counted, as slow.
-        send_timeout = 2 * settings.slow_reader_timeout_secs
-        limit = settings.max_connections
-        return ports.enter_context(
-            Port(
-                flag,
-                address,
-                number,
-                descriptors,
-                max_connections=limit,
-                send_timeout=send_timeout,
-                patience=metadata.memory.responses.patience,
-                reuse=reuse,
-            )
+        bound = Port(
+            flag,
+            address,
+            number,
+            descriptors,
+            max_connections=settings.max_connections,
+            # A stream's own limit comes first, so that its reader is told, and counted, as slow.
+            send_timeout=2 * settings.slow_reader_timeout_secs,
+            patience=state.memory.responses.patience,
+            reuse=reuse,
         )
+        return ports.enter_context(bound)
 
     def tls(protocol: str) -> ssl.SSLContext | None:
         if settings.tls_cert is None or settings.tls_key is None:
             return None
         return load_context(settings.tls_cert, settings.tls_key, protocol)
 
-    endpoints, traced = [], metadata.tracing.enabled
-    access = Access(settings.http_restricted_api)
-    restricted = Access(settings.grpc_restricted_protocol, "triton-grpc-protocol-")
-    origins, memory = settings.cors_origin, metadata.memory
-    converters = ports.enter_context(JsonParserPool())
+    endpoints, traced = [], state.tracing.enabled
+    http_access = Access(settings.http_restricted_api)
+    grpc_access = Access(settings.grpc_restricted_protocol, "triton-grpc-protocol-")
+    origins, memory = settings.cors_origin, state.memory
+    parsers = ports.enter_context(JsonParserPool())
     if settings.allow_http:
         secure = tls("http/1.1")
         bound = port(
             "http", settings.http_address, settings.http_port, reuse=settings.reuse_http_port
         )
-        http = inference_service(
-            engine,
-            metadata,
-            HeaderRules(access, settings.http_header_forward_pattern, traced=traced),
-            Bodies(settings.http_max_input_size, settings.http_max_json_size, memory, converters),
-            BrowserPolicy(origins, settings.http_address, is_loopback=bound.is_loopback),
-            allow_upload=settings.allow_model_upload,
-            fast_lane=settings.http_fast_lane,
-            tls=secure,
-            add_routes=add_routes,
-        )
-        scheme = "https://" if secure else "http://"
-        endpoints.append(Endpoint("HTTP", "http", scheme, bound, http))
+        rules = HeaderRules(http_access, settings.http_header_forward_pattern, traced=traced)
+        bodies = Bodies(settings.http_max_input_size, settings.http_max_json_size, memory, parsers)
+        inference = Inference(engine, bodies, state.regions, rules)
+        max_upload = bodies.max_json_size if settings.allow_model_upload else 0
+        app = inference_app(engine, inference, state, http_access, max_upload)
+        if add_routes is None:
+            add_embedding_route(app, engine, bodies, rules)
+        else:
+            add_routes(app, engine, state)
+        has_fast_path = settings.http_fast_lane and secure is None
+        fast_path = FastPath(inference, state, bodies, http_access) if has_fast_path else None
+        browsers = BrowserPolicy(origins, settings.http_address, is_loopback=bound.is_loopback)
+        http = HttpService(app, bodies, browsers, fast_path, secure)
+        endpoints.append(Endpoint("HTTP", "http", "https://" if secure else "http://", bound, http))
     if settings.allow_grpc:
         limits = GrpcLimits(settings.grpc_max_message_size, settings.slow_reader_timeout_secs)
-        rules = HeaderRules(restricted, settings.grpc_header_forward_pattern, traced=traced)
-        grpc = GrpcService(engine, metadata, rules, limits, _grpc_tls(settings) or tls("h2"))
+        rules = HeaderRules(grpc_access, settings.grpc_header_forward_pattern, traced=traced)
+        grpc = GrpcService(engine, state, rules, limits, _grpc_tls(settings) or tls("h2"))
         bound = port(
             "grpc", settings.grpc_address, settings.grpc_port, reuse=settings.reuse_grpc_port
         )
@@ -101,8 +114,8 @@ def bind_endpoints(
     if settings.allow_metrics:
         bound = port("metrics", settings.metrics_address, settings.metrics_port)
         pages = HttpService(
-            metrics_app(engine, access | restricted, cpu=settings.allow_cpu_metrics),
-            Bodies(_MAX_METRICS_BODY, 0, memory, converters),
+            metrics_app(engine, http_access | grpc_access, cpu=settings.allow_cpu_metrics),
+            Bodies(_MAX_METRICS_BODY, 0, memory, parsers),
             BrowserPolicy(origins, settings.metrics_address, is_loopback=bound.is_loopback),
         )
         endpoints.append(Endpoint("metrics", "metrics", "http://", bound, pages))

@@ -9,6 +9,7 @@ from pathlib import Path
 import trio
 
 from tercet.model_repo.config.options import LoadOptions
+from tercet.model_repo.ipc.malloc import tune_malloc
 from tercet.model_repo.repository.control import Mode
 from tercet.model_repo.repository.manager import EXAMPLES, Repository, open_repository
 from tercet.model_repo.repository.polling import poll
@@ -19,15 +20,19 @@ from tercet.scheduler.runtime import Limits, Tracer
 from tercet.scheduler.spec import Resource
 from tercet.server.extensions.shared_memory import Regions
 from tercet.server.extensions.trace_settings import TraceSettings
-from tercet.server.http.service import AddRoutes
-from tercet.server.net.memory import LEAST_BUDGET, Memory, http_share
-from tercet.server.serve.endpoints import Endpoint, announce, bind_endpoints
+from tercet.server.serve.endpoints import (
+    AddRoutes,
+    Endpoint,
+    announce,
+    bind_endpoints,
+    memory_budgets,
+)
 from tercet.server.serve.report import print_report
 from tercet.server.settings.fields import Settings
 from tercet.server.settings.trace_config import TraceConfig
 from tercet.server.state import ServerState
-from tercet.server.system.signals import MIN_FINALIZE, Stopper
-from tercet.server.system.tuning import allow_many_files, bound_malloc, settle, tidy
+from tercet.server.system.signals import MIN_FINALIZE, StopSignals
+from tercet.server.system.tuning import allow_many_files, collect_garbage, tune_gc
 from tercet.server.telemetry.event_log import open_event_log
 from tercet.server.workers.frontend.listener import WorkerListener
 
@@ -42,18 +47,18 @@ class ProcessHooks:
     def set_up(self) -> AbstractContextManager[AsyncIterator[int]]:
         """Prepare the process, and return the signals that ask the server to stop."""
         allow_many_files()
-        bound_malloc()
+        tune_malloc()
         return trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM)
 
     def loaded(self, repository: Repository) -> None:
         print_report(repository, stderr=True)
 
     def listening(self, engine: Engine, state: ServerState, endpoints: list[Endpoint]) -> None:
-        settle()
+        tune_gc()
 
     async def housekeeping(self) -> None:
         """Run beside the server until it ends."""
-        await tidy()
+        await collect_garbage()
 
 
 _COMMAND_HOOKS = ProcessHooks()
@@ -73,7 +78,7 @@ async def serve(
 ) -> int:
     """Run a server, and return its exit status. `cli.common.run_server` reports its errors."""
     resources = {Resource(name, device): n for name, n, device in settings.rate_limit_resource}
-    memory = _memory_budgets(settings)
+    memory = memory_budgets(settings)
     limits = Limits(
         settings.max_requests,
         settings.max_request_bytes,
@@ -109,18 +114,12 @@ async def serve(
                 memory=memory,
             )
             endpoints = bind_endpoints(settings, engine, state, ports, add_routes)
-            stopper = Stopper(signals)
-            nursery.start_soon(stopper.listen)
+            stop = StopSignals(signals)
+            nursery.start_soon(stop.run)
             nursery.start_soon(hooks.housekeeping)
-            status = await _run(settings, roots, engine, state, endpoints, stopper, hooks)
+            status = await _run(settings, roots, engine, state, endpoints, stop, hooks)
             nursery.cancel_scope.cancel()
     return status
-
-
-def _memory_budgets(settings: Settings) -> Memory:
-    limit = max(settings.max_request_bytes, LEAST_BUDGET)
-    response_limit = min(limit, http_share(settings.http_max_input_size))
-    return Memory(limit, response_limit, settings.slow_reader_timeout_secs)
 
 
 def _open_tracer(
@@ -139,7 +138,7 @@ async def _run(
     engine: Engine,
     state: ServerState,
     endpoints: list[Endpoint],
-    stopper: Stopper,
+    stop: StopSignals,
     hooks: ProcessHooks,
 ) -> int:
     status, mode = 0, Mode(settings.model_control_mode)
@@ -147,7 +146,7 @@ async def _run(
         settings.load_model if mode is Mode.EXPLICIT and "*" not in settings.load_model else None
     )
     # Cancelling this scope kills the models, whether they are loading or finalizing.
-    with stopper.aim(trio.CancelScope()) as whole:
+    with stop.cancels(trio.CancelScope()) as whole:
         async with open_repository(
             engine,
             options=LoadOptions.from_flags(settings),
@@ -173,10 +172,10 @@ async def _run(
                         endpoint.port.listen()
                     announce(endpoints)
                     hooks.listening(engine, state, endpoints)
-                    await _serve_ports(settings, engine, state, endpoints, stopper)
+                    await _serve_ports(settings, engine, state, endpoints, stop)
                     background.cancel_scope.cancel()
             whole.relative_deadline = max(settings.exit_timeout_secs, MIN_FINALIZE)
-            stopper.aim(whole)
+            stop.cancels(whole)
     return 1 if repository.killed else status
 
 
@@ -185,7 +184,7 @@ async def _serve_ports(
     engine: Engine,
     state: ServerState,
     endpoints: list[Endpoint],
-    stopper: Stopper,
+    stop: StopSignals,
 ) -> None:
     drained = {endpoint.flag: trio.Event() for endpoint in endpoints}
 
@@ -203,13 +202,13 @@ async def _serve_ports(
     async with trio.open_nursery() as nursery:
         for endpoint in endpoints:
             nursery.start_soon(serve_port, endpoint, name=endpoint.title)
-        with stopper.aim(trio.CancelScope()):
+        with stop.cancels(trio.CancelScope()):
             await trio.sleep_forever()
         log.info("stopping: finishing accepted requests; a second signal cancels them")
         state.draining = True
         for endpoint in draining:
             endpoint.port.drain()
-        with stopper.aim(trio.move_on_after(settings.exit_timeout_secs)) as timeout:
+        with stop.cancels(trio.move_on_after(settings.exit_timeout_secs)) as timeout:
             await wait_until_drained()
         if timeout.cancelled_caught:
             log.warning("stopping: cancelling %d requests", engine.statistics().live)

@@ -15,8 +15,7 @@ from openapi_spec_validator import validate
 import tercet
 from tercet.server.cli import serve
 from tercet.server.http import openapi, service
-from tercet.server.http.operations import OPERATIONS
-from tercet.server.http.views import new_app
+from tercet.server.http.routes import App
 from tercet.server.llm.routes import add_openai_routes
 from tercet.server.settings.fields import Settings
 from tests.support.http import Client, given
@@ -126,7 +125,6 @@ async def test_each_ports_document_has_just_the_routes_of_its_app(tmp_path, monk
     )
     ports = {"http_port": 0, "allow_grpc": False, "metrics_port": 0}
     rule = {"http_restricted_api": "inference:key=secret", "model_control_mode": "explicit"}
-    described = set()
     async with tercet.open_server(tmp_path, **ports, **rule) as server:
         for app, name in zip(apps, ("http", "metrics"), strict=True):
             http = Client(int(server.addresses[name].rpartition(":")[2]))
@@ -137,16 +135,24 @@ async def test_each_ports_document_has_just_the_routes_of_its_app(tmp_path, monk
                 for rule in app.url_map.iter_rules()
                 for method in rule.methods - {"HEAD", "OPTIONS"}
             }
-            described |= routes
         http = Client(int(server.addresses["http"].rpartition(":")[2]))
         refused = await trio.to_thread.run_sync(
             lambda: http.send("POST", "/v1/embeddings").answer()
         )
         assert refused.status == 403
-    add_openai_routes(app := new_app(), None, Settings())
-    validate(document := openapi.document(app.url_map))
-    described |= {f"{m.upper()} {path}" for path, ms in document["paths"].items() for m in ms}
-    assert OPERATIONS.keys() <= described
+
+
+def test_a_language_models_document_describes_the_bodies_that_it_takes():
+    add_openai_routes(app := App(), None, Settings())
+    validate(document := openapi.document(app.operations))
+    assert set(document["paths"]) == {
+        *("/health", "/metrics", "/openapi.json", "/v1/models", "/v1/models/{name}"),
+        *("/v1/completions", "/v1/chat/completions"),
+    }
+    body = document["paths"]["/v1/chat/completions"]["post"]["requestBody"]
+    schema = body["content"]["application/json"]["schema"] | {"components": document["components"]}
+    assert OAS31Validator(schema).is_valid({"messages": [{"role": "user", "content": "Hi"}]})
+    assert not OAS31Validator(schema).is_valid({"messages": [{"role": "cat", "content": "Hi"}]})
 
 
 @pytest.mark.parametrize("port", ["http", "metrics"])
@@ -188,7 +194,7 @@ def test_every_route_answers_as_its_document_says(server, port, tmp_path):
         region.unlink()
 
 
-def test_the_deployment_files_use_real_flags_and_routes():
+def test_the_deployment_files_use_real_flags_and_routes(server):
     runtime, _ = yaml.safe_load_all((DEPLOY / "kserve.yaml").read_text())
     [container] = runtime["spec"]["containers"]
     entry = json.loads(re.search(r"ENTRYPOINT (.*)", (DEPLOY / "Dockerfile").read_text())[1])
@@ -197,5 +203,5 @@ def test_the_deployment_files_use_real_flags_and_routes():
     assert settings.http_address == "0.0.0.0"
     for kind in ("startup", "liveness", "readiness"):
         probe = container[f"{kind}Probe"]["httpGet"]
-        assert f"GET {probe['path']}" in OPERATIONS
+        assert "get" in server.http.get("/openapi.json").json["paths"][probe["path"]]
         assert probe["port"] == settings.http_port
