@@ -89,7 +89,7 @@ class LocalCompleter:
         helpers: JsonParserPool,
     ) -> None:
         self._tokenizer = AsyncTokenizer(served.checkpoint.folder, served.longest, helpers)
-        self.kv_transfer = kv_transfer
+        self._transfer = kv_transfer
         self._served = served
         self._engine = engine
         self._metadata = metadata
@@ -118,20 +118,19 @@ class LocalCompleter:
     async def complete(
         self, completion: CompletionRequest, origin: str, lifetime: ExitStack
     ) -> Reply | EventStream:
-        generation = GenerationRequest(await self._prompt(completion), completion.options)
+        prompt = await self._prompt(completion)
+        generation = GenerationRequest(prompt, completion.options)
         writer = Writer(self._served.id, completion)
         params = completion.body.disaggregated_params
         kv = cached = None
         if params and params.request_type == "context_only":
             return await self._context(generation, params, origin, writer)
         if params and params.request_type == "generation_only":
-            state = self.kv_transfer.verify(params, generation.prompt)
+            state = self._transfer.verify(params, prompt)
             [generation.first_token], cached = params.first_gen_tokens or [], state.cached_tokens
             if state.url is not None:
                 model = self._engine.model(self._served.name)
-                kv = await self.kv_transfer.fetch(
-                    state.url, state.nonce, len(generation.prompt), model
-                )
+                kv = await self._transfer.fetch(state.url, state.nonce, len(prompt), model)
         call = lifetime.enter_context(self._start(generation, writer, kv))
         first = _read(await anext(call), cached)  # The first response decides the status.
         if completion.options.stream:
@@ -139,29 +138,25 @@ class LocalCompleter:
         return json_reply(writer.whole(first))
 
     async def _context(
-        self,
-        generation: GenerationRequest,
-        params: DisaggregatedParams,
-        origin: str,
-        writer: Writer,
+        self, request: GenerationRequest, params: DisaggregatedParams, origin: str, writer: Writer
     ) -> Reply:
-        leases, number = self.kv_transfer.leases, params.disagg_request_id
-        if generation.options.stream:
+        leases, number = self._transfer.leases, params.disagg_request_id
+        if request.options.stream:
             raise ApiError("a context_only request cannot 'stream'", param="stream")
         if number is None:
             number = secrets.randbits(63)
         elif leases.get(number):
             raise ApiError("'disagg_request_id' is in use", 409, param="disaggregated_params")
-        generation.context_only = True
-        with leases.prefill(number, self._start(generation, writer)) as lease:
+        request.context_only = True
+        with leases.prefill(number, self._start(request, writer)) as lease:
             piece = _read(await anext(lease.call), None)
             cached = piece.usage["prompt_tokens_details"]["cached_tokens"]
-            params = self.kv_transfer.offer(
-                number, lease, origin, generation.prompt + piece.tokens, cached
+            params = self._transfer.offer(
+                number, lease, origin, request.prompt + piece.tokens, cached
             )
         whole = writer.whole(piece)
         whole["choices"][0]["disaggregated_params"] = params
-        return json_reply(whole | {"prompt_token_ids": generation.prompt})
+        return json_reply(whole | {"prompt_token_ids": request.prompt})
 
     def _start(
         self, generation: GenerationRequest, writer: Writer, kv: bytes | None = None

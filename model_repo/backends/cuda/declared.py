@@ -21,7 +21,7 @@ import numpy as np
 
 from tercet.model_repo.backends.arrays import Arrays
 from tercet.model_repo.backends.cuda import api
-from tercet.model_repo.backends.cuda.expressions import Expression, parameter_error, parse
+from tercet.model_repo.backends.cuda.expressions import Expression, invalid, parse
 from tercet.model_repo.backends.cuda.kernels import Flags, Kernel, Pointer, find_kernel
 from tercet.model_repo.backends.cuda.lease import CANCEL, MAX_THREADS
 from tercet.model_repo.backends.cuda.settings import PARAMETERS
@@ -65,7 +65,7 @@ class Declaration:
                 self._kernel = name
                 self._read_arguments(nodes)
             case _:
-                raise parameter_error("kernel", "it must be a call, with no keywords", _EXAMPLE)
+                raise invalid("kernel", "it must be a call, with no keywords", _EXAMPLE)
         self._grid = self._expression("grid")
         self._block = self._expression("block")
         self._shared = self._expression("shared_bytes", default="0")
@@ -74,7 +74,7 @@ class Declaration:
         self._try(self._requires)
         if self._requires.is_tuple:  # It would always count as true.
             message = f"{self._requires.text} must be one condition"
-            raise parameter_error("requires", message, "join conditions with `and`")
+            raise invalid("requires", message, "join conditions with `and`")
         self.notes = unused_parameters(config, (*PARAMETERS, *LAUNCH_PARAMETERS))
 
     def checking(self, reference: Callable[..., Any], file: Path) -> Callable[..., Any]:
@@ -97,7 +97,7 @@ class Declaration:
             with suppress(ZeroDivisionError):
                 kernel.pack([*map(self._placeholder, self._arguments)])
         except (LookupError, TypeError) as error:
-            raise parameter_error("kernel", str(error)) from None
+            raise invalid("kernel", str(error)) from None
 
         async def infer(**inputs: Any) -> Any:
             return await self._launch(inputs)
@@ -176,9 +176,7 @@ class Declaration:
             for tensor in config[kind]
         }
         if len(listed) < len(config["input"]) + len(config["output"]):
-            raise parameter_error(
-                "kernel", "two of the model's tensors would have the same name in it"
-            )
+            raise invalid("kernel", "two of the model's tensors would have the same name in it")
         parts = [_split(node) for node in nodes]
         self._names = {
             dim.id: None
@@ -192,9 +190,7 @@ class Declaration:
             if name in listed:
                 self._arguments.append(self._tensor(*listed[name], dims))
             elif dims is not None:
-                raise parameter_error(
-                    "kernel", f"unknown tensor '{name}'", f"it has {', '.join(listed)}"
-                )
+                raise invalid("kernel", f"unknown tensor '{name}'", f"it has {', '.join(listed)}")
             else:
                 scalar = None if name == "cancel" else Expression(node, self._names, "kernel")
                 self._arguments.append(scalar)
@@ -203,16 +199,16 @@ class Declaration:
         for output in config["output"]:
             if [tensor.name for tensor in self._tensors].count(output["name"]) != 1:
                 message = f"output '{output['name']}' must be in the call, once"
-                raise parameter_error("kernel", message, _EXAMPLE)
+                raise invalid("kernel", message, _EXAMPLE)
 
     def _tensor(self, kind: str, tensor: Config, dims: list[ast.expr] | None) -> _Tensor:
         name, data_type = tensor["name"], tensor["data_type"]
         if data_type in ("TYPE_STRING", "TYPE_INVALID"):
-            raise parameter_error("kernel", f"{kind} '{name}' needs a numeric data_type")
+            raise invalid("kernel", f"{kind} '{name}' needs a numeric data_type")
         rank = bool(self._config["max_batch_size"]) + len(model_dims(tensor))
         if len(dims or ()) != rank and (dims is not None or kind == "output"):
             hint = "give them in brackets, with the batch's first if there is a max_batch_size"
-            raise parameter_error("kernel", f"{kind} '{name}' has {rank} dimensions", hint)
+            raise invalid("kernel", f"{kind} '{name}' has {rank} dimensions", hint)
         sizes = None if dims is None else [Expression(d, self._names, "kernel") for d in dims]
         return _Tensor(name, dtype_of(from_config_type(data_type)), sizes, kind == "output")
 
@@ -227,13 +223,11 @@ class Declaration:
             if not all(isinstance(each, int) for each in values):
                 wanted = "one to three whole numbers" if most else "a whole number"
                 message = f"{expression.text} must be {wanted}"
-                raise parameter_error(
-                    expression.parameter, message, "round a quotient with // or ceil"
-                )
+                raise invalid(expression.parameter, message, "round a quotient with // or ceil")
             is_fixed_block = expression is self._block and expression.is_constant
             if is_fixed_block and math.prod(values) > MAX_THREADS:
                 message = f"a block has {MAX_THREADS} threads at most; got {expression.text}"
-                raise parameter_error("block", message)
+                raise invalid("block", message)
 
     def _try(self, expression: Expression) -> Any:
         """Evaluate with every dimension as 1. Return None if that divides by zero."""
@@ -242,7 +236,7 @@ class Declaration:
         except ZeroDivisionError:
             return None
         except TypeError as error:
-            raise parameter_error(expression.parameter, f"{expression.text}: {error}") from None
+            raise invalid(expression.parameter, f"{expression.text}: {error}") from None
 
     def _placeholder(self, argument: _Tensor | Expression | None) -> Any:
         """Make a value of the argument's type, to check against the kernel's parameter."""

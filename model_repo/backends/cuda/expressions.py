@@ -34,18 +34,16 @@ class Expression:
 
 def parse(text: str, parameter: str) -> ast.expr:
     if len(text) > _MAX_LENGTH:
-        raise parameter_error(
-            parameter, f"it has {len(text)} characters; the limit is {_MAX_LENGTH}"
-        )
+        raise invalid(parameter, f"it has {len(text)} characters; the limit is {_MAX_LENGTH}")
     try:
         return ast.parse(" ".join(text.split()), mode="eval").body
     except (SyntaxError, ValueError, RecursionError) as error:
         message = f"cannot read {text!r}: {error.args[0]}"
         hint = "the syntax is Python's: 0.5 and `and`, not 0.5f and &&"
-        raise parameter_error(parameter, message, hint) from None
+        raise invalid(parameter, message, hint) from None
 
 
-def parameter_error(parameter: str, message: str, hint: str = "") -> LoadError:
+def invalid(parameter: str, message: str, hint: str = "") -> LoadError:
     return config_error(f"parameter '{parameter}': {message}", "parameters", parameter, hint=hint)
 
 
@@ -56,7 +54,7 @@ def _check(node: ast.AST, names: Collection[str], parameter: str) -> None:
         case ast.Name(name):
             if name not in names:
                 hint = f"the inputs in 'kernel' name these dimensions: {', '.join(names) or 'none'}"
-                raise parameter_error(parameter, f"unknown name '{name}'", hint)
+                raise invalid(parameter, f"unknown name '{name}'", hint)
         case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
             for argument in arguments:
                 _check(argument, names, parameter)
@@ -64,6 +62,6 @@ def _check(node: ast.AST, names: Collection[str], parameter: str) -> None:
             for child in ast.iter_child_nodes(node):
                 _check(child, names, parameter)
         case _:
-            raise parameter_error(
+            raise invalid(
                 parameter, f"cannot use {ast.unparse(node) or type(node).__name__}", _HINT
             )

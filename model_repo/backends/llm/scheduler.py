@@ -57,7 +57,7 @@ class Scheduler:
         """`store` writes what a sequence has received to its blocks, from `computed` on."""
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []  # The oldest is first.
-        self._block_manager = block_manager
+        self._blocks = block_manager
         self._max_batch_size = max_batch_size
         self._max_num_tokens = max_num_tokens
         self._store = store
@@ -73,7 +73,7 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         self.finish(sequence)
-        self._block_manager.free(sequence.blocks)
+        self._blocks.free(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
 
     def schedule(self) -> list[Chunk]:
@@ -106,7 +106,7 @@ class Scheduler:
         """
         for sequence in list(self.running):
             while sequence.blocks and len(sequence.blocks) < blocks_for(len(sequence.tokens)):
-                if blocks := self._block_manager.allocate(1):
+                if blocks := self._blocks.allocate(1):
                     sequence.blocks += blocks
                 else:
                     self.remove(youngest := self.running[-1])
@@ -117,10 +117,8 @@ class Scheduler:
             return None
         sequence = self.waiting[0]
         known = len(sequence.tokens) - 1  # The last is always computed, for its logits.
-        shared = self._block_manager.find(sequence.digests(known))
-        blocks = self._block_manager.allocate(
-            blocks_for(len(sequence.tokens)) - len(shared), shared
-        )
+        shared = self._blocks.find(sequence.digests(known))
+        blocks = self._blocks.allocate(blocks_for(len(sequence.tokens)) - len(shared), shared)
         if blocks is None:
             return None
         self.running.append(self.waiting.pop(0))
@@ -136,5 +134,5 @@ class Scheduler:
     def _note_computed(self, sequence: Sequence, end: int) -> None:
         if (first := sequence.computed // BLOCK_TOKENS) < end // BLOCK_TOKENS:
             for number, digest in enumerate(sequence.digests(end)[first:], first):
-                self._block_manager.cache_block(sequence.blocks[number], digest)
+                self._blocks.cache_block(sequence.blocks[number], digest)
         sequence.computed = end

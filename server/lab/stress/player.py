@@ -30,7 +30,7 @@ class Player:
         self.longest_wait = 0.0
         self.last_rejection = ""
         self.metrics: MetricsClient | None = None
-        self.metrics_problem = ""  # This says why `metrics` is None.
+        self.no_metrics = ""  # This says why `metrics` is None.
         self.on_progress: Callable[[], None] = lambda: None
         self._client = client
         self._prefix = f"stress-{secrets.token_hex(3)}-"
@@ -65,7 +65,7 @@ class Player:
             if self.metrics is not None:
                 self._restarts = await self.metrics.restarts(self.target.never_killed)
         except MetricsUnavailable as error:
-            self.metrics, self.metrics_problem = None, str(error)
+            self.metrics, self.no_metrics = None, str(error)
         if self._restarts > before:
             detail = "a model's process died and was replaced; see the server's log"
             return Fault(Kind.CRASH, detail)
@@ -173,5 +173,5 @@ class Player:
                 self.on_progress()
                 await trio.sleep(_POLL)
         except MetricsUnavailable as error:
-            self.metrics, self.metrics_problem = None, str(error)
+            self.metrics, self.no_metrics = None, str(error)
         return None

@@ -111,9 +111,7 @@ class _Run:
         self._usual = trio.current_time() - start
         if metrics is None:
             is_tercet = player.target.is_tercet
-            player.metrics_problem = (
-                "give --metrics-url" if is_tercet else "the server is not Tercet"
-            )
+            player.no_metrics = "give --metrics-url" if is_tercet else "the server is not Tercet"
         elif before is not None:
             try:
                 if await metrics.answered() == before:
@@ -129,7 +127,7 @@ class _Run:
     def _note_no_metrics(self, error: MetricsUnavailable) -> None:
         if self._options.metrics_url:
             raise StressError(f"--metrics-url: {error}")
-        self._player.metrics_problem = f"{error}; give --metrics-url"
+        self._player.no_metrics = f"{error}; give --metrics-url"
 
     def _choose_ranges(self) -> None:
         given, space = self._given, self._space
@@ -163,7 +161,7 @@ class _Run:
         if player.metrics:
             say(f"nothing was left alive, according to {player.metrics.url}")
         else:
-            say(f"NOT CHECKED whether anything was left alive: {player.metrics_problem}")
+            say(f"NOT CHECKED whether anything was left alive: {player.no_metrics}")
         if not player.outcomes[Outcome.VERIFIED]:
             say("NO VERDICT: there was no response to verify; see --range and --sizes")
             return NO_VERDICT

@@ -54,6 +54,7 @@ async def discover(client: Client, url: SplitResult, model: str) -> Target:
     is_http = isinstance(client, HttpClient)
     other = "a gRPC port needs grpc://" if is_http else "an HTTP port needs http://"
     failing, hint = f"no KServe v2 server answers at {url.geturl()}", f" ({other})"
+    never_killed: set[str] = set()
     try:
         with trio.fail_after(METADATA_TIMEOUT):
             server = msgspec.convert(await client.server_metadata(), _Server)
@@ -62,9 +63,8 @@ async def discover(client: Client, url: SplitResult, model: str) -> Target:
             if "model_configuration" in server.extensions:
                 with suppress(Refused):  # The config may be restricted, and the metadata will do.
                     config = await client.model_config(model)
-            never_killed = (
-                await _never_killed(client, model) if config and server.name == "tercet" else set()
-            )
+            if config and server.name == "tercet":
+                never_killed = await _never_killed(client, model)
         interface, traits = read_interface(config | metadata), msgspec.convert(config, _Config)
     except trio.TooSlowError:
         raise StressError(f"{failing}: no answer in {METADATA_TIMEOUT} s{hint}") from None

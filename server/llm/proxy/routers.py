@@ -23,9 +23,7 @@ class Router:
         self.requests = Counter[str]()
         self._tokens = Counter[str]()
         self._config = config
-        self._by_last_use = list(
-            config.urls
-        )  # The least recently used server is first, and wins a tie.
+        self._by_last_use = list(config.urls)  # The least recently used server wins a tie.
 
     @property
     def needs_probes(self) -> bool:

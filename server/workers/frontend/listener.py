@@ -49,9 +49,8 @@ class WorkerListener:
                 # This import is late because httpx is slow to import.
                 from tercet.server.workers.protocol.discovery import advertise
 
-                await advertise(
-                    Cluster.parse(self._settings.discovery), *self._advertised_address(port)
-                )
+                cluster = Cluster.parse(self._settings.discovery)
+                await advertise(cluster, *self._advertised_address(port))
             await trio.sleep_forever()
 
     async def serve(self, connection: Connection) -> None:

@@ -2,7 +2,6 @@
 
 from copy import deepcopy
 from dataclasses import replace
-from typing import Protocol
 
 import trio
 
@@ -10,24 +9,30 @@ from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.model_repo.repository.manager import Repository
 from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.scheduler.spec import ModelSpec
+from tercet.server.workers.frontend.remote_instance import RemoteInstance
 from tercet.server.workers.protocol.offers import differences
 
 # After its last worker has gone, a model is unavailable for this many seconds, and then unknown.
 FORGET_AFTER = 60
 
 
-class Provider(Protocol):
+class Provider:
     """One worker's registration of a model."""
 
-    is_stopping: bool
+    entry: "Entry"
+    is_stopping = False
+    is_draining = False
+    problem: str | None = None  # This is the worker's latest `Outage`.
+
+    def __init__(self) -> None:
+        self.instances: dict[int, RemoteInstance] = {}
 
     @property
     def outage(self) -> str | None:
         """Why this worker takes no more of the model's work, or None if it does."""
-
-    @property
-    def size(self) -> int:
-        """How many instances it has here."""
+        if self.is_stopping:
+            return "its last worker is stopping"
+        return None if self.instances else self.problem
 
 
 class Entry:
@@ -56,8 +61,8 @@ class Registry:
         self._nursery = nursery
         self._entries: dict[str, dict[int, Entry]] = {}
 
-    def register(self, spec: ModelSpec, provider: Provider) -> Entry:
-        """Add a provider. Raises `LoadError` if its model disagrees with a registered one."""
+    def register(self, spec: ModelSpec) -> Provider:
+        """Add a worker's model. Raises `LoadError` if it disagrees with a registered one."""
         for other in list(self._entries.get(spec.name, {}).values()):
             # The versions of an ensemble share their steps.
             must_agree = other.spec.version == spec.version or spec.steps or other.spec.steps
@@ -69,11 +74,13 @@ class Registry:
         if (entry := self._entries.get(spec.name, {}).get(spec.version)) is None:
             entry = self._add_model(spec)
             self._entries.setdefault(spec.name, {})[spec.version] = entry
-        entry.providers[provider] = None
+        provider = Provider()
+        provider.entry, entry.providers[provider] = entry, None
         entry.expiry.cancel()
-        return entry
+        return provider
 
-    def unregister(self, entry: Entry, provider: Provider) -> None:
+    def unregister(self, provider: Provider) -> None:
+        entry = provider.entry
         del entry.providers[provider]
         self.refresh(entry)
         if not entry.providers:
@@ -83,12 +90,12 @@ class Registry:
     def refresh(self, entry: Entry) -> None:
         """Update a model's instance count and availability, after one of its providers changed."""
         if (model := entry.model) is not None:
-            instances = max(1, sum(provider.size for provider in entry.providers))
+            instances = max(1, sum(len(provider.instances) for provider in entry.providers))
             before, model.spec = model.spec, replace(model.spec, instances=instances)
             if instances > before.instances:
                 self.repository.ensembles.relink()
             if not entry.is_served:  # New requests are refused instead of queued.
-                reason = next((h.outage for h in entry.providers), None) or "it has no worker"
+                reason = next((p.outage for p in entry.providers), None) or "it has no worker"
                 model.refuse_new_requests(reason)
                 model.report_outage(reason)
         # A request that names no version goes to the highest, which must be one that is served.

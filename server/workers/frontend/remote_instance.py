@@ -6,12 +6,14 @@ The scheduler trusts its instances, so each report is checked here before it is 
 import math
 import re
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import trio
 
+from tercet.model_repo.instances.child_calls import ChildCallServer
 from tercet.model_repo.ipc import link
+from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.scheduler.errors import Code
-from tercet.scheduler.instance import Reports
 from tercet.scheduler.messages import Job, Response, SequenceId
 from tercet.scheduler.tensors import ITEM_SIZES, Tensor
 from tercet.scheduler.window import Window
@@ -19,14 +21,13 @@ from tercet.server.workers.protocol import messages
 from tercet.server.workers.protocol.frames import LinkError, TooLongError
 from tercet.server.workers.protocol.multiplexer import Multiplexer
 
+_INSTANCES = ("tercet_remote_instances", "Instances that workers have attached")
 _GAUGE_NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
 _MAX_GAUGES = 64
 _MAX_SECONDS = 1e9
 
 
 class RemoteInstance:
-    # The `WorkerConnection` sets these when it attaches and detaches the instance.
-    instance_state: Reports
     on_child_call: Callable[[link.ChildCallMessage], None]
     is_attached = True
 
@@ -46,6 +47,23 @@ class RemoteInstance:
         self._gauges: set[tuple[str, str]] = set()
         self._unstarted: set[int] = set()
         self._windows: dict[int, Window] = {}
+        self._attachment = ExitStack()
+
+    def attach(self, model: DynamicBatcher, child_calls: ChildCallServer) -> None:
+        self._attachment.callback(child_calls.abandon_all)
+        self.state = child_calls.instance_state = self._attachment.enter_context(model.attach(self))
+        self.state.measured(*_INSTANCES, 1)
+
+    async def drain(self) -> None:
+        """Stop giving the instance work, and wait until it is idle or detached."""
+        with trio.CancelScope() as scope:
+            self._attachment.callback(scope.cancel)
+            if self.is_attached:
+                await self.state.drain().wait()
+
+    def detach(self) -> None:
+        self.is_attached = False
+        self._attachment.close()
 
     @property
     def concurrency(self) -> int:
@@ -102,16 +120,16 @@ class RemoteInstance:
                 # A job may time out on the worker before it starts.
                 if report.job_id in self._unstarted:
                     self._note_start([report.job_id])
-                self.instance_state.responded(report.job_id, report.response)
+                self.state.responded(report.job_id, report.response)
             elif type(report) is link.Released:
                 del self._windows[report.job_id]
                 self._unstarted.discard(report.job_id)
-                self.instance_state.released(report.job_id, rescheduled=report.rescheduled)
+                self.state.released(report.job_id, rescheduled=report.rescheduled)
             elif type(report) is link.Finished:
                 if report.seconds is not None and not 0 <= report.seconds < _MAX_SECONDS:
                     raise LinkError(f"it said that a batch took {report.seconds} s")
                 self._unfinished.remove(report.first_job_id)
-                self.instance_state.finished(report.first_job_id, report.seconds)
+                self.state.finished(report.first_job_id, report.seconds)
             else:
                 self._report_rare(report)
         except KeyError:
@@ -126,7 +144,7 @@ class RemoteInstance:
         else:
             if isinstance(report, link.Measured):
                 self._check_gauge(report)
-            report.deliver(self.instance_state)
+            report.deliver(self.state)
 
     def _check_gauge(self, gauge: link.Measured) -> None:
         if not _GAUGE_NAME.fullmatch(gauge.name):
@@ -140,7 +158,7 @@ class RemoteInstance:
             job_ids = [job_id for job_id in job_ids if job_id in self._unstarted]
         if job_ids:
             self._unstarted.difference_update(job_ids)
-            self.instance_state.started(job_ids)
+            self.state.started(job_ids)
 
     def _check(self, window: Window, response: Response) -> None:
         if not response.final and window.full:
@@ -153,11 +171,11 @@ class RemoteInstance:
     def _refuse(self, batch: list[Job], problem: str) -> None:
         if self.is_attached:
             failure = Response.failure(f"the request's batch has {problem}", Code.INVALID_ARG)
-            self.instance_state.started([job.job_id for job in batch])
+            self.state.started([job.job_id for job in batch])
             for job in batch:
-                self.instance_state.responded(job.job_id, failure)
-                self.instance_state.released(job.job_id)
-            self.instance_state.finished(batch[0].job_id, None)
+                self.state.responded(job.job_id, failure)
+                self.state.released(job.job_id)
+            self.state.finished(batch[0].job_id, None)
 
 
 def _is_well_formed(tensor: Tensor) -> bool:

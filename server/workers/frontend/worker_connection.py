@@ -6,16 +6,14 @@ the worker stops.
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
 
 import trio
 
 from tercet.model_repo.instances.child_calls import ChildCallServer
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError
-from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.server.system.terminal import printable
-from tercet.server.workers.frontend.registry import Entry, Registry
+from tercet.server.workers.frontend.registry import Entry, Provider, Registry
 from tercet.server.workers.frontend.remote_instance import RemoteInstance
 from tercet.server.workers.protocol import messages
 from tercet.server.workers.protocol.frames import LinkError
@@ -24,60 +22,7 @@ from tercet.server.workers.protocol.offers import spec_of
 
 log = logging.getLogger("tercet")
 
-_INSTANCES = ("tercet_remote_instances", "Instances that workers have attached")
 _MAX_TEXT = 2000
-
-
-class _WorkerModel:
-    """One model that the worker serves. This is a `Provider` to the registry."""
-
-    entry: Entry
-    is_stopping = False
-    is_draining = False
-    problem: str | None = None  # This is the worker's latest `Outage`.
-
-    def __init__(self) -> None:
-        self.instances: dict[int, _Attachment] = {}
-
-    @property
-    def size(self) -> int:
-        return len(self.instances)
-
-    @property
-    def outage(self) -> str | None:
-        if self.is_stopping:
-            return "its last worker is stopping"
-        return None if self.instances else self.problem
-
-
-class _Attachment:
-    """One of the worker's instances, while it is attached to its model's scheduler."""
-
-    def __init__(
-        self,
-        served: _WorkerModel,
-        model: DynamicBatcher,
-        instance: RemoteInstance,
-        child_calls: ChildCallServer,
-    ) -> None:
-        self.served = served
-        self.instance = instance
-        self._stack = ExitStack()
-        self._stack.callback(child_calls.abandon_all)
-        self.state = self._stack.enter_context(model.attach(instance))
-        instance.instance_state = child_calls.instance_state = self.state
-        self.state.measured(*_INSTANCES, 1)
-
-    async def drain(self) -> None:
-        """Stop giving the instance work, and wait until it is idle or detached."""
-        with trio.CancelScope() as scope:
-            self._stack.callback(scope.cancel)
-            if self.instance.is_attached:
-                await self.state.drain().wait()
-
-    def detach(self) -> None:
-        self.instance.is_attached = False
-        self._stack.close()
 
 
 class WorkerConnection:
@@ -87,8 +32,9 @@ class WorkerConnection:
         self._registry = registry
         self._mux = mux
         self._name = self._peer = peer
-        self._models: dict[int, _WorkerModel] = {}
-        self._instances: dict[int, _Attachment] = {}
+        self._models: dict[int, Provider] = {}
+        self._instances: dict[int, RemoteInstance] = {}
+        self._provider_of: dict[int, Provider] = {}  # The keys are the instances' channels.
         self._startup_channels: dict[int, ChildCallServer] = {}
         self._refusals: dict[int, str] = {}
         self._is_stopping = False
@@ -98,7 +44,7 @@ class WorkerConnection:
             try:
                 ending = await self._mux.run(self._handle)
             finally:
-                lost = sum(len(attached.state.job_ids) for attached in self._instances.values())
+                lost = sum(len(instance.state.job_ids) for instance in self._instances.values())
                 self._close()
             self._nursery.cancel_scope.cancel()
         if self._is_stopping and not lost:
@@ -107,21 +53,21 @@ class WorkerConnection:
             log.warning("lost worker %s, which had %d requests: %s", self._name, lost, ending)
 
     def _close(self) -> None:
-        for attached in self._instances.values():
-            attached.state.cut_off = True
-            attached.state.drain()  # One instance's requeued jobs must not go to another here.
-        for served in self._models.values():
-            served.is_stopping = True
+        for instance in self._instances.values():
+            instance.state.cut_off = True
+            instance.state.drain()  # One instance's requeued jobs must not go to another here.
+        for provider in self._models.values():
+            provider.is_stopping = True
         for channel in list(self._instances):
             self._detach(channel)
         for child_calls in self._startup_channels.values():
             child_calls.abandon_all()
-        for served in self._models.values():
-            self._registry.unregister(served.entry, served)
+        for provider in self._models.values():
+            self._registry.unregister(provider)
 
     def _handle(self, channel: int, message: messages.FromWorker) -> None:
         if channel in self._instances and isinstance(message, messages.FromInstance):
-            self._instances[channel].instance.report(message)
+            self._instances[channel].report(message)
         elif channel not in self._startup_channels:
             self._handle_membership(channel, message)
         elif isinstance(message, link.ChildCallMessage):
@@ -140,26 +86,25 @@ class WorkerConnection:
             case messages.InstanceAdded():
                 self._attach(channel, message)
             case messages.RevokeInstance():
-                self._nursery.start_soon(
-                    self._return_instance, channel, self._find_instance(channel)
-                )
+                instance = self._find_instance(channel)
+                self._nursery.start_soon(self._return_instance, channel, instance)
             case messages.ChannelClosed(died):
                 self._note_loss(self._detach(channel).entry, died=died)
             case messages.Outage(reason):
-                served = self._find_model(channel)
-                served.problem = _shown(reason)
-                self._registry.refresh(served.entry)
+                provider = self._find_model(channel)
+                provider.problem = _shown(reason)
+                self._registry.refresh(provider.entry)
             case messages.Draining():
                 self._begin_stopping()
             case _:
                 raise LinkError("it spoke of an instance that had not joined")
 
-    def _find_model(self, channel: int) -> _WorkerModel:
+    def _find_model(self, channel: int) -> Provider:
         if channel not in self._models:
             raise LinkError("it spoke of a model that was not accepted")
         return self._models[channel]
 
-    def _find_instance(self, channel: int) -> _Attachment:
+    def _find_instance(self, channel: int) -> RemoteInstance:
         if channel not in self._instances:
             raise LinkError("it spoke of an instance that had not joined")
         return self._instances[channel]
@@ -167,23 +112,20 @@ class WorkerConnection:
     def _handle_offer(self, channel: int, offer: messages.Offer) -> None:
         if self._is_stopping or channel in self._models:
             return
-        served = _WorkerModel()
         try:
-            served.entry = self._registry.register(spec_of(offer), served)
+            provider = self._registry.register(spec_of(offer))
         except LoadError as error:
             if self._refusals.get(channel) != (reason := _shown(error)):
                 log.error("refused a model of worker %s: %s", self._name, reason)
             self._refusals[channel] = reason
             self._mux.send(channel, messages.Refused(reason))
             return
-        self._models[channel] = served
-        self._registry.refresh(served.entry)
+        self._models[channel] = provider
+        self._registry.refresh(provider.entry)
         self._mux.send(channel, messages.Accepted())
-        spec = served.entry.spec
         where = "" if offer.endpoint is None else f" at endpoint '{_shown(offer.endpoint)}'"
-        log.info(
-            "worker %s offers model '%s' version %d%s", self._name, spec.name, spec.version, where
-        )
+        name = provider.entry.spec.name
+        log.info("worker %s offers model '%s' version %d%s", self._name, name, offer.version, where)
 
     def _connect(
         self, channel: int, model: str, slots: int, on_busy_change: Callable[[], None]
@@ -194,26 +136,27 @@ class WorkerConnection:
         instance.on_child_call = child_calls.handle
         return instance, child_calls
 
-    def _attach(self, channel: int, joined: messages.InstanceAdded) -> None:
-        served = self._find_model(joined.model)
-        if (model := served.entry.model) is None or joined.concurrency < 1:
+    def _attach(self, channel: int, added: messages.InstanceAdded) -> None:
+        provider = self._find_model(added.model)
+        if (model := provider.entry.model) is None or added.concurrency < 1:
             raise LinkError("it offered an instance that cannot exist")
         if channel in self._instances:
             raise LinkError("it offered an instance twice")
-        slots = joined.concurrency
+        slots = added.concurrency
         instance, calls = self._connect(channel, model.spec.name, slots, model.dispatch)
-        attached = _Attachment(served, model, instance, calls)
-        self._instances[channel] = served.instances[channel] = attached
-        served.problem = None
-        if served.is_draining:
-            attached.state.drain()
-        self._registry.refresh(served.entry)
+        instance.attach(model, calls)
+        self._instances[channel] = provider.instances[channel] = instance
+        self._provider_of[channel] = provider
+        provider.problem = None
+        if provider.is_draining:
+            instance.state.drain()
+        self._registry.refresh(provider.entry)
 
-    def _detach(self, channel: int) -> _WorkerModel:
-        attached = self._find_instance(channel)
-        del self._instances[channel], attached.served.instances[channel]
-        attached.detach()
-        return attached.served
+    def _detach(self, channel: int) -> Provider:
+        instance, provider = self._find_instance(channel), self._provider_of.pop(channel)
+        del self._instances[channel], provider.instances[channel]
+        instance.detach()
+        return provider
 
     def _note_loss(self, entry: Entry, *, died: bool) -> None:
         if died and entry.model is not None:
@@ -221,9 +164,9 @@ class WorkerConnection:
             log.warning("worker %s is replacing an instance of '%s'", self._name, entry.spec.name)
         self._registry.refresh(entry)
 
-    async def _return_instance(self, channel: int, attached: _Attachment) -> None:
-        await attached.drain()
-        if self._instances.get(channel) is attached:
+    async def _return_instance(self, channel: int, instance: RemoteInstance) -> None:
+        await instance.drain()
+        if self._instances.get(channel) is instance:
             self._mux.send(channel, messages.InstanceReturned())
 
     def _begin_stopping(self) -> None:
@@ -231,10 +174,10 @@ class WorkerConnection:
             return
         log.info("worker %s is leaving", self._name)
         self._is_stopping = True
-        for served in self._models.values():
-            served.is_stopping = True
-        for served in self._models.values():
-            self._registry.refresh(served.entry)
+        for provider in self._models.values():
+            provider.is_stopping = True
+        for provider in self._models.values():
+            self._registry.refresh(provider.entry)
         self._nursery.start_soon(self._drain_worker)
 
     async def _drain_worker(self) -> None:
@@ -242,24 +185,22 @@ class WorkerConnection:
         # still call it. A Python program does not declare which models it calls.
         for step in (self._finish_admitted, self._drain):
             async with trio.open_nursery() as nursery:
-                for served in self._models.values():
-                    nursery.start_soon(step, served)
+                for provider in self._models.values():
+                    nursery.start_soon(step, provider)
         self._mux.close("it has finished its work")
 
-    async def _finish_admitted(self, served: _WorkerModel) -> None:
-        if (model := served.entry.model) is not None and not served.entry.is_served:
+    async def _finish_admitted(self, provider: Provider) -> None:
+        if (model := provider.entry.model) is not None and not provider.entry.is_served:
             # No other worker can take what has been accepted, so this one serves it all.
             await self._registry.wait_for_callers(model)
         else:
-            await self._drain(served)
+            await self._drain(provider)
 
-    async def _drain(self, served: _WorkerModel) -> None:
-        served.is_draining = True
-        for attached in served.instances.values():
-            attached.state.drain()
-        while busy := [
-            attached for attached in served.instances.values() if not attached.state.idle
-        ]:
+    async def _drain(self, provider: Provider) -> None:
+        provider.is_draining = True
+        for instance in provider.instances.values():
+            instance.state.drain()
+        while busy := [each for each in provider.instances.values() if not each.state.idle]:
             await busy[0].drain()
 
 

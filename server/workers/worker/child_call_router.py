@@ -88,9 +88,7 @@ class ChildCallRouter:
                 routed.session.send(link.Abandon(number))
 
     def close(self, session: FrontEndSession) -> None:
-        for number in [
-            number for number, routed in self.calls.items() if routed.session is session
-        ]:
+        for number in [n for n, routed in self.calls.items() if routed.session is session]:
             if self.calls.pop(number).awaited:
                 self._fail(number, _GONE, Code.UNAVAILABLE)
 

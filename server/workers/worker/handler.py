@@ -158,10 +158,9 @@ class HandlerInstance:
                 self._controls.add_to(request)
             context = Context(request.parameters, (request.id,), self._config, caller)
             arguments = to_handler(request, self._spec.name, self._endpoint)
+            respond = self._stream_responses if self._spec.decoupled else self._single_response
             async with aclosing(self._handler(arguments, context)) as stream:
-                last = await (
-                    self._stream_responses if self._spec.decoupled else self._single_response
-                )(work, stream)
+                last = await respond(work, stream)
             work.last = last
         except* Exception as group:  # A cancel in the same group still propagates.
             work.last = self._failure(group)

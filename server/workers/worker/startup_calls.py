@@ -23,10 +23,8 @@ log = logging.getLogger("tercet")
 
 class StartupCalls:
     def __init__(self, catalog: Catalog) -> None:
-        # This counts each model's versions that are loading.
-        self.loading: Counter[str] = Counter()
-        # Each model waits for these: an ensemble for its steps, and a loading model for its
-        # callees.
+        self.loading: Counter[str] = Counter()  # This counts each model's unfinished versions.
+        # An ensemble waits for its steps, and a loading model for the models that it calls.
         self.needs: dict[str, list[str]] = {}
         self._catalog = catalog
 
@@ -53,9 +51,8 @@ class StartupCalls:
                 if isinstance(child_call, link.Read | link.Abandon):
                     router.forward(child_call)
                     continue
-                if (
-                    connection := await self._wait_for_callee(name, child_call.model)
-                ) not in sessions:
+                connection = await self._wait_for_callee(name, child_call.model)
+                if connection not in sessions:
                     sessions[connection] = connection.open_startup_session(name, router)
                 router.begin(child_call, [], [sessions[connection]])
         finally:

@@ -154,7 +154,7 @@ async def far_end(listener, recorder):
             mux.send(channel, messages.Accepted())
         elif isinstance(message, messages.InstanceAdded):
             recorder.instance = RemoteInstance(mux, channel, message.concurrency, lambda: None)
-            recorder.instance.instance_state, recorder.instance.on_child_call = (
+            recorder.instance.state, recorder.instance.on_child_call = (
                 recorder,
                 recorder.child_call,
             )
