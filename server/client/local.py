@@ -28,14 +28,14 @@ async def infer_once(engine: Engine, name: str, version: int | None, request: Re
 
 
 class LocalClient(Client):
-    def __init__(self, engine: Engine, metadata: ServerState) -> None:
+    def __init__(self, engine: Engine, state: ServerState) -> None:
         self._engine = engine
-        self._metadata = metadata
+        self._state = state
         self._closed = False
 
     async def metadata(self, model: str, *, version: int | None = None) -> dict[str, Any]:
         await self._checkpoint()
-        return self._metadata.model(model, version)
+        return self._state.model(model, version)
 
     async def _infer(self, model: str, version: int | None, request: Request) -> Response:
         await self._checkpoint()

@@ -12,7 +12,6 @@ from typing import Any
 import msgspec
 import numpy as np
 import trio
-from quart_trio import QuartTrio
 
 from tercet.model_repo.backends.llm.blocks import indexed_tokens
 from tercet.model_repo.backends.llm.checkpoint import Checkpoint
@@ -32,6 +31,7 @@ from tercet.scheduler.validation import Prepared
 from tercet.scheduler.window import WINDOW
 from tercet.server.http.parser_pool import JsonParserPool
 from tercet.server.http.replies import EventStream, Reply
+from tercet.server.http.routes import App
 from tercet.server.llm.client import new_client
 from tercet.server.llm.kv_transfer import KvTransfer
 from tercet.server.llm.leases import Leases
@@ -68,8 +68,8 @@ async def serve_model(
     async with new_client() as client, trio.open_nursery() as nursery:
         kv_transfer = KvTransfer(served.checkpoint, Leases(nursery, lease_timeout), client)
 
-        def add_routes(app: QuartTrio, engine: Engine, metadata: ServerState) -> None:
-            local = LocalCompleter(served, engine, metadata, kv_transfer, helpers)
+        def add_routes(app: App, engine: Engine, state: ServerState) -> None:
+            local = LocalCompleter(served, engine, state, kv_transfer, helpers)
             add_openai_routes(app, local, settings, advertised)
             add_peer_routes(app, kv_transfer, local.probe, settings)
 
@@ -84,7 +84,7 @@ class LocalCompleter:
         self,
         served: Served,
         engine: Engine,
-        metadata: ServerState,
+        state: ServerState,
         kv_transfer: KvTransfer,
         helpers: JsonParserPool,
     ) -> None:
@@ -92,11 +92,11 @@ class LocalCompleter:
         self._transfer = kv_transfer
         self._served = served
         self._engine = engine
-        self._metadata = metadata
+        self._state = state
         self._created = int(time.time())
 
     async def outage(self) -> str | None:
-        if self._metadata.draining:
+        if self._state.draining:
             return "the server is stopping"
         return None if self._engine.all_ready else "the model is not ready"
 

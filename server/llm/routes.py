@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from quart import Response, current_app, request
 
 from tercet.server.http.replies import JSON, EventStream, Reply
+from tercet.server.http.routes import App
 from tercet.server.http.schemas import EVENT_STREAM, OBJECT, ref
 from tercet.server.http.views import current_exchange
 from tercet.server.llm.bodies import BodyReader
@@ -46,7 +47,7 @@ class Completer(Protocol):
 
 
 def add_openai_routes(
-    app: Any, completer: Completer, settings: Settings, advertised: str | None = None
+    app: App, completer: Completer, settings: Settings, advertised: str | None = None
 ) -> None:
     reader = BodyReader(settings)
     routes = OpenAiRoutes(app)
@@ -92,7 +93,7 @@ def add_openai_routes(
 
 
 def add_peer_routes(
-    app: Any,
+    app: App,
     kv_transfer: KvTransfer,
     probe: Callable[[CompletionRequest], Awaitable[Reply]],
     settings: Settings,

@@ -73,7 +73,7 @@ class Given:
 
 
 @dataclass
-class Ask:
+class DrawnRequest:
     model: str
     inputs: list
     outputs: dict = field(default_factory=dict)  # Each one's parameters.
@@ -138,28 +138,28 @@ def asks(draw):
     model = draw(st.sampled_from(list(MODELS)))
     batch, declared = MODELS[model]
     rows = [draw(st.integers(1, batch))] if batch else []
-    ask = Ask(model, [], id=draw(_TEXT), version=draw(st.sampled_from(["", "1"])))
+    drawn = DrawnRequest(model, [], id=draw(_TEXT), version=draw(st.sampled_from(["", "1"])))
     for name, (datatype, dims, *extra) in declared.items():
         if "optional: true" not in extra or draw(st.booleans()):
             shape = rows + [draw(st.integers(0, 3)) if dim == -1 else dim for dim in dims]
-            ask.inputs.append(Given(name, datatype, shape, _array(draw, datatype, tuple(shape))))
-    for x in draw(st.lists(st.sampled_from(ask.inputs), max_size=2)):
+            drawn.inputs.append(Given(name, datatype, shape, _array(draw, datatype, tuple(shape))))
+    for x in draw(st.lists(st.sampled_from(drawn.inputs), max_size=2)):
         # Triton 2.51 crashes on the classes of strings, and its order of equal scores varies.
         ranked = x.datatype != "BYTES" and 0 < len(set(x.array.ravel().tolist())) == x.array.size
         count = draw(st.sampled_from([0, 1, 9])) if ranked else 0
-        ask.outputs[x.name.upper()] = {"classification": count} if count else {}
+        drawn.outputs[x.name.upper()] = {"classification": count} if count else {}
     for _ in range(draw(st.sampled_from([0, 0, 1, 1, 2]))):
-        _spoil(draw, ask)
-    return ask
+        _spoil(draw, drawn)
+    return drawn
 
 
-def _spoil(draw, ask):
-    x = draw(st.sampled_from(ask.inputs))
+def _spoil(draw, drawn):
+    x = draw(st.sampled_from(drawn.inputs))
     match draw(st.integers(0, 10)):
         case 0:
-            ask.model = "absent"
+            drawn.model = "absent"
         case 1:
-            ask.version = "2"
+            drawn.version = "2"
         case 2:
             x.name = "unknown"
         case 3:
@@ -170,11 +170,11 @@ def _spoil(draw, ask):
             x.array = _array(draw, x.datatype, math.prod(x.shape))
         case 5:
             x.array = _array(draw, x.datatype, x.array.size + 1)
-        case 6 if len(ask.inputs) > 1:
-            ask.inputs = [other for other in ask.inputs if other is not x]
+        case 6 if len(drawn.inputs) > 1:
+            drawn.inputs = [other for other in drawn.inputs if other is not x]
         case 7:
-            ask.inputs.append(x)
+            drawn.inputs.append(x)
         case 8:
-            ask.outputs["unknown"] = {}
+            drawn.outputs["unknown"] = {}
         case _:
-            ask.parameters = draw(_PARAMETERS)
+            drawn.parameters = draw(_PARAMETERS)
