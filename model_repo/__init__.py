@@ -1,1 +1,1 @@
-"""What can be run: configs, host processes and the link to them, backends and examples."""
+"""Read model repositories, and run each instance of a model in a host process of its own."""

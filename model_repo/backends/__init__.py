@@ -1,1 +1,1 @@
-"""One module for each way to run a model. These run only in host processes."""
+"""The ways to run a model. `table` lists them for the server, and only hosts run them."""

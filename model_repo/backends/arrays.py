@@ -1,4 +1,4 @@
-"""For backends that take a batch as one array for each input, and return it likewise."""
+"""Join a batch's requests into one array for each input, and split its outputs among them."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -7,12 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tercet.model_repo.backends.supplied import (
-    batch_inputs,
-    ragged_inputs,
-    scattered_outputs,
-    shape_of,
-)
+from tercet.model_repo.backends import supplied
 from tercet.model_repo.host.session import Work
 from tercet.model_repo.ipc.link import Config
 from tercet.scheduler.errors import InferenceError
@@ -23,7 +18,7 @@ Arrays = dict[str, NDArray[Any]]
 
 
 class BadInputs(InferenceError):
-    """Some requests' inputs cannot be given to the model. It reads as the first of them."""
+    """Some requests' inputs cannot be given to the model. The message is the first one's."""
 
     def __init__(self, refusals: dict[Work, InferenceError]) -> None:
         super().__init__(next(iter(refusals.values())).message)
@@ -31,19 +26,19 @@ class BadInputs(InferenceError):
 
 
 def join_inputs(works: list[Work], config: Config, text: Collection[str]) -> Arrays:
-    """The batcher joins only requests with the same inputs, in the same shapes unless ragged.
+    """Concatenate each input, and decode those named in `text`, which may raise `BadInputs`.
 
-    The inputs named in `text` are decoded. Raises `BadInputs`.
+    The batcher joins only requests with the same inputs, in the same shapes unless ragged.
     """
     each = [{tensor.name: tensor.to_numpy() for tensor in work.request.inputs} for work in works]
     if text:
         _decode_each(works, each, text, config["name"])
     if not config["max_batch_size"]:
         return each[0]
-    flat = ragged_inputs(config)
+    flat = supplied.ragged_inputs(config)
     if len(works) == 1 and not (flat or config["batch_input"]):
         return each[0]
-    return batch_inputs(config, works) | {
+    return supplied.batch_inputs(config, works) | {
         name: np.concatenate([arrays[name] for arrays in each], None if name in flat else 0)
         for name in each[0]
     }
@@ -56,8 +51,8 @@ def split_outputs(
         return [response_for(works[0], outputs)]
     sizes = [batch_size(work) for work in works]
     scattered = {
-        name: _scatter(name, outputs[name], [shape_of(work, source) for work in works])
-        for name, source in scattered_outputs(config).items()
+        name: _scatter(name, outputs[name], [supplied.shape_of(work, source) for work in works])
+        for name, source in supplied.scattered_outputs(config).items()
         if name in outputs
     }
     for name, array in outputs.items():
@@ -106,7 +101,7 @@ def _decode_each(works: list[Work], each: list[Arrays], text: Collection[str], m
 
 
 def _decode(array: NDArray[Any], name: str, model: str) -> NDArray[Any]:
-    """An array of `bytes` as one of `str`. It holds objects: `np.str_` pads, and drops NULs."""
+    """Decode `bytes` to an array of `str` objects, since `np.str_` would pad and drop NULs."""
     try:
         return np.array([item.decode() for item in array.flat], object).reshape(array.shape)
     except UnicodeDecodeError as error:

@@ -23,12 +23,9 @@ class IdentityBackend(Backend):
             name = output["name"]
             source = inputs.get("INPUT" + name.removeprefix("OUTPUT"))
             if source is None or not name.startswith("OUTPUT"):
-                raise config_error(
-                    f"output '{name}' has no input to copy",
-                    "output",
-                    index,
-                    hint="the identity backend copies INPUT0 to OUTPUT0, INPUT1 to OUTPUT1, ...",
-                )
+                hint = "the identity backend copies INPUT0 to OUTPUT0, INPUT1 to OUTPUT1, ..."
+                message = f"output '{name}' has no input to copy"
+                raise config_error(message, "output", index, hint=hint)
             same_type = source["data_type"] == output["data_type"]
             if not (same_type and model_dims(source) == model_dims(output)):
                 message = f"'{name}' must have the data type and shape of '{source['name']}'"

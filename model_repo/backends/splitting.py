@@ -12,7 +12,7 @@ from tercet.scheduler.exception_groups import unwrap_group
 def split_failed(
     backend: Backend, session: Session, works: list[Work], error: BaseException
 ) -> Iterator[list[Work]]:
-    """Fail the requests that are known to be at fault, and give the batches to run in its place.
+    """Fail the requests that are known to be at fault, and return the smaller batches to retry.
 
     The result does not hold the error, whose frames may hold the memory that the batch ran out of.
     """

@@ -21,7 +21,7 @@ def supplied_inputs(config: Config) -> set[str]:
 
 
 def state_outputs(config: Config) -> list[Config]:
-    """In the form of a config's outputs."""
+    """Return a sequence's state outputs, in the form of a config's outputs."""
     return [
         {"name": state["output_name"], "data_type": state["data_type"], "dims": state["dims"]}
         for state in config.get("sequence_batching", {}).get("state", ())
@@ -33,7 +33,7 @@ def ragged_inputs(config: Config) -> set[str]:
 
 
 def scattered_outputs(config: Config) -> dict[str, str]:
-    """Each output that is one flat array for the whole batch, and the input that shapes it."""
+    """Map each output that is one flat array for the whole batch to the input that shapes it."""
     entries = config["batch_output"]
     return {name: entry["source_input"][0] for entry in entries for name in entry["target_name"]}
 
@@ -42,15 +42,14 @@ def batch_inputs(config: Config, works: list[Work]) -> dict[str, NDArray[Any]]:
     arrays: dict[str, NDArray[Any]] = {}
     for entry in config["batch_input"]:
         shapes = [shape_of(work, entry["source_input"][0]) for work in works]
-        array = np.array(
-            _describe(entry["kind"], shapes), dtype_of(from_config_type(entry["data_type"]))
-        )
+        dtype = dtype_of(from_config_type(entry["data_type"]))
+        array = np.array(_describe(entry["kind"], shapes), dtype)
         arrays |= dict.fromkeys(entry["target_name"], array)
     return arrays
 
 
 def shape_of(work: Work, name: str) -> Shape:
-    """An optional input that is absent has no rows."""
+    """Return an input's shape. An optional input that is absent has no rows."""
     return next((tensor.shape for tensor in work.request.inputs if tensor.name == name), (0,))
 
 

@@ -1,4 +1,4 @@
-"""Hugging Face's tokenizers, before or after version 1: transformers decides which is installed."""
+"""Use Hugging Face's tokenizers from before or after version 1, whichever is installed."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -13,7 +13,7 @@ class Encoding(Protocol):
 
 
 class Tokenizer(Protocol):
-    """What the versions have in common. `encode` is left out, because the older holds the GIL."""
+    """Both versions have these methods. `encode` is left out, because the older holds the GIL."""
 
     def encode_batch(
         self, texts: list[str], /, *, add_special_tokens: bool = True
@@ -25,7 +25,7 @@ class Tokenizer(Protocol):
 
 
 def parse_tokenizer(text: str) -> Tokenizer:
-    """Read a `tokenizer.json`, without its padding and truncation. Raises `ValueError`."""
+    """Read a `tokenizer.json` without its padding and truncation, or raise `ValueError`."""
     try:
         fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
         plain = msgspec.json.encode({**fields, "padding": None, "truncation": None})

@@ -1,4 +1,4 @@
-"""A config's `sequence_batching`, checked, as the scheduler's `Sequencing`."""
+"""Check a config's `sequence_batching`, and turn it into the scheduler's `Sequencing`."""
 
 import math
 from pathlib import Path
@@ -12,12 +12,12 @@ from tercet.scheduler.spec import Batching, Sequencing
 from tercet.scheduler.tensors import Tensor, format_shape, shapes_agree, unpack_strings
 
 _AT = "sequence_batching"
-_DEFAULT_IDLE = 1_000_000  # Triton's, in microseconds.
+_DEFAULT_IDLE = 1_000_000  # This is Triton's default, in microseconds.
 _ID_TYPES = ("UINT64", "INT64", "UINT32", "INT32", "BYTES")
 
 
 def read_sequencing(config: Any, folder: Path | None) -> Sequencing:
-    """Raises `LoadError`. Fills in the config's defaults."""
+    """Read the settings and fill in their defaults in the config, or raise `LoadError`."""
     given, most = config.sequence_batching, max(1, config.max_batch_size)
     given.max_sequence_idle_microseconds = given.max_sequence_idle_microseconds or _DEFAULT_IDLE
     names = [tensor.name for tensor in config.input]
@@ -61,7 +61,7 @@ def read_sequencing(config: Any, folder: Path | None) -> Sequencing:
 
 
 def _check_controls(given: Any) -> str | None:
-    """Return the datatype of the id's control, if there is one."""
+    """Check the control inputs, and return the datatype of the id's control, if there is one."""
     id_type, kinds = None, set()
     for index, tensor in enumerate(given.control_input):
         field = (_AT, "control_input", index)

@@ -25,11 +25,11 @@ _TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|[\w.+-]+|[][
 @dataclass(frozen=True, slots=True)
 class ConfigSource:
     path: Path
-    text: str | None  # None where there is no such file.
+    text: str | None  # It is None if there is no such file.
 
     @classmethod
     def read(cls, folder: Path, name: str = "") -> "ConfigSource":
-        """`name` chooses a file in the folder's `configs`, if it has one by that name."""
+        """Read `configs/NAME.pbtxt` if the folder has that file, or else `config.pbtxt`."""
         path = folder / "configs" / f"{name}.pbtxt"
         if not (name and path.is_file()):
             path = folder / "config.pbtxt"
@@ -39,7 +39,7 @@ class ConfigSource:
             return cls(path, None)
 
     def parse(self, notes: list[Problem] | None = None) -> Any:
-        """What Triton reads although it is untidy is added to `notes`."""
+        """Parse the text, and add to `notes` each flaw that Triton tolerates."""
         text, notes = self.text or "", [] if notes is None else notes
         if line := next((line for token, line in _tokens(text) if UNREADABLE in token), None):
             notes.append(Problem(NOT_UTF8, "save it as UTF-8", str(self.path), line))
@@ -60,7 +60,7 @@ class ConfigSource:
             raise LoadError(Problem(message, hint, str(self.path), line)) from None
 
     def lines(self) -> dict[FieldPath, int]:
-        """Where each field that is written stands."""
+        """Return the line of each field that the file sets."""
         lines: dict[FieldPath, int] = {}
         _index(_tokens(self.text or ""), ModelConfig.DESCRIPTOR, (), lines)
         return lines
@@ -86,7 +86,7 @@ class ConfigSource:
 
 
 def to_json(message: Any) -> Config:
-    """As Triton has it: with defaults, and with 64-bit integers as numbers, unlike protobuf's."""
+    """Convert a message to Triton's JSON, which has defaults, and 64-bit integers as numbers."""
     result: Config = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)

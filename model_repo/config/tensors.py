@@ -1,4 +1,4 @@
-"""What the tensors in a config share: a data type, and for some, data of their own.
+"""Read a tensor in a config: its data type, and for some, data of its own.
 
 Each function raises `LoadError`. `what` names the tensor in its message.
 """

@@ -1,4 +1,4 @@
-"""What Triton loads although its author hardly meant it. Each function returns notes."""
+"""Mend the likely mistakes in a config that Triton tolerates, and return a note on each."""
 
 import json
 from contextlib import suppress
@@ -39,9 +39,9 @@ def tidy(config: Any, folder: Path) -> list[Problem]:
 def fill_step_versions(
     config: Any, folder: Path, source: ConfigSource, override: str | None
 ) -> list[Problem]:
-    """To Triton, a step with no `model_version` means version 0, and fails if there is none.
+    """Give the latest version to each step that has no `model_version` and no version 0.
 
-    Here such a step gets the latest version in place of that failure.
+    To Triton, such a step means version 0, and so it fails.
     """
     notes, lines, given = [], source.lines(), _steps_of(override)
     for index, step in enumerate(config.ensemble_scheduling.step):

@@ -1,4 +1,4 @@
-"""The batches of a config's `model_warmup`."""
+"""Build the batches that a config's `model_warmup` describes."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +24,7 @@ class Warmup:
 
 
 def read_warmups(config: Any, spec: ModelSpec, folder: Path) -> list[Warmup]:
-    """Raises `LoadError`. As in Triton, a batch of n is n requests of one row each."""
+    """Read the samples, or raise `LoadError`. As in Triton, each row is a request of its own."""
     # A sample stands in for the scheduler too, so it may give a sequence's own inputs.
     states = {s.name: s for s in spec.sequencing.states.values()} if spec.sequencing else {}
     own = {*states, *(control.name for control in config.sequence_batching.control_input)}

@@ -1,1 +1,1 @@
-"""The program that runs in a model instance's process, and the APIs that models see there."""
+"""The program that runs in a model instance's process, and the interface that backends have."""

@@ -7,11 +7,12 @@ one batch at a time needs only `execute`, and one with an event loop of its own 
 import inspect
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 from tercet.model_repo.host.interrupts import Interrupted
-from tercet.model_repo.host.session import Session, Work
+from tercet.model_repo.host.session import Batch, Session, Work
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.scheduler.errors import InferenceError
@@ -43,14 +44,22 @@ class Backend:
 
     def serve(self, session: Session) -> None:
         """Run batches, one at a time, until the server says to stop."""
+        self.run_batches(session, partial(self.execute, session))
+
+    def run_batches(
+        self, session: Session, execute: Callable[[list[Work]], Awaitable[None] | None]
+    ) -> tuple[Batch, Awaitable[None]] | None:
+        """Run batches until the server says to stop, or `execute` leaves something to await."""
         while isinstance(command := session.receive(), link.Submit):
             if batch := session.begin(command):
                 try:
-                    self.execute(session, batch.works)
+                    if rest := execute(batch.works):
+                        return batch, rest
                 except BaseException as error:
                     self.fail(session, batch.works, error)
                 session.end(batch)
             del command, batch  # An idle host keeps no tensors.
+        return None
 
     def execute(self, session: Session, works: list[Work]) -> None:
         """Run one batch, and give each of its works a final response with `session.respond`."""

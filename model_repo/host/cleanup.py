@@ -1,4 +1,4 @@
-"""Whether Python code is cleaning up: in a `finally` block, or leaving a `with` block.
+"""Tell whether Python code is cleaning up: in a `finally` block, or leaving a `with` block.
 
 This reads bytecode and not source, which may be missing or may have been edited since the load.
 """
@@ -30,10 +30,10 @@ def in_cleanup(frame: FrameType | None) -> bool:
 
 @lru_cache(1024)
 def finally_lines(code: CodeType) -> frozenset[int]:
-    """Python compiles a `finally` block once for each way in, and all copies have the same lines.
+    """Return the numbers of the lines that are inside `finally` blocks.
 
-    One copy is an exception handler. It differs from other handlers in that it neither tests the
-    exception nor discards it.
+    Python compiles a block once for each way in, and all copies have the same lines. One copy is an
+    exception handler, which unlike other handlers neither tests the exception nor discards it.
     """
     bytecode = dis.Bytecode(code)
     instructions = list(bytecode)
@@ -57,7 +57,7 @@ def finally_lines(code: CodeType) -> frozenset[int]:
     lines = set()
     while pending:
         instruction = pending.pop()
-        pending += covered.pop(instruction.offset, ())  # The body of a nested `try` or `with`.
+        pending += covered.pop(instruction.offset, ())  # A nested `try` or `with` has its own body.
         if instruction.opname not in _UNWINDING and instruction.positions:
             lines.add(instruction.positions.lineno or 0)
     return frozenset(lines)

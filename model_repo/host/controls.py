@@ -22,7 +22,7 @@ class Controls:
         self._shape = (1, 1) if config["max_batch_size"] else (1,)
 
     def add_to(self, request: Request, *, ready: bool = True) -> None:
-        """A warm-up sample may bring its own."""
+        """Add the control inputs that the request lacks. A warm-up sample may bring its own."""
         given, parameters = {tensor.name for tensor in request.inputs}, request.parameters
         flags = {
             "CONTROL_SEQUENCE_START": bool(parameters.get("sequence_start")),
@@ -41,7 +41,7 @@ class Controls:
                 request.inputs.append(Tensor.from_numpy(name, array))
 
     def filler(self, like: Request) -> Request:
-        """Zeros in the shapes of that request's inputs."""
+        """Make a request of zeros, in the shapes of that request's inputs."""
         controls = {name for name, _ in self._controls}
         inputs = [tensor for tensor in like.inputs if tensor.name not in controls]
         request = Request([zeros(t.name, t.datatype, t.shape) for t in inputs])

@@ -13,7 +13,7 @@ from types import CodeType
 from typing import Any
 from zipfile import ZipFile
 
-# The audit events that change a file, and which of their arguments name one.
+# These audit events change a file, which the arguments at these positions name.
 _WRITES = {
     "open": (0,),
     "os.mkdir": (0,),
@@ -41,7 +41,7 @@ def _absolute(path: str | bytes | os.PathLike[str]) -> str:
 
 
 def _is_as_on_disk(file: Path, source: bytes) -> bool:
-    """Python's own check of its bytecode misses an edit that keeps a file's size and second."""
+    """Whether a file and its bytecode match `source`. Python itself misses some quick edits."""
     cached = Path(cache_from_source(file))
     with suppress(OSError):
         is_stale = cached.exists() and cached.stat().st_ctime_ns <= file.stat().st_ctime_ns
@@ -50,7 +50,7 @@ def _is_as_on_disk(file: Path, source: bytes) -> bool:
 
 
 def _import_from(sources: dict[str, bytes]) -> None:
-    """A module keeps its own path as `__file__`, so it still finds what lies beside it."""
+    """Import these sources. A module keeps its path as `__file__`, to find the files beside it."""
     from_disk = SourceFileLoader.get_code
 
     def get_code(self: SourceFileLoader, fullname: str) -> CodeType | None:
@@ -79,7 +79,7 @@ def _import_from(sources: dict[str, bytes]) -> None:
 
 
 def _report_writes(prefix: str, journal: int, sources: dict[str, bytes]) -> None:
-    """Each path is reported before it changes, so the server never takes it for an edit."""
+    """Report each path before it changes, so the server never takes it for an edit."""
     reported: set[str] = set()
 
     def report(path: str) -> None:

@@ -5,6 +5,7 @@ The host pulls a call's responses one at a time, so the call's own window bounds
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import trio
@@ -31,22 +32,16 @@ class ModelControl(Protocol):
     async def wait_for_load(self, name: str, waiter: str) -> None: ...
 
 
+@dataclass(eq=False)
 class ChildCallServer:
     """It runs the child calls of one instance, which has no `instance_state` while it loads."""
 
-    def __init__(
-        self,
-        control: ModelControl,
-        model: str,
-        reply: Callable[[link.Reply], None],
-        nursery: trio.Nursery,
-    ) -> None:
-        self.instance_state: InstanceState | None = None
-        self._control = control
-        self._model = model
-        self._reply = reply
-        self._nursery = nursery
-        self._calls: dict[int, Call] = {}
+    _control: ModelControl
+    _model: str
+    _reply: Callable[[link.Reply], None]
+    _nursery: trio.Nursery
+    instance_state: InstanceState | None = None
+    _calls: dict[int, Call] = field(default_factory=dict)
 
     def handle(self, child_call: link.ChildCallMessage) -> None:
         if isinstance(child_call, link.Invoke):

@@ -1,4 +1,4 @@
-"""A model's own Python environment: unpack it, activate it, and lend it what a host needs."""
+"""A model's own Python environment: unpack it, activate it, and add what a host needs."""
 
 import json
 import os
@@ -19,10 +19,10 @@ from tercet.model_repo.config.folder import ENVIRONMENT, ModelFolder
 from tercet.model_repo.ipc.problems import LoadError, Problem
 
 _OLDEST = [3, 11]
-# What hosts import. An environment that lacks one borrows the server's, if it can load it.
+# Hosts import these. An environment that lacks one borrows the server's, if it can load it.
 _PURE = ("trio", "attr", "attrs", "idna", "outcome", "sniffio", "sortedcontainers")
 _COMPILED = ("msgspec", "numpy", "ml_dtypes")
-_OPTIONAL = {"ml_dtypes"}  # For BF16 alone.
+_OPTIONAL = {"ml_dtypes"}  # Only BF16 needs it.
 
 _ACTIVATE = """
 unset CONDA_PREFIX
@@ -43,7 +43,7 @@ with open(sys.argv[1], "w") as file:
 @dataclass(frozen=True, slots=True)
 class Interpreter:
     executable: str = sys.executable
-    variables: Mapping[str, str] | None = None  # None for the server's own.
+    variables: Mapping[str, str] | None = None  # None means the server's own.
 
 
 SERVERS_OWN = Interpreter()
@@ -62,7 +62,7 @@ _open: trio.lowlevel.RunVar[dict[object, _Shared]] = trio.lowlevel.RunVar("envir
 
 @asynccontextmanager
 async def open_environment(folder: ModelFolder) -> AsyncIterator[Interpreter]:
-    """Models share an archive's files, until the last has gone. Raises `LoadError`."""
+    """Prepare the model's Python, or raise `LoadError`. Models share an unpacked archive."""
     if (path := folder.environment) is None:
         yield SERVERS_OWN
         return
@@ -100,7 +100,7 @@ def _located(folder: ModelFolder, problem: Problem) -> LoadError:
 
 
 async def _prepare(path: Path, scratch: Path) -> Interpreter:
-    root, lent, report = path, scratch / "lent", scratch / "report.json"
+    root, borrowed, report = path, scratch / "lent", scratch / "report.json"
     if not await trio.Path(path).is_dir():
         (root := scratch / "unpacked").mkdir(exist_ok=True)
         hint = "check that the archive is whole, and not a Git LFS pointer"
@@ -127,20 +127,19 @@ async def _prepare(path: Path, scratch: Path) -> Interpreter:
         raise LoadError(Problem(f"{path} has Python {theirs}", "make it with Python 3.11 or later"))
     if abi != sysconfig.get_config_var("SOABI"):
         if needed := [name for name in _COMPILED if name in missing and name not in _OPTIONAL]:
-            raise LoadError(
-                Problem(
-                    f"{path} lacks {' and '.join(needed)}, and its Python {theirs} cannot use "
-                    f"the server's, which is built for {ours}",
-                    f"pip install {' '.join(needed)} there, or run Tercet on Python {theirs}",
-                )
+            message = (
+                f"{path} lacks {' and '.join(needed)}, and its Python {theirs} cannot use "
+                f"the server's, which is built for {ours}"
             )
+            hint = f"pip install {' '.join(needed)} there, or run Tercet on Python {theirs}"
+            raise LoadError(Problem(message, hint))
         missing = [name for name in missing if name in _PURE]
-    lent.mkdir(exist_ok=True)
+    borrowed.mkdir(exist_ok=True)
     for name in ("tercet", *missing):
         if (spec := find_spec(name)) and spec.origin:
-            (lent / name).symlink_to(Path(spec.origin).parent)
-    _put_first(variables, "PYTHONPATH", lent)
-    if not (root / "pyvenv.cfg").exists():  # As Triton does, for conda's shared libraries.
+            (borrowed / name).symlink_to(Path(spec.origin).parent)
+    _put_first(variables, "PYTHONPATH", borrowed)
+    if not (root / "pyvenv.cfg").exists():  # Conda's shared libraries need this, as in Triton.
         _put_first(variables, "LD_LIBRARY_PATH", root / "lib")
     return Interpreter(str(python), variables)
 

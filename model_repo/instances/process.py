@@ -17,9 +17,8 @@ from tercet.model_repo.ipc import framing, link
 from tercet.model_repo.logging import logs
 from tercet.model_repo.logging.output import open_child_output
 from tercet.scheduler.custom_metrics import Key, Series, keep
-from tercet.scheduler.errors import Code
 from tercet.scheduler.instance import Reports
-from tercet.scheduler.messages import Job, Response, SequenceId
+from tercet.scheduler.messages import Job, SequenceId
 from tercet.scheduler.tensors import STRIDE, Data
 
 
@@ -74,20 +73,16 @@ class _Outbox:
 
 
 class HostProcess:
-    def __init__(
-        self,
-        process: trio.Process,
-        work: socket.socket,
-        signals: socket.socket,
-        replies: socket.socket,
-    ) -> None:
+    on_child_call: Callable[[link.ChildCallMessage], None]  # Its owner sets this before the load.
+
+    def __init__(self, process: trio.Process, *sockets: socket.socket) -> None:
+        work, signals, replies = sockets
         self.concurrency = 1
         self.terminated = False
         self.pid = process.pid
         self.commands = _Outbox(work)
         self.signals = _Outbox(signals)
         self.replies = _Outbox(replies)
-        self.on_child_call: Callable[[link.ChildCallMessage], None] = self._refuse
         self._early_gauges: dict[str, link.Measured] = {}  # These came while it was loading.
         self._early_series: dict[Key, Series] = {}
         self._unfinished = 0
@@ -173,11 +168,6 @@ class HostProcess:
         except KeyError:
             raise HostGone("its process reported on work that it did not have") from None
 
-    def _refuse(self, child_call: link.ChildCallMessage) -> None:
-        if isinstance(child_call, link.Invoke | link.Manage):
-            message = f"model '{child_call.model}' cannot be reached: no server is connected"
-            self.reply(link.Reply(child_call.number, Response.failure(message, Code.UNAVAILABLE)))
-
     async def _exit_reason(self) -> str:
         with trio.move_on_after(1):  # It may be running its exit handlers.
             await self._process.wait()
@@ -193,15 +183,14 @@ async def open_host(title: str, python: Interpreter = SERVERS_OWN) -> AsyncItera
     """Start a host. Leaving the block kills it, and all that it started. `title` is for `ps`."""
     async with AsyncExitStack() as resources:
         stdout, stderr = await resources.enter_async_context(open_child_output())
-        work, far_work = map(resources.enter_context, framing.socket_pair())
-        signals, far_signals = map(resources.enter_context, framing.socket_pair())
-        replies, far_replies = map(resources.enter_context, framing.socket_pair())
-        for sock in (work, signals, replies):
+        pairs = [map(resources.enter_context, framing.socket_pair()) for _ in range(3)]
+        ours, theirs = zip(*pairs, strict=True)  # Each has the work, signal and reply sockets.
+        for sock in ours:
             sock.setblocking(False)
         pipe, our_end = os.pipe()
         resources.callback(os.close, pipe)
         resources.callback(os.close, our_end)
-        fds = (far_work.fileno(), far_signals.fileno(), far_replies.fileno())
+        fds = [sock.fileno() for sock in theirs]
         process = await trio.lowlevel.open_process(
             [python.executable, "-P", "-u", "-m", "tercet.model_repo.host", *map(str, fds), title],
             env=python.variables,
@@ -213,9 +202,9 @@ async def open_host(title: str, python: Interpreter = SERVERS_OWN) -> AsyncItera
         )
         try:
             kill_group_on_close(pipe, process.pid)
-            for sock in (far_work, far_signals, far_replies):
+            for sock in theirs:
                 sock.close()
-            host = HostProcess(process, work, signals, replies)
+            host = HostProcess(process, *ours)
             host.set_log_settings(logs.for_hosts())
             logs.listeners.add(host.set_log_settings)
             resources.callback(logs.listeners.remove, host.set_log_settings)

@@ -1,4 +1,4 @@
-"""A model's files as they were at its load, so that one load means one code.
+"""Keep a model's files as they were at its load, so that all its instances run the same code.
 
 A model runs in its own folder, where it can find its neighbours and write. Its modules always come
 from the snapshot. An instance that restarts after an edit runs in a folder rebuilt from the
@@ -22,13 +22,13 @@ from tercet.model_repo.instances.stamps import Stamp, stamp_folder, stamp_of_ver
 from tercet.model_repo.ipc.linux import memfd_create
 from tercet.model_repo.ipc.problems import LoadError, Problem
 
-_MOST_COPIED = 256 << 20  # Bytes. Modules come first, and then the smallest files.
-_MOST_FILES = 4096  # That are copied, apart from modules.
-_MOST_HELD = 128  # Each takes a descriptor.
+_MAX_COPIED_BYTES = 256 << 20  # Modules are copied first, and then the smallest files.
+_MAX_COPIED_FILES = 4096  # This many files may be copied, besides modules.
+_MAX_HELD_FILES = 128  # Each file that is held open takes a descriptor.
 
 
 class Snapshot:
-    """The methods block. Nothing has a name on disk until it is needed, so nothing can leak."""
+    """Its methods block. Nothing has a name on disk until it is needed, so nothing can leak."""
 
     def __init__(self, folder: ModelFolder, version: int) -> None:
         self._folder = folder.path
@@ -38,19 +38,19 @@ class Snapshot:
         self._journal = self._resources.enter_context(_memory_file())
         self._archive: IO[bytes] | None = None
         self._stamp: Stamp = {}
-        self._copied: dict[Path, int] = {}  # The mode of each.
+        self._copied: dict[Path, int] = {}  # The value is the file's mode.
         self._held: dict[Path, IO[bytes]] = {}
         self._made_by_load: set[Path] = set()
         self._rebuilt: Path | None = None
 
     @property
     def addresses(self) -> dict[str, str]:
-        """The fields of a `link.Load`."""
+        """The fields of a `link.Load` that tell a host where this snapshot is."""
         assert self._archive is not None
         return {"archive": _address(self._archive), "journal": _address(self._journal)}
 
     def written(self) -> set[Path]:
-        """The files and folders that the model has made or changed itself. Does not block."""
+        """Return the paths that the model has made or changed itself. This does not block."""
         descriptor = self._journal.fileno()
         names = os.pread(descriptor, os.fstat(descriptor).st_size, 0).split(b"\0")
         return {Path(os.fsdecode(name)) for name in names[:-1]}
@@ -67,12 +67,12 @@ class Snapshot:
         except OSError:  # There is no room for temporary files, but modules fit in memory.
             modules = [path for path in files if path.suffix == ".py"]
             self._copy(self._resources.enter_context(_memory_file()), modules)
-        for path in [path for path in files if path not in self._copied][-_MOST_HELD:]:
+        for path in [path for path in files if path not in self._copied][-_MAX_HELD_FILES:]:
             if (file := _open_regular(self._folder / path)) is not None:
                 self._held[path] = self._resources.enter_context(file)
 
     def note_loaded(self) -> None:
-        """A data file that has changed during the load is taken for one that the model writes.
+        """Record the data files that changed during the load as ones that the model writes.
 
         A host cannot report what compiled code writes, such as a cache of a compiled graph.
         """
@@ -80,7 +80,7 @@ class Snapshot:
         self._made_by_load = {path for path in changed if path.suffix != ".py"}
 
     def folder(self, own: Set[Path]) -> Path:
-        """A folder that holds the files of the load now. Raises `LoadError`.
+        """Return a folder that now holds the files of the load, or raise `LoadError`.
 
         `own` is what the model has written, which stays as it is.
         """
@@ -111,12 +111,12 @@ class Snapshot:
 
     def _copy(self, archive: IO[bytes], files: list[Path]) -> None:
         self._archive, self._copied = archive, {}
-        room, others = _MOST_COPIED, 0
+        budget, others = _MAX_COPIED_BYTES, 0
         with ZipFile(archive, "w") as copies:
             for path in files:
-                room -= self._stamp[path][0]
+                budget -= self._stamp[path][0]
                 others += path.suffix != ".py"
-                if room < 0 or others > _MOST_FILES:
+                if budget < 0 or others > _MAX_COPIED_FILES:
                     break
                 if str(path).isprintable() and (file := _open_regular(self._folder / path)):
                     with file, copies.open(str(path), "w") as copy:
@@ -152,7 +152,7 @@ class Snapshot:
 
 @asynccontextmanager
 async def open_snapshot(folder: ModelFolder, version: int) -> AsyncIterator[Snapshot]:
-    """Raises `LoadError`."""
+    """Take a snapshot that lasts for the block, or raise `LoadError`."""
     snapshot = None
     try:
         try:
@@ -173,7 +173,7 @@ def _memory_file() -> IO[bytes]:
 
 
 def _open_regular(path: Path) -> IO[bytes] | None:
-    """None for a pipe or a socket, and for a file that the model could not read either."""
+    """Open a file, unless it is a pipe, a socket, or one that the model could not read either."""
     with suppress(OSError):
         return path.open("rb") if path.is_file() else None
     return None

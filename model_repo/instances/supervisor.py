@@ -94,16 +94,15 @@ class Supervisor:
     async def run(self, task_status: trio.TaskStatus[Loaded]) -> None:
         """Run the instances. The task has started once all are ready, or raises `LoadError`."""
         log.info("loading %s", self._title)
-        problem = None
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._log_progress, self._title, self._attached)
             try:
                 await self._run(task_status)
             except LoadError as error:
-                problem = error.problem
+                self._first_problem = error.problem
             self._attached.set()
-        if problem := problem or self._first_problem:
-            raise LoadError(problem)
+        if self._first_problem:
+            raise LoadError(self._first_problem)
 
     def written(self) -> set[Path]:
         """Return what the model has written in its own folder, which is no change to the model."""

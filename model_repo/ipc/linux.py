@@ -1,4 +1,4 @@
-"""What Linux offers but some Pythons do not name. conda-forge builds its own with old headers."""
+"""Linux features that a Python built with old headers, such as conda-forge's, does not have."""
 
 import ctypes
 import os

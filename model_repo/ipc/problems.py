@@ -2,7 +2,7 @@
 
 import msgspec
 
-FieldPath = tuple[str | int, ...]  # Such as ("input", 1, "dims").
+FieldPath = tuple[str | int, ...]  # An example is ("input", 1, "dims").
 
 
 class Problem(msgspec.Struct, frozen=True):
@@ -10,7 +10,7 @@ class Problem(msgspec.Struct, frozen=True):
     hint: str = ""
     file: str = ""
     line: int | None = None
-    field: FieldPath = ()  # From code that sees the config but not its file.
+    field: FieldPath = ()  # Code that sees the config but not its file names a field instead.
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.line else self.file

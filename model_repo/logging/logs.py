@@ -17,7 +17,7 @@ from typing import Annotated, Literal, TextIO
 
 import msgspec
 
-# Control characters but tab and newline, Unicode's line breaks and changes of writing direction.
+# This finds control characters but tab and newline, Unicode's line breaks, and direction marks.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _MARGIN = "  | "
 
@@ -86,7 +86,7 @@ listeners: set[Callable[[LogSettings], None]] = set()  # Each is told of every c
 
 
 def configure_logging(settings: LogSettings) -> None:
-    """Take over Tercet's log, once for each process. Raises `OSError` for the file."""
+    """Take over Tercet's log, once for each process. A bad file raises `OSError`."""
     global _handler, _file
     if settings.log_file:
         # Unlike a `FileHandler`'s, this file stays open when a model configures `logging`.
@@ -105,7 +105,7 @@ def configure_logging(settings: LogSettings) -> None:
 
 
 def change_logging(settings: LogSettings) -> None:
-    """The file stays as it is."""
+    """Apply new settings, apart from the file, and tell every listener."""
     global current
     current = settings
     _logger.setLevel(logging.DEBUG if settings.log_verbose_level else logging.INFO)
@@ -116,7 +116,7 @@ def change_logging(settings: LogSettings) -> None:
 
 
 def for_hosts() -> LogSettings:
-    """The settings for a new host. If the file is a pipe, the host writes to the server's relay."""
+    """Return a new host's settings. If the file is a pipe, it writes to the server's relay."""
     if _file is None or stat.S_ISREG(os.fstat(_file.fileno()).st_mode):
         return current
     return msgspec.structs.replace(current, log_file=f"/proc/{os.getpid()}/fd/{_file.fileno()}")
@@ -136,7 +136,7 @@ def _escape(text: str) -> str:
 
 
 def _escape_record(record: logging.LogRecord) -> bool:
-    """For a program that embeds the server, and formats the records itself."""
+    """Escape a record in place, for a program that embeds the server and formats it itself."""
     if (text := _escape(message := record.getMessage())) != message:
         record.msg, record.args = text, None
     if record.exc_info:

@@ -23,15 +23,15 @@ import trio
 from tercet.model_repo.logging import logs
 
 _STANDARD = (1, 2)
-_PATIENCE = 1  # Seconds to wait for a relay's last writes. After that it goes on alone.
+_DRAIN_TIMEOUT = 1  # A relay's last writes are awaited this long. Then it goes on alone.
 _PIPE_SIZE = 1 << 20
 
 _Identity = tuple[int, int]
-_relayed: set[_Identity] = set()  # What this process writes to that a relay reads already.
+_relayed: set[_Identity] = set()  # A relay already reads these outputs of this process.
 
 
 class _Relay:
-    """`inputs` has what to write to in place of each descriptor that needs it."""
+    """A relay process. `inputs` maps each destination to the descriptor to write to instead."""
 
     def __init__(self, destinations: list[int]) -> None:
         ends: dict[_Identity, int] = {}  # Streams that share a destination keep their order.
@@ -65,7 +65,7 @@ class _Relay:
 
 
 def relay_own_output() -> None:
-    """For a command, once its log is configured. Its children inherit the relayed streams."""
+    """Relay a command's output, and so its children's. Call this once the log is configured."""
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # No pipe may take a closed one's place.
         os.set_inheritable(spare, True)
     os.close(spare)
@@ -82,12 +82,12 @@ def relay_own_output() -> None:
         _redirect(originals)
         poller = select.poll()
         poller.register(relay.finished)
-        poller.poll(1000 * _PATIENCE)
+        poller.poll(1000 * _DRAIN_TIMEOUT)
 
 
 @asynccontextmanager
 async def open_child_output() -> AsyncIterator[tuple[int | None, int | None]]:
-    """A child's `stdout` and `stderr`. A program that embeds the server keeps its own streams."""
+    """Give a child its `stdout` and `stderr`, relayed if this process's own are not already."""
     if not (destinations := _blocking(_STANDARD)):
         yield None, None
         return
@@ -96,7 +96,7 @@ async def open_child_output() -> AsyncIterator[tuple[int | None, int | None]]:
         yield relay.inputs.get(1), relay.inputs.get(2)
     finally:
         relay.close_inputs()
-        with trio.move_on_after(_PATIENCE, shield=True):
+        with trio.move_on_after(_DRAIN_TIMEOUT, shield=True):
             await trio.lowlevel.wait_readable(relay.finished)
         os.close(relay.finished)
 
@@ -118,7 +118,7 @@ def _identity(descriptor: int) -> _Identity:
 
 
 def _open_like(destination: int) -> tuple[int, int]:
-    """The ends to read and to write. Colours, progress bars and debuggers look for a terminal."""
+    """Open a pipe, or a pseudo-terminal if the destination is one, since programs look for it."""
     if os.isatty(destination):
         source, end = os.openpty()
         tty.setraw(end)

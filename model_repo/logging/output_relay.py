@@ -24,7 +24,7 @@ class Backlog:
         self._limit = limit
         self._chunks: deque[bytearray] = deque()
         self._size = 0
-        self._dropped = 0  # Lines, since the last notice.
+        self._dropped = 0  # This counts the lines since the last notice.
         self._skipping = False  # The rest of a dropped line is still to come.
         self._line_is_open = False
 
@@ -97,12 +97,11 @@ class _Relay:
 
 
 def main(log_format: str, *descriptors: str) -> None:
-    """`descriptors` are a source and its destination, for each stream."""
+    """Relay each stream. `descriptors` has a source and then its destination, for each."""
 
     def notice(lines: int) -> bytes:
-        from tercet.model_repo.logging.logs import (
-            format_warning,  # Few relays ever need its memory.
-        )
+        # This is imported late, since few relays ever need the memory that it takes.
+        from tercet.model_repo.logging.logs import format_warning
 
         message = f"{lines} lines were dropped here, because the output was not being read"
         return f"{format_warning(message, log_format)}\n".encode()

@@ -20,7 +20,7 @@ NO_SUCH_MODEL = Problem("no repository holds such a model")
 
 @dataclass(frozen=True, slots=True)
 class Catalog:
-    """Names come from listing the roots, so no name that a client sends can lead outside them."""
+    """The models' folders. Names come from listing the roots, so none can lead outside them."""
 
     paths: dict[str, list[Path]]
     notes: list[Problem]
@@ -114,7 +114,7 @@ def _entries(root: Path) -> list[Path]:
 
 
 def _is_being_written(path: Path) -> bool:
-    """Linux refuses a read lease on a file that any process has open for writing."""
+    """Whether any process has the file open for writing, in which case Linux refuses a lease."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:

@@ -25,10 +25,6 @@ class EnsembleEntry:
     models: list[Ensemble] = field(default_factory=list)
     problem: Problem | None = None  # This says why the newest does not work.
 
-    @property
-    def step_names(self) -> list[str]:
-        return [step.model for step in (self.in_use or self.newest).specs[0].steps]
-
 
 class Ensembles:
     def __init__(self, engine: Engine) -> None:
@@ -45,6 +41,11 @@ class Ensembles:
     def remove(self, name: str) -> list[Ensemble]:
         """Forget an ensemble, and return its versions for the caller to retire."""
         return self.entries.pop(name).models if name in self.entries else []
+
+    def steps_of(self, name: str) -> list[str]:
+        """Return the models that an ensemble's steps call, or nothing for any other name."""
+        entry = self.entries.get(name)
+        return [s.model for s in (entry.in_use or entry.newest).specs[0].steps] if entry else []
 
     @contextmanager
     def frozen(self, name: str) -> Iterator[None]:
@@ -74,7 +75,7 @@ class Ensembles:
 
     def _build(self, name: str, entry: EnsembleEntry, definition: Definition) -> Problem | None:
         for index, step in enumerate(definition.specs[0].steps):
-            if cycle := self._path(step.model, name, set()):
+            if cycle := find_path(step.model, name, self.steps_of):
                 message = f"circular dependency between ensembles: {' -> '.join([name, *cycle])}"
                 where = ("ensemble_scheduling", "step", index, "model_name")
                 return definition.locate(Problem(message, field=where))
@@ -91,12 +92,13 @@ class Ensembles:
         config.model_transaction_policy.decoupled = first.spec.decoupled
         return None
 
-    def _path(self, start: str, end: str, seen: set[str]) -> list[str]:
-        if start == end:
-            return [end]
-        if start in self.entries and start not in seen:
-            seen.add(start)
-            for step in self.entries[start].step_names:
-                if rest := self._path(step, end, seen):
-                    return [start, *rest]
-        return []
+
+def find_path(start: str, end: str, following: Callable[[str], list[str]]) -> list[str]:
+    """Return a shortest chain of models that leads from `start` to `end`, if there is one."""
+    paths = {start: [start]}
+    for name in (queue := [start]):
+        for after in following(name):
+            if after not in paths:
+                paths[after] = [*paths[name], after]
+                queue.append(after)
+    return paths.get(end, [])

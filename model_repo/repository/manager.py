@@ -18,7 +18,7 @@ from tercet.model_repo.instances.stamps import Stamp
 from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.model_repo.repository.catalog import NO_SUCH_MODEL, Catalog, Scanner, find_models
 from tercet.model_repo.repository.control import Control, Mode
-from tercet.model_repo.repository.ensembles import Definition, Ensembles
+from tercet.model_repo.repository.ensembles import Definition, Ensembles, find_path
 from tercet.model_repo.repository.entry import Entry, QueuedLoad, Reload
 from tercet.model_repo.repository.overrides import Override
 from tercet.model_repo.repository.versions import Versions
@@ -49,7 +49,6 @@ class Repository:
         self,
         engine: Engine,
         nursery: trio.Nursery,
-        *,
         options: LoadOptions,
         remote: bool,
         mode: Mode,
@@ -164,7 +163,7 @@ class Repository:
         for scope in entry.loads:
             scope.cancel()
         entry.queued.clear()
-        steps = self.ensembles.entries[name].step_names if name in self.ensembles.entries else []
+        steps = self.ensembles.steps_of(name)
         entry.unloaded = self.engine.versions(name) or entry.unloaded
         self._versions.replace(name, entry, {}, by)
         entry.problems, entry.notes, entry.override, entry.stamp = {}, [], None, None
@@ -172,22 +171,15 @@ class Repository:
         entry.by_name = entry.required = entry.partial = False
         self._relink()
         for step in steps if dependents else ():
-            needed = any(
-                step in ensemble.step_names for ensemble in self.ensembles.entries.values()
-            )
+            needed = any(step in self.ensembles.steps_of(other) for other in self.ensembles.entries)
             if step in self.entries and not needed and not self.entries[step].by_name:
                 self.unload(step, dependents=True, by=by)
 
     @contextmanager
     def waiting(self, waiter: str, name: str) -> Iterator[None]:
         """Record that one model's load waits for another's. A cycle raises `LoadError`."""
-        paths = [[name]]
-        for path in paths:
-            if path[-1] == waiter:
-                raise LoadError(
-                    Problem(f"loads wait for each other: {' -> '.join([waiter, *path])}")
-                )
-            paths += [[*path, after] for before, after in self._waits if before == path[-1]]
+        if cycle := find_path(name, waiter, lambda load: [b for a, b in self._waits if a == load]):
+            raise LoadError(Problem(f"loads wait for each other: {' -> '.join([waiter, *cycle])}"))
         self._waits += Counter([(waiter, name)])
         try:
             yield
@@ -324,9 +316,7 @@ async def open_repository(
     A cancel or an error kills them. With `remote`, an ensemble may wait for steps from workers.
     """
     async with trio.open_nursery() as nursery:
-        repository = Repository(
-            engine, nursery, options=options, remote=remote, mode=mode, allow_upload=allow_upload
-        )
+        repository = Repository(engine, nursery, options, remote, mode, allow_upload)
         yield repository
         engine.shut_down()
         repository.stop()

@@ -45,7 +45,7 @@ def inputs(
 
 
 def _read_config(folder: Path) -> Mapping[str, Any]:
-    """The `config.pbtxt` in a model's folder, as it is written. Raises `ValueError`."""
+    """Read the `config.pbtxt` in a model's folder as it is written, or raise `ValueError`."""
     try:
         source = ConfigSource.read(folder)
         config = to_json(source.parse())
@@ -63,7 +63,7 @@ def _read_config(folder: Path) -> Mapping[str, Any]:
 def inputs_of(
     interface: Interface, values: Values, sizes: tuple[int, int], *, ragged: bool
 ) -> st.SearchStrategy[Arrays]:
-    """Raises `ValueError` now, not when it is drawn from."""
+    """Make the strategy. A bad argument raises `ValueError` now, and not at the first draw."""
     if not 0 <= sizes[0] <= sizes[1]:
         raise ValueError(f"sizes must be (least, most), both zero or more; got {sizes}")
     names = [spec.name for spec in interface.inputs]
@@ -91,7 +91,7 @@ def inputs_of(
             array = draw(
                 arrays(dtype, shape, elements=elements[spec.name], fill=elements[spec.name])
             )
-            with np.errstate(invalid="ignore"):  # A signalling NaN.
+            with np.errstate(invalid="ignore"):  # A signalling NaN would warn.
                 drawn[spec.name] = array.astype(dtype_of(spec.datatype))
         return drawn
 
@@ -99,7 +99,7 @@ def inputs_of(
 
 
 def fit(spec: TensorSpec, wanted: Range) -> Range:
-    """The least and the greatest value of a numeric input in this range. Raises `ValueError`."""
+    """Narrow a range to the values of a numeric input's type, or raise `ValueError`."""
     dtype, (low, high) = dtype_of(spec.datatype), wanted
     if not low <= high:
         raise ValueError(f"the range for input {spec.name!r} must run upwards; got {low} to {high}")

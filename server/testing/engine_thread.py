@@ -20,9 +20,9 @@ from tercet.server.embedded import as_built_in, check_loaded
 from tercet.server.lab.trace.invariants import Checker
 from tercet.server.state import ServerState
 
-_FINALIZE = 10  # Seconds in which models may finalize, before they are killed.
-_POLL = 0.002
-_SHOWN = 10
+_FINALIZE_TIMEOUT = 10  # Seconds in which models may finalize, before they are killed.
+_POLL_INTERVAL = 0.002
+_MAX_SHOWN = 10
 
 
 class EngineThread:
@@ -37,8 +37,8 @@ class EngineThread:
         self._roots = roots
         self._checker = Checker()
         self._loaded = trio.Event()
-        self._serving = trio.CancelScope()  # To cancel it ends the run, and lets models finalize.
-        self._this_load = trio.CancelScope()  # To cancel it kills the models, and loads them again.
+        self._serving = trio.CancelScope()  # Cancelling it ends the run, and lets models finalize.
+        self._this_load = trio.CancelScope()  # Cancelling it kills the models and reloads them.
         self._whole = trio.CancelScope()  # Its deadline bounds the finalizing.
 
     async def run(self, ready: Future[None]) -> None:
@@ -52,20 +52,20 @@ class EngineThread:
 
     def stop(self) -> None:
         self._serving.cancel()
-        self._whole.relative_deadline = _FINALIZE if self._loaded.is_set() else 0
+        self._whole.relative_deadline = _FINALIZE_TIMEOUT if self._loaded.is_set() else 0
 
     async def loaded(self) -> Engine:
         await self._loaded.wait()
         return self.engine
 
-    async def check(self, patience: float) -> list[str]:
-        """What has gone wrong since the last check."""
+    async def check(self, within: float) -> list[str]:
+        """Wait for every request to be released, and return the problems since the last check."""
         engine = await self.loaded()
-        with trio.move_on_after(patience):
+        with trio.move_on_after(within):
             while engine.statistics().live:  # noqa: ASYNC110 - It is read through snapshots.
-                await trio.sleep(_POLL)
-        if stuck := engine.live_requests(_SHOWN):
-            self.problems += [f"still alive after {patience:g} s: {_describe(r)}" for r in stuck]
+                await trio.sleep(_POLL_INTERVAL)
+        if stuck := engine.live_requests(_MAX_SHOWN):
+            self.problems += [f"still alive after {within:g} s: {_describe(r)}" for r in stuck]
             # Stuck work would fail every later example too, and so mislead the shrinker.
             if engine is self.engine and self._loaded.is_set():
                 self._loaded = trio.Event()
@@ -99,7 +99,7 @@ def _describe(request: LiveRequest) -> str:
 
 @contextmanager
 def open_engine_thread(roots: Sequence[Path]) -> Iterator[EngineThread]:
-    """Blocks until the models are loaded. Raises `RuntimeError` if any is not."""
+    """Start the thread, and block until the models load. A failure raises `RuntimeError`."""
     engine_thread, running = EngineThread(roots), threading.Event()
     ready, ended = Future[None](), Future[None]()
 

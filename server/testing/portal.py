@@ -20,7 +20,7 @@ _CLOSED = "the server has been closed"
 
 @trio.lowlevel.enable_ki_protection
 async def run_in(far: TrioToken, function: Callable[[], Awaitable[T]]) -> T:
-    """Raises `trio.ClosedResourceError` if that run has ended, or ends meanwhile."""
+    """Await the function in the far run, or raise `trio.ClosedResourceError` if that run ends."""
     await trio.lowlevel.checkpoint_if_cancelled()
     task, near = trio.lowlevel.current_task(), trio.lowlevel.current_trio_token()
     scope = trio.CancelScope()  # Only the far thread touches it.

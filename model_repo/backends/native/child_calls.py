@@ -3,6 +3,7 @@
 import math
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 
 import trio
 
@@ -11,15 +12,13 @@ from tercet.model_repo.host.child_calls import ChildCall, ChildCallClient
 from tercet.scheduler.messages import Request
 
 
+@dataclass
 class TrioCaller:
     """It makes the child calls of one `Context`. A worker program's subclass may use asyncio."""
 
-    def __init__(
-        self, client: ChildCallClient, job_ids: Sequence[int], scope: trio.CancelScope
-    ) -> None:
-        self._client = client
-        self._job_ids = job_ids
-        self._scope = scope
+    _client: ChildCallClient
+    _job_ids: Sequence[int]
+    _scope: trio.CancelScope
 
     @contextmanager
     def call(
@@ -44,7 +43,7 @@ class TrioCaller:
 
 
 def is_shielded(scope: trio.CancelScope) -> bool:
-    """Whether cancelling `scope` would leave the current task alone. The task is not cancelled.
+    """Whether cancelling `scope` would leave the current task alone. This cancels nothing.
 
     Trio has no call that says so, but a shield hides outer deadlines too. So this gives the scope
     the earliest deadline for an instant, and sees whether the task notices.
@@ -56,10 +55,10 @@ def is_shielded(scope: trio.CancelScope) -> bool:
     return shielded
 
 
+@dataclass(eq=False)
 class _Responses(AsyncIterator[Arrays]):
-    def __init__(self, caller: TrioCaller, call: ChildCall) -> None:
-        self._caller = caller
-        self._call = call
+    _caller: TrioCaller
+    _call: ChildCall
 
     async def __anext__(self) -> Arrays:
         while not self._call.ended:

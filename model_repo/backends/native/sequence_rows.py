@@ -1,4 +1,4 @@
-"""Whether a native sequence model that takes a `Context` keeps its state by row, or by id.
+"""Learn whether a native sequence model that takes a `Context` keeps its state by row or by id.
 
 Such a model is called for one sequence at a time. One that keeps state by row needs each sequence
 in its own row. One that keeps it by id needs the request's row alone, or it would read a row of
@@ -23,7 +23,7 @@ class SequenceRows:
         self._is_known = "CONTROL_SEQUENCE_READY" in kinds
 
     def watch(self, parameters: Parameters, works: list[Work]) -> Parameters:
-        """The parameters to give to the call for those works."""
+        """Return the parameters for a call, wrapped so that a look-up of `sequence_id` is seen."""
         if self._is_known or works[-1].row is None:
             return parameters
 
@@ -56,5 +56,5 @@ class _Watched(dict[str, Any]):
         return self[key] if key in self else default  # noqa: SIM401
 
     def __iter__(self) -> Iterator[str]:
-        """Python copies a dict that has its own `__iter__` by looking up each key."""
+        """Defining this makes Python copy the dict by looking up each key, which is then seen."""
         return super().__iter__()

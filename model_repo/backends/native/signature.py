@@ -10,14 +10,9 @@ from typing import Annotated, Any, get_args, get_origin
 import numpy as np
 from numpy.typing import NDArray
 
+from tercet.model_repo.backends import supplied
 from tercet.model_repo.backends.arrays import Arrays
 from tercet.model_repo.backends.native.context import Context
-from tercet.model_repo.backends.supplied import (
-    ragged_inputs,
-    scattered_outputs,
-    state_outputs,
-    supplied_inputs,
-)
 from tercet.model_repo.host.backend import is_async, model_dims, undecorated
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError, Problem, config_error
@@ -36,6 +31,8 @@ _ONLY_OUTPUT = "output"
 
 @dataclass(frozen=True, slots=True)
 class Declared:
+    """What an annotation says about one tensor."""
+
     datatype: str | None = None
     shape: tuple[int, ...] | None = None
     is_text: bool = False
@@ -75,19 +72,17 @@ class Signature:
                 message = f"`infer` has no parameter '{tensor['name']}'"
                 hint = f"it takes: {', '.join(self._inputs)}; `**inputs` takes any name"
                 raise config_error(message, "input", index, hint=hint)
-        supplied = supplied_inputs(config)
-        self._unused = set() if self._takes_any else supplied - self._inputs.keys()
+        from_server = supplied.supplied_inputs(config)
+        self._unused = set() if self._takes_any else from_server - self._inputs.keys()
         listed = [tensor["name"] for tensor in config["output"]]
-        states = {
-            state["name"]: state for state in state_outputs(config) if state["name"] not in listed
-        }
-        flat = {*ragged_inputs(config), *scattered_outputs(config)}
+        states = {s["name"]: s for s in supplied.state_outputs(config) if s["name"] not in listed}
+        flat = {*supplied.ragged_inputs(config), *supplied.scattered_outputs(config)}
         any_shape = []
         for kind, tensors in (("input", self._inputs), ("output", self._outputs(listed))):
             own = {
                 name: replace(declared, shape=None) if name in flat else declared
                 for name, declared in tensors.items()
-                if name not in (supplied if kind == "input" else states)
+                if name not in (from_server if kind == "input" else states)
             }
             any_shape += self._merge(config, kind, own)
         outputs = [*config["output"], *states.values()]
@@ -204,7 +199,7 @@ def _check(tensor: link.Config, declared: Declared, batch: int, *field: str | in
 
 
 def converted(name: str, value: Any, datatype: str) -> NDArray[Any]:
-    """Floats may be rounded to the declared type. Any other change of value is an error."""
+    """Convert an output to its datatype. Floats may be rounded, but no other value may change."""
     if datatype == "BYTES":
         strings = np.asarray(value, object)
         for item in strings.flat:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tercet.model_repo.backends import supplied
 from tercet.model_repo.backends.arrays import join_inputs, split_outputs
 from tercet.model_repo.backends.onnx import settings
 from tercet.model_repo.backends.parameters import (
@@ -13,12 +14,6 @@ from tercet.model_repo.backends.parameters import (
     unused_parameters,
 )
 from tercet.model_repo.backends.splitting import split_failed
-from tercet.model_repo.backends.supplied import (
-    ragged_inputs,
-    scattered_outputs,
-    state_outputs,
-    supplied_inputs,
-)
 from tercet.model_repo.host.backend import Backend, model_dims, model_file, when_all_cancelled
 from tercet.model_repo.host.session import Session, Work
 from tercet.model_repo.ipc import link
@@ -30,9 +25,8 @@ try:
     import onnxruntime
     from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 except ModuleNotFoundError:
-    raise LoadError(
-        Problem("ONNX Runtime is not installed", "in Tercet's checkout: pip install '.[onnx]'")
-    ) from None
+    _HINT = "in Tercet's checkout: pip install '.[onnx]'"
+    raise LoadError(Problem("ONNX Runtime is not installed", _HINT)) from None
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 _TRITON_BATCH_SIZE = 4
@@ -59,18 +53,18 @@ class OnnxBackend(Backend):
             self._complete_batching([*inputs, *outputs])
         self._check("input", feeds)
         self._check("output", outputs)
-        listed = {tensor["name"] for tensor in config["input"]} | supplied_inputs(config)
+        from_server = supplied.supplied_inputs(config)
+        listed = {tensor["name"] for tensor in config["input"]} | from_server
         unlisted = [self._entry(node) for node in inputs if node.name not in listed]
         if not self.load.auto_complete and (unlisted or not config["output"]):
             missing_part = f"the input '{unlisted[0]['name']}'" if unlisted else "an output"
             raise config_error(f"the config lacks {missing_part}, and auto-complete is disabled")
         config["input"] += unlisted
-        states = {state["name"] for state in state_outputs(config)}
-        if missing := (supplied_inputs(config) | states) - {node.name for node in inputs + outputs}:
+        states = {state["name"] for state in supplied.state_outputs(config)}
+        if missing := (from_server | states) - {node.name for node in inputs + outputs}:
             raise config_error(f"the graph has no tensor '{min(missing)}', which the config names")
-        config["output"] = config["output"] or [
-            self._entry(n) for n in outputs if n.name not in states
-        ]
+        if not config["output"]:
+            config["output"] = [self._entry(node) for node in outputs if node.name not in states]
         notes = unused_parameters(config, settings.PARAMETERS)
         notes += settings.provider_notes(self.load, wanted, used)
         remark = f"on {used[0].removesuffix('ExecutionProvider')}" if used[1:] else ""
@@ -130,34 +124,31 @@ class OnnxBackend(Backend):
         return session
 
     def _check(self, kind: str, nodes: Sequence[Any]) -> None:
+        """Compare the config's inputs or outputs with the graph's, and fill in what they lack."""
         by_name = {node.name: node for node in nodes}
+        flat = supplied.ragged_inputs if kind == "input" else supplied.scattered_outputs
         for index, tensor in enumerate(self.config[kind]):
-            name = tensor["name"]
+            name, at = tensor["name"], (kind, index)
             if name not in by_name:
                 hint = f"the graph's {kind}s are {', '.join(by_name)}"
-                raise config_error(f"unexpected inference {kind} '{name}'", kind, index, hint=hint)
+                raise config_error(f"unexpected inference {kind} '{name}'", *at, hint=hint)
             found = self._entry(by_name[name])
             if tensor["data_type"] == "TYPE_INVALID":
                 tensor["data_type"] = found["data_type"]
-            if tensor["data_type"] != found["data_type"]:
-                raise config_error(
-                    f"configuration expects datatype {tensor['data_type']} for {kind} '{name}', "
-                    f"model provides {found['data_type']}",
-                    kind,
-                    index,
-                    "data_type",
-                )
+            if (stated := tensor["data_type"]) != found["data_type"]:
+                message = f"configuration expects datatype {stated} for {kind} '{name}', "
+                message += f"model provides {found['data_type']}"
+                raise config_error(message, *at, "data_type")
             if not tensor["dims"]:
                 tensor.update(found)
-            if name in (ragged_inputs if kind == "input" else scattered_outputs)(self.config):
+            if name in flat(self.config):
                 continue  # The graph sees it flat.
             # ONNX Runtime gives a scalar and a tensor of unknown rank the same empty shape.
             if by_name[name].shape and not shapes_agree(model_dims(tensor), model_dims(found)):
                 raise config_error(
                     f"tensor '{name}': the model expects dims {format_shape(model_dims(found))} "
                     f"but the model configuration specifies {format_shape(model_dims(tensor))}",
-                    kind,
-                    index,
+                    *at,
                     "dims",
                     hint="with a max_batch_size above 0, dims leave out the batch dimension",
                 )

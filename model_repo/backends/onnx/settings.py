@@ -88,14 +88,9 @@ def choose_providers(load: link.Load, available: Collection[str]) -> Providers:
     for side, known in _ACCELERATORS.items():
         for index, entry in enumerate(asked.get(side, ())):
             if entry["name"] not in known:
-                raise config_error(
-                    f"unknown Execution Accelerator '{entry['name']}' is requested",
-                    "optimization",
-                    "execution_accelerators",
-                    side,
-                    index,
-                    hint=f"a {side} is {' or '.join(known)}",
-                )
+                message = f"unknown Execution Accelerator '{entry['name']}' is requested"
+                at = ("optimization", "execution_accelerators", side, index)
+                raise config_error(message, *at, hint=f"a {side} is {' or '.join(known)}")
             given[entry["name"]] = entry["parameters"]
     providers: Providers = {}
     device = {"device_id": str(load.device)}

@@ -16,12 +16,12 @@ from tercet.model_repo.host.session import Batch, Session, Work
 from tercet.model_repo.ipc import link
 
 Execute = Callable[[list[Work]], Awaitable[None] | None]
-Begun = tuple[Batch, Awaitable[None]]  # A batch, and what is left of its `execute`.
+Begun = tuple[Batch, Awaitable[None]]  # The awaitable is what is left of the batch's `execute`.
 Fail = Callable[[Session, list[Work], BaseException], None]
 
 
 class Loop:
-    """One event loop for a model's whole life, so its coroutines can share connections."""
+    """One event loop lasts for a model's whole life, so its coroutines can share connections."""
 
     def __init__(self) -> None:
         self._runner = asyncio.Runner()
@@ -43,7 +43,7 @@ class Loop:
 
 
 def _new_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
-    """A task that clean-up starts, as `gather` and `wait_for` do, is clean-up too."""
+    """Create a task. One that clean-up starts, as `gather` and `wait_for` do, is clean-up too."""
 
     def leave_requests_if_kept() -> None:
         if is_background(task, coroutine):
@@ -92,12 +92,12 @@ async def _serve(
                 task.cancel()
 
     async def receive() -> link.Command:
-        while (order := session.poll()) is None:
+        while (command := session.poll()) is None:
             readable = asyncio.Event()
             loop.add_reader(session.work_socket, readable.set)
             await readable.wait()
             loop.remove_reader(session.work_socket)
-        return order
+        return command
 
     session.on_interrupt = lambda: loop.call_soon_threadsafe(interrupt)
     async with asyncio.TaskGroup() as tasks:
@@ -105,7 +105,7 @@ async def _serve(
             await slots.acquire()
             first = tasks.create_task(run(*begun))
             first.add_done_callback(lambda _: begun[0].works.clear())  # Callers still hold it.
-        while await slots.acquire() and isinstance(order := await receive(), link.Submit):
-            tasks.create_task(begin(order))
-            del order
+        while await slots.acquire() and isinstance(command := await receive(), link.Submit):
+            tasks.create_task(begin(command))
+            del command
     session.on_interrupt = None

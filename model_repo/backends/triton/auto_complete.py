@@ -5,7 +5,7 @@ from typing import Any
 
 
 class ModelConfig:
-    """What the config file states stands: a model that contradicts it fails to load."""
+    """A model may add to what its config file states, but fails to load if it contradicts it."""
 
     def __init__(self, model_config: str) -> None:
         self._config: dict[str, Any] = json.loads(model_config)

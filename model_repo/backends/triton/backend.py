@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from tercet.model_repo.backends.parameters import max_concurrency
 from tercet.model_repo.backends.triton import pb_utils
+from tercet.model_repo.backends.triton.binding import TritonModelException
 from tercet.model_repo.backends.triton.origin import follow_model, serving
 from tercet.model_repo.backends.triton.readiness import Readiness
+from tercet.model_repo.backends.triton.request import InferenceRequest
 from tercet.model_repo.backends.triton.response_sender import InferenceResponseSender, Senders
 from tercet.model_repo.host.backend import STREAM_CONCURRENCY, Backend, log, model_file, undecorated
 from tercet.model_repo.host.interrupts import await_model, call_model
@@ -22,7 +24,7 @@ from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.scheduler.messages import SequenceId
 
 if TYPE_CHECKING:
-    from tercet.model_repo.backends.triton.asyncio_loop import Begun, Loop
+    from tercet.model_repo.backends.triton.asyncio_loop import Loop
 
 
 class TritonBackend(Backend):
@@ -94,7 +96,8 @@ class TritonBackend(Backend):
     def serve(self, session: Session) -> None:
         self._senders = Senders(session, self.config["name"], decoupled=self._decoupled)
         begun = None
-        if self._is_async or (begun := self._serve_until_async(session)):
+        # Behind a decorator, only what `execute` returns shows whether it is async.
+        if self._is_async or (begun := self.run_batches(session, self._execute)):
             self._loop = self._loop or _new_loop()
             self._loop.serve(session, self._execute, self.fail, self.concurrency, begun)
 
@@ -118,22 +121,10 @@ class TritonBackend(Backend):
             self._loop = self._loop or _new_loop()
             self._loop.run(returned)
 
-    def _serve_until_async(self, session: Session) -> "Begun | None":
-        """Serve until `execute` returns a coroutine, which a decorator may have hidden."""
-        while isinstance(command := session.receive(), link.Submit):
-            if batch := session.begin(command):
-                try:
-                    if rest := self._execute(batch.works):
-                        return batch, rest
-                except BaseException as error:
-                    self.fail(session, batch.works, error)
-                session.end(batch)
-            del command, batch  # An idle host keeps no tensors.
-        return None
-
     def _execute(self, works: list[Work]) -> Awaitable[None] | None:
         """Call `execute`. If it gives a coroutine, return what is left to await."""
-        requests, job_ids = self._requests(works), [work.job_id for work in works]
+        requests = [InferenceRequest._serving(work, self._sender(work)) for work in works]
+        job_ids = [work.job_id for work in works]
         token = serving.set(job_ids)
         try:
             returned = call_model(self._model.execute, list(requests))
@@ -145,16 +136,10 @@ class TritonBackend(Backend):
         return None
 
     async def _answer_later(
-        self,
-        requests: list[pb_utils.InferenceRequest],
-        job_ids: list[int],
-        returned: Awaitable[object],
+        self, requests: list[InferenceRequest], job_ids: list[int], returned: Awaitable[object]
     ) -> None:
         serving.set(job_ids)  # This holds for the task, and for those that it starts.
         self._answer(requests, await await_model(returned))
-
-    def _requests(self, works: list[Work]) -> list[pb_utils.InferenceRequest]:
-        return [pb_utils.InferenceRequest._serving(work, self._sender(work)) for work in works]
 
     def _sender(self, work: Work) -> InferenceResponseSender:
         if self._rescheduled and (kept := self._rescheduled.pop(_sequence(work), None)):
@@ -162,33 +147,33 @@ class TritonBackend(Backend):
             return kept
         return InferenceResponseSender(self._senders, work)
 
-    def _keep_sender(self, request: pb_utils.InferenceRequest, work: Work) -> None:
+    def _keep_sender(self, request: InferenceRequest, work: Work) -> None:
         if not self._iterates:
-            raise pb_utils.TritonModelException(
+            raise TritonModelException(
                 "Request is released with TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, while the model "
                 "is not configured to handle such a flag: it needs iterative_sequence"
             )
         self._rescheduled[_sequence(work)] = request.get_response_sender()
 
-    def _answer(self, requests: list[pb_utils.InferenceRequest], returned: object) -> None:
+    def _answer(self, requests: list[InferenceRequest], returned: object) -> None:
         if returned is not None:  # Otherwise the model uses its senders.
             self._send_returned(requests, returned)
         for request in requests:
             if (work := request._work) and work.rescheduled and not work.closed:
                 self._keep_sender(request, work)
 
-    def _send_returned(self, requests: list[pb_utils.InferenceRequest], returned: object) -> None:
+    def _send_returned(self, requests: list[InferenceRequest], returned: object) -> None:
         if self._decoupled:
-            raise pb_utils.TritonModelException(
+            raise TritonModelException(
                 f"Python model '{self.load.instance_name}' is using the decoupled mode and the "
                 "execute function must return None."
             )
         if not isinstance(returned, list):
-            raise pb_utils.TritonModelException(
+            raise TritonModelException(
                 f"Expected a list in the execute return, found type '{type(returned)}'."
             )
         if len(returned) != len(requests):
-            raise pb_utils.TritonModelException(
+            raise TritonModelException(
                 "Number of InferenceResponse objects do not match the number of InferenceRequest "
                 f"objects. InferenceRequest(s) size is:{len(requests)}, and InferenceResponse(s) "
                 f"size is:{len(returned)}"

@@ -1,10 +1,8 @@
 """Triton's business logic scripting: requests that a model makes, and its model control calls."""
 
-from __future__ import annotations
-
 import threading
-from collections.abc import Awaitable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self
+from collections.abc import Awaitable, Iterator, Mapping
+from typing import Any, Literal
 
 from tercet.model_repo.backends.triton.binding import TritonModelException, as_text
 from tercet.model_repo.backends.triton.origin import current_origin
@@ -14,16 +12,10 @@ from tercet.model_repo.host.child_calls import ChildCall, ChildCallClient
 from tercet.model_repo.ipc import link
 from tercet.scheduler.messages import Request, Response
 
-if TYPE_CHECKING:
-    from asyncio import Future
 
-
-class ResponseIterator:
+class ResponseIterator(Iterator[InferenceResponse]):
     def __init__(self, child: ChildCall) -> None:
         self._child = child
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> InferenceResponse:
         if self._child.ended:
@@ -51,7 +43,7 @@ def call_soon(
     """Start a call now, whether or not it is awaited. Cancelling the wait cancels the call."""
     import asyncio  # Most hosts never need it.
 
-    outcome: Future[Outcome] = asyncio.get_running_loop().create_future()
+    outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
     child = _invoke(model, version, request, stream=decoupled, blocking=False)
 
     def arrived(_: object) -> None:

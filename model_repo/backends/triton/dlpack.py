@@ -1,6 +1,7 @@
-"""DLPack capsules to and from NumPy arrays, with the bfloat16 that NumPy's own functions lack."""
+"""Convert between DLPack capsules and NumPy arrays, including bfloat16, which NumPy cannot."""
 
 import ctypes
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from tercet.model_repo.backends.triton.binding import TritonModelException
 from tercet.scheduler.tensors import datatype_of, dtype_of
 
 CPU = 1
-_PINNED = 3  # The CPU's memory too, though CUDA allocated it.
+_PINNED = 3  # This is the CPU's memory too, though CUDA allocated it.
 _UINT, _BFLOAT = 1, 4
 
 _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -19,7 +20,7 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 
 
 class _Header(ctypes.Structure):
-    """How dlpack.h's `DLManagedTensor` begins."""
+    """The first fields of dlpack.h's `DLManagedTensor`."""
 
     _fields_ = (
         ("data", ctypes.c_void_p),
@@ -28,16 +29,6 @@ class _Header(ctypes.Structure):
         ("ndim", ctypes.c_int32),
         ("type_code", ctypes.c_uint8),
     )
-
-
-class _Exporter:
-    """NumPy takes a capsule only from such an object."""
-
-    def __init__(self, capsule: object) -> None:
-        self._capsule = capsule
-
-    def __dlpack__(self, /, **options: object) -> Any:
-        return self._capsule
 
 
 def to_capsule(array: NDArray[Any]) -> Any:
@@ -54,15 +45,16 @@ def to_capsule(array: NDArray[Any]) -> Any:
 
 
 def from_capsule(name: str, source: Any) -> NDArray[Any]:
-    """`source` is a capsule, or has `__dlpack__`. Its memory is shared."""
+    """Return an array that shares the memory of a capsule, or of an object with `__dlpack__`."""
     capsule = source.__dlpack__() if hasattr(source, "__dlpack__") else source
     header = _header(capsule)
     if header.device_type not in (CPU, _PINNED):
         raise TritonModelException(f"tensor '{name}' is on a GPU: copy it to the CPU first")
+    exporter = SimpleNamespace(__dlpack__=lambda **options: capsule)  # NumPy takes no bare capsule.
     if header.type_code != _BFLOAT:
-        return np.from_dlpack(_Exporter(capsule))
+        return np.from_dlpack(exporter)
     header.type_code = _UINT
-    return np.from_dlpack(_Exporter(capsule)).view(dtype_of("BF16"))
+    return np.from_dlpack(exporter).view(dtype_of("BF16"))
 
 
 def _header(capsule: object) -> _Header:

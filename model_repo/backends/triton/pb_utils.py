@@ -1,6 +1,7 @@
 """The `triton_python_backend_utils` that models import, with Triton's names and behaviour."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -52,21 +53,10 @@ class Logger:
     def log(message: str, level: int = logging.INFO) -> None:
         _log.log(level, "%s", as_text(message, "") if isinstance(message, bytes) else message)
 
-    @staticmethod
-    def log_info(message: str) -> None:
-        Logger.log(message, Logger.INFO)
-
-    @staticmethod
-    def log_warn(message: str) -> None:
-        Logger.log(message, Logger.WARNING)
-
-    @staticmethod
-    def log_error(message: str) -> None:
-        Logger.log(message, Logger.ERROR)
-
-    @staticmethod
-    def log_verbose(message: str) -> None:
-        Logger.log(message, Logger.VERBOSE)
+    log_info = staticmethod(partial(log, level=INFO))
+    log_warn = staticmethod(partial(log, level=WARNING))
+    log_error = staticmethod(partial(log, level=ERROR))
+    log_verbose = staticmethod(partial(log, level=VERBOSE))
 
 
 # As in typeshed, `| Any` stands for a None that a caller seldom needs to test for.

@@ -1,38 +1,36 @@
-"""A model's `is_ready`. A thread keeps asking it, so a health check never waits for the model."""
+"""Poll a model's `is_ready` in a thread, so that a health check never waits for the model."""
 
-import logging
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
 
+from tercet.model_repo.host.backend import log
 from tercet.model_repo.host.session import Session
 from tercet.model_repo.ipc import link
 from tercet.scheduler.custom_metrics import UNREADY
 
-log = logging.getLogger("tercet.model")
-
 _INTERVAL = 0.5
-_PATIENCE = 5  # Triton's.
+_TIMEOUT = 5  # Triton waits this long too.
 
 
 class Readiness:
-    def __init__(self, session: Session, ask: Callable[[], object]) -> None:
+    def __init__(self, session: Session, is_ready: Callable[[], object]) -> None:
         self.known = threading.Event()
         self.stopped = threading.Event()
         self._session = session
-        self._ask = ask
+        self._is_ready = is_ready
         self._ready: bool | None = None
         self._lock = threading.Lock()
         threading.Thread(target=self._watch, name="tercet readiness", daemon=True).start()
 
     def _watch(self) -> None:
         while True:
-            timer = threading.Timer(_PATIENCE, self._report, [False, f"took over {_PATIENCE} s"])
+            timer = threading.Timer(_TIMEOUT, self._report, [False, f"took over {_TIMEOUT} s"])
             timer.start()
             try:
-                answer = self._ask()
+                answer = self._is_ready()
             except BaseException as error:
                 answer = error
             timer.cancel()

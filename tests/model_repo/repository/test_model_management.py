@@ -397,8 +397,13 @@ def test_cycles_leave_nothing_behind(server, root, name):
         wait_for(lambda: state(server, name) == "UNAVAILABLE")
 
     def held():
-        lanes = len(process.net_connections("unix"))
-        return len(process.children()), lanes, process.num_fds(), server.metrics_text().count(name)
+        sockets = len(process.net_connections("unix"))
+        return (
+            len(process.children()),
+            sockets,
+            process.num_fds(),
+            server.metrics_text().count(name),
+        )
 
     cycle()
     first = held()

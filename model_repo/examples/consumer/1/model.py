@@ -1,4 +1,4 @@
-"""Takes 200 ms to give the mean of a chunk."""
+"""This model takes 200 ms to give the mean of a chunk."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Streams `count` chunks of 1 MiB as fast as it is let, each filled with its own number."""
+"""This model streams `count` chunks of 1 MiB, each filled with its number, as fast as it can."""
 
 from __future__ import annotations
 

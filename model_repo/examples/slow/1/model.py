@@ -1,4 +1,4 @@
-"""Waits for as long as it is asked to. Hang up on it, and watch the server's output."""
+"""This model waits as long as a request says. Hang up on it, and watch the server's output."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""What may be asked of the model, and when it reports."""
+"""The limits on a request, and the schedule of its reports."""
 
 from collections.abc import Iterator
 

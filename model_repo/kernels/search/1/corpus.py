@@ -1,4 +1,4 @@
-"""The matrix that is searched, and what may be asked of it."""
+"""The matrix that is searched, and the limits on a query."""
 
 from pathlib import Path
 

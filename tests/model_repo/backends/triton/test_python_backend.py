@@ -231,7 +231,7 @@ def test_is_ready_decides_the_models_health_and_the_servers(server, name, answer
 
 
 def test_an_is_ready_that_hangs_counts_as_false_until_it_returns(monkeypatch):
-    monkeypatch.setattr(readiness, "_PATIENCE", 0.01)
+    monkeypatch.setattr(readiness, "_TIMEOUT", 0.01)
     reports, go = queue.SimpleQueue(), threading.Event()
     watcher = readiness.Readiness(SimpleNamespace(enqueue=reports.put, flush=lambda: None), go.wait)
     assert reports.get().value == 1
