@@ -131,9 +131,7 @@ class Session:
     def flush(self) -> None:
         with self._write_lock:
             count = len(self._outbox)
-            if (
-                self.changed_series
-            ):  # Metrics go first, so they are current when a caller is answered.
+            if self.changed_series:  # Metrics go first, so an answered caller finds them current.
                 for key in reversed(list(self.changed_series)):
                     self._outbox.appendleft(link.Recorded(self.changed_series.pop(key)))
                     count += 1

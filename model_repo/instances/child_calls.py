@@ -34,7 +34,7 @@ class ModelControl(Protocol):
 
 @dataclass(eq=False)
 class ChildCallServer:
-    """It runs the child calls of one instance, which has no `instance_state` while it loads."""
+    """This runs the child calls of one instance, which has no `instance_state` while it loads."""
 
     _control: ModelControl
     _model: str

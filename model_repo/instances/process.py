@@ -27,7 +27,7 @@ class HostGone(Exception):
 
 
 class _Outbox:
-    """It writes all the messages of one turn of the event loop as one frame."""
+    """An outbox writes all the messages of one turn of the event loop as one frame."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock

@@ -20,6 +20,7 @@ from tercet.model_repo.instances.snapshot import Snapshot, open_snapshot
 from tercet.model_repo.instances.stamps import files_open_for_writing
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError, Problem
+from tercet.scheduler.exception_groups import unwrap_group
 from tercet.scheduler.instance import Reports
 from tercet.scheduler.instance_state import InstanceState
 from tercet.scheduler.spec import ModelSpec
@@ -195,8 +196,8 @@ class Supervisor:
                 try:
                     stable = await self._run_process(load, restart)
                 except* OSError as errors:  # The system may refuse another process.
-                    stable = False
-                    self._failed(load, Problem(f"cannot start a process: {errors.exceptions[0]}"))
+                    stable, error = False, unwrap_group(errors, first=True)
+                    self._failed(load, Problem(f"cannot start a process: {error}"))
                 backoff = 0 if stable else min(_MAX_BACKOFF, max(_FIRST_BACKOFF, 2 * backoff))
             self._restarts.discard(restart)
             if self._model is None:
@@ -238,6 +239,7 @@ class Supervisor:
         return host.terminated or trio.current_time() - started_at > _STABLE
 
     async def _hold_start_slot(self, slot: trio.CancelScope, task_status: trio.TaskStatus) -> None:
+        """Hold one of the slots that all supervisors share, until the process has loaded."""
         _start_slots.set(_start_slots.get(trio.CapacityLimiter(max(4, os.cpu_count() or 1))))
         async with _start_slots.get():
             task_status.started()

@@ -8,7 +8,6 @@ import socket
 import struct
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import chain
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -30,6 +29,7 @@ _TENSOR_LISTS: dict[type, Callable[[Any], list[list[Tensor]]]] = {
     Responded: lambda message: [message.response.outputs or []],
     Reply: lambda message: [message.response.outputs or []],
 }
+_CONTAINERS = {list, Job, Request, Response, *_TENSOR_LISTS}
 _encoder = msgspec.msgpack.Encoder()
 
 
@@ -60,7 +60,7 @@ def send(sock: socket.socket, messages: list[Message]) -> None:
 
 
 class Reader(Generic[M]):
-    """It turns what arrives on a socket into messages of the given union.
+    """A reader turns what arrives on a socket into messages of the given union.
 
     A large tensor is `writable` only in a host, where nothing else will see it.
     """
@@ -151,14 +151,17 @@ def _encode_large(messages: list[Message]) -> list[Data]:
 
 def _slots(messages: Sequence[object]) -> list[tuple[list[Tensor], int]]:
     """Return the list and the index of every tensor in the messages."""
-    lists = (_TENSOR_LISTS[type(m)](m) for m in messages if type(m) in _TENSOR_LISTS)
-    return [(tensors, index) for tensors in chain(*lists) for index in range(len(tensors))]
+    return [
+        (tensors, index)
+        for message in messages
+        if (lists_of := _TENSOR_LISTS.get(type(message)))
+        for tensors in lists_of(message)
+        for index in range(len(tensors))
+    ]
 
 
 def _copy(value: Any) -> Any:
     """Copy messages down to their lists of tensors, which others hold and must not see change."""
-    if type(value) is list:
-        return list(map(_copy, value))
-    if isinstance(value, Message | Job | Request | Response):
-        return type(value)(*map(_copy, astuple(value)))
-    return value
+    parts = value if type(value) is list else astuple(value)
+    copies = [_copy(part) if type(part) in _CONTAINERS else part for part in parts]
+    return copies if type(value) is list else type(value)(*copies)

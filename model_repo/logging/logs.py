@@ -58,7 +58,7 @@ class _TextFormatter(logging.Formatter):
 
 
 class _ModelLogger(logging.Logger):
-    """It obeys the server's settings alone, whatever a model does to the `logging` module."""
+    """This logger obeys the server's settings alone, whatever a model does to `logging`."""
 
     def isEnabledFor(self, level: int) -> bool:
         return level >= logging.INFO or current.log_verbose_level > 0

@@ -53,7 +53,7 @@ class Catalog:
 
 
 class Scanner:
-    """It lists the roots in a thread. Callers that come together share one listing."""
+    """A scanner lists the roots in a thread. Callers that come together share one listing."""
 
     def __init__(self, roots: Sequence[Path]) -> None:
         self._roots = roots

@@ -34,7 +34,7 @@ class Mode(StrEnum):
 
 
 class Control:
-    """It checks each request, and reports any failure as an `InferenceError`."""
+    """Each method checks its request, and reports any failure as an `InferenceError`."""
 
     def __init__(self, repository: Repository, mode: Mode, *, allow_upload: bool) -> None:
         self.mode = mode

@@ -31,7 +31,7 @@ _scope: ContextVar[trio.CancelScope] = ContextVar("scope")  # A request's cancel
 
 
 class _ThreadCallbacks(trio.abc.Instrument):
-    """It runs callbacks from other threads before any task's next step.
+    """This instrument runs callbacks from other threads before any task's next step.
 
     `run_sync_soon` alone would queue them behind the model's task, which could then pass a
     checkpoint after its cancel had arrived.

@@ -14,7 +14,7 @@ from tercet.scheduler.messages import Request
 
 @dataclass
 class TrioCaller:
-    """It makes the child calls of one `Context`. A worker program's subclass may use asyncio."""
+    """A caller makes the child calls of one `Context`. A worker's subclass may use asyncio."""
 
     _client: ChildCallClient
     _job_ids: Sequence[int]

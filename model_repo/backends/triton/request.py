@@ -30,7 +30,7 @@ _SEQUENCE_FLAGS = {"sequence_start": SEQUENCE_START, "sequence_end": SEQUENCE_EN
 
 @dataclass(frozen=True, slots=True)
 class PreferredMemory:
-    """It is accepted but has no effect, since every tensor is in the CPU's memory."""
+    """A preference has no effect, since every tensor is in the CPU's memory."""
 
     preferred_memory_type: int
     preferred_device_id: int = 0
