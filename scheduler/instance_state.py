@@ -75,6 +75,11 @@ class InstanceState:
             slots += MAX_AHEAD
         return len(self.batches) < slots and (self.limiter is None or self.limiter.allows(self))
 
+    async def wait_for_space(self) -> None:
+        """Return when the server has space for a large response of this instance."""
+        for wait_for_space in list(self.batcher.pauses):
+            await wait_for_space()
+
     def may_have_started(self, call: Call) -> bool:
         return call.state not in WAITING or self.cut_off
 

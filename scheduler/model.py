@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from copy import deepcopy
 
 import trio
@@ -32,7 +32,7 @@ class Model(ABC):
         # These two limits are for callers' requests. An ensemble's steps have their own.
         self.tokens = Tokens(runtime.limits.max_requests)
         self.budget = ByteBudget(runtime.limits.max_request_bytes)
-        self.pauses = 0  # While there are any, its queued requests stay in the queue.
+        self.pauses: list[Callable[[], Awaitable[None]]] = []  # See `pause`.
         self.counters = Counters()
         self.live: dict[Call, None] = {}
         self.reshapes = any(tensor.reshape is not None for tensor in spec.outputs.values())
@@ -156,14 +156,17 @@ class Model(ABC):
         """Return this model, or the retired one that still holds the request's sequence."""
         return self
 
-    def pause(self) -> None:
-        """Start no more requests until `resume`, because responses are waiting for readers."""
-        for leaf in self.leaves:
-            leaf.pauses += 1
+    def pause(self, wait_for_space: Callable[[], Awaitable[None]]) -> None:
+        """Start no more requests until `resume`, because responses are waiting for readers.
 
-    def resume(self) -> None:
+        Each large response also stays in the model's process until `wait_for_space` returns.
+        """
         for leaf in self.leaves:
-            leaf.pauses -= 1
+            leaf.pauses.append(wait_for_space)
+
+    def resume(self, wait_for_space: Callable[[], Awaitable[None]]) -> None:
+        for leaf in self.leaves:
+            leaf.pauses.remove(wait_for_space)
             if not leaf.pauses:
                 leaf.dispatch_soon()
 

@@ -1,4 +1,4 @@
-"""The states of a call, and the moves between them. docs/cancellation.md draws the same table.
+"""The states of a call, and the moves between them. The specification draws the same table.
 
 A call's state says where its work is. Whether the call has been answered is kept apart, in its
 `cause`, because an instance's report of a start can cross a cancel on its way.

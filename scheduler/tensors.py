@@ -94,14 +94,6 @@ def new_buffer(size: int) -> memoryview:
     return np.empty(size, np.uint8).data
 
 
-def reuse_buffers() -> None:
-    """Have glibc keep freed blocks of up to 4 MiB, and not fault each new one in, page by page.
-
-    Its threshold for mapping a block by itself rises to the largest such block that was freed.
-    """
-    new_buffer(4 << 20)
-
-
 def portion(data: Data, start: int, end: int) -> Data:
     """A small part is copied, so that it does not keep a large whole."""
     return memoryview(data)[start:end] if end - start >= LARGE else bytes(data[start:end])

@@ -6,7 +6,7 @@ import signal
 import socket
 import subprocess
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import msgspec
@@ -79,6 +79,7 @@ class HostProcess:
         work, signals, replies = sockets
         self.concurrency = 1
         self.terminated = False
+        self.wait_for_space: Callable[[], Awaitable[None]] | None = None
         self.pid = process.pid
         self.commands = _Outbox(work)
         self.signals = _Outbox(signals)
@@ -143,6 +144,8 @@ class HostProcess:
         """Deliver the host's reports until it ends, and then raise `HostGone`."""
         while True:
             self._deliver_all(reports)
+            if self.wait_for_space is not None and self._reader.expects_tensors:
+                await self.wait_for_space()  # The host keeps the response until it is read.
             await self._read()
 
     async def watch(self) -> None:

@@ -228,6 +228,7 @@ class Supervisor:
             with model.attach(host, load.instance_index) as state:
                 if isinstance(child_calls, ChildCallServer) and isinstance(state, InstanceState):
                     child_calls.instance_state = state
+                    host.wait_for_space = state.wait_for_space
                 host.report_early(state)
                 self._attached.set()
                 reason = await self._serve(host, state)

@@ -54,8 +54,17 @@ def encode(messages: list[Message]) -> list[Data]:
 
 
 def send(sock: socket.socket, messages: list[Message]) -> None:
-    """Send one frame on a blocking socket."""
-    for piece in encode(messages):
+    """Send on a blocking socket. Large responses are framed apart, to be read one at a time."""
+    size = 0
+    frame: list[Message] = []
+    for message in messages:
+        if type(message) is Responded:
+            if size >= STRIDE:
+                send(sock, frame)
+                frame, size = [], 0
+            size += message.response.size
+        frame.append(message)
+    for piece in encode(frame):
         sock.sendall(piece)
 
 
@@ -74,6 +83,11 @@ class Reader(Generic[M]):
         self._buffer = bytearray()
         self._waiting: list[M] = []  # These wait for the rest of their tensors.
         self._unfilled: deque[memoryview] = deque()
+
+    @property
+    def expects_tensors(self) -> bool:
+        """Whether the data of a large tensor comes next."""
+        return bool(self._unfilled)
 
     def read(self, sock: socket.socket, flags: int = 0) -> list[M]:
         """Receive once, and return any whole messages. A closed socket raises `EOFError`."""

@@ -2,7 +2,7 @@
 
 A request's bytes are in `requests` from their arrival until a model admits them, and then in that
 model's own budget. A response's are in `responses` until they are written or dropped. A request
-that does not fit is refused. A response exists already, so it always fits, and its model is paused.
+that does not fit is refused. A response exists already, so it always fits, but its model is paused.
 Only the event loop's thread may use the account.
 """
 
@@ -16,12 +16,11 @@ import trio
 
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.model import Model
-from tercet.server.settings.fields import Settings
 
 LEAST_BUDGET = 64 << 20
 _SMALL = 64 << 10
-_RESERVE = 8 << 20  # Past the limit, for small requests, so that large ones cannot shut them out.
-_STALLED = 1  # Seconds in which a reader has taken nothing.
+_RESERVE = 8 << 20  # Small requests may pass the limit by this, so large ones cannot shut them out.
+_STALLED = 1  # A reader has stalled if it has taken nothing for this many seconds.
 _STRICT_TIMEOUTS = 10  # How long the budget stays strict, in slow-reader timeouts.
 
 
@@ -35,12 +34,6 @@ class Memory:
         self.requests = RequestBudget(limit)
         self.responses = ResponseBudget(response_limit or limit, slow_reader_timeout)
 
-    @classmethod
-    def of(cls, settings: Settings) -> Self:
-        limit = max(settings.max_request_bytes, LEAST_BUDGET)
-        response_limit = min(limit, http_share(settings.http_max_input_size))
-        return cls(limit, response_limit, settings.slow_reader_timeout_secs)
-
 
 def http_share(max_input_size: int) -> int:
     return max(4 * max_input_size, LEAST_BUDGET)
@@ -48,13 +41,13 @@ def http_share(max_input_size: int) -> int:
 
 class RequestBudget:
     def __init__(self, limit: int, whole: "RequestBudget | None" = None) -> None:
-        """`whole` is a budget of which this one is a share."""
+        """`whole` is the larger budget of which this one is a part, if there is one."""
         self.limit = limit
         self.held = 0
         self._whole = whole
 
     def claim(self) -> "Claim":
-        """An empty one, for one request."""
+        """Return an empty claim for one request."""
         return Claim(self)
 
     def change(self, old: int, new: int) -> None:
@@ -69,7 +62,7 @@ class RequestBudget:
 
 
 class Claim:
-    """The bytes that one request holds. To leave its `with` block releases them."""
+    """The bytes that one request holds. Leaving its `with` block releases them."""
 
     def __init__(self, budget: RequestBudget) -> None:
         self.size = 0
@@ -89,11 +82,11 @@ class Claim:
 
 
 class ResponseBudget:
-    """While it is exceeded, the models that have responses in it start no more requests.
+    """While this budget is exceeded, the models that have responses in it are paused.
 
-    Stalled readers fill it one budget's worth at a time, so a whole timeout for each lot would
-    pause a model for many minutes. Once one has held it up that long, it is strict for a time:
-    while it is exceeded, a reader that takes nothing for a second is given up.
+    Stalled readers refill the budget as fast as they time out, which could pause a model for many
+    minutes. So after one reader has stalled for a whole timeout, the budget is strict for a time:
+    while it is exceeded, a reader that takes nothing for a second is dropped.
     """
 
     def __init__(self, limit: int, slow_reader_timeout: float = math.inf) -> None:
@@ -108,7 +101,7 @@ class ResponseBudget:
         # For each wait for a reader, oldest first: when it began, and its own timeout.
         self._waits: dict[trio.CancelScope, tuple[float, float]] = {}
         self._strict_until = -math.inf
-        self._is_cutting = False  # It is strict and exceeded.
+        self._is_strict = False  # It is exceeded, and `_strict_until` has not come.
 
     def claim(self, model: Model | None, size: int) -> "ResponseClaim":
         claim = ResponseClaim(self, model)
@@ -123,8 +116,8 @@ class ResponseBudget:
         if model not in self._paused_at or not self._waits:
             return
         now, (oldest, _) = trio.current_time(), next(iter(self._waits.values()))
-        self._judge(now - oldest)
-        if not self._is_cutting and now > max(oldest, self._paused_at[model]) + _STALLED:
+        self._note_wait(now - oldest)
+        if not self._is_strict and now > max(oldest, self._paused_at[model]) + _STALLED:
             raise InferenceError(
                 f"over {self.limit} bytes of replies are waiting to be read, so model "
                 f"'{model.spec.name}' is paused: try again",
@@ -133,7 +126,7 @@ class ResponseBudget:
 
     @contextmanager
     def patience(self, timeout: float) -> Iterator[trio.CancelScope]:
-        """For one wait until a reader takes more. The scope is cancelled if it takes too long."""
+        """Bound one wait for a reader to take more. The scope is cancelled if it takes too long."""
         with trio.CancelScope() as scope:
             self._waits[scope] = began, _ = trio.current_time(), timeout
             self._set_deadline(scope)
@@ -141,7 +134,9 @@ class ResponseBudget:
                 yield scope
             finally:
                 del self._waits[scope]
-                self._judge(trio.current_time() - began)
+                if not self._waits:
+                    self.has_shrunk.unpark_all()
+                self._note_wait(trio.current_time() - began)
 
     def change(self, model: Model | None, by: int) -> None:
         self.held += by
@@ -154,30 +149,38 @@ class ResponseBudget:
         due = self._by_model.keys() if self._is_exceeded() else {}.keys()
         for other in due - self._paused_at.keys():
             self._paused_at[other] = trio.current_time()
-            other.pause()
+            other.pause(self._wait_for_space)
         for other in self._paused_at.keys() - due:
             del self._paused_at[other]
-            other.resume()
+            other.resume(self._wait_for_space)
         if by < 0:
             self.has_shrunk.unpark_all()
         if self._strict_until != -math.inf:
             self._review_waits()
 
-    def _judge(self, waited: float) -> None:
+    async def _wait_for_space(self) -> None:
+        """Wait only while some response is being encoded or written, and so is sure to leave.
+
+        Otherwise the responses may all be waiting in order behind one that has not yet arrived.
+        """
+        while self._is_exceeded() and (self._waits or self.encoded):
+            await self.has_shrunk.park()
+
+    def _note_wait(self, waited: float) -> None:
         if waited >= self._timeout and self._is_exceeded():
             self._strict_until = trio.current_time() + _STRICT_TIMEOUTS * self._timeout
         self._review_waits()
 
     def _review_waits(self) -> None:
-        is_cutting = trio.current_time() < self._strict_until and self._is_exceeded()
-        if is_cutting != self._is_cutting:
-            self._is_cutting = is_cutting
+        is_strict = trio.current_time() < self._strict_until and self._is_exceeded()
+        if is_strict != self._is_strict:
+            self._is_strict = is_strict
             for scope in self._waits:
                 self._set_deadline(scope)
 
     def _set_deadline(self, scope: trio.CancelScope) -> None:
         began, timeout = self._waits[scope]
-        scope.deadline = began + (min(timeout, _STALLED) if self._is_cutting else timeout)
+        scope.deadline = began + (min(timeout, _STALLED) if self._is_strict else timeout)
 
     def _is_exceeded(self) -> bool:
         """One response, however large, leaves half of the limit to the others."""
@@ -186,7 +189,7 @@ class ResponseBudget:
 
 
 class ResponseClaim:
-    """The bytes that one response holds. To leave its `with` block releases them."""
+    """The bytes that one response holds. Leaving its `with` block releases them."""
 
     def __init__(self, budget: ResponseBudget, model: Model | None) -> None:
         self.size = 0
@@ -207,9 +210,9 @@ class ResponseClaim:
         budget.change(self._model, by)
 
     async def reserve(self, more: int) -> None:
-        """Wait for room in which to encode it, once.
+        """Wait until the budget has space to encode the response. Call this at most once.
 
-        Each model may encode two without room, so that one stalled reader holds up nobody.
+        Each model may encode two responses in any case, so one stalled reader holds up nobody.
         """
         budget = self._budget
         while budget.held + more > budget.limit and budget.encoded[self._model] >= 2:

@@ -1,4 +1,4 @@
-"""Every invariant of docs/cancellation.md, for a `Stage`.
+"""Every invariant of docs/explanation/cancellation.md, for a `Stage`.
 
 The event log is the scheduler's own account. So beside the log's checker this looks at what the
 instances were really sent, what the callers really got, and the tokens that are really held.

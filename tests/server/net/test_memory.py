@@ -3,6 +3,7 @@
 import gzip
 import json
 import select
+import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,6 +31,16 @@ async def infer(x):
             await trio.sleep(0.01)
     return Y if x[0] > 0 else x
 """
+MANY = """
+import numpy as np
+import trio
+import journal
+
+async def infer(x):
+    while not journal.is_open("many"):
+        await trio.sleep(0.01)
+    return np.broadcast_to(x[:, :1] if x.ndim == 2 else x, (*x.shape[:-1], 2 << 20))
+"""
 
 
 def ask_large(x=1, *, binary=True):
@@ -43,6 +54,11 @@ def root(tmp_path_factory):
     repos.write_model(root, "large", repos.X_TO_Y, LARGE)
     repos.write_model(root, "first", repos.X_TO_Y, "async def infer(x):\n    return x[:1]\n")
     repos.write_chain(root, "chain", "large")
+    rows = "max_batch_size: 64 dynamic_batching { max_queue_delay_microseconds: 1000000 }"
+    repos.write_model(root, "batched", repos.X_TO_Y + rows, MANY)
+    repos.write_model(
+        root, "parallel", repos.X_TO_Y + repos.parameter("max_concurrency", 128), MANY
+    )
     return root
 
 
@@ -125,6 +141,25 @@ def test_a_hundred_answers_that_nobody_reads(server, model, binary, route, heade
     assert server.http.infer("probe", probe_body()).status == 200  # Other models go on.
     for each in pending:
         each.hang_up()
+
+
+@pytest.mark.parametrize("model", ["batched", "parallel"])
+def test_answers_that_are_ready_together_wait_in_the_models_process(server, model):
+    (server.folder / "go-all-many").unlink(missing_ok=True)
+    shape = [1, 1] if model == "batched" else [1]
+    bodies = [ask_large(number) for number in range(64)]
+    with growth(server) as grown:
+        for body in bodies:
+            body["inputs"][0]["shape"] = shape
+        pending = [server.http.start(model, body) for body in bodies]
+        server.wait_live(64)
+        server.let_go("many")
+        wait_for(lambda: answered(pending))
+        wait_until_quiet(server, 0.5)
+        with ThreadPoolExecutor(64) as pool:  # Callers that read in the end lose nothing.
+            ends = list(pool.map(lambda each: each.answer().body[-4:], pending))
+    assert grown.mib < MOST_GROWTH
+    assert ends == [struct.pack("<f", number) for number in range(64)]
 
 
 @pytest.mark.parametrize("route", [*LANES.values(), "infer_stream"])

@@ -19,10 +19,10 @@ class Model:
         self.running = trio.Event()
         self.running.set()
 
-    def pause(self):
+    def pause(self, wait_for_space):
         self.running = trio.Event()
 
-    def resume(self):
+    def resume(self, wait_for_space):
         self.running.set()
 
 
