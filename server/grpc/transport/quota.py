@@ -1,9 +1,9 @@
 """What the connections of a port share, and one connection's part of it."""
 
 from tercet.server.grpc.transport import limits
-from tercet.server.grpc.transport.pacing import Pacer, TimeShare
 from tercet.server.grpc.transport.status import RpcError, Status
 from tercet.server.net.memory import Memory, RequestBudget
+from tercet.server.net.pacing import Pacer, TimeShare
 
 
 class Resources:
