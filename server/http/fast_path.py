@@ -30,6 +30,7 @@ from tercet.server.http.inference import Inference
 from tercet.server.http.replies import Headers, HttpError, Reply, error_reply, health_reply
 from tercet.server.net.connection import Connection
 from tercet.server.net.memory import Claim
+from tercet.server.net.pacing import Pacer, TimeShare
 from tercet.server.settings.restricted_apis import Api
 from tercet.server.state import ServerState
 
@@ -38,6 +39,7 @@ PROBES = (b"/v2/health/live", b"/v2/health/ready")
 _NOT_SIMPLE = frozenset([b"expect", b"transfer-encoding", b"upgrade"])
 _LARGE_REPLY = 64 << 10
 _USUAL_HEAD = 1024
+_START_SECONDS = 50e-6  # Decoding and admitting a small request takes the event loop this long.
 
 
 class _Parsed:
@@ -94,12 +96,14 @@ class FastPath:
         self._inference = inference
         self._metadata = metadata
         self._bodies = bodies
+        self._pacer = Pacer()
 
     async def serve(self, connection: Connection) -> bool:
         """Return True to hand the connection on, and False to close it."""
         claim = self._bodies.requests.claim()  # Each request leaves it empty.
+        time = TimeShare(self._pacer)
         while (end := await self._read_head(connection)) is not None:
-            if end and (outcome := await self._exchange(connection, end, claim)) is not None:
+            if end and (outcome := await self._exchange(connection, end, claim, time)) is not None:
                 return outcome
         return bool(connection.unread)
 
@@ -133,7 +137,7 @@ class FastPath:
         connection.unread = data
         return found.end() if found else None
 
-    async def _exchange(self, connection: Connection, end: int, claim: Claim) -> bool | None:
+    async def _exchange(self, connection: Connection, end: int, claim: Claim, time: TimeShare) -> bool | None:
         """Answer one request. Return what `serve` should, or None to go on."""
         data = connection.unread
         head = _parse_again(data[:end]) if end <= _USUAL_HEAD else _parse(data[:end])
@@ -158,6 +162,11 @@ class FastPath:
                 else:
                     sent.body = await self._read_body(connection, end, length, claim)
                 is_read = True
+                time.note_read()
+                if time.must_wait:  # A burst is spread over turns, so that probes pass it.
+                    claim.resize(length)
+                    await time.wait(0)
+                time.spend(_START_SECONDS)
                 reply = await self._inference.infer(model, version, sent)
             except InferenceError as error:
                 reply, close = error_reply(error), close or not is_read

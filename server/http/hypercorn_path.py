@@ -32,12 +32,21 @@ from tercet.server.http.fast_path import PROBES
 from tercet.server.http.replies import error_body
 from tercet.server.net.connection import Connection
 
-_STARTS_AT_ONCE = 8
+_PER_TURN = 8
 _MALFORMED = {
     431: f"the request's head is larger than {MAX_HEAD_SIZE} bytes or {MAX_HEAD_LINES} lines",
     501: "the only Transfer-Encoding supported is chunked",
     505: "this port speaks HTTP/1.1 only",
 }
+
+
+async def _take_turn(turns: trio.Semaphore) -> None:
+    """Wait to start a request, or to start or end a connection.
+
+    Each takes up to a millisecond, so hundreds in one turn of the loop would hold up a probe.
+    """
+    async with turns:
+        await trio.lowlevel.checkpoint()
 
 
 class _Refused(Exception):
@@ -80,7 +89,7 @@ class _Http11(H11Protocol):
         super().__init__(*args)
         self.connection = _Parser()
         self._peer: Connection = self.connection_state["connection"]
-        self._starts: trio.Semaphore = self.connection_state["starts"]
+        self._turns: trio.Semaphore = self.connection_state["turns"]
 
     async def handle(self, event: Any) -> None:
         # Hypercorn would take the end of the input for a disconnect.
@@ -88,6 +97,7 @@ class _Http11(H11Protocol):
             while self.stream is not None and self._peer.survives_eof:
                 await self.can_read.clear()
                 await self.can_read.wait()
+            await _take_turn(self._turns)
         await super().handle(event)
         self._peer.is_unused = self.stream is None
 
@@ -117,9 +127,7 @@ class _Http11(H11Protocol):
     async def _create_stream(self, request: h11.Request) -> None:
         self._peer.is_unused = False
         if request.target not in PROBES:
-            # Each takes a millisecond, so hundreds in one turn of the loop would hold up a probe.
-            async with self._starts:
-                await trio.lowlevel.checkpoint()
+            await _take_turn(self._turns)
         if request.method not in (b"GET", b"HEAD"):
             try:
                 self._peer.cancel_on_eof()
@@ -175,7 +183,7 @@ class HypercornPath:
     def __init__(self, app: ASGIFramework) -> None:
         self._app = ASGIWrapper(app)
         self._context = WorkerContext(None)
-        self._starts = trio.Semaphore(_STARTS_AT_ONCE)
+        self._turns = trio.Semaphore(_PER_TURN)
         self._config = config = Config()
         config.errorlog = logging.getLogger("tercet.http")
         config.h11_pass_raw_headers = True  # A forwarded header keeps its spelling.
@@ -191,10 +199,9 @@ class HypercornPath:
         self, connection: Connection, stream: trio.abc.Stream, first: bytes = b""
     ) -> None:
         """`stream` is the connection, or TLS on it. `first` is what has been read from that."""
-        async with self._starts:
-            await trio.lowlevel.checkpoint()
+        await _take_turn(self._turns)
         any_stream: Any = stream  # Hypercorn takes any stream, though it says otherwise.
-        state = {"connection": connection, "starts": self._starts}
+        state = {"connection": connection, "turns": self._turns}
         server = _Server(self._app, self._config, self._context, state, any_stream)
         server.first = first
         await server.run()
