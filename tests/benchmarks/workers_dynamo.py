@@ -93,8 +93,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=2)
+    options = parser.parse_args()
     with redirect_stdout(StringIO()):  # The servers' logs.
-        lines = list(measure(parser.parse_args()))
+        lines = list(measure(options))
     print(*lines, sep="\n")
 
 
