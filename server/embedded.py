@@ -30,6 +30,7 @@ from tercet.server.settings.checks import flag_name
 from tercet.server.settings.fields import Settings
 from tercet.server.settings.parser import add_serve_flags, take_settings
 from tercet.server.state import ServerState
+from tercet.server.system.signals import NO_SIGNAL
 from tercet.server.system.terminal import printable
 from tercet.server.telemetry.event_log import EventLogError
 
@@ -98,7 +99,7 @@ class _Embedded(ProcessHooks):
             raise as_built_in(error) from None
 
     def stop(self) -> None:
-        self._stop.send_nowait(0)
+        self._stop.send_nowait(NO_SIGNAL)
 
     def set_up(self) -> AbstractContextManager[AsyncIterator[int]]:
         return nullcontext(self._stops)

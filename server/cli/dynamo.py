@@ -8,7 +8,6 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator
 from importlib.util import find_spec
 
 import trio
@@ -20,7 +19,7 @@ from tercet.server.cli.common import new_parser, run_server
 from tercet.server.cli.worker import add_repository_flags, report_loads, take_repository_flags
 from tercet.server.settings.fields import Settings
 from tercet.server.settings.values import number
-from tercet.server.system.signals import MIN_FINALIZE
+from tercet.server.system.signals import MIN_FINALIZE, StopSignals
 
 log = logging.getLogger("tercet")
 
@@ -52,19 +51,22 @@ async def _run(settings: Settings, models: list[str], options: argparse.Namespac
 async def _serve(engine: Engine, settings: Settings, options: argparse.Namespace) -> int:
     from tercet.server.dynamo.bridge import Bridge
 
-    async def stop_when_asked(signals: AsyncIterator[int]) -> None:
-        await anext(signals)
+    async def stop_when_asked(stop: StopSignals) -> None:
+        with stop.cancels(trio.CancelScope()):
+            await trio.sleep_forever()
         log.info("stopping: finishing accepted requests; a second signal cancels them")
         bridge.leave(options.grace_secs)
-        with trio.move_on_after(options.grace_secs + settings.exit_timeout_secs):
-            await anext(signals)
+        with stop.cancels(trio.move_on_after(options.grace_secs + settings.exit_timeout_secs)):
+            await trio.sleep_forever()
         engine.shut_down()
         bridge.leave(0)
 
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
         async with trio.open_nursery() as nursery:
             bridge = Bridge(engine, options.namespace, nursery)
-            nursery.start_soon(stop_when_asked, signals)
+            stop = StopSignals(signals)
+            nursery.start_soon(stop.run)
+            nursery.start_soon(stop_when_asked, stop)
             problem = await trio.to_thread.run_sync(bridge.run)
             nursery.cancel_scope.cancel()
     if problem:
