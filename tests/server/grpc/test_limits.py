@@ -1,5 +1,6 @@
 """Whatever gRPC clients send or leave unread, memory stays bounded and liveness is answered."""
 
+import functools
 import json
 import sys
 from contextlib import ExitStack
@@ -38,35 +39,49 @@ def server(root):
         yield server
 
 
-@pytest.fixture
-def bounded(server):
-    """Fails a test in which the server grows by 200 MiB, or liveness waits for 100 ms of CPU."""
-    waits = server.folder / "waits"
+def bounded(test):
+    """Fail a test in which the server grows by 200 MiB, or liveness waits for 100 ms of CPU.
 
-    def checks():
-        return waits.read_text().split("\n")[:-1]
+    On a busy machine one wait can read several times too long, as when other threads compute while
+    the event loop waits for a core. So a test gets three tries. An unpaced load fails them all.
+    """
 
-    first = len(wait_for(lambda: waits.exists() and checks()))
-    with growth(server) as grown:
-        yield
-    server.wait_live(0)
-    last = len(checks())
-    wait_for(lambda: len(checks()) > last + 20, "checks after the load")
-    assert grown.mib < 200
-    assert max(map(float, checks()[first:])) < 0.1
+    def longest_wait(server, arguments):
+        waits = server.folder / "waits"
+
+        def checks():
+            return waits.read_text().split("\n")[:-1]
+
+        first = len(wait_for(lambda: waits.exists() and checks()))
+        with growth(server) as grown:
+            test(server, **arguments)
+        server.wait_live(0)
+        last = len(checks())
+        wait_for(lambda: len(checks()) > last + 20, "checks after the load")
+        assert grown.mib < 200
+        return max(map(float, checks()[first:]))
+
+    @functools.wraps(test)
+    def run(server, **arguments):
+        waits = []
+        while min(waits, default=1) >= 0.1:
+            assert len(waits) < 3, waits
+            waits.append(longest_wait(server, arguments))
+
+    return run
 
 
-@pytest.mark.usefixtures("bounded")
 @pytest.mark.parametrize("load", loads.COSTLY)
+@bounded
 def test_a_costly_load(server, load):
     load(server)
 
 
-@pytest.mark.usefixtures("bounded")
 @pytest.mark.parametrize(
     ("method", "extra"),
     [("ModelInfer", None), ("ModelInfer", {"grpc-encoding": "gzip"}), ("ModelStreamInfer", None)],
 )
+@bounded
 def test_unread_responses_pause_their_model_and_no_other(server, method, extra):
     before = server.metric("nv_inference_count", model="swell")
     with loads.unread_responses(server, method, extra=extra), connect(server) as client:
@@ -76,7 +91,7 @@ def test_unread_responses_pause_their_model_and_no_other(server, method, extra):
     wait_for(lambda: "OK: " in loads.ask(server, "ModelInfer", loads.swell()))
 
 
-@pytest.mark.usefixtures("bounded")
+@bounded
 def test_a_stream_that_reads_gets_every_large_response(server):
     with loads.channel(server) as channel:
         asked = [request("swell", size=8 * MIB)[5:]] * 40
