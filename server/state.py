@@ -31,7 +31,7 @@ _EXTENSIONS = (
 
 
 class ServerState:
-    control: Control  # Set before any port listens.
+    control: Control  # It is set before any port listens.
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class ServerState:
         return {"name": self._name, "version": tercet.__version__, "extensions": extensions}
 
     def update_tracing(self, name: str, changes: Mapping[str, object]) -> dict[str, Any]:
-        """For one model, or with no name for all."""
+        """Change and return the trace settings of one model, or with no name of all."""
         if name and not self._engine.versions(name):
             raise InferenceError(f"Request for unknown model : {name}")
         return self.tracing.update(name, changes)
@@ -83,7 +83,7 @@ class ServerState:
         }
 
     def statistics(self, name: str | None, version: int | None) -> dict[str, Any]:
-        """Triton's statistics extension, for one model or for all."""
+        """Answer Triton's statistics extension, for one model or for all."""
         engine = self._engine
         if name is None:
             models = list(engine.statistics().models)

@@ -12,12 +12,12 @@ from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.model import Model
 from tercet.scheduler.tensors import Tensor, dtype_of, pack_strings
 
-_MAX_ELEMENTS = 1_000_000  # Triton's bound on a row, and ours on the answer too.
+_MAX_ELEMENTS = 1_000_000  # Triton bounds a row by this, and we bound the answer too.
 _SORTED_AT_ONCE = 64 << 10
 
 
 def labels_of(model: Model, output: str) -> Sequence[str]:
-    """An ensemble's output with none of its own has those of the step that writes it."""
+    """Return an output's labels. An ensemble's default to those of the step that writes it."""
     if output not in model.spec.outputs:
         return ()
     if (labels := model.spec.outputs[output].labels) or not isinstance(model, Ensemble):
@@ -30,7 +30,7 @@ def labels_of(model: Model, output: str) -> Sequence[str]:
 
 
 def classify(tensor: Tensor, count: int, labels: Sequence[str], *, batched: bool) -> Tensor:
-    """Raises `InferenceError`. Of equal scores the lower index comes first, and NaN comes last."""
+    """Rank scores, with ties by lower index and NaN last. Raises `InferenceError`."""
     if tensor.datatype in ("BOOL", "BYTES"):
         raise InferenceError(
             f"class result not available for output due to unsupported type '{tensor.datatype}'"
@@ -58,7 +58,7 @@ def _classes(
 
 
 def _first(keys: NDArray[Any], count: int) -> NDArray[Any]:
-    """The indices of the lowest keys. A sort cannot be cancelled, so it takes a part at a time."""
+    """Return the indices of the lowest keys. It sorts in parts, so that it can be cancelled."""
     if len(keys) <= _SORTED_AT_ONCE:
         return np.argsort(keys, kind="stable")[:count]
     best = np.empty(0, np.intp)

@@ -1,4 +1,4 @@
-"""Triton's logging extension."""
+"""Triton's logging extension, by which clients read and change the log's settings."""
 
 from collections.abc import Mapping
 from typing import Any

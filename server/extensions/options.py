@@ -14,38 +14,38 @@ from tercet.server.net.memory import Claim
 from tercet.server.net.offload import offload
 
 REGION = "shared_memory_region"
-# How many times quicker a copy is, and slower a sort, than what `offload` expects of a byte.
+# A copy is this many times quicker, and a sort slower, than `offload` expects of a byte.
 _COPYING = 16
 _SORTING = 4
 
-_Place = tuple[str, int, int]  # A region's name, an offset and a size.
+_Location = tuple[str, int, int]  # It is a region's name, an offset and a size.
 
 
 class TensorOptions:
-    """Made only for a request that has such parameters. Each method raises `InferenceError`."""
+    """Only a request with such parameters has one. Each method raises `InferenceError`."""
 
     def __init__(self) -> None:
-        self.sources: dict[str, _Place] = {}
-        self.targets: dict[str, _Place] = {}
+        self.sources: dict[str, _Location] = {}
+        self.targets: dict[str, _Location] = {}
         self.classes: dict[str, int] = {}
         self._spans: dict[str, Span] = {}
 
     def note_input(self, name: str, parameters: Mapping[str, object]) -> None:
-        self.sources[name] = _place(name, parameters)
+        self.sources[name] = _location(name, parameters)
 
     def note_output(self, name: str, parameters: Mapping[str, object]) -> None:
-        if count := _whole(name, parameters, "classification", 0):
+        if count := _count(name, parameters, "classification", 0):
             self.classes[name] = count
         if parameters.get(REGION) is not None:
             for other in ("classification", "binary_data"):
                 if parameters.get(other):
                     raise InferenceError(f"Output can't set both '{REGION}' and '{other}'")
-            self.targets[name] = _place(name, parameters)
+            self.targets[name] = _location(name, parameters)
 
     async def fetch(self, request: Request, regions: Regions, claim: Claim | None = None) -> None:
         """Read the inputs that are in shared memory, into `claim`, and find where outputs go."""
-        self._spans = {name: regions.span(*place) for name, place in self.targets.items()}
-        spans = {name: regions.span(*place) for name, place in self.sources.items()}
+        self._spans = {name: regions.span(*location) for name, location in self.targets.items()}
+        spans = {name: regions.span(*location) for name, location in self.sources.items()}
         size = sum(spans[tensor.name].size for tensor in request.inputs if tensor.name in spans)
         if size > regions.max_input:
             limit = f"{regions.max_input} bytes (--max-request-bytes)"
@@ -60,7 +60,7 @@ class TensorOptions:
         request.inputs = await offload(size // _COPYING, list, map(read, request.inputs))
 
     async def deliver(self, model: Model, response: Response) -> Response:
-        """An output that goes to shared memory is left with no data."""
+        """Classify outputs, or write them to shared memory, which leaves them with no data."""
         if response.error is not None or not response.outputs:
             return response
 
@@ -78,14 +78,14 @@ class TensorOptions:
         return msgspec.structs.replace(response, outputs=outputs)
 
 
-def _place(tensor: str, parameters: Mapping[str, object]) -> _Place:
+def _location(tensor: str, parameters: Mapping[str, object]) -> _Location:
     if not isinstance(region := parameters[REGION], str):
         raise InferenceError(f"'{REGION}' of tensor '{tensor}' must be a string")
-    offset = _whole(tensor, parameters, "shared_memory_offset", 0)
-    return region, offset, _whole(tensor, parameters, "shared_memory_byte_size", None)
+    offset = _count(tensor, parameters, "shared_memory_offset", 0)
+    return region, offset, _count(tensor, parameters, "shared_memory_byte_size", None)
 
 
-def _whole(tensor: str, parameters: Mapping[str, object], key: str, default: int | None) -> int:
+def _count(tensor: str, parameters: Mapping[str, object], key: str, default: int | None) -> int:
     value = parameters.get(key)
     value = default if value is None else value
     if type(value) is not int or value < 0:

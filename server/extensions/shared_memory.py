@@ -83,11 +83,11 @@ class Span:
 
 
 class Regions:
-    """Each method raises `InferenceError`."""
+    """The regions that clients have registered. Each method raises `InferenceError`."""
 
     def __init__(self, *, allowed: bool = False, max_input: int = 0) -> None:
         self.allowed = allowed
-        self.max_input = max_input  # The most that one request's inputs may take.
+        self.max_input = max_input  # One request's inputs may take this many bytes.
         self._regions: dict[str, _Region] = {}
 
     def register(self, name: str, key: str, offset: int, size: int) -> None:
@@ -102,7 +102,7 @@ class Regions:
         self._regions[name] = _Region(name, key, offset, size)
 
     def unregister(self, name: str) -> None:
-        """With no name, all of them."""
+        """Forget one region, or with no name all of them."""
         if name:
             self._regions.pop(name, None)
         else:

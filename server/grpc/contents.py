@@ -1,4 +1,4 @@
-"""Typed `InferTensorContents`, turned into the raw bytes that the engine carries."""
+"""Turns typed `InferTensorContents` into the raw bytes that the engine carries."""
 
 import io
 import math
@@ -14,7 +14,7 @@ from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.tensors import ITEM_SIZES, Data, Shape, dtype_of, pack_strings
 from tercet.server.grpc import wire
 
-# The datatypes that each field can carry, the field's own first.
+# Each field can carry these datatypes, of which the first is its own.
 _FIELDS = {
     "bool_contents": ("BOOL",),
     "int_contents": ("INT32", "INT16", "INT8"),
@@ -26,13 +26,13 @@ _FIELDS = {
     "bytes_contents": ("BYTES",),
 }
 _NAMES = {field.number: field.name for field in InferTensorContents.DESCRIPTOR.fields}
-_SLICE = 16 << 10  # Encoded bytes. Between slices, a thread lets the event loop have the GIL.
+_SLICE = 16 << 10  # A thread gives up the GIL after parsing this many bytes.
 _LONGEST_VARINT = 10
-_MAX_RANK = 64  # NumPy's. The product of thousands of dimensions would be slow.
+_MAX_RANK = 64  # This is NumPy's limit. The product of thousands of dimensions would be slow.
 
 
 def pack(contents: Any, datatype: str, where: str) -> bytes:
-    """`where` names the input, for errors. Raises `InferenceError`."""
+    """Return the raw bytes. `where` names the input in errors. Raises `InferenceError`."""
     packed = b""
     for field, values in contents.ListFields():  # Only one of them can suit the datatype.
         _check_field(field.name, datatype, where)
@@ -44,7 +44,7 @@ def pack(contents: Any, datatype: str, where: str) -> bytes:
 
 
 def most_packed(encoded: int, datatype: str, shape: Shape) -> int:
-    """The most that a valid tensor of so many encoded bytes takes once it is packed."""
+    """Return the largest packed size of a valid tensor of `encoded` bytes."""
     count = min(encoded, max(0, math.prod(shape))) if len(shape) <= _MAX_RANK else 0
     if datatype not in ITEM_SIZES:  # A string's tag and length take two bytes at least.
         return encoded + 2 * min(count, encoded // 2)
@@ -53,7 +53,7 @@ def most_packed(encoded: int, datatype: str, shape: Shape) -> int:
 
 
 def pack_encoded(messages: Sequence[memoryview], datatype: str, where: str, most: int) -> bytes:
-    """`pack`, in steps, for contents that are not parsed yet. It also raises `DecodeError`."""
+    """Parse and pack contents in steps that can be cancelled. It may also raise `DecodeError`."""
     packed = io.BytesIO()
     for message in messages:
         for piece in _pieces(message, datatype, where):

@@ -16,21 +16,21 @@ from tercet.server.state import ServerState
 _FILE = messages.ModelRepositoryParameter.DESCRIPTOR.fields_by_name["bytes_param"]
 
 
-async def index(metadata: ServerState, rpc: Rpc) -> None:
+async def index(state: ServerState, rpc: Rpc) -> None:
     request = await _receive(rpc, messages.RepositoryIndexRequest)
-    rows = await metadata.control.index(ready=request.ready)
+    rows = await state.control.index(ready=request.ready)
     await rpc.send(messages.RepositoryIndexResponse(models=rows).SerializeToString())
 
 
-async def load(metadata: ServerState, rpc: Rpc) -> None:
+async def load(state: ServerState, rpc: Rpc) -> None:
     name, parameters = await rpc.receive_one(lambda _: None, _parse_load)
-    await metadata.control.load(name, parameters)
+    await state.control.load(name, parameters)
     await rpc.send(b"")
 
 
-async def unload(metadata: ServerState, rpc: Rpc) -> None:
+async def unload(state: ServerState, rpc: Rpc) -> None:
     request = await _receive(rpc, messages.RepositoryModelUnloadRequest)
-    metadata.control.unload(request.model_name, _values(request.parameters))
+    state.control.unload(request.model_name, _values(request.parameters))
     await rpc.send(b"")
 
 
@@ -40,12 +40,12 @@ def log_settings(request: Any) -> dict[str, Any]:
     return {"settings": {name: {kinds[type(value)]: value} for name, value in settings.items()}}
 
 
-def trace_settings(metadata: ServerState, request: Any) -> dict[str, Any]:
+def trace_settings(state: ServerState, request: Any) -> dict[str, Any]:
     changes: dict[str, object] = {}
     for name, setting in request.settings.items():
         values = list(setting.value)
         changes[name] = values[0] if len(values) == 1 and name != "trace_level" else values or None
-    settings = metadata.update_tracing(request.model_name, changes)
+    settings = state.update_tracing(request.model_name, changes)
     lists = {name: [v] if isinstance(v, str) else v for name, v in settings.items()}
     return {"settings": {name: {"value": values} for name, values in lists.items()}}
 

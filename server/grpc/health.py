@@ -1,4 +1,4 @@
-"""`grpc.health.v1.Health`. As in Triton, any service name stands for the whole server.
+"""Serves `grpc.health.v1.Health`. As in Triton, any service name stands for the whole server.
 
 Its two messages are the same on the wire as protobuf's wrapper types. Using those registers no
 descriptor that could clash with a user's `grpc_health`.
@@ -16,16 +16,16 @@ _NOT_SERVING = Int32Value(value=2).SerializeToString()
 _WATCH_PERIOD = 0.25
 
 
-async def check(metadata: ServerState, rpc: Rpc) -> None:
+async def check(state: ServerState, rpc: Rpc) -> None:
     await rpc.receive_one(StringValue.FromString)
-    await rpc.send(_status(metadata))
+    await rpc.send(_status(state))
 
 
 class Watchers:
-    """One watcher at a time polls, and the others wait in line, so that any number cost as one."""
+    """One watcher at a time polls, and the others queue, so that any number cost as one."""
 
-    def __init__(self, metadata: ServerState, draining: trio.Event) -> None:
-        self._metadata = metadata
+    def __init__(self, state: ServerState, draining: trio.Event) -> None:
+        self._state = state
         self._draining = draining
         self._polling = trio.StrictFIFOLock()
         self._status = b""
@@ -33,11 +33,11 @@ class Watchers:
 
     async def watch(self, rpc: Rpc) -> None:
         await rpc.receive_one(StringValue.FromString)
-        said = None
+        sent = None
         while True:
             is_last, changes = self._draining.is_set(), self._poll()
-            if self._status != said:
-                await rpc.send(said := self._status)
+            if self._status != sent:
+                await rpc.send(sent := self._status)
                 rpc.stream.flush()
             if is_last:
                 raise RpcError(Status.UNAVAILABLE, "Server is stopping")
@@ -47,11 +47,11 @@ class Watchers:
                         await self._draining.wait()
 
     def _poll(self) -> int:
-        """How many times the status has changed."""
-        if (status := _status(self._metadata)) != self._status:
+        """Read the status, and return how many times it has changed."""
+        if (status := _status(self._state)) != self._status:
             self._status, self._changes = status, self._changes + 1
         return self._changes
 
 
-def _status(metadata: ServerState) -> bytes:
-    return _SERVING if metadata.is_ready() else _NOT_SERVING
+def _status(state: ServerState) -> bytes:
+    return _SERVING if state.is_ready() else _NOT_SERVING

@@ -1,4 +1,4 @@
-"""`ModelInfer` and `ModelStreamInfer`."""
+"""Serves `ModelInfer` and `ModelStreamInfer`, by admitting their requests to the engine."""
 
 import logging
 from time import perf_counter
@@ -16,7 +16,7 @@ from tercet.server.extensions.headers import HeaderRules
 from tercet.server.extensions.shared_memory import Regions
 from tercet.server.grpc import responses
 from tercet.server.grpc.requests import Decoded, decode, decode_if_short, parse_version
-from tercet.server.grpc.stream_infer import Exchange
+from tercet.server.grpc.stream_infer import InferStream
 from tercet.server.grpc.transport.framing import too_large
 from tercet.server.grpc.transport.limits import UNCOUNTED
 from tercet.server.grpc.transport.rpc import UNPARSABLE, Rpc
@@ -49,7 +49,7 @@ class Inference:
     async def infer_stream(self, rpc: Rpc) -> None:
         rpc.begin()
         rpc.stream.flush()
-        await Exchange(self, rpc).run()
+        await InferStream(self, rpc).run()
         if not rpc.stream.exhausted:
             why = rpc.stream.refusal.message if rpc.stream.refusal else "Server is stopping"
             message = f"{why}: requests that have no answer were not started"
@@ -61,7 +61,7 @@ class Inference:
     async def admit(
         self, rpc: Rpc, model: Model, decoded: Decoded, *, ordered: bool = False
     ) -> Call:
-        """A checkpoint only for a large request."""
+        """Start a request in the engine. This is a checkpoint only if the request is large."""
         stream = rpc.stream
         stream.quota.resources.memory.responses.check(model)
         request = decoded.take_request() if decoded.growth is None else await _unpack(rpc, decoded)
@@ -86,11 +86,11 @@ class Inference:
         finally:
             stream.quota.time.spend(perf_counter() - start)
         rpc.own(call)
-        stream.settle()  # The model's budget counts it now.
+        stream.release_message()  # The model's budget counts it now.
         return call
 
     async def _answer(self, rpc: Rpc, decoded: Decoded) -> tuple[Model, Response]:
-        """The call, and so its request, is not held while the response waits for its reader."""
+        """Return only the response, so that the request is freed while a slow client reads it."""
         model = self.find(decoded)
         if model.spec.decoupled and not model.spec.open_ended:
             raise InferenceError(
@@ -105,7 +105,7 @@ class Inference:
 
 
 async def _unpack(rpc: Rpc, decoded: Decoded) -> Request:
-    """A typed number may take one byte on the wire, and eight in its tensor."""
+    """Pack typed contents within the limits. One byte on the wire may become eight."""
     growth, limit = decoded.growth or 0, rpc.stream.limits.max_message
     if growth > limit:
         raise too_large(f"{growth} vs. {limit} once its typed contents are unpacked", limit)

@@ -1,4 +1,4 @@
-"""Which handler answers which path."""
+"""Routes each gRPC method to its handler, once its caller has passed the access rules."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -21,25 +21,23 @@ from tercet.server.state import ServerState
 _INFERENCE = "/inference.GRPCInferenceService/"
 _HEALTH = "/grpc.health.v1.Health/"
 
-Query = Callable[[Any], dict[str, Any]]  # From a request to the fields of its response.
+Query = Callable[[Any], dict[str, Any]]  # It maps a request to the fields of its response.
 
 
-def router(
-    engine: Engine, metadata: ServerState, rules: HeaderRules, draining: trio.Event
-) -> Handler:
-    inference = Inference(engine, metadata.regions, rules)
+def router(engine: Engine, state: ServerState, rules: HeaderRules, draining: trio.Event) -> Handler:
+    inference = Inference(engine, state.regions, rules)
     methods: dict[str, tuple[Api, Handler]] = {
         "ModelInfer": (Api.INFERENCE, inference.infer),
         "ModelStreamInfer": (Api.INFERENCE, inference.infer_stream),
-        "RepositoryIndex": (Api.MODEL_REPOSITORY, partial(control.index, metadata)),
-        "RepositoryModelLoad": (Api.MODEL_REPOSITORY, partial(control.load, metadata)),
-        "RepositoryModelUnload": (Api.MODEL_REPOSITORY, partial(control.unload, metadata)),
+        "RepositoryIndex": (Api.MODEL_REPOSITORY, partial(control.index, state)),
+        "RepositoryModelLoad": (Api.MODEL_REPOSITORY, partial(control.load, state)),
+        "RepositoryModelUnload": (Api.MODEL_REPOSITORY, partial(control.unload, state)),
     }
-    for api, queries in _queries(engine, metadata).items():
+    for api, queries in _queries(engine, state).items():
         methods |= {name: (api, _unary(name, query)) for name, query in queries.items()}
     paths = {_INFERENCE + name: method for name, method in methods.items()}
-    paths[_HEALTH + "Check"] = Api.HEALTH, partial(health.check, metadata)
-    paths[_HEALTH + "Watch"] = Api.HEALTH, health.Watchers(metadata, draining).watch
+    paths[_HEALTH + "Check"] = Api.HEALTH, partial(health.check, state)
+    paths[_HEALTH + "Watch"] = Api.HEALTH, health.Watchers(state, draining).watch
 
     def route(rpc: Rpc) -> Awaitable[None]:
         if rpc.head.path not in paths:
@@ -54,34 +52,34 @@ def router(
     return route
 
 
-def _queries(engine: Engine, metadata: ServerState) -> dict[Api, dict[str, Query]]:
+def _queries(engine: Engine, state: ServerState) -> dict[Api, dict[str, Query]]:
     def model(request: Any) -> tuple[str, int | None]:
         return request.name, parse_version(request.version)
 
     return {
         Api.HEALTH: {
             "ServerLive": lambda _: {"live": True},
-            "ServerReady": lambda _: {"ready": metadata.is_ready()},
-            "ModelReady": lambda request: {"ready": metadata.is_model_ready(*model(request))},
+            "ServerReady": lambda _: {"ready": state.is_ready()},
+            "ModelReady": lambda request: {"ready": state.is_model_ready(*model(request))},
         },
         Api.METADATA: {
-            "ServerMetadata": lambda _: metadata.server(),
-            "ModelMetadata": lambda request: metadata.model(*model(request)),
+            "ServerMetadata": lambda _: state.server(),
+            "ModelMetadata": lambda request: state.model(*model(request)),
         },
         Api.MODEL_CONFIG: {
             "ModelConfig": lambda request: {"config": engine.model(*model(request)).spec.config},
         },
         Api.STATISTICS: {
-            "ModelStatistics": lambda request: metadata.statistics(
+            "ModelStatistics": lambda request: state.statistics(
                 request.name or None, parse_version(request.version)
             ),
         },
         Api.LOGGING: {"LogSettings": control.log_settings},
-        Api.TRACE: {"TraceSetting": partial(control.trace_settings, metadata)},
+        Api.TRACE: {"TraceSetting": partial(control.trace_settings, state)},
         Api.SHARED_MEMORY: {
-            "SystemSharedMemoryStatus": partial(control.region_status, metadata.regions),
-            "SystemSharedMemoryRegister": partial(control.register_region, metadata.regions),
-            "SystemSharedMemoryUnregister": partial(control.unregister_region, metadata.regions),
+            "SystemSharedMemoryStatus": partial(control.region_status, state.regions),
+            "SystemSharedMemoryRegister": partial(control.register_region, state.regions),
+            "SystemSharedMemoryUnregister": partial(control.unregister_region, state.regions),
             # Clients clear both kinds of region when they start, whichever they use.
             "CudaSharedMemoryStatus": lambda _: {},
             "CudaSharedMemoryUnregister": lambda _: {},

@@ -1,4 +1,4 @@
-"""Triton's inference requests as the engine's. Errors start with Triton's words."""
+"""Decodes Triton's inference requests into the engine's. Errors start with Triton's words."""
 
 import re
 from collections.abc import Sequence
@@ -27,14 +27,14 @@ _BULK = (
 )
 # A request within these takes a few milliseconds at most to decode.
 _SHORT_FIELDS = 256
-_SHORT_UNCOUNTED = 16 << 10  # Bytes whose fields need no counting.
+_SHORT_UNCOUNTED = 16 << 10  # The fields in this many bytes need no counting.
 _SHORT_DESCRIPTION = 256 << 10
 _SHORT_COPY = 1 << 20
 _INPUT_EFFORT = 1024
 
 
 def decode_if_short(payload: Data) -> "Decoded | None":
-    """None if it needs a thread. Raises `DecodeError`."""
+    """Decode a request, or return None if that needs a thread. Raises `DecodeError`."""
     size = len(payload)
     if size < LARGE:
         message = ModelInferRequest.FromString(payload)
@@ -55,7 +55,7 @@ def decode_if_short(payload: Data) -> "Decoded | None":
 
 
 def decode(payload: Data) -> "Decoded":
-    """Raises `DecodeError` or `RpcError`."""
+    """Decode a request of any size. Raises `DecodeError` or `RpcError`."""
     splitter = Splitter(_BULK, MAX_FIELDS, MAX_DESCRIPTION)
     message = splitter.parse(ModelInferRequest, payload)
     raw = [splitter.views[key] for key in message.raw_input_contents]
@@ -98,7 +98,7 @@ class Decoded:
         self.model_name: str = message.model_name
         self.model_version: str = message.model_version
         self.size = size
-        self.growth: int | None = None  # If `take_request` is long, the most that it allocates.
+        self.growth: int | None = None  # It bounds what `take_request` allocates, if that is slow.
         self.wants_empty_final = False
         self.options: TensorOptions | None = None
         self._typed: list[_Typed] = []
@@ -113,7 +113,7 @@ class Decoded:
             self._request, self._typed, self.growth = error.message, [], None
 
     def take_request(self) -> Request:
-        """After this it holds no tensor. Raises `InferenceError` or `DecodeError`."""
+        """Return the request, and keep none of it. Raises `InferenceError` or `DecodeError`."""
         request, typed = self._request, self._typed
         self._request, self._typed = "", []
         if isinstance(request, str):
@@ -126,7 +126,7 @@ class Decoded:
 
     @property
     def effort(self) -> int:
-        """Of `take_request`, as a size for `offload`."""
+        """The cost of `take_request`, as a size for `offload`."""
         return self.size + (self.growth or 0) + _INPUT_EFFORT * len(self._typed)
 
     def drop_request(self) -> None:
@@ -183,7 +183,7 @@ class Decoded:
 
 
 def parse_version(text: str) -> int | None:
-    """Raises `InferenceError`."""
+    """Parse a model's version, where "" means the latest. Raises `InferenceError`."""
     if not text:
         return None
     if not _INTEGER.fullmatch(text):

@@ -1,4 +1,4 @@
-"""The engine's responses as Triton's messages.
+"""Encodes the engine's responses as Triton's messages.
 
 Encoded protobuf messages merge when they are joined. So the part that a model repeats in every
 response is encoded once, and tensors are left as parts, where protobuf would copy them thrice.
@@ -21,7 +21,7 @@ _INNER: int = ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
 
 
 def encode_for_stream(spec: ModelSpec | None, request_id: str, response: Response) -> list[Data]:
-    """A `ModelStreamInferResponse`. `spec` is None for a request that was not admitted."""
+    """Encode a `ModelStreamInferResponse`. `spec` is None for a request that was not admitted."""
     parts = [*encode(spec, request_id, response), _FINAL[response.final]]
     parts.insert(0, opening(_INNER, sum(map(len, parts))))
     if response.error is not None:
@@ -31,7 +31,7 @@ def encode_for_stream(spec: ModelSpec | None, request_id: str, response: Respons
 
 
 def encode(spec: ModelSpec | None, request_id: str, response: Response) -> list[Data]:
-    """A `ModelInferResponse`."""
+    """Encode a `ModelInferResponse`, in parts."""
     parts: list[Data] = [_text(_ID, request_id)] if request_id else []
     if spec is not None:
         outputs = (response.outputs or ()) if response.error is None else ()

@@ -1,4 +1,4 @@
-"""gRPC on a port."""
+"""Serves gRPC on a port, with one session for each connection."""
 
 import ssl
 
@@ -21,15 +21,15 @@ class GrpcService:
     def __init__(
         self,
         engine: Engine,
-        metadata: ServerState,
+        state: ServerState,
         rules: HeaderRules,
         limits: Limits,
         tls: ssl.SSLContext | None,
     ) -> None:
-        self._resources = Resources(limits, metadata.memory)
+        self._resources = Resources(limits, state.memory)
         self._tls = tls
         self._draining = trio.Event()
-        self._router = router(engine, metadata, rules, self._draining)
+        self._router = router(engine, state, rules, self._draining)
 
     async def serve(self, connection: Connection) -> None:
         await self._run(connection, self._router, self._draining)
@@ -48,6 +48,5 @@ class GrpcService:
         self._draining.set()
 
     async def _run(self, connection: Connection, handler: Handler, draining: trio.Event) -> None:
-        await Session(secured(connection, self._tls), handler, self._resources, connection).run(
-            draining
-        )
+        transport = secured(connection, self._tls)
+        await Session(transport, handler, self._resources, connection).run(draining)

@@ -42,7 +42,7 @@ class _Pending:
         self.outcome = outcome  # The response is the error of a request that was not admitted.
 
 
-class Exchange:
+class InferStream:
     def __init__(self, inference: "Inference", rpc: Rpc) -> None:
         self._inference = inference
         self._rpc = rpc
@@ -55,7 +55,7 @@ class Exchange:
         self._has_relay = False
         self._has_ended = False
         self._has_next = trio.lowlevel.ParkingLot()
-        self._has_room = trio.lowlevel.ParkingLot()
+        self._has_capacity = trio.lowlevel.ParkingLot()
         self._watchdog: trio.CancelScope | None = None
 
     async def run(self) -> None:
@@ -68,7 +68,7 @@ class Exchange:
                         len(self._unanswered) >= MAX_STREAM_REQUESTS
                         or self._unanswered_bytes >= MAX_STREAM_REQUEST_BYTES
                     ):
-                        await self._has_room.park()
+                        await self._has_capacity.park()
                 self._has_ended = True
                 self._has_next.unpark_all()
         finally:
@@ -96,7 +96,7 @@ class Exchange:
             self._rpc.stream.quota.time.spend(_REFUSAL_SECONDS)
             pending = _Pending(decoded, failure := Response.failure(error.message, error.code))
             self._count(pending, None, failure)
-        self._rpc.stream.settle()
+        self._rpc.stream.release_message()
         self._unanswered.add(pending)
         self._unanswered_bytes += decoded.size
         if decoupled:
@@ -137,7 +137,7 @@ class Exchange:
             self._watchdog.cancel()
 
     async def _watch_order(self, scope: trio.CancelScope) -> None:
-        """Responses that wait for an earlier one may have paused the model that must give it."""
+        """End the stream if queued responses have paused the model whose answer they wait for."""
         timeout, budget, stuck_at = self._rpc.stream.limits.send_timeout, self._budget, None
         with scope:
             while self._in_order:
@@ -166,10 +166,10 @@ class Exchange:
         self._release(pending)
         self._unanswered.remove(pending)
         self._unanswered_bytes -= pending.decoded.size
-        self._has_room.unpark_all()
+        self._has_capacity.unpark_all()
 
     async def _relay_one(self, call: Call, pending: _Pending) -> bool:
-        """Whether that was the last. To read a response lets the model make another."""
+        """Send one response, which lets the model make another. Return whether it was the last."""
         response = given = await anext(call)
         decoded, spec = pending.decoded, call.model.spec
         if decoded.options is not None:
@@ -195,5 +195,5 @@ class Exchange:
         parts = responses.encode_for_stream(model.spec if model else None, decoded.id, response)
         await self._rpc.send(*parts, is_counted=True, model=model)
         self._rpc.stream.flush(at_once=response.final and len(self._unanswered) == 1)
-        # Not in a `finally`: nothing may follow a message that was cut short.
+        # This is not in a `finally`, since nothing may follow a message that was cut short.
         self._sending.release()

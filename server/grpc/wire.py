@@ -24,7 +24,7 @@ _NOT_PACKED = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
 
 @lru_cache(1024)
 def opening(field: int, length: int) -> bytes:
-    """The tag of a field numbered under 16, and its length as a varint."""
+    """Encode the tag of a field numbered under 16, and its length as a varint."""
     encoded = [field << 3 | DELIMITED]
     while length > 0x7F:
         encoded.append(length & 0x7F | 0x80)
@@ -33,7 +33,7 @@ def opening(field: int, length: int) -> bytes:
 
 
 def fields(data: memoryview) -> Iterator[tuple[int, int, int, int]]:
-    """Each field's tag, and where it starts, its value starts, and it ends. Raises `DecodeError`.
+    """Yield each field's tag, its start, its value's start and its end. Raises `DecodeError`.
 
     A group, which no version 3 message has but any may skip, comes as one field.
     """
@@ -106,7 +106,7 @@ class Splitter:
         self._fields = self._bytes = 0
 
     def parse(self, kind: Any, payload: Data) -> Any:
-        """Raises `DecodeError`, or `RpcError` if the rest has too many fields or bytes."""
+        """Parse the message. Raises `DecodeError`, or `RpcError` if what is left is too large."""
         return kind.FromString(self._without_bulk(kind.DESCRIPTOR, memoryview(payload)))
 
     def _without_bulk(self, descriptor: Any, data: memoryview) -> bytes:

@@ -86,7 +86,7 @@ def _add_inference_routes(app: App, inference: Inference) -> None:
     )
     async def infer_stream(name: str, version: int | None = None) -> EventStream:
         sent = current_exchange()
-        return await inference.infer_stream(name, version, sent, sent.lifetime)
+        return await inference.stream(name, version, sent, sent.lifetime, flat=False)
 
     @post(f"{_MODEL}/generate", "One response, in flat JSON", body=flat, reply=ref("Generated"))
     async def generate(name: str, version: int | None = None) -> Reply:
@@ -100,7 +100,7 @@ def _add_inference_routes(app: App, inference: Inference) -> None:
     )
     async def generate_stream(name: str, version: int | None = None) -> EventStream:
         sent = current_exchange()
-        return await inference.generate_stream(name, version, sent, sent.lifetime)
+        return await inference.stream(name, version, sent, sent.lifetime, flat=True)
 
 
 def metrics_app(engine: Engine, access: Access, *, cpu: bool) -> App:

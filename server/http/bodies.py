@@ -1,4 +1,4 @@
-"""A request's body on its way in: its limits, its place in the account, and who parses it."""
+"""Reads, decompresses and parses requests' bodies, within their limits and the memory budget."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -19,9 +19,9 @@ T = TypeVar("T")
 MAX_HEAD_SIZE = 64 << 10
 MAX_HEAD_LINES = 512
 HEAD_END = re.compile(rb"\n\r?\n")
-READ_TIMEOUT = 60  # For the next piece of a request that has begun.
-IDLE_TIMEOUT = 600  # For the next request.
-_HUGE_JSON = 512 << 10  # To parse more would hold the GIL for ten milliseconds.
+READ_TIMEOUT = 60  # The next piece of a request that has begun may take this long.
+IDLE_TIMEOUT = 600  # A connection may wait this long for its next request.
+_HUGE_JSON = 512 << 10  # Parsing more would hold the GIL for ten milliseconds.
 
 
 class Received(msgspec.Struct, gc=False):
@@ -32,7 +32,7 @@ class Received(msgspec.Struct, gc=False):
     claim: Claim
 
     def drop_body(self, kept: int = 0) -> None:
-        """`kept` is what the request still holds, beyond what its model's budget counts."""
+        """Free the body, but go on counting `kept` bytes that the model's budget leaves out."""
         self.body = b""
         if kept < self.claim.size:
             self.claim.resize(kept)
@@ -40,13 +40,13 @@ class Received(msgspec.Struct, gc=False):
 
 class Bodies:
     def __init__(
-        self, max_size: int, max_json_size: int, memory: Memory, converters: JsonParserPool
+        self, max_size: int, max_json_size: int, memory: Memory, parsers: JsonParserPool
     ) -> None:
         self.max_json_size = max_json_size
         self.requests = RequestBudget(http_share(max_size), memory.requests)
         self.responses = memory.responses
         self._max_size = max_size
-        self._converters = converters
+        self._parsers = parsers
 
     def check_size(self, size: int, what: str = "request body") -> None:
         if size > self._max_size:
@@ -57,7 +57,7 @@ class Bodies:
             )
 
     async def read(self, next_piece: Callable[[], Awaitable[int | None]], claim: Claim) -> None:
-        """The caller gathers pieces, giving each one's size, until None. It may be refused."""
+        """Call `next_piece` until it returns None, and hold the sizes it returns to the limits."""
         while True:
             with trio.move_on_after(READ_TIMEOUT) as timeout:
                 piece = await next_piece()
@@ -94,6 +94,6 @@ class Bodies:
         That may be another process, so its result must not have many objects.
         """
         if size > _HUGE_JSON:
-            return await self._converters.run(len(sent.body), sent.claim, function, *args)
+            return await self._parsers.run(len(sent.body), sent.claim, function, *args)
         # The rest is binary data, which is at most copied.
         return await convert(size + len(sent.body) // 256, function, *args)

@@ -35,7 +35,7 @@ class BrowserPolicy:
         self._hosts |= {_PORT.sub(b"", origin.partition(b"://")[2]) for origin in self._origins}
 
     def admit(self, method: str, headers: Headers) -> Fields:
-        """The fields to add to the response. Raises `HttpError`."""
+        """Return the fields to add to the response, or raise `HttpError` to refuse the request."""
         if not is_browser(headers):
             return []
         host, origin = headers.get(b"host", b"").lower(), headers.get(b"origin")
@@ -69,7 +69,7 @@ class BrowserPolicy:
 
 
 def preflight(method: str, headers: Headers) -> Fields | None:
-    """What to answer, if this is a browser that asks whether it may send a request."""
+    """Return the answer's fields if a browser is asking whether it may send a request."""
     if method != "OPTIONS" or b"access-control-request-method" not in headers:
         return None
     return [

@@ -1,6 +1,6 @@
 """Plain inferences and health probes, answered without Hypercorn and Quart.
 
-Those two cost about a millisecond a request. This lane takes only what is simple, and at the first
+Those two cost about a millisecond a request. This path takes only what is simple, and at the first
 request that is not, it returns the connection with that request unread.
 """
 
@@ -57,18 +57,18 @@ class _Parsed:
 
 
 class _Head(NamedTuple):
-    """Of a request that the lane takes."""
+    """The head of a request that the fast path takes."""
 
     headers: Headers
     close: bool
-    model: str | None  # None for a probe.
+    model: str | None  # A probe has none.
     version: int | None = None
     length: int = 0
     is_live_probe: bool = False
 
 
 def match_inference(url: bytes, headers: Headers) -> re.Match[bytes] | None:
-    """For an HTTP/1.1 POST: its model and version, if the lane takes it."""
+    """Match the model and version of an HTTP/1.1 POST, if the fast path takes it."""
     if b"content-length" in headers and _NOT_SIMPLE.isdisjoint(headers) and not is_browser(headers):
         return _INFER.fullmatch(url)
     return None
@@ -90,11 +90,11 @@ def _head_before_length(status: int, headers: tuple[tuple[str, str], ...], close
 
 class FastPath:
     def __init__(
-        self, inference: Inference, metadata: ServerState, bodies: Bodies, access: Access
+        self, inference: Inference, state: ServerState, bodies: Bodies, access: Access
     ) -> None:
         self._access = access
         self._inference = inference
-        self._metadata = metadata
+        self._state = state
         self._bodies = bodies
         self._pacer = Pacer()
 
@@ -112,7 +112,7 @@ class FastPath:
         data = connection.unread
         if data:
             await trio.lowlevel.checkpoint()  # A long pipeline must not hold the event loop.
-        elif not self._metadata.draining or connection.has_input():
+        elif not self._state.draining or connection.has_input():
             connection.idle = True
             connection.close_at = trio.current_time() + IDLE_TIMEOUT
             connection.is_unused = True
@@ -137,7 +137,9 @@ class FastPath:
         connection.unread = data
         return found.end() if found else None
 
-    async def _exchange(self, connection: Connection, end: int, claim: Claim, time: TimeShare) -> bool | None:
+    async def _exchange(
+        self, connection: Connection, end: int, claim: Claim, time: TimeShare
+    ) -> bool | None:
         """Answer one request. Return what `serve` should, or None to go on."""
         data = connection.unread
         head = _parse_again(data[:end]) if end <= _USUAL_HEAD else _parse(data[:end])
@@ -150,7 +152,7 @@ class FastPath:
             return True
         if model is None:
             connection.unread = data[end:]
-            healthy = is_live_probe or self._metadata.is_ready()
+            healthy = is_live_probe or self._state.is_ready()
             reply = health_reply("live" if is_live_probe else "ready", healthy=healthy)
         else:
             connection.cancel_on_eof()
@@ -173,7 +175,7 @@ class FastPath:
             finally:
                 if claim.size:
                     sent.drop_body()
-        close = close or self._metadata.draining
+        close = close or self._state.draining
         try:
             if len(reply.body) < _LARGE_REPLY and not reply.rest:
                 await connection.send_now(head_of(reply, close=close) + reply.body)

@@ -15,14 +15,13 @@ from tercet.server.http.kserve import Decoded, envelope, output_values
 
 
 class Members(tuple[tuple[str, Any], ...]):
-    """A JSON object's, in order, and with any repeats."""
+    """A JSON object's members, in order, and with any repeats."""
 
     def __repr__(self) -> str:
         return "an object"
 
 
 _NESTED = "parameters"
-_TOO_DEEP = f"JSON nesting depth exceeds maximum allowed limit ({json_values.MAX_DEPTH})"
 _decoder = json.JSONDecoder(parse_constant=json_values.Spelled, object_pairs_hook=Members)
 
 
@@ -51,7 +50,7 @@ def decode(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
     try:
         if length is not None:
             raise ValueError("generate takes no binary data")
-        members = _parse_members(bytes(body))
+        members = json_values.parse_object(bytes(body), _decoder)
         request_id = _request_id([value for key, value in members if key == "id"])
         for key, value in members:
             if key == _NESTED:
@@ -70,18 +69,6 @@ def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[Data]:
     for tensor in response.outputs or ():
         message[tensor.name] = output_values(spec, tensor, aside, bare_scalar=True)
     return [json_values.write(message, aside)]
-
-
-def _parse_members(text: bytes) -> Members:
-    try:
-        value = _decoder.decode(text.decode("utf-8-sig"))
-    except RecursionError:
-        raise ValueError(_TOO_DEEP) from None
-    except ValueError as error:
-        raise ValueError(f"failed to parse the request JSON buffer: {error}") from None
-    if not isinstance(value, Members):
-        raise ValueError("the request must be a JSON object")
-    return value
 
 
 def _request_id(given: list[Any]) -> str:
@@ -121,12 +108,12 @@ def _tensor(spec: TensorSpec, given: Any) -> Tensor:
 
 
 def _unnest(given: Any) -> tuple[list[Any], Shape]:
-    """The elements, and the shape that their lists give."""
+    """Return the elements, and the shape that their lists give."""
     values, shape = (given if type(given) is list else [given]), []
     shape.append(len(values))
     while list in (kinds := set(map(type, values))):
         if len(shape) == json_values.MAX_DEPTH:
-            raise ValueError(_TOO_DEEP)
+            raise ValueError(json_values.TOO_DEEP)
         if len(kinds) > 1:
             raise ValueError("the lists are ragged: a list stands beside a single value")
         if len(lengths := set(map(len, values))) > 1:
@@ -145,7 +132,7 @@ def _with_rank(shape: Shape, rank: int) -> Shape:
 
 
 def _shape(spec: TensorSpec, count: int) -> Shape:
-    """For a flat list: the last free dimension takes what the fixed ones leave. Any other is 1."""
+    """Shape a flat list. The last free dimension takes what is left, and any other is 1."""
     shape = [abs(dim) for dim in spec.published_shape]
     if free := [index for index, dim in enumerate(spec.published_shape) if dim == -1]:
         shape[free[-1]] = count // math.prod(shape)

@@ -157,7 +157,7 @@ class _Http11(H11Protocol):
 
 
 class _Server(TCPServer):
-    first = b""  # What has been received already.
+    first = b""  # These bytes were received before Hypercorn took over.
 
     async def _read_data(self) -> None:
         wrapper = self.protocol

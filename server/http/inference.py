@@ -1,4 +1,4 @@
-"""From an HTTP request's body to its reply. Both lanes call this, so they cannot disagree."""
+"""Turns an HTTP request's body into its reply, for both the fast path and the Quart app."""
 
 import logging
 from collections.abc import AsyncGenerator, Callable
@@ -38,7 +38,7 @@ _LONGEST_ACCEPT = 256
 
 
 class Inference:
-    """Each method raises `InferenceError`. To cancel one cancels its request."""
+    """Runs the inference routes. Each raises `InferenceError`, and a cancel stops its request."""
 
     def __init__(
         self, engine: Engine, bodies: Bodies, regions: Regions, rules: HeaderRules
@@ -83,20 +83,23 @@ class Inference:
             )
         return await self._encode(generate.encode, call.model, decoded, responses[0], sent.headers)
 
-    async def infer_stream(
-        self, name: str, version: int | None, sent: Received, lifetime: ExitStack
+    async def stream(
+        self, name: str, version: int | None, sent: Received, lifetime: ExitStack, *, flat: bool
     ) -> EventStream:
-        """The request outlives this call, and is cancelled when `lifetime` closes."""
-        model = self._engine.model(name, version)
-        decoded, call = await self._start(_decode_for_events, model, sent)
-        return await self._stream(kserve.encode, call, decoded, lifetime)
+        """Serve `/generate_stream` if `flat` is true, or else `/infer_stream`.
 
-    async def generate_stream(
-        self, name: str, version: int | None, sent: Received, lifetime: ExitStack
-    ) -> EventStream:
+        The request outlives this call, and is cancelled when `lifetime` closes. As in Triton, the
+        first response decides the status, and any error is an event.
+        """
         model = self._engine.model(name, version)
-        decoded, call = await self._start(generate.decode, model, sent)
-        return await self._stream(generate.encode, call, decoded, lifetime)
+        decoded, call = await self._start(
+            generate.decode if flat else _decode_for_events, model, sent
+        )
+        first = await anext(lifetime.enter_context(call))
+        status = 200 if first.error is None else status_of(first.code)
+        claim = lifetime.enter_context(self._bodies.responses.claim(call.model, first.size))
+        encode = generate.encode if flat else kserve.encode
+        return EventStream(status, _events(encode, call, decoded, first, claim))
 
     async def _start(self, decode: Decode, model: Model, sent: Received) -> tuple[Decoded, Call]:
         """Decode the request, and move it from the port's budget to its model's."""
@@ -135,7 +138,7 @@ class Inference:
     async def _encode(
         self, encode: Encode, model: Model, decoded: Decoded, response: Response, headers: Headers
     ) -> Reply:
-        """The reply's sender must release its claim."""
+        """Encode a large response within the budget. The reply's sender must release its claim."""
         claim = self._bodies.responses.claim(model, response.size + len(decoded.request.id))
         try:
             if decoded.options is not None:
@@ -153,15 +156,6 @@ class Inference:
         claim.resize(reply.size)
         return msgspec.structs.replace(reply, claim=claim)
 
-    async def _stream(
-        self, encode: Encode, call: Call, decoded: Decoded, lifetime: ExitStack
-    ) -> EventStream:
-        """As in Triton, the first response decides the status, and any error is an event."""
-        first = await anext(lifetime.enter_context(call))
-        status = 200 if first.error is None else status_of(first.code)
-        claim = lifetime.enter_context(self._bodies.responses.claim(call.model, first.size))
-        return EventStream(status, _events(encode, call, decoded, first, claim))
-
 
 def _decode_for_events(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
     decoded = kserve.decode(spec, body, length)
@@ -175,7 +169,7 @@ def _decode_for_events(spec: ModelSpec, body: Data, length: int | None) -> Decod
 
 
 def _decode_within(decode: Decode, spec: ModelSpec, body: Data, length: int | None) -> Decoded:
-    """For a body that is large enough to pass the limits on what is not a tensor's data."""
+    """Decode a large body, and check the limits on all that is not a tensor's data."""
     decoded = decode(spec, body, length)
     json_values.check_extras(decoded.request)
     return decoded

@@ -23,14 +23,14 @@ from tercet.scheduler.tensors import Data, Tensor, dtype_of, joined, pack_string
 from tercet.server.http.replies import HttpError
 
 S = TypeVar("S")
-Aside = list[Iterator[bytes]]  # The text of each long tensor, which is made as it is written.
+Aside = list[Iterator[bytes]]  # Each yields a long tensor's text, which is made as it is written.
 
 MAX_DEPTH = 100
 MAX_ENTRIES = 16384
 _MAX_EXTRAS = 16 << 20
-_RUN = 16384  # Elements that are written without letting go of the GIL.
-_RUN_BYTES = 256 << 10  # The same, for the bytes of strings.
-_TOO_DEEP = f"JSON nesting depth exceeds maximum allowed limit ({MAX_DEPTH})"
+_RUN = 16384  # This many elements are written without letting go of the GIL.
+_RUN_BYTES = 256 << 10  # So are this many bytes of strings.
+TOO_DEEP = f"JSON nesting depth exceeds maximum allowed limit ({MAX_DEPTH})"
 
 
 class Spelled(float):
@@ -40,7 +40,7 @@ class Spelled(float):
 _SIGNED = (frozenset([int]), "signed-integer")
 _UNSIGNED = (frozenset([int]), "unsigned-integer")
 _NUMBER = (frozenset([int, float, Spelled]), "number")
-# The code for `struct`, the types allowed, and Triton's name for them.
+# Each datatype has its code for `struct`, the types allowed, and Triton's name for them.
 _FORMS = {
     "BOOL": ("?", frozenset([bool]), "boolean"),
     "UINT8": ("B", *_UNSIGNED),
@@ -103,7 +103,7 @@ def check_extras(request: Request) -> None:
 
 
 def parse_plain(text: bytes, decoder: "msgspec.json.Decoder[S]") -> S | None:
-    """Quickly, or None unless it is standard JSON of just that type, with no key given twice."""
+    """Parse standard JSON of just that type, with no repeated key, or else return None."""
     try:
         value = decoder.decode(text)
         # Each key has a colon. One that was dropped, as unknown or repeated, takes its own along.
@@ -113,14 +113,15 @@ def parse_plain(text: bytes, decoder: "msgspec.json.Decoder[S]") -> S | None:
     return value if is_whole and b"\\u003" not in text else None
 
 
-def parse_object(text: bytes) -> dict[str, Any]:
+def parse_object(text: bytes, decoder: json.JSONDecoder = _decoder) -> Any:
+    """Parse a JSON object, as a dict or as the tuple that another `decoder` makes of it."""
     try:
-        value = _decoder.decode(text.removeprefix(codecs.BOM_UTF8).decode())
+        value = decoder.decode(text.removeprefix(codecs.BOM_UTF8).decode())
     except RecursionError:
-        raise ValueError(_TOO_DEEP) from None
+        raise ValueError(TOO_DEEP) from None
     except ValueError as error:
         raise ValueError(f"failed to parse the request JSON buffer: {error}") from None
-    if not isinstance(value, dict):
+    if not isinstance(value, dict | tuple):
         raise ValueError("the request must be a JSON object")
     return value
 
@@ -135,7 +136,7 @@ def flatten(data: Any) -> list[Any]:
 
 def _extend(flat: list[Any], values: list[Any], depth: int) -> None:
     if depth == MAX_DEPTH:
-        raise ValueError(_TOO_DEEP)
+        raise ValueError(TOO_DEEP)
     for value in values:
         if type(value) is not list:
             flat.append(value)
@@ -164,7 +165,7 @@ def pack(values: list[Any], datatype: str) -> bytes:
 
 
 def pack_plain(data: Any, datatype: str, count: int) -> bytes | None:
-    """`pack` in one pass, or None. For what `parse_plain` has read from text with no booleans."""
+    """Pack in one pass what `parse_plain` read from text with no booleans, or return None."""
     if type(data) is list and len(data) == count and datatype in _PLAIN:
         try:
             return struct.pack(f"<{count}{_PLAIN[datatype]}", *data)
@@ -174,7 +175,7 @@ def pack_plain(data: Any, datatype: str, count: int) -> bytes | None:
 
 
 def unpack(tensor: Tensor, *, bare_scalar: bool = False) -> object:
-    """A tensor's elements, flat, ready for msgspec."""
+    """Return a tensor's elements, flat, ready for msgspec."""
     if is_long(tensor):
         return msgspec.Raw(joined(long_text(tensor, bare_scalar=bare_scalar)))
     if tensor.datatype in _PLAIN:
@@ -191,7 +192,7 @@ def is_long(tensor: Tensor) -> bool:
 
 
 def long_text(tensor: Tensor, *, bare_scalar: bool = False) -> Iterator[bytes]:
-    """What `unpack` gives, as JSON, in pieces that each take a few milliseconds."""
+    """Yield what `unpack` gives, as JSON, in pieces that each take a few milliseconds."""
     is_bare = bare_scalar and math.prod(tensor.shape) == 1
     yield b"" if is_bare else b"["
     separator = b""
@@ -213,7 +214,7 @@ def _number_runs(tensor: Tensor) -> Iterator[list[Any]]:
 
 
 def _string_runs(data: Data) -> Iterator[list[Any] | Data]:
-    """Lists of short strings, and each long one by itself, still to be decoded."""
+    """Yield lists of short strings, and each long one by itself, still to be decoded."""
     run: list[str] = []
     size = 0
     for string in split_strings(memoryview(data)):
@@ -230,13 +231,13 @@ def _string_runs(data: Data) -> Iterator[list[Any] | Data]:
 
 
 def put_aside(text: Iterator[bytes], aside: Aside) -> object:
-    """What stands for a long tensor in the message that `write` gets."""
+    """Return a placeholder for a long tensor in the message that `write` gets."""
     aside.append(text)
     return msgspec.Raw(b"\0%d\0" % (len(aside) - 1))  # JSON has no such byte.
 
 
 def write(message: object, aside: Aside) -> bytes:
-    """msgspec would hold the GIL while it wrote the long tensors, and could not be cancelled."""
+    """Encode a message. Long tensors are written in steps, since msgspec would hold the GIL."""
     text = msgspec.json.encode(message)
     if not aside:
         return text
@@ -270,7 +271,7 @@ def parameters(given: dict[str, Any]) -> Parameters:
 
 
 def text(value: object, what: str) -> str:
-    """JSON can spell half a surrogate pair, which is not text and cannot be passed on."""
+    """Check that a value is text. JSON can spell half a surrogate pair, which is not."""
     if not isinstance(value, str):
         raise ValueError(f"Unable to parse {what}: {_shown(value)} is not a string")
     try:

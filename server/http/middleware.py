@@ -1,6 +1,6 @@
 """ASGI middleware between Hypercorn and Quart.
 
-It refuses foreign web pages, and reads each body itself, under the limits that the fast lane has.
+It refuses foreign web pages, and reads each body itself, under the limits that the fast path has.
 Quart's own reading differs between its versions, and copies the body twice.
 """
 
@@ -25,7 +25,7 @@ _CLOSE = (b"connection", b"close")
 
 class Exchange(Received):
     body: bytes
-    lifetime: ExitStack  # Closed when the response has been sent, or never will be.
+    lifetime: ExitStack  # It closes when the response has been sent, or never will be.
     bodies: Bodies
     connection: Connection
 
@@ -71,7 +71,7 @@ class BodyMiddleware:
     async def _call_app(
         self, scope: Any, receive: Any, send: Any, sent: Exchange, added: Fields
     ) -> None:
-        # A pooled client whose connection came here once would otherwise stay on the slow lane.
+        # A pooled client whose connection came here once would otherwise stay on Hypercorn.
         if (
             self._has_fast_path
             and (scope["method"], scope["http_version"]) == ("POST", "1.1")

@@ -26,13 +26,13 @@ from tercet.server.net.offload import Limiters
 
 T = TypeVar("T")
 
-_MOST_IDLE = 2
+_MAX_IDLE = 2
 _RETIRES_AFTER = 16 << 20  # Python may not return the memory that a larger job took.
 _SIZE = struct.Struct("<Q")
 
 
 class _Failure(NamedTuple):
-    """An error cannot be unpickled unless its constructor takes just its message."""
+    """An error in a form that can be unpickled, whatever its constructor takes."""
 
     kind: type[InferenceError]
     attributes: dict[str, Any]
@@ -44,55 +44,55 @@ class _Failure(NamedTuple):
 
 
 class JsonParserPool:
-    """They start when they are first needed, and end with the `with` block or with the server."""
+    """Its processes start when they are needed, and end with the `with` block or the server."""
 
     def __init__(self) -> None:
         self._limiters = Limiters()
-        self._idle: list[_Converter] = []
+        self._idle: list[_Parser] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        for converter in self._idle:
-            converter.close()
+        for parser in self._idle:
+            parser.close()
 
     async def run(
         self, size: int, claim: Claim | None, function: Callable[..., T], *args: object
     ) -> T:
-        """Raises the function's `InferenceError`, or one of its own.
+        """Call the function in a process. Raises its `InferenceError`, or one of the pool's own.
 
         `claim` grows to the size of the result, if that is larger, before the result is read.
         """
         async with self._limiters.for_size(size):
-            converter, keep = None, False
+            parser, keep = None, False
             try:
-                converter = self._take()
-                await _send(converter.stream, (function, args))
-                outcome: T | _Failure = await _receive(converter.stream, claim)
-                keep = size < _RETIRES_AFTER and len(self._idle) < _MOST_IDLE
+                parser = self._take()
+                await _send(parser.stream, (function, args))
+                outcome: T | _Failure = await _receive(parser.stream, claim)
+                keep = size < _RETIRES_AFTER and len(self._idle) < _MAX_IDLE
             except (OSError, EOFError):
                 message = "no process could parse the request: send less, or tensors as binary data"
                 raise InferenceError(message, Code.UNAVAILABLE) from None
             finally:
-                if converter is not None and keep:
-                    self._idle.append(converter)
-                elif converter is not None:
+                if parser is not None and keep:
+                    self._idle.append(parser)
+                elif parser is not None:
                     with trio.CancelScope(shield=True):
-                        await trio.to_thread.run_sync(converter.close)
+                        await trio.to_thread.run_sync(parser.close)
         if isinstance(outcome, _Failure):
             raise outcome.error()
         return outcome
 
-    def _take(self) -> "_Converter":
+    def _take(self) -> "_Parser":
         while self._idle:
-            if (converter := self._idle.pop()).process.poll() is None:
-                return converter
-            converter.close()
-        return _Converter()
+            if (parser := self._idle.pop()).process.poll() is None:
+                return parser
+            parser.close()
+        return _Parser()
 
 
-class _Converter:
+class _Parser:
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:

@@ -1,4 +1,4 @@
-"""An HTTP answer as both lanes take it, and the status for each error."""
+"""An HTTP answer as the fast path and Quart both take it, and the status for each error."""
 
 import json
 from collections.abc import AsyncGenerator, Sequence
@@ -28,18 +28,18 @@ _STATUSES = {
 
 
 class Headers(dict[bytes, bytes]):
-    """With names in lower case."""
+    """A request's headers, by their names in lower case."""
 
     def __init__(self, sent: Sequence[tuple[bytes, bytes]]) -> None:
         super().__init__({name.lower(): value for name, value in sent})
-        self.sent = sent  # As the client spelt them.
+        self.sent = sent  # These are spelt as the client spelt them.
 
 
 class Reply(msgspec.Struct, frozen=True):
     status: int
     body: bytes = b""
     headers: tuple[tuple[str, str], ...] = JSON
-    rest: Sequence[Data] = ()  # More of the body, which is too large to join.
+    rest: Sequence[Data] = ()  # The body goes on in these parts, which are too large to join.
     claim: ResponseClaim | None = None  # Its sender releases it.
 
     @property
@@ -69,7 +69,7 @@ def error_body(message: str) -> bytes:
 
 
 def shortened(message: str) -> str:
-    """An error may quote the client, who may have sent a great deal."""
+    """Cut the middle out of a long error, which may quote a great deal that the client sent."""
     return message if len(message) <= 8200 else f"{message[:4096]} ... {message[-4096:]}"
 
 

@@ -13,11 +13,11 @@ _WBITS = {"gzip": 31, "deflate": 15}
 ENCODINGS = tuple(_WBITS)
 _STEP = 64 << 10
 _INPUT_STEP = 8 << 10  # Each gzip member copies the rest of it, and a member may be 20 bytes.
-_UNCOUNTED = 1 << 20  # How far decompression runs ahead of its claim.
+_UNCOUNTED = 1 << 20  # Decompression may run this far ahead of its claim.
 
 
 def compress_parts(parts: Iterable[Data], encoding: str) -> list[bytes]:
-    """One stream, in pieces."""
+    """Compress the parts as one stream, and return it in pieces."""
     stream, pieces = zlib.compressobj(1, wbits=_WBITS[encoding]), []
     for part in parts:
         for start in range(0, len(part), _STEP):

@@ -12,7 +12,7 @@ from tercet.scheduler.tensors import STRIDE
 
 A = TypeVar("A")
 T = TypeVar("T")
-Patience = Callable[[float], AbstractContextManager[trio.CancelScope]]
+SendTimer = Callable[[float], AbstractContextManager[trio.CancelScope]]
 
 _CHUNK = 1 << 16
 LARGE_SEND = 16 << 10  # A large response may be written in such pieces.
@@ -25,13 +25,13 @@ class Connection(trio.abc.HalfCloseableStream):
     """Whatever serves it runs in `scope`, which is cancelled when the peer hangs up."""
 
     def __init__(
-        self, sock: socket.socket, send_timeout: float, patience: Patience = trio.move_on_after
+        self, sock: socket.socket, send_timeout: float, timer: SendTimer = trio.move_on_after
     ) -> None:
-        """`patience` times each wait in a large send, and may end it before `send_timeout`."""
+        """`timer` times each wait in a large send, and may end it before `send_timeout`."""
         self.socket = sock
         self.scope = trio.CancelScope()
-        self.unread = b""  # Received by one reader and left for the next.
-        self.idle = False  # Between requests, so that a drain may close it.
+        self.unread = b""  # One reader received these bytes, and left them for the next.
+        self.idle = False  # It is between requests, so a drain may close it.
         # It has no request, so it may be closed for want of descriptors. A receive ends that.
         self.is_unused = True
         # A peer that only stops sending looks just like one that has left. While this is set, it is
@@ -39,10 +39,10 @@ class Connection(trio.abc.HalfCloseableStream):
         self.survives_eof = False
         self._has_eof = False
         self.admits_probe = False  # It is being refused, unless it brings a health probe.
-        # A rough deadline, which is far cheaper to move at every request than the scope's.
+        # This rough deadline is far cheaper to move at every request than the scope's.
         self.close_at = math.inf
         self._send_timeout = send_timeout
-        self._patience = patience
+        self._timer = timer
         self._closed = False
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
@@ -54,7 +54,7 @@ class Connection(trio.abc.HalfCloseableStream):
         return await self._receive(self.socket.recv, limit)
 
     async def receive_into(self, buffer: memoryview) -> int:
-        """For when `unread` is empty."""
+        """Receive without a copy. `unread` must be empty."""
         return await self._receive(self.socket.recv_into, buffer[:STRIDE])
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
@@ -62,8 +62,8 @@ class Connection(trio.abc.HalfCloseableStream):
         await self.send_now(data)
 
     async def send_now(self, data: bytes | bytearray | memoryview) -> None:
-        """`send_all`, but a checkpoint only if it has to wait."""
-        patience = self._patience if len(data) >= LARGE_SEND else trio.move_on_after
+        """Send all of the data. Unlike `send_all`, this is a checkpoint only if it has to wait."""
+        timer = self._timer if len(data) >= LARGE_SEND else trio.move_on_after
         while not self._closed:
             try:
                 sent = self.socket.send(data if len(data) <= STRIDE else memoryview(data)[:STRIDE])
@@ -74,14 +74,14 @@ class Connection(trio.abc.HalfCloseableStream):
             if sent == len(data):
                 return
             data = memoryview(data)[sent:]
-            await self._wait_writable(patience)
+            await self._wait_writable(timer)
         raise trio.ClosedResourceError
 
     async def wait_send_all_might_not_block(self) -> None:
         await self._wait_writable(trio.move_on_after)
 
-    async def _wait_writable(self, patience: Patience) -> None:
-        with patience(self._send_timeout):
+    async def _wait_writable(self, timer: SendTimer) -> None:
+        with timer(self._send_timeout):
             await trio.lowlevel.wait_writable(self.socket)
             return
         self.abort()
@@ -111,7 +111,7 @@ class Connection(trio.abc.HalfCloseableStream):
             self.abort()
 
     def cancel_on_eof(self) -> None:
-        """Work begins that must stop if its caller leaves. Raises if it has left already."""
+        """Make a hang-up cancel the work that now begins. Raises if the peer has left already."""
         self.survives_eof = False
         if self._has_eof:
             self.abort()
@@ -124,7 +124,7 @@ class Connection(trio.abc.HalfCloseableStream):
             return False
 
     async def linger(self) -> None:
-        """Discard what the peer is still sending: to close on it would reset our last answer."""
+        """Discard what the peer is still sending: closing on it would reset our last answer."""
         await self.send_eof()
         self._closed = False
         self.unread = b""

@@ -9,18 +9,18 @@ from tercet.server.net.connection import Connection
 log = logging.getLogger("tercet")
 
 _LEAST_RESERVE = 64
-_FOR_REFUSALS = 16  # Of the reserve.
+_FOR_REFUSALS = 16  # This much of the reserve is for connections that are being refused.
 
 
 class Descriptors:
     def __init__(self, max_connections: int) -> None:
-        self.connections: dict[Connection, None] = {}  # Oldest first.
+        self.connections: dict[Connection, None] = {}  # The oldest comes first.
         self.refused: set[Connection] = set()
         self.capacity = 0
         self._max_connections = max_connections
 
     def measure(self) -> None:
-        """The first port that listens does this, by when the models have loaded."""
+        """Find how many connections fit. The first port to listen does so, once models load."""
         if self.capacity:
             return
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -41,7 +41,7 @@ class Descriptors:
 
     @property
     def are_exhausted(self) -> bool:
-        """Whether there is no room even to tell a connection that there is no room."""
+        """Whether no descriptor is left even for telling a connection that it is refused."""
         return len(self.connections) + len(self.refused) >= self.capacity + _FOR_REFUSALS
 
     def close_idle(self) -> bool:

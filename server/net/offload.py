@@ -16,15 +16,15 @@ from tercet.scheduler.conversions import cancel_check
 
 T = TypeVar("T")
 
-SHORT = 64 << 10  # To convert more bytes takes a millisecond.
-BRIEF = 1 << 10  # So few bytes take no longer than the rest of their request.
+SHORT = 64 << 10  # Converting more bytes takes a millisecond.
+BRIEF = 1 << 10  # This few bytes take no longer than the rest of their request.
 _AT_ONCE = 2
-_SLICE = 0.004  # Seconds.
+_SLICE = 0.004  # One turn of the event loop gives short conversions this many seconds.
 _REPAID_BY_TURN = 0.001
 
 
 class Limiters:
-    """One for each class of size: up to 1 MiB, up to 16 MiB, up to 256 MiB, and so on."""
+    """Has a limiter for each class of size: up to 1 MiB, up to 16 MiB, and so on."""
 
     def __init__(self) -> None:
         self._limiters = defaultdict[int, trio.CapacityLimiter](
@@ -38,7 +38,7 @@ class Limiters:
 _limiters = trio.lowlevel.RunVar[Limiters | None]("offload limiters", None)
 
 
-class _Turns:
+class _ShortConversions:
     """Spreads short conversions over turns of the event loop.
 
     Trio runs every task that is ready before it looks for new input, so three hundred short
@@ -46,13 +46,13 @@ class _Turns:
     """
 
     def __init__(self) -> None:
-        self._line = trio.StrictFIFOLock()
-        self._debt = 0.0  # Their recent seconds, less half of the time between them.
+        self._lock = trio.StrictFIFOLock()
+        self._debt = 0.0  # It is their recent seconds, less half of the time between them.
         self._ended = 0.0
 
     async def run(self, function: Callable[..., T], *args: object) -> T:
         if self._is_in_debt():
-            async with self._line:
+            async with self._lock:
                 while self._is_in_debt():
                     await trio.lowlevel.checkpoint()
                     self._debt -= _REPAID_BY_TURN
@@ -68,22 +68,22 @@ class _Turns:
         return self._debt > _SLICE
 
 
-_turns = trio.lowlevel.RunVar[_Turns | None]("offload turns", None)
+_short_conversions = trio.lowlevel.RunVar[_ShortConversions | None]("short conversions", None)
 
 
 async def convert(size: int, function: Callable[..., T], *args: object) -> T:
-    """`offload`, but a short call first waits its turn if many have just been made."""
+    """Call it as `offload` does, but make a short call wait its turn if many were just made."""
     if size <= BRIEF:
         return function(*args)
     if size > SHORT:
         return await offload(size, function, *args)
-    if (turns := _turns.get()) is None:
-        _turns.set(turns := _Turns())
-    return await turns.run(function, *args)
+    if (short := _short_conversions.get()) is None:
+        _short_conversions.set(short := _ShortConversions())
+    return await short.run(function, *args)
 
 
 async def offload(size: int, function: Callable[..., T], *args: object) -> T:
-    """`size` is how many bytes it converts. A short call is made in place, with no checkpoint."""
+    """Convert `size` bytes in a thread. A short call is made directly, with no checkpoint."""
     if size <= SHORT:
         return function(*args)
     if (limiters := _limiters.get()) is None:

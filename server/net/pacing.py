@@ -9,15 +9,15 @@ import heapq
 
 import trio
 
-_SLICE = 0.004  # Seconds.
-_MOST_DEBT = 10 * _SLICE  # A step may also have been long because the process was not running.
-_BYTE_SECONDS = 1e-6  # What a byte takes if it is part of a small frame or message.
-_WAKES = 32  # Tasks in each turn. Those that find the slice used up wait again.
+_SLICE = 0.004  # One turn gives connections about this many seconds.
+_MAX_DEBT = 10 * _SLICE  # A step may also have been long because the process was not running.
+_BYTE_SECONDS = 1e-6  # A byte of a small frame or message takes this long.
+_WAKES = 32  # This many tasks wake in each turn. Those that find the slice used up wait again.
 
 
 class Pacer:
     def __init__(self) -> None:
-        self.spent = 0.0  # Of the current slice.
+        self.spent = 0.0  # This much of the current slice is used.
         self.slices = 0
         self.floor = 0.0  # A quiet connection's use counts as this, so that it cannot save up.
         self.first: TimeShare | None = None  # It may take one step even if the slice is used up.
@@ -29,7 +29,7 @@ class Pacer:
         self.waiting[share] = None
 
     def _next_turn(self) -> None:
-        self.spent = max(0, min(self.spent, _MOST_DEBT) - _SLICE)
+        self.spent = max(0, min(self.spent, _MAX_DEBT) - _SLICE)
         if self.spent < _SLICE:  # A long step is followed by turns that are left to other ports.
             shares = heapq.nsmallest(_WAKES, self.waiting, key=lambda share: share.due)
             self.first, self.floor = shares[0], max(self.floor, shares[0].used)
@@ -47,8 +47,8 @@ class TimeShare:
     def __init__(self, pacer: Pacer) -> None:
         self.pacer = pacer
         self.used = 0.0
-        self._last_slice = -1  # That of its last read.
-        self.due = 0.0  # While it waits: what it may have used after its next slice.
+        self._last_slice = -1  # Its last read was in this slice.
+        self.due = 0.0  # It orders waiters, by what each may have used after its next slice.
         self.tasks = trio.lowlevel.ParkingLot()
 
     @property

@@ -11,18 +11,18 @@ from typing import NamedTuple, Protocol, Self
 import trio
 
 from tercet.model_repo.ipc.linux import TCP_NOTSENT_LOWAT
-from tercet.server.net.connection import Connection, Patience
+from tercet.server.net.connection import Connection, SendTimer
 from tercet.server.net.descriptors import Descriptors
 
 log = logging.getLogger("tercet")
 
 _BACKLOG = 4096
-_SWEEP = 5
-_PER_TURN = 16  # Connections that begin or end, before other tasks get their turn.
-_MAX_REFUSALS = 256  # Connections past the limit that are being told so. Any more are just closed.
-# Unsent bytes that the kernel holds for a peer that is behind. Left alone it takes megabytes.
+_SWEEP_PERIOD = 5
+_PER_TURN = 16  # This many connections may begin or end before other tasks get their turn.
+_MAX_REFUSALS = 256  # This many may be told at once that they are refused. Any more are closed.
+# The kernel holds this many unsent bytes for a slow peer. By default it would hold megabytes.
 _UNSENT_BYTES = 256 << 10
-_OUT_OF_ROOM = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class PortError(Exception):
@@ -35,12 +35,12 @@ class Refusal(NamedTuple):
 
 
 class Service(Protocol):
-    """What is spoken on a port."""
+    """The protocol that a port speaks."""
 
     async def serve(self, connection: Connection) -> None: ...
 
     async def refuse(self, connection: Connection, reason: str) -> None:
-        """Say, as well as the protocol can, that there is no room for this connection."""
+        """Say, as well as the protocol can, why this connection is refused."""
 
     async def drain(self) -> None:
         """From now on, end each connection when its accepted requests are answered."""
@@ -56,7 +56,7 @@ class Port:
         *,
         max_connections: int,
         send_timeout: float,
-        patience: Patience = trio.move_on_after,
+        timer: SendTimer = trio.move_on_after,
         reuse: bool = False,
     ) -> None:
         """Binds at once, so that a taken port is known before models load. Raises `PortError`."""
@@ -65,7 +65,7 @@ class Port:
         self._wanted = f"{address}:{number}"
         self._max_connections = max_connections
         self._send_timeout = send_timeout
-        self._patience = patience
+        self._timer = timer
         self._connections: dict[int, Connection] = {}
         self._refusals = 0
         self._accepting = trio.CancelScope()
@@ -111,7 +111,7 @@ class Port:
                             await trio.lowlevel.wait_readable(self._socket)
                             if not self._accept(connections, service, _PER_TURN):
                                 await trio.sleep(0.1)
-                    self._accept(connections, service, _BACKLOG)  # They think themselves accepted.
+                    self._accept(connections, service, _BACKLOG)  # Their peers have connected.
                     self._socket.close()
                     await service.drain()
                     for connection in self._connections.values():
@@ -126,11 +126,11 @@ class Port:
             except BlockingIOError:
                 break
             except OSError as error:
-                if error.errno in _OUT_OF_ROOM:
+                if error.errno in _OUT_OF_RESOURCES:
                     if not self._descriptors.close_idle():
                         log.error("cannot accept a connection: %s", error)
                     return False
-                continue  # That peer's network error, which Linux reports here.
+                continue  # Linux reports that peer's network error here.
             descriptors, refusal = self._descriptors, None
             is_short = descriptors.are_short
             if len(self._connections) - self._refusals >= self._max_connections:
@@ -142,20 +142,24 @@ class Port:
                 sock.close()
                 continue
             sock.setblocking(False)
-            connection = Connection(sock, self._send_timeout, self._patience)
+            connection = Connection(sock, self._send_timeout, self._timer)
             self._connections[sock.fileno()] = connection
             if refusal is None:
                 descriptors.connections[connection] = None
             else:
                 descriptors.refused.add(connection)
             self._refusals += refusal is not None
-            nursery.start_soon(self._own, connection, service, refusal, name="connection")
+            nursery.start_soon(
+                self._run_connection, connection, service, refusal, name="connection"
+            )
             if is_short:  # The idle one gives up its descriptor in the next turn.
                 break
         return True
 
-    async def _own(self, connection: Connection, service: Service, refusal: Refusal | None) -> None:
-        # Only now, so that the service has said how it takes a hang-up before one is seen.
+    async def _run_connection(
+        self, connection: Connection, service: Service, refusal: Refusal | None
+    ) -> None:
+        # The watch starts only now, so that the service can first say how it takes a hang-up.
         self._hangups.register(connection.socket, select.EPOLLRDHUP | select.EPOLLONESHOT)
         try:
             with connection.scope, suppress(trio.BrokenResourceError, trio.ClosedResourceError):
@@ -177,7 +181,7 @@ class Port:
             connection.socket.close()
 
     async def _watch_hangups(self) -> None:
-        """One epoll for all. It sees a hang-up behind unread bytes, and costs a request nothing."""
+        """Watch every connection with one epoll, which sees a hang-up even behind unread bytes."""
         try:
             while True:
                 await trio.lowlevel.wait_readable(self._hangups)
@@ -192,7 +196,7 @@ class Port:
 
     async def _close_expired(self) -> None:
         while True:
-            await trio.sleep(_SWEEP)
+            await trio.sleep(_SWEEP_PERIOD)
             now = trio.current_time()
             for connection in self._connections.values():
                 if connection.close_at <= now:
@@ -207,7 +211,7 @@ class Port:
 
 def _bind(address: str, number: int, reuse: bool) -> socket.socket:
     found = socket.getaddrinfo(address.strip("[]"), number, type=socket.SOCK_STREAM)
-    family, _, _, _, place = min(found, key=lambda entry: entry[0])  # IPv4, for "localhost".
+    family, _, _, _, where = min(found, key=lambda entry: entry[0])  # "localhost" gets IPv4.
     sock = socket.socket(family)
     try:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, reuse)
@@ -220,7 +224,7 @@ def _bind(address: str, number: int, reuse: bool) -> socket.socket:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         sock.setblocking(False)
-        sock.bind(place)
+        sock.bind(where)
     except OSError:
         sock.close()
         raise

@@ -1,4 +1,4 @@
-"""TLS, for any protocol."""
+"""Loads a server's certificate, and puts TLS on a connection, for any protocol."""
 
 import ssl
 from pathlib import Path
@@ -12,7 +12,7 @@ from tercet.server.net.port import PortError
 def load_context(
     certificate: Path, key: Path, protocol: str, authority: Path | None = None
 ) -> ssl.SSLContext:
-    """`protocol` is the only one that ALPN offers. Raises `PortError`.
+    """Load a context whose ALPN offers only `protocol`. Raises `PortError`.
 
     With an `authority`, each client needs a certificate that it has signed.
     """

@@ -92,16 +92,13 @@ async def serve(
     regions = Regions(allowed=settings.allow_client_shm, max_input=settings.max_request_bytes)
     tracing = TraceSettings(traces := TraceConfig.parse(settings.trace_config))
     order = AdaptiveOrder() if settings.queue_order == "adaptive" else None
+    routing = Routing(settings.routing)
     with hooks.set_up() as signals, ExitStack() as ports:
         async with (
             open_event_log(settings.event_log) if settings.event_log else nullcontext() as record,
             _open_tracer(traces, tracing) as tracer,
             open_engine(
-                limits,
-                record=record,
-                tracer=tracer,
-                queue_order=order,
-                routing=Routing(settings.routing),
+                limits, record=record, tracer=tracer, queue_order=order, routing=routing
             ) as engine,
             trio.open_nursery() as nursery,
         ):

@@ -55,7 +55,7 @@ def _log_states(states: list[LoadState], notes: list[Problem]) -> None:
     for state in states:
         level = logging.ERROR if state.problem else logging.INFO
         status = "UNAVAILABLE" if state.problem else "WAITING" if state.waiting else "READY"
-        said = f"{status} {printable(state.problem or state.remark)}".strip()
-        log.log(level, "model %r, version %s: %s", state.name, state.version, said)
+        text = f"{status} {printable(state.problem or state.remark)}".strip()
+        log.log(level, "model %r, version %s: %s", state.name, state.version, text)
     for note in notes:
         log.warning("%s", printable(note))

@@ -12,7 +12,6 @@ from tercet.server.settings.checks import check_flags, flag_name
 from tercet.server.settings.fields import Settings
 from tercet.server.settings.option import Group, Option
 
-number, parsed = values.number, values.parsed  # `lab.stress.options` imports them from here.
 _FIELDS = {field.name: field for field in dataclasses.fields(Settings) if field.metadata}
 _METAVARS = {bool: "BOOL", int: "N", float: "N", Path: "FILE", str: "NAME"}
 

@@ -1,4 +1,4 @@
-"""How a command ends when its user has had enough: with the shell's status, and no traceback."""
+"""Ends a command on Ctrl-C or a closed pipe, with the shell's status and no traceback."""
 
 import os
 import sys
@@ -18,5 +18,5 @@ def run_quietly(function: Callable[[], int]) -> int:
 
 
 def discard_output() -> None:
-    """After a write has failed, or Python would complain again when it flushes at exit."""
+    """Drop standard output after a failed write, so that Python's flush at exit cannot fail."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -25,9 +25,9 @@ VERSION = 1
 
 _BUFFER_BYTES = 16 << 20
 _WRITE_BYTES = 1 << 20
-_GATHER = 0.02  # Seconds between writes, and so about what a crash loses.
-_RETRY = 1  # Seconds after a failed write.
-_PATIENCE = 5  # Seconds to wait, at the end, for a disk that takes nothing.
+_GATHER = 0.02  # Writes are this many seconds apart, which is about what a crash loses.
+_RETRY = 1  # A failed write is tried again after this many seconds.
+_FINAL_TIMEOUT = 5  # At the end, a disk that takes nothing gets this many seconds.
 
 _encode = msgspec.json.Encoder().encode
 
@@ -55,7 +55,7 @@ class _Writer:
         self._file = file
         self._buffer = bytearray(header_line())
         self._events = 0
-        self._lost = 0  # Since the last `lost` line.
+        self._lost = 0  # This many events were lost since the last `lost` line.
         self._failing = False
         self._ending = False
         self._wake = trio.Event()
@@ -77,7 +77,7 @@ class _Writer:
         self._note_loss()
         self._buffer += end_line(self._events)
         self._ending = True
-        self._scope.relative_deadline = _PATIENCE
+        self._scope.relative_deadline = _FINAL_TIMEOUT
         self._wake.set()
 
     async def run(self) -> None:
@@ -114,7 +114,7 @@ class _Writer:
         self._failing = False
         del self._buffer[:written]
         if self._ending:
-            self._scope.relative_deadline = _PATIENCE
+            self._scope.relative_deadline = _FINAL_TIMEOUT
         return True
 
     async def _pause(self, seconds: float) -> None:
@@ -128,7 +128,7 @@ class _Writer:
 
 
 def _open(path: Path) -> FileIO:
-    """A server that is restarted after a crash must not erase the log of that crash."""
+    """Open the log. An earlier one is renamed, so that a restart keeps the log of a crash."""
     try:
         if path.is_file() and path.stat().st_size:
             earlier = path.resolve()
@@ -138,7 +138,7 @@ def _open(path: Path) -> FileIO:
             names = (earlier.with_name(f"{earlier.name}.{number}") for number in count(1))
             kept = earlier.rename(next(name for name in names if not name.exists()))
             log.info("the earlier event log is now %s", kept)
-        # To wait for a pipe's reader would hold the event loop.
+        # Waiting for a pipe's reader would hold the event loop.
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o666)
     except OSError as error:
         why = "nothing is reading it" if error.errno == errno.ENXIO else error.strerror

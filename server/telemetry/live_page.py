@@ -7,7 +7,7 @@ import trio
 
 from tercet.scheduler.engine import Engine
 
-MOST_REQUESTS = 500  # A page that polls must stay cheap under any load.
+_MAX_REQUESTS = 500  # A page that polls must stay cheap under any load.
 
 
 def tree(engine: Engine) -> bytes:
@@ -15,7 +15,7 @@ def tree(engine: Engine) -> bytes:
     return msgspec.json.encode(
         {
             "live": statistics.live,
-            "requests": engine.live_requests(MOST_REQUESTS),
+            "requests": engine.live_requests(_MAX_REQUESTS),
             "queues": [
                 {"model": m.name, "version": m.version, "waiting": m.pending, "live": m.live}
                 for m in statistics.models

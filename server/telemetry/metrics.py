@@ -4,7 +4,7 @@ Prometheus' own client adds `_total` to a counter's name, which would break Trit
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
 from tercet.scheduler.custom_metrics import RESERVED, Series, merge
@@ -19,80 +19,22 @@ from tercet.scheduler.statistics import (
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
-_PLAIN: list[tuple[str, str, str, Callable[[ModelStatistics], float]]] = [
-    (
-        "nv_inference_request_success",
-        "counter",
-        "Requests that succeeded",
-        lambda model: model.counters.outcomes[Cause.DONE],
-    ),
-    (
-        "nv_inference_count",
-        "counter",
-        "Inferences that succeeded, where a batch of n counts n",
-        lambda model: model.counters.inferences,
-    ),
-    (
-        "nv_inference_exec_count",
-        "counter",
-        "Batches started",
-        lambda model: model.counters.executions,
-    ),
-    (
-        "nv_inference_request_duration_us",
-        "counter",
-        "Microseconds from admission to answer",
-        lambda model: model.counters.request_seconds * 1e6,
-    ),
-    (
-        "nv_inference_queue_duration_us",
-        "counter",
-        "Microseconds from admission to start",
-        lambda model: model.counters.queue_seconds * 1e6,
-    ),
-    (
-        "nv_inference_compute_infer_duration_us",
-        "counter",
-        "Microseconds from start to answer",
-        lambda model: model.counters.compute_seconds * 1e6,
-    ),
-    *(
-        (
-            f"nv_inference_compute_{side}_duration_us",
-            "counter",
-            "Zero: this time is part of nv_inference_compute_infer_duration_us",
-            lambda model: 0,
-        )
-        for side in ("input", "output")
-    ),
-    (
-        "nv_inference_pending_request_count",
-        "gauge",
-        "Requests waiting to start",
-        lambda model: model.pending,
-    ),
-    ("nv_cache_num_hits_per_model", "counter", "Cache hits", lambda m: m.counters.cache_hits),
-    ("nv_cache_num_misses_per_model", "counter", "Cache misses", lambda m: m.counters.cache_misses),
-    (
-        "nv_cache_hit_duration_per_model",
-        "counter",
-        "Microseconds of looking up hits",
-        lambda model: model.counters.cache_hit_seconds * 1e6,
-    ),
-    (
-        "nv_cache_miss_duration_per_model",
-        "counter",
-        "Microseconds of looking up misses",
-        lambda model: model.counters.cache_miss_seconds * 1e6,
-    ),
-    ("tercet_requests_live", "gauge", "Requests admitted and not yet released", lambda m: m.live),
-    (
-        "tercet_instance_restarts_total",
-        "counter",
-        "Processes replaced",
-        lambda m: m.counters.restarts,
-    ),
-]
+
+# Each of these counters has a description, and the field of a model's `Counters` that it shows.
+_COUNTS = {
+    "nv_inference_count": ("Inferences that succeeded, where a batch of n counts n", "inferences"),
+    "nv_inference_exec_count": ("Batches started", "executions"),
+    "nv_cache_num_hits_per_model": ("Cache hits", "cache_hits"),
+    "nv_cache_num_misses_per_model": ("Cache misses", "cache_misses"),
+    "tercet_instance_restarts_total": ("Processes replaced", "restarts"),
+}
+_MICROSECONDS = {
+    "nv_inference_request_duration_us": ("from admission to answer", "request_seconds"),
+    "nv_inference_queue_duration_us": ("from admission to start", "queue_seconds"),
+    "nv_inference_compute_infer_duration_us": ("from start to answer", "compute_seconds"),
+    "nv_cache_hit_duration_per_model": ("of looking up hits", "cache_hit_seconds"),
+    "nv_cache_miss_duration_per_model": ("of looking up misses", "cache_miss_seconds"),
+}
 
 
 def render(statistics: EngineStatistics) -> str:
@@ -104,9 +46,25 @@ def render(statistics: EngineStatistics) -> str:
 
 
 def _lines(models: tuple[ModelStatistics, ...]) -> Iterator[str]:
-    for name, kind, description, value in _PLAIN:
+    def family(name: str, kind: str, description: str, values: Iterable[float]) -> Iterator[str]:
         yield from _heading(name, kind, description)
-        yield from (_sample(name, model, int(value(model))) for model in models)
+        yield from (_sample(name, m, int(value)) for m, value in zip(models, values, strict=True))
+
+    done = (model.counters.outcomes[Cause.DONE] for model in models)
+    yield from family("nv_inference_request_success", "counter", "Requests that succeeded", done)
+    for name, (text, field) in _COUNTS.items():
+        yield from family(name, "counter", text, (getattr(m.counters, field) for m in models))
+    for name, (text, field) in _MICROSECONDS.items():
+        totals_us = (getattr(model.counters, field) * 1e6 for model in models)
+        yield from family(name, "counter", f"Microseconds {text}", totals_us)
+    for side in ("input", "output"):
+        text = "Zero: this time is part of nv_inference_compute_infer_duration_us"
+        name = f"nv_inference_compute_{side}_duration_us"
+        yield from family(name, "counter", text, [0] * len(models))
+    name, text = "nv_inference_pending_request_count", "Requests waiting to start"
+    yield from family(name, "gauge", text, (model.pending for model in models))
+    name, text = "tercet_requests_live", "Requests admitted and not yet released"
+    yield from family(name, "gauge", text, (model.live for model in models))
 
     for gauge in sorted({gauge for model in models for gauge in model.gauges}):
         yield from _heading(gauge[0], "gauge", gauge[1])

@@ -36,21 +36,15 @@ __all__ = [
     "open_server",
 ]
 
-_HOMES = {
-    "CancelPolicy": "tercet.scheduler.policies",
-    "Client": "tercet.server.client.base",
-    "Code": "tercet.scheduler.errors",
-    "Context": "tercet.model_repo.backends.native.context",
-    "InferenceError": "tercet.scheduler.errors",
-    "Moment": "tercet.scheduler.policies",
-    "QueueOrder": "tercet.scheduler.policies",
-    "RequestView": "tercet.scheduler.policies",
-    "Server": "tercet.server.embedded",
-    "Worker": "tercet.server.workers.worker.program",
-    "WorkerError": "tercet.server.workers.protocol.settings",
-    "connect": "tercet.server.client.remote",
-    "open_engine": "tercet.server.embedded",
-    "open_server": "tercet.server.embedded",
+_MODULES = {
+    "model_repo.backends.native.context": ["Context"],
+    "scheduler.errors": ["Code", "InferenceError"],
+    "scheduler.policies": ["CancelPolicy", "Moment", "QueueOrder", "RequestView"],
+    "server.client.base": ["Client"],
+    "server.client.remote": ["connect"],
+    "server.embedded": ["Server", "open_engine", "open_server"],
+    "server.workers.protocol.settings": ["WorkerError"],
+    "server.workers.worker.program": ["Worker"],
 }
 
 if find_spec("tercet.scheduler") is None:
@@ -61,11 +55,12 @@ if find_spec("tercet.scheduler") is None:
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'tercet' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"tercet.{module}"), name)
+    raise AttributeError(f"module 'tercet' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    """For `help` and completion, which would otherwise show none of the public names."""
+    """List the public names, which `help` and completion would otherwise not find."""
     return [*globals(), *__all__]

@@ -1,4 +1,4 @@
-"""The fast lane, held to h11; and the bodies of `/infer` and `/generate`."""
+"""The fast path, held to h11; and the bodies of `/infer` and `/generate`."""
 
 import json
 import re
@@ -35,7 +35,7 @@ class _Drip(socket.socket):
         return super().recv_into(buffer[: self.step])
 
 
-async def _through_the_lane(stream, step):
+async def _through_the_fast_path(stream, step):
     """The inferences that it ran, the statuses that it sent, and what it left for Hypercorn."""
     taken, statuses, left = [], [], None
 
@@ -46,9 +46,9 @@ async def _through_the_lane(stream, step):
     async def note(data):
         statuses.extend(re.findall(rb"\AHTTP/1.1 (\d+)", data))
 
-    metadata = SimpleNamespace(draining=False, is_ready=lambda: True)
-    lane = FastPath(
-        SimpleNamespace(infer=infer), metadata, Bodies(2048, 2048, Memory(), None), Access()
+    state = SimpleNamespace(draining=False, is_ready=lambda: True)
+    fast_path = FastPath(
+        SimpleNamespace(infer=infer), state, Bodies(2048, 2048, Memory(), None), Access()
     )
     ours, theirs = socket.socketpair()
     with ours, _Drip(fileno=theirs.detach()) as drip, suppress(trio.BrokenResourceError):
@@ -56,18 +56,18 @@ async def _through_the_lane(stream, step):
         ours.shutdown(socket.SHUT_WR)
         drip.step, connection = step, Connection(drip, 1)
         connection.send_now = note
-        if await lane.serve(connection):
+        if await fast_path.serve(connection):
             drip.step = len(stream)
             left = connection.unread + drip.recv(len(stream))
     return taken, statuses, left
 
 
 def check_lane(data):
-    """Hypercorn reads with h11, so the two lanes must agree on where each request ends."""
+    """Hypercorn reads with h11, so the two paths must agree on where each request ends."""
     if len(data) < 2:
         return False
     stream = data[1:]
-    taken, statuses, left = trio.run(_through_the_lane, stream, 8 * data[0] + 1)
+    taken, statuses, left = trio.run(_through_the_fast_path, stream, 8 * data[0] + 1)
     for _ in range(statuses.count(b"200")):
         parser = h11.Connection(h11.SERVER)
         parser.receive_data(stream.lstrip(b"\r\n"))
@@ -84,7 +84,7 @@ def check_lane(data):
     return b"200" in statuses
 
 
-def lane_seeds():
+def http_seeds():
     probe = b"GET /v2/health/ready HTTP/1.1\r\nHost: a\r\n\r\n"
     post = b"POST /v2/models/m%b/infer HTTP/1.1\r\nHost: a\r\n%bContent-Length: %d\r\n\r\n%b"
     extras = [
@@ -187,7 +187,7 @@ def generate_seeds():
 
 
 TARGETS = {
-    "fast-lane": Target(check_lane, lane_seeds),
+    "fast-lane": Target(check_lane, http_seeds),
     "infer-body": Target(check_infer, infer_seeds),
     "generate-body": Target(check_generate, generate_seeds),
 }

@@ -57,7 +57,7 @@ def ours(reads):
         for read in reads:
             list(http2.receive(read))
     except Http2Error as error:
-        fault = error.fault
+        fault = error.code
     return Outcome(fault, _described(http2.streams), http2.send_window)
 
 

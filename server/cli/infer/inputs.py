@@ -1,4 +1,4 @@
-"""From words on the command line to the arrays that a model takes."""
+"""Turns words on the command line into the arrays that a model takes."""
 
 import io
 import json
@@ -21,7 +21,7 @@ _NPY = b"\x93NUMPY"
 
 
 def read_inputs(words: Sequence[str], specs: Sequence[TensorSpec]) -> Arrays:
-    """Raises `ValueError`."""
+    """Return an array for each input that the words name. Raises `ValueError`."""
     given: dict[TensorSpec, list[NDArray[Any]]] = {}
     for word in words:
         spec, separator, value = _split(word, specs)
@@ -36,7 +36,7 @@ def read_inputs(words: Sequence[str], specs: Sequence[TensorSpec]) -> Arrays:
 
 
 def _split(word: str, specs: Sequence[TensorSpec]) -> tuple[TensorSpec, str, str]:
-    """By the model's own names, which may hold any character."""
+    """Split a word by the model's own input names, which may hold any character."""
     for spec in sorted(specs, key=lambda spec: -len(spec.name)):
         for separator in _SEPARATORS:
             if word.startswith(spec.name + separator):
@@ -68,7 +68,7 @@ def _read(datatype: str, separator: str, value: str) -> NDArray[Any]:
 
 def _from_json(data: bytes, datatype: str) -> NDArray[Any]:
     try:
-        # The server's own reading, which tells a written Infinity from a number that overflows.
+        # Like the server, this tells a written Infinity from a number that overflows.
         array = np.array(json.loads(data, parse_constant=json_values.Spelled), object)
     except (RecursionError, ValueError) as error:
         raise ValueError(f"not JSON: {error}") from None

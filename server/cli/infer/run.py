@@ -45,14 +45,18 @@ async def _call(client: Client, options: argparse.Namespace) -> int:
         print(printable(_usage(model, interface)))
         return 0
     arrays = read_inputs(options.inputs, interface.inputs)
-    asked = {"outputs": options.output, "version": version, "parameters": dict(options.parameter)}
+    keywords = {
+        "outputs": options.output,
+        "version": version,
+        "parameters": dict(options.parameter),
+    }
     show = _as_json if options.json else _as_text
     try:
-        print(show(await client.infer(model, arrays, **asked)), flush=True)
+        print(show(await client.infer(model, arrays, **keywords)), flush=True)
     except InferenceError as error:  # Metadata does not say whether a model streams.
         if error.code is not Code.UNSUPPORTED or "decoupled" not in error.message:
             raise
-        async with client.stream(model, arrays, **asked) as responses:
+        async with client.stream(model, arrays, **keywords) as responses:
             async for response in responses:
                 print(show(response), flush=True)
     return 0

@@ -11,9 +11,9 @@ from tercet.server.grpc.transport.limits import MAX_HEADER_BLOCK, UNCOUNTED
 from tercet.server.grpc.transport.status import Headers
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-HEAD = struct.Struct(">IBI")  # Three bytes of length and one of type, the flags, the stream.
+HEAD = struct.Struct(">IBI")  # It holds the length and type, the flags and the stream.
 SETTING = struct.Struct(">HI")
-LARGEST = 2**31 - 1  # For a window, and for a stream's id.
+LARGEST = 2**31 - 1  # No window and no stream's id may be larger.
 FIRST_WINDOW = 65535
 FRAME_SIZES = range(1 << 14, 1 << 24)
 
@@ -29,7 +29,7 @@ _NO_TABLE = b"\x20"  # RFC 7541, 6.3: a table size of zero, which suits any clie
 _MANY_SIZES = re.compile(rb"(?:[\x20-\x3e]|\x3f[\x80-\xff]*+[\x00-\x7f]){8}")
 
 
-class Fault(IntEnum):
+class ErrorCode(IntEnum):
     """The code in a RST_STREAM or a GOAWAY."""
 
     NONE = 0
@@ -45,36 +45,38 @@ class Fault(IntEnum):
 class Http2Error(Exception):
     """The client broke the protocol, which ends its connection."""
 
-    def __init__(self, message: str, fault: Fault = Fault.PROTOCOL) -> None:
+    def __init__(self, message: str, code: ErrorCode = ErrorCode.PROTOCOL) -> None:
         super().__init__(message)
-        self.fault = fault
+        self.code = code
 
 
 def header_block(headers: Headers) -> bytes:
-    """It uses no compression table, so it is good on any connection. It must fit in 16 KiB."""
+    """Encode up to 16 KiB of headers with no compression table, so they suit any connection."""
     return _NO_TABLE + hpack.Encoder().encode([(*field, True) for field in headers], huffman=False)
 
 
 class HeaderReader:
-    """For one connection. Most calls repeat the block before them, and get the very same list."""
+    """Decodes one connection's header blocks. A repeat of the last block gets the same list."""
 
     def __init__(self) -> None:
         self._decoder = hpack.Decoder(MAX_HEADER_BLOCK)
-        self._block: bytearray | None = None  # The last, if it left the table as it was.
+        self._block: bytearray | None = None  # It is the last block, if that left the table alone.
         self._headers: Headers = []
 
     def read(self, block: bytearray) -> Headers:
-        """Raises `Http2Error`."""
+        """Decode a block. Raises `Http2Error`."""
         if block != self._block:
             if _MANY_SIZES.match(block):
-                raise Http2Error("a header block keeps resizing its table", Fault.COMPRESSION)
+                raise Http2Error("a header block keeps resizing its table", ErrorCode.COMPRESSION)
             before = self._table()
             try:
                 self._headers = cast(Headers, self._decoder.decode(bytes(block), raw=True))
             except hpack.OversizedHeaderListError:
                 raise too_many_headers() from None
             except hpack.HPACKError as error:
-                raise Http2Error(f"a malformed header block: {error}", Fault.COMPRESSION) from None
+                raise Http2Error(
+                    f"a malformed header block: {error}", ErrorCode.COMPRESSION
+                ) from None
             is_kept = len(block) <= UNCOUNTED and self._table() == before
             self._block = block if is_kept else None
         return self._headers
@@ -85,14 +87,16 @@ class HeaderReader:
 
 
 def too_many_headers() -> Http2Error:
-    return Http2Error(f"a header block is over {MAX_HEADER_BLOCK} bytes", Fault.ENHANCE_YOUR_CALM)
+    return Http2Error(
+        f"a header block is over {MAX_HEADER_BLOCK} bytes", ErrorCode.ENHANCE_YOUR_CALM
+    )
 
 
 def unpadded(body: bytearray, flags: int, skip: int = 0) -> bytearray:
-    """A frame's content, less its padding and its first `skip` bytes. Raises `Http2Error`."""
+    """Strip a frame's padding and its first `skip` bytes. Raises `Http2Error`."""
     start = skip + bool(flags & PADDED)
     if len(body) < start:
-        raise Http2Error("a frame is too short for its flags", Fault.FRAME_SIZE)
+        raise Http2Error("a frame is too short for its flags", ErrorCode.FRAME_SIZE)
     end = len(body) - (body[0] if flags & PADDED else 0)
     if end < start:
         raise Http2Error("a frame's padding is longer than its content")

@@ -13,10 +13,10 @@ from tercet.server.grpc.transport.status import Headers, RpcError, Status
 from tercet.server.net import compression
 from tercet.server.net.memory import Claim
 
-_PREFIX = struct.Struct(">BI")  # Whether the message is compressed, and its length.
+_PREFIX = struct.Struct(">BI")  # It says whether a message is compressed, and its length.
 _UNITS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _CONTENT_TYPES = (b"application/grpc", b"application/grpc+proto")
-_FIELD_OVERHEAD = 32  # As HTTP/2 counts a header list.
+_FIELD_OVERHEAD = 32  # HTTP/2 adds this for each field when it measures a header list.
 
 
 class Head(msgspec.Struct, gc=False):
@@ -28,7 +28,7 @@ class Head(msgspec.Struct, gc=False):
 
 
 def parse_head(headers: Headers) -> Head:
-    """Raises `RpcError`."""
+    """Check and parse a call's headers. Raises `RpcError`."""
     size = sum(map(len, chain.from_iterable(headers))) + _FIELD_OVERHEAD * len(headers)
     if size > MAX_METADATA:
         message = f"the call's metadata takes {size} bytes; the limit is {MAX_METADATA}"
@@ -65,7 +65,7 @@ def parse_timeout(value: bytes) -> float:
 
 
 def frame(parts: Sequence[Data], encoding: str | None = None) -> Sequence[Data]:
-    """One message, in pieces if it is large."""
+    """Encode one message, in pieces if it is large."""
     if encoding is not None:
         parts = compression.compress_parts(parts, encoding)
     size = sum(map(len, parts))
@@ -83,8 +83,8 @@ class Deframer:
 
     def __init__(self) -> None:
         self._buffer = bytearray()
-        self.taken = 0  # Where in the stream the next message starts.
-        self.missing = 0  # What that message lacked, when `take` last returned None.
+        self.taken = 0  # The next message starts at this offset in the stream.
+        self.missing = 0  # That message lacked this many bytes when `take` last returned None.
 
     @property
     def held(self) -> int:
@@ -99,7 +99,7 @@ class Deframer:
         self._buffer = bytearray()
 
     def take(self, max_message: int) -> Frame | None:
-        """Raises `RpcError` as soon as a prefix is wrong, without waiting for its message."""
+        """Return the next message if it is whole. A wrong prefix raises `RpcError` at once."""
         buffer, end = self._buffer, _PREFIX.size
         if len(buffer) >= end:
             flag, length = _PREFIX.unpack_from(buffer)
@@ -124,7 +124,7 @@ class Deframer:
 
 
 async def inflate(payload: Data, encoding: str | None, max_message: int, claim: Claim) -> bytes:
-    """Raises `RpcError`, or `InferenceError` if the claim cannot grow."""
+    """Decompress a message. Raises `RpcError`, or `InferenceError` if the claim cannot grow."""
     if encoding is None:
         raise RpcError(
             Status.INTERNAL, "a message is compressed, but the call has no grpc-encoding"

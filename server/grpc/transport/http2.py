@@ -16,16 +16,16 @@ from tercet.server.grpc.transport.frames import (
     HEAD,
     LARGEST,
     PADDED,
-    Fault,
+    ErrorCode,
     Http2Error,
 )
 from tercet.server.grpc.transport.status import Headers
 
 _FRAMES_PER_TURN = 128
-_HEADER_BYTES = 32  # So many take as long to decode as a frame does.
-_HEADER_FRAMES = 4  # Starting or refusing a call takes as long as so many frames.
+_HEADER_BYTES = 32  # This many bytes take as long to decode as a frame does.
+_HEADER_FRAMES = 4  # Starting or refusing a call takes as long as this many frames.
 _LONG_KINDS = (frames.HEADERS, frames.CONTINUATION, frames.SETTINGS)
-_TYPE_OFFSET, _DATA_TYPE = 3, bytes([frames.DATA])  # In a frame's head.
+_TYPE_OFFSET, _DATA_TYPE = 3, bytes([frames.DATA])
 _OURS = {
     frames.MAX_CONCURRENT_STREAMS: limits.MAX_STREAMS,
     frames.INITIAL_WINDOW_SIZE: limits.CALL_WINDOW,
@@ -34,7 +34,7 @@ _OURS = {
 }
 
 
-class Flow(Protocol):
+class OpenStream(Protocol):
     """An open stream. The connection keeps these three up to date."""
 
     ended: bool  # The client will send no more.
@@ -62,29 +62,29 @@ class Listener(Protocol):
 
 class Http2:
     def __init__(self, listener: Listener) -> None:
-        self.unsent = bytearray()  # Whole frames, for the socket.
-        self.streams: dict[int, Flow] = {}
-        self.newest = 0  # The id of the last stream that the client opened.
+        self.unsent = bytearray()  # These whole frames wait for the socket.
+        self.streams: dict[int, OpenStream] = {}
+        self.newest = 0  # The last stream that the client opened has this id.
         self.send_window = self.first_send_window = frames.FIRST_WINDOW
         self._receive_window = frames.FIRST_WINDOW
         self._frame_size = frames.FRAME_SIZES.start
         self._listener = listener
         self._headers = frames.HeaderReader()
         self._unread = bytearray()
-        self._preface = frames.PREFACE  # What is still to come of it.
-        self._due: int | None = frames.SETTINGS  # The only type that may come next.
-        self._begun = (0, 0, bytearray())  # An unfinished header block: its flags, stream and data.
+        self._preface = frames.PREFACE  # This part of the preface is still to come.
+        self._due: int | None = frames.SETTINGS  # If it is set, only this type may come next.
+        self._begun = (0, 0, bytearray())  # An unfinished header block's flags, stream and data.
         self._queue(frames.SETTINGS, 0, 0, b"".join(frames.SETTING.pack(*s) for s in _OURS.items()))
         self._renew_window()
 
-    # What the server says.
+    # These methods queue the server's frames.
 
     def send_headers(self, stream_id: int, block: bytes, *, last: bool = False) -> None:
         flags = END_HEADERS | END_STREAM if last else END_HEADERS
         self.unsent += HEAD.pack(len(block) << 8 | frames.HEADERS, flags, stream_id) + block
 
     def send_data(self, stream_id: int, data: memoryview) -> None:
-        """It must fit in the stream's window and the connection's."""
+        """Queue data, which must fit in the stream's window and the connection's."""
         self.send_window -= len(data)
         self.streams[stream_id].send_window -= len(data)
         while data:
@@ -96,14 +96,14 @@ class Http2:
         self.streams[stream_id].receive_window += size
         self._queue(frames.WINDOW_UPDATE, 0, stream_id, size.to_bytes(4))
 
-    def reset(self, stream_id: int, fault: Fault) -> None:
-        self._queue(frames.RST_STREAM, 0, stream_id, fault.to_bytes(4))
+    def reset(self, stream_id: int, code: ErrorCode) -> None:
+        self._queue(frames.RST_STREAM, 0, stream_id, code.to_bytes(4))
 
     def ping(self, data: bytes) -> None:
         self._queue(frames.PING, 0, 0, data)
 
-    def go_away(self, last_stream_id: int, why: str, fault: Fault = Fault.NONE) -> None:
-        body = last_stream_id.to_bytes(4) + fault.to_bytes(4) + why[:256].encode()
+    def go_away(self, last_stream_id: int, why: str, code: ErrorCode = ErrorCode.NONE) -> None:
+        body = last_stream_id.to_bytes(4) + code.to_bytes(4) + why[:256].encode()
         self._queue(frames.GOAWAY, 0, 0, body)
 
     def _queue(self, kind: int, flags: int, stream_id: int, body: bytes | bytearray = b"") -> None:
@@ -114,7 +114,7 @@ class Http2:
         self._receive_window += used
         self._queue(frames.WINDOW_UPDATE, 0, 0, used.to_bytes(4))
 
-    # What the client says.
+    # These methods handle the client's frames.
 
     def receive(self, data: bytes | bytearray) -> Iterator[None]:
         """Act on each whole frame, and yield when others are due a turn. Raises `Http2Error`."""
@@ -128,7 +128,7 @@ class Http2:
             length, kind = word >> 8, word & 0xFF
             if length > limits.MAX_FRAME:
                 message = f"a frame has {length} bytes; the limit is {limits.MAX_FRAME}"
-                raise Http2Error(message, Fault.FRAME_SIZE)
+                raise Http2Error(message, ErrorCode.FRAME_SIZE)
             if middle + length > size:
                 break
             if self._due is not None and kind != self._due:
@@ -167,7 +167,7 @@ class Http2:
         stream.receive_window -= len(body)
         if stream.receive_window < 0:
             raise Http2Error(
-                f"stream {stream_id} was sent more than its window", Fault.FLOW_CONTROL
+                f"stream {stream_id} was sent more than its window", ErrorCode.FLOW_CONTROL
             )
         _continue(stream, stream_id, flags, data)
 
@@ -280,22 +280,22 @@ _HANDLERS = {
 }
 
 
-def _continue(stream: Flow, stream_id: int, flags: int, data: bytearray) -> None:
+def _continue(stream: OpenStream, stream_id: int, flags: int, data: bytearray) -> None:
     if stream.ended:
-        raise Http2Error(f"stream {stream_id} was sent more after its end", Fault.STREAM_CLOSED)
+        raise Http2Error(f"stream {stream_id} was sent more after its end", ErrorCode.STREAM_CLOSED)
     stream.ended = bool(flags & END_STREAM)
     stream.on_data(data)
 
 
 def _widened(window: int, size: int) -> int:
     if window + size > LARGEST:
-        raise Http2Error("a window cannot be over 2^31 - 1", Fault.FLOW_CONTROL)
+        raise Http2Error("a window cannot be over 2^31 - 1", ErrorCode.FLOW_CONTROL)
     return window + size
 
 
 def _check_size(frame: str, *, fits: bool) -> None:
     if not fits:
-        raise Http2Error(f"a {frame} frame has the wrong length", Fault.FRAME_SIZE)
+        raise Http2Error(f"a {frame} frame has the wrong length", ErrorCode.FRAME_SIZE)
 
 
 def _check_shared(frame: str, stream_id: int, *, fits: bool) -> None:

@@ -13,13 +13,13 @@ class Resources:
         # Calls may stay open for ever, so their metadata must not be able to fill the account.
         self.metadata = RequestBudget(limits.MAX_ALL_METADATA, whole=memory.requests)
         self.pacer = Pacer()
-        self.streams = 0  # Of requests.
+        self.streams = 0  # This counts the open ModelStreamInfer calls.
         self.idle_calls = 0
-        self.idle_connections = 0  # Those that have an idle call.
+        self.idle_connections = 0  # This counts the connections that have an idle call.
 
     @property
     def stream_window(self) -> int:
-        """Windows shrink as streams multiply, so that what clients may send ahead has room."""
+        """Windows shrink as streams multiply, so that what is sent ahead fits the budget."""
         return min(limits.STREAM_WINDOW, self.memory.requests.limit // 4 // (self.streams or 1))
 
 
@@ -31,7 +31,7 @@ class Quota:
         self._idle_calls = 0
 
     def check_new_call(self) -> None:
-        """Raises `RpcError`."""
+        """Raise `RpcError` if this connection has used its part of the server's idle calls."""
         if self.resources.idle_calls >= limits.MAX_IDLE_CALLS:
             part = limits.IDLE_CALL_RESERVE // self.resources.idle_connections
             if self._idle_calls >= max(part, limits.LEAST_IDLE_CALLS):

@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 
 from tercet.scheduler.call import Call
 from tercet.scheduler.errors import InferenceError
+from tercet.scheduler.exception_groups import unwrap_group
 from tercet.scheduler.model import Model
 from tercet.scheduler.statistics import Cause
 from tercet.scheduler.tensors import Data
@@ -32,10 +33,10 @@ log = logging.getLogger("tercet")
 T = TypeVar("T")
 Handler = Callable[["Rpc"], Awaitable[None]]
 
-# What a message costs the event loop besides the steps that are timed, and so does a byte of gzip.
+# A message, and a byte of gzip, cost the event loop this much besides the steps that are timed.
 _MESSAGE_SECONDS = 50e-6
 _COMPRESSED_BYTE_SECONDS = 0.1e-6
-_METADATA_OVERHEAD = 4  # A small field's objects take so many times the size that HTTP/2 counts.
+_METADATA_OVERHEAD = 4  # A small field's objects take this many times the size that HTTP/2 counts.
 UNPARSABLE = "Unable to parse request"
 _WORTH_COMPRESSING = 1024
 _ACCEPTED = ",".join(("identity", *compression.ENCODINGS)).encode()
@@ -56,7 +57,7 @@ class Rpc:
     _metadata_claim: Claim | None = None
 
     def __init__(self, stream: Stream, head: framing.Head) -> None:
-        """Raises `InferenceError` if there is no room for its metadata."""
+        """Raises `InferenceError` if its metadata does not fit the budget."""
         if head.size > UNCOUNTED:
             self._metadata_claim = stream.quota.resources.metadata.claim()
             self._metadata_claim.resize(_METADATA_OVERHEAD * head.size)
@@ -86,7 +87,7 @@ class Rpc:
             cause = Cause.SLOW_READER if isinstance(failure, SlowReaderError) else Cause.ERROR
         finally:
             self._end_calls(Cause.STREAM_FAILED if cause is Cause.ERROR else cause)
-            self.stream.settle()
+            self.stream.release_message()
         if failure is None:
             self.stream.end(_OK)
         elif not self.stream.closed:
@@ -99,7 +100,7 @@ class Rpc:
         self._scope.cancel()
 
     def close(self) -> None:
-        """Once, when it has ended or been cancelled."""
+        """Free what the call holds. The session does this once, when it has ended or is reset."""
         self.stream.close()
         self.stream.quota.count_idle(-1)
         if self._metadata_claim is not None:
@@ -123,10 +124,10 @@ class Rpc:
         *,
         may_idle: bool = True,
     ) -> T | None:
-        """The next request, or None when no more will be read. Raises `RpcError`.
+        """Return the next request, or None when no more will be read. Raises `RpcError`.
 
         Only a method with `parse_long` takes large messages. That runs in a thread, if `parse`
-        returns None. The message is counted until the stream's `settle`, or its next one.
+        returns None. The message is counted until `release_message`, or the next one.
         """
         stream = self.stream
         limit = stream.limits.max_message
@@ -150,7 +151,7 @@ class Rpc:
     async def receive_one(
         self, parse: Callable[[Any], T | None], parse_long: Callable[[Any], T] | None = None
     ) -> T:
-        """The request of a method that takes just one."""
+        """Return the request of a method that takes just one."""
         request = await self.receive(parse, parse_long, may_idle=False)
         if request is None:
             message = "the call ended without a request message"
@@ -165,9 +166,10 @@ class Rpc:
     async def send(
         self, *parts: Data, is_counted: bool = False, model: Model | None = None
     ) -> None:
-        """One task at a time. It leaves with the status, or on a `flush`. Raises `RpcError`.
+        """Queue a message, which leaves with the status or on a `flush`. Raises `RpcError`.
 
-        `is_counted` says that the caller has put the parts in the memory account, as `model`'s.
+        Only one task may send at a time. `is_counted` says that the caller has put the parts in the
+        memory account, as `model`'s.
         """
         self.begin()
         if self._encoding is None or (size := sum(map(len, parts))) < _WORTH_COMPRESSING:
@@ -187,7 +189,7 @@ class Rpc:
         stream.quota.time.spend(min(size, SHORT) * _COMPRESSED_BYTE_SECONDS)
         with stream.quota.resources.memory.requests.claim() as claim:
             # One claim has both forms, since only a lone claim may be larger than the budget.
-            stream.settle()
+            stream.release_message()
             claim.resize(size)
             plain = await framing.inflate(frame.payload, self.head.encoding, limit, claim)
         frame.payload = b""
@@ -201,9 +203,8 @@ class Rpc:
             self.calls.clear()
             self.stream.quota.count_idle(1)
 
-    def _explain(self, error: Exception) -> RpcError | InferenceError:
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
+    def _explain(self, raised: Exception) -> RpcError | InferenceError:
+        error = unwrap_group(raised, first=True)
         if isinstance(error, RpcError | InferenceError):
             return error.with_traceback(None)  # Its frames hold messages, and would make a cycle.
         log.error("error on a connection, in the gRPC call %r", self.head.path, exc_info=error)
@@ -211,6 +212,6 @@ class Rpc:
 
 
 def refuse(stream: Stream, error: RpcError | InferenceError) -> None:
-    """End a call whose headers are wrong, or for which there is no room."""
+    """End a call whose headers are wrong, or which is past a limit."""
     status = (b":status", b"%d" % (error.http_status if isinstance(error, RpcError) else 200))
     stream.end(header_block([status, *_HEADERS[1:], *trailers_of(error)]))

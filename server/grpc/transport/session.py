@@ -11,7 +11,7 @@ from time import perf_counter
 import trio
 
 from tercet.scheduler.errors import InferenceError
-from tercet.server.grpc.transport.frames import LARGEST, Fault, Http2Error
+from tercet.server.grpc.transport.frames import LARGEST, ErrorCode, Http2Error
 from tercet.server.grpc.transport.framing import Head, parse_head
 from tercet.server.grpc.transport.http2 import Http2
 from tercet.server.grpc.transport.limits import MAX_STREAMS, UNCOUNTED
@@ -19,18 +19,18 @@ from tercet.server.grpc.transport.quota import Quota, Resources
 from tercet.server.grpc.transport.rpc import Handler, Rpc, refuse
 from tercet.server.grpc.transport.status import Headers, RpcError
 from tercet.server.grpc.transport.stream import Stream
-from tercet.server.grpc.transport.writer import Outlet
+from tercet.server.grpc.transport.writer import Writer
 from tercet.server.net.connection import Connection
 
 log = logging.getLogger("tercet")
 
 _CHUNK = 256 << 10
 _CROWDED_CHUNK = 32 << 10  # A connection holds its chunk while it waits for its turn.
-# What a call's task costs the event loop, in a later turn, to start and to end.
+# Starting and ending a call's task cost the event loop this much, in a later turn.
 _START_SECONDS = 30e-6
 _END_SECONDS = 100e-6
-_CALL_BYTES = 100  # As much input takes as long as to start or end a call.
-_ROUND_TRIP = 0.5  # How long a drain waits for the answer to its ping.
+_CALL_BYTES = 100  # This much input takes as long as starting or ending a call.
+_ROUND_TRIP = 0.5  # A drain waits this long for the answer to its ping.
 _DRAIN_PING = b"draining"
 
 
@@ -42,28 +42,28 @@ class Session:
         resources: Resources,
         connection: Connection | None = None,
     ) -> None:
-        """`connection` is what `transport` is, or what it runs on."""
+        """`transport` is either `connection` itself, or TLS on it."""
         self._connection = connection
         self._is_reading = False
         self._receive_some = transport.receive_some
         self._handler = handler
         self._quota = Quota(resources)
         self._http2 = Http2(self)
-        self._outlet = Outlet(self._http2, transport, self._note_use)
+        self._writer = Writer(self._http2, transport, self._note_use)
         self._open: dict[int, Rpc] = {}
         self._unstarted: OrderedDict[int, Rpc] = OrderedDict()
-        self._last_id = LARGEST  # The last that will be served.
-        self._greeting = trio.move_on_after(resources.limits.receive_timeout)
+        self._last_id = LARGEST  # No stream after this one will be served.
+        self._handshake = trio.move_on_after(resources.limits.receive_timeout)
         self._last_head: tuple[Headers, Head] | None = None
-        self._has_greeted = False
+        self._has_settings = False
         self._has_pong = trio.Event()
         self._has_no_calls = trio.lowlevel.ParkingLot()
 
     async def run(self, draining: trio.Event) -> None:
         try:
-            with self._greeting:
-                async with trio.open_nursery() as writer:
-                    writer.start_soon(self._outlet.run)
+            with self._handshake:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._writer.run)
                     async with trio.open_nursery() as self._tasks:
                         self._tasks.start_soon(self._drain, draining)
                         try:
@@ -71,15 +71,15 @@ class Session:
                         finally:
                             await self._end_calls()
                         self._tasks.cancel_scope.cancel()
-                    self._outlet.close()
+                    self._writer.close()
         except* (trio.BrokenResourceError, trio.ClosedResourceError):
             pass  # The client has gone.
 
     def on_open(self, stream_id: int, headers: Headers, *, ended: bool) -> None:
         if len(self._open) >= MAX_STREAMS or stream_id > self._last_id:
-            self._http2.reset(stream_id, Fault.REFUSED_STREAM)
+            self._http2.reset(stream_id, ErrorCode.REFUSED_STREAM)
             return
-        stream = Stream(stream_id, self._http2, self._outlet, self._quota, ended=ended)
+        stream = Stream(stream_id, self._http2, self._writer, self._quota, ended=ended)
         try:
             self._quota.check_new_call()
             rpc = Rpc(stream, self._head_of(headers))
@@ -98,10 +98,10 @@ class Session:
         self._close(rpc)
 
     def on_settings(self) -> None:
-        self._has_greeted, self._greeting.deadline = True, math.inf
+        self._has_settings, self._handshake.deadline = True, math.inf
 
     def on_window(self) -> None:
-        self._outlet.room_changed()
+        self._writer.wake_senders()
 
     def on_pong(self, data: bytearray) -> None:
         if data == _DRAIN_PING:
@@ -115,7 +115,7 @@ class Session:
         return head
 
     async def _read(self) -> None:
-        http2, outlet, time = self._http2, self._outlet, self._quota.time
+        http2, writer, time = self._http2, self._writer, self._quota.time
         try:
             while True:
                 self._is_reading = True
@@ -130,21 +130,21 @@ class Session:
                 start = perf_counter()
                 for _ in http2.receive(data):
                     time.spend(perf_counter() - start)
-                    outlet.flush()
+                    writer.flush()
                     await trio.lowlevel.checkpoint()
-                    await outlet.keep_up()
+                    await writer.wait_for_backlog()
                     if time.must_wait or time.tasks:
                         await time.wait(len(data))
                     start = perf_counter()
                 time.spend(perf_counter() - start)
                 del data  # An idle connection holds none.
                 if http2.unsent:
-                    outlet.flush()
-                    await outlet.keep_up()
+                    writer.flush()
+                    await writer.wait_for_backlog()
         except Http2Error as error:
             time.spend(perf_counter() - start)
             log.debug("closing a gRPC connection: %r", error)
-            http2.go_away(min(self._last_id, http2.newest), str(error), error.fault)
+            http2.go_away(min(self._last_id, http2.newest), str(error), error.code)
 
     async def _serve_next(self) -> None:
         time = self._quota.time
@@ -159,7 +159,7 @@ class Session:
                 self._close(rpc)
 
     async def _end_calls(self) -> None:
-        """The newest go first, so that no queued request starts in place of a running one."""
+        """End the newest calls first, so that no queued request replaces a running one."""
         self._quota.has_left = True
         self._unstarted.clear()
         with trio.CancelScope(shield=True):
@@ -178,23 +178,23 @@ class Session:
                 self._note_use()
 
     def _note_use(self) -> None:
-        """A port that is short of descriptors closes connections that are unused."""
+        """Mark an unused connection, which a port that is short of descriptors may close."""
         if not self._open and self._connection is not None:
-            self._connection.is_unused = self._is_reading and self._outlet.is_empty
+            self._connection.is_unused = self._is_reading and self._writer.is_empty
 
     async def _drain(self, draining: trio.Event) -> None:
         """RFC 9113, 6.8: a first GOAWAY stops new calls, and a second names the last to arrive."""
         await draining.wait()
         self._http2.go_away(self._last_id, "Server is stopping")
         self._http2.ping(_DRAIN_PING)
-        self._outlet.flush()
+        self._writer.flush()
         with trio.move_on_after(_ROUND_TRIP):
             await self._has_pong.wait()
-        if not self._has_greeted:
-            self._greeting.cancel()  # The writer may be stuck in a TLS handshake.
+        if not self._has_settings:
+            self._handshake.cancel()  # The writer may be stuck in a TLS handshake.
         self._last_id = self._http2.newest
         self._http2.go_away(self._last_id, "Server is stopping")
-        self._outlet.flush()
+        self._writer.flush()
         for rpc in self._open.values():
             rpc.stream.on_drain()
         while self._open:

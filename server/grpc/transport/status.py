@@ -58,7 +58,7 @@ def trailers_of(error: RpcError | InferenceError) -> Headers:
 
 
 def encode_message(message: str) -> bytes:
-    """Percent-encoded UTF-8. A long one loses its middle, since a traceback ends with its point."""
+    """Percent-encode a message. A long one loses its middle, since a traceback's end matters."""
     text = _quote(message[: MAX_STATUS_MESSAGE + 1])
     if len(text) > MAX_STATUS_MESSAGE:
         keep = half = MAX_STATUS_MESSAGE // 2 - 8

@@ -11,14 +11,14 @@ import trio
 
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.tensors import Data
-from tercet.server.grpc.transport.frames import FIRST_WINDOW, Fault
+from tercet.server.grpc.transport.frames import FIRST_WINDOW, ErrorCode
 from tercet.server.grpc.transport.framing import Deframer, Frame
 from tercet.server.grpc.transport.http2 import Http2
 from tercet.server.grpc.transport.limits import CALL_WINDOW, MESSAGE_WINDOW, PROGRESS, UNCOUNTED
 from tercet.server.grpc.transport.quota import Quota
 from tercet.server.grpc.transport.status import RpcError, Status
-from tercet.server.grpc.transport.writer import Outlet
-from tercet.server.net.connection import LARGE_SEND, Patience
+from tercet.server.grpc.transport.writer import Writer
+from tercet.server.net.connection import LARGE_SEND, SendTimer
 from tercet.server.net.memory import Claim
 
 
@@ -29,15 +29,15 @@ class SlowReaderError(RpcError):
 class Stream:
     closed = False
     _cutoff = math.inf  # Messages that start from here on came after a drain, and are not read.
-    refusal: RpcError | None = None  # Why what the client sent was dropped.
+    refusal: RpcError | None = None  # It says why the client's data was dropped.
     _claim: Claim | None = None
-    _converting = 0  # The bytes of the message that the handler took last, until `settle`.
-    receive_window = CALL_WINDOW  # How far the client may send ahead of the handler.
+    _converting = 0  # This is the size of the message that the handler holds.
+    receive_window = CALL_WINDOW  # The client may send this far ahead of the handler.
     _has_data: trio.Event | None = None
     _has_window: trio.Event | None = None
 
     def __init__(
-        self, stream_id: int, http2: Http2, outlet: Outlet, quota: Quota, *, ended: bool
+        self, stream_id: int, http2: Http2, writer: Writer, quota: Quota, *, ended: bool
     ) -> None:
         self.id = stream_id
         self.quota = quota
@@ -45,11 +45,11 @@ class Stream:
         self.ended = ended
         self.send_window = http2.first_send_window
         self._http2 = http2
-        self._outlet = outlet
+        self._writer = writer
         self._inbox = Deframer()
         http2.streams[stream_id] = self
 
-    # The session's side.
+    # The session calls these methods.
 
     def on_data(self, data: bytearray) -> None:
         if self.refusal is None:
@@ -78,15 +78,16 @@ class Stream:
         if self._claim is not None:
             self._count()
 
-    # The handler's side. Its coroutines are checkpoints only when they have to wait.
+    # The handler calls these methods, which are checkpoints only when they have to wait.
 
     @property
     def exhausted(self) -> bool:
         return self.ended and not self._inbox.held and self.refusal is None
 
     async def receive(self, max_message: int, *, may_idle: bool) -> Frame | None:
-        """The next message, which stays counted until `settle`. None after the last or a `refusal`.
+        """Return the next message, or None after the last or after a `refusal`.
 
+        The message stays in the memory account until `release_message`.
         With `may_idle` it waits for a message to begin without a timeout, but not past a drain.
         """
         inbox, mark, deadline, time = self._inbox, -PROGRESS, math.inf, self.quota.time
@@ -111,7 +112,7 @@ class Stream:
         return None
 
     def charge(self, size: int) -> None:
-        """Count so many more bytes for the message that was taken. Raises `InferenceError`."""
+        """Count this many more bytes for the message that was taken. Raises `InferenceError`."""
         self._converting += size
         try:
             self._count()
@@ -119,22 +120,22 @@ class Stream:
             self._converting -= size
             raise
 
-    def settle(self) -> None:
+    def release_message(self) -> None:
         self._converting = 0
         if self._claim is not None:
             self._count()
 
     def flush(self, *, at_once: bool = False) -> None:
-        self._outlet.flush(at_once=at_once)
+        self._writer.flush(at_once=at_once)
 
     def send_headers(self, block: bytes) -> None:
         if not self.closed:
             self._http2.send_headers(self.id, block)
 
     async def send(self, pieces: Sequence[Data], *, is_counted: bool) -> None:
-        """Return once all of it is queued, within the client's window. `flush` or `end` next."""
+        """Return once all of it is queued, within the window. Call `flush` or `end` next."""
         rest = [memoryview(piece) for piece in reversed(pieces)]
-        while rest and not self._outlet.has_line:
+        while rest and not self._writer.has_waiters:
             if left := self._send_some(rest.pop()):
                 rest.append(left)
                 break
@@ -142,7 +143,7 @@ class Stream:
             return
         budget = self.quota.resources.memory.responses
         size = sum(map(len, pieces))
-        patience: Patience = budget.patience if size >= LARGE_SEND else trio.move_on_after
+        timer: SendTimer = budget.patience if size >= LARGE_SEND else trio.move_on_after
         if is_counted or size <= UNCOUNTED:
             size = 0
         elif budget.held > budget.limit:  # It is no model's, so nothing can be paused for it.
@@ -150,14 +151,14 @@ class Stream:
             raise RpcError(Status.UNAVAILABLE, message)
         with budget.claim(None, size):
             while rest:
-                await self._send_slowly(rest.pop(), patience)
+                await self._send_slowly(rest.pop(), timer)
 
     def end(self, trailers: bytes) -> None:
         if not self.closed:
             self._http2.send_headers(self.id, trailers, last=True)
             if not self.ended:  # Tell the client to stop sending.
-                self._http2.reset(self.id, Fault.NONE)
-            self._outlet.flush(at_once=len(self._http2.streams) == 1)
+                self._http2.reset(self.id, ErrorCode.NONE)
+            self._writer.flush(at_once=len(self._http2.streams) == 1)
 
     def _wake_reader(self) -> None:
         if self._has_data is not None:
@@ -180,7 +181,7 @@ class Stream:
         )
         if is_short and not self.closed:
             self._http2.grant(self.id, wanted - self.receive_window)
-            self._outlet.flush()
+            self._writer.flush()
 
     async def _wait_for_data(self, deadline: float) -> None:
         self._has_data = trio.Event()
@@ -194,24 +195,24 @@ class Stream:
         raise RpcError(Status.DEADLINE_EXCEEDED, message)
 
     def _send_some(self, data: memoryview) -> memoryview:
-        """Queue as much as there is room for, and return the rest."""
-        size = min(len(data), self.send_window, self._outlet.room)
+        """Queue as much as fits, and return the rest."""
+        size = min(len(data), self.send_window, self._writer.capacity)
         if size <= 0:
             return data
         self._http2.send_data(self.id, data[:size])
         return data[size:]
 
-    async def _send_slowly(self, rest: memoryview, patience: Patience) -> None:
+    async def _send_slowly(self, rest: memoryview, timer: SendTimer) -> None:
         timeout, budget = self.limits.send_timeout, self.quota.resources.memory.responses
         while rest:
             goal, began = max(0, len(rest) - PROGRESS), trio.current_time()
-            with patience(timeout) as wait:
+            with timer(timeout) as wait:
                 while len(rest) > goal:
-                    self._outlet.flush()
+                    self._writer.flush()
                     while self.send_window <= 0:
                         self._has_window = trio.Event()
                         await self._has_window.wait()
-                    await self._outlet.wait_for_room()
+                    await self._writer.wait_for_capacity()
                     rest = self._send_some(rest)
             if wait.cancelled_caught:
                 why = f"for {timeout:g} seconds (--slow-reader-timeout-secs)"

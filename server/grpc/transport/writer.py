@@ -14,7 +14,7 @@ from tercet.server.grpc.transport.limits import MAX_UNSENT, MAX_UNSENT_DATA
 from tercet.server.net.connection import Connection
 
 
-class Outlet:
+class Writer:
     def __init__(
         self, http2: Http2, transport: trio.abc.Stream, on_written: Callable[[], None]
     ) -> None:
@@ -27,12 +27,12 @@ class Outlet:
         )
         self._writing = 0
         self._closing = False
-        self._writer = trio.lowlevel.ParkingLot()
+        self._idle = trio.lowlevel.ParkingLot()
         self._waiting = trio.lowlevel.ParkingLot()
-        self._line = trio.StrictFIFOLock()
+        self._turn = trio.StrictFIFOLock()
 
     @property
-    def room(self) -> int:
+    def capacity(self) -> int:
         """How much DATA may be queued now."""
         return min(self._http2.send_window, MAX_UNSENT_DATA - len(self._unsent) - self._writing)
 
@@ -41,36 +41,36 @@ class Outlet:
         return not (self._unsent or self._writing)
 
     @property
-    def has_line(self) -> bool:
-        return self._line.locked()
+    def has_waiters(self) -> bool:
+        return self._turn.locked()
 
     def flush(self, *, at_once: bool = False) -> None:
-        """`at_once` saves a turn of the event loop, for a response that no other could join."""
-        if not self._writer:
+        """Wake the writer. `at_once` writes now, for a response that no other could join."""
+        if not self._idle:
             return  # It is awake, and will find what was queued.
         if at_once and self._socket is not None:
             with suppress(OSError):  # The writer will wait, or meet the same error.
                 del self._unsent[: self._socket.send(self._unsent)]
-                self.room_changed()
+                self.wake_senders()
         if self._unsent or self._closing:
-            self._writer.unpark_all()
+            self._idle.unpark_all()
 
     def close(self) -> None:
-        """`run` returns once it has written what is queued."""
+        """Make `run` return once it has written what is queued."""
         self._closing = True
         self.flush()
 
-    def room_changed(self) -> None:
+    def wake_senders(self) -> None:
         if self._waiting:
             self._waiting.unpark_all()
 
-    async def wait_for_room(self) -> None:
-        """Streams take turns, so that a long response holds up no other."""
-        async with self._line:
-            while self.room <= 0:
+    async def wait_for_capacity(self) -> None:
+        """Wait until DATA may be queued. Streams take turns, so none holds up the others."""
+        async with self._turn:
+            while self.capacity <= 0:
                 await self._waiting.park()
 
-    async def keep_up(self) -> None:
+    async def wait_for_backlog(self) -> None:
         """Hold the reader back from a client that asks for answers and does not read them."""
         while len(self._unsent) > MAX_UNSENT:
             await self._waiting.park()
@@ -82,7 +82,7 @@ class Outlet:
             elif self._closing:
                 return
             else:
-                await self._writer.park()
+                await self._idle.park()
 
     async def _write(self) -> None:
         data = bytes(self._unsent)
@@ -90,5 +90,5 @@ class Outlet:
         self._writing = len(data)
         await self._send_all(data)
         self._writing = 0
-        self.room_changed()
+        self.wake_senders()
         self._on_written()

@@ -165,7 +165,7 @@ def test_a_region_must_lie_within_its_file(client, triton, region, name):
 def test_http_headers_are_forwarded(server, route):
     body = probe_body(script="return request.parameters()", **{"X-User": "forged"})
     headers = {"X-User": "ann", "Other": "1", "Priority": "u=1"}
-    answer = server.http.infer("script", body, headers, route.replace("?", "?lane=hypercorn"))
+    answer = server.http.infer("script", body, headers, route.replace("?", "?path=hypercorn"))
     parameters = json.loads(json.loads(answer.data()[0]))
     assert parameters == {"script": "return request.parameters()", "X-User": "ann"}
 

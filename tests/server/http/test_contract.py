@@ -1,4 +1,4 @@
-"""One contract for the fast lane and for Hypercorn."""
+"""One contract for the fast path and for Hypercorn."""
 
 import gzip
 import json
@@ -20,7 +20,7 @@ MAX_BODY = 20 << 20  # Above Quart's own default.
 INFER = "/v2/models/probe/infer"
 
 
-@pytest.fixture(scope="module", params=["true", "false"], ids=["fast lane", "hypercorn"])
+@pytest.fixture(scope="module", params=["true", "false"], ids=["fast path", "hypercorn"])
 def server(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     config = 'backend: "identity"\n'
@@ -67,7 +67,7 @@ def raw_request(body, *fields):
     return "\r\n".join(lines).encode() + body
 
 
-def test_the_lane_under_test_is_the_one_that_answers(server):
+def test_the_path_under_test_is_the_one_that_answers(server):
     assert ("date" not in server.http.infer("probe", probe_body()).headers) == server.is_fast
 
 
@@ -183,7 +183,7 @@ def test_a_connection_outlasts_a_thousand_requests(server):
             assert read_answer(connection).headers["Connection"] is None
 
 
-def test_a_pooled_client_is_sent_back_to_the_fast_lane(server):
+def test_a_pooled_client_is_sent_back_to_the_fast_path(server):
     with closing(server.http.connect()) as connection:
         connection.request("GET", "/v2")
         assert read_answer(connection).headers["Connection"] is None

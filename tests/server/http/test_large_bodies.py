@@ -30,11 +30,11 @@ def server(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(params=["fast lane", "hypercorn", "grpc"])
+@pytest.fixture(params=["fast path", "hypercorn", "grpc"])
 def infer(request, server):
     triton = grpc.triton if request.param == "grpc" else triton_http
     port = server.ports["grpc" if request.param == "grpc" else "http"]
-    options = {"query_params": {"lane": "slow"}} if request.param == "hypercorn" else {}
+    options = {"query_params": {"path": "slow"}} if request.param == "hypercorn" else {}
     kinds = {"f": "FP32", "O": "BYTES", "u": "UINT8"}
 
     def infer(model, **arrays):

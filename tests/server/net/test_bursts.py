@@ -22,7 +22,7 @@ def server(tmp_path_factory):
         yield server
 
 
-@pytest.mark.parametrize("route", ["infer", "infer?lane=slow"])
+@pytest.mark.parametrize("route", ["infer", "infer?path=slow"])
 def test_a_burst_of_bodies_that_are_parsed_on_the_event_loop(server, route):
     body = json.dumps({"inputs": [given("x", [1] * 10_000) | {"data": [[1]] * 10_000}]}).encode()
     assert 32 << 10 < len(body) < 64 << 10

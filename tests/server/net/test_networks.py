@@ -49,7 +49,7 @@ def root(tmp_path_factory):
     return root
 
 
-@pytest.fixture(scope="module", params=["true", "false"], ids=["fast lane", "hypercorn"])
+@pytest.fixture(scope="module", params=["true", "false"], ids=["fast path", "hypercorn"])
 def server(root, request):
     with serve(root, f"--http-fast-lane={request.param}") as server:
         yield server

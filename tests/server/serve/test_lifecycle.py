@@ -48,9 +48,12 @@ def test_with_no_arguments_it_serves_the_examples_on_loopback():
         assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
 
 
-@pytest.mark.parametrize("lane", ["true", "false"])
-def test_sigterm_finishes_accepted_requests(root, lane):
-    with serve(root, f"--http-fast-lane={lane}") as server, closing(server.http.connect()) as idle:
+@pytest.mark.parametrize("fast_path", ["true", "false"])
+def test_sigterm_finishes_accepted_requests(root, fast_path):
+    with (
+        serve(root, f"--http-fast-lane={fast_path}") as server,
+        closing(server.http.connect()) as idle,
+    ):
         idle.request("GET", "/v2/health/live")
         read_answer(idle)
         running = server.http.start("probe", probe_body("running", probe="hold"))
@@ -83,10 +86,10 @@ def test_a_second_signal_or_the_timeout_cancels_them(root, by, mode):
         assert all_gone([host])
 
 
-@pytest.mark.parametrize("lane", ["true", "false"])
-def test_a_client_that_does_not_read_cannot_hold_the_server(tmp_path, lane):
+@pytest.mark.parametrize("fast_path", ["true", "false"])
+def test_a_client_that_does_not_read_cannot_hold_the_server(tmp_path, fast_path):
     repos.write_identity(tmp_path, "echo")
-    with serve(tmp_path, f"--http-fast-lane={lane}", "--exit-timeout-secs=0") as server:
+    with serve(tmp_path, f"--http-fast-lane={fast_path}", "--exit-timeout-secs=0") as server:
         pending = server.http.start("echo", bytes(32 << 20), {"Inference-Header-Content-Length": 0})
         assert pending.connection.sock.recv(1) == b"H"
         stop(server)
@@ -232,13 +235,13 @@ def test_limits_on_requests_and_connections_refuse_at_once(root):
         assert [pending.answer().status for pending in held] == [200, 200]
 
 
-@pytest.mark.parametrize("lane", ["true", "false"])
-def test_limits_on_json_and_on_unread_replies(tmp_path, lane):
+@pytest.mark.parametrize("fast_path", ["true", "false"])
+def test_limits_on_json_and_on_unread_replies(tmp_path, fast_path):
     repos.write_identity(tmp_path, "echo")
     flags = (
         f"--http-max-input-size={16 << 20}",
         "--http-max-json-size=99",
-        f"--http-fast-lane={lane}",
+        f"--http-fast-lane={fast_path}",
     )
     raw = {"Inference-Header-Content-Length": 0}
     with serve(tmp_path, *flags) as server:

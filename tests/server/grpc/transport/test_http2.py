@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tercet.server.grpc.transport.frames import Fault
+from tercet.server.grpc.transport.frames import ErrorCode
 from tests.fuzz.http2 import _Listener, compare, ours
 from tests.support import grpc_wire as h2
 from tests.support.grpc_wire import frame, number
@@ -66,31 +66,37 @@ def setting(name, value):
 
 
 BREACHES = {
-    "data on an idle stream": (frame(h2.DATA, 0, 3), Fault.PROTOCOL),
-    "data after the end": (frame(h2.DATA, 1, 1) + frame(h2.DATA, 0, 1), Fault.STREAM_CLOSED),
-    "past the window": (frame(h2.DATA, 0, 1, bytes(120_000)) * 9, Fault.FLOW_CONTROL),
-    "no room for the pad's length": (frame(h2.DATA, 8, 1), Fault.FRAME_SIZE),
-    "no room for a priority": (frame(h2.HEADERS, 0x24, 3, b"abc"), Fault.FRAME_SIZE),
-    "ids that fall": (h2.headers(5, "A") + h2.headers(3, "A"), Fault.PROTOCOL),
-    "a ping inside a block": (frame(h2.HEADERS, 0, 3) + frame(6, 0, 0, bytes(8)), Fault.PROTOCOL),
-    "another's continuation": (frame(h2.HEADERS, 0, 3) + frame(9, 4, 1, BLOCK), Fault.PROTOCOL),
-    "no such table entry": (frame(h2.HEADERS, 4, 3, b"\xfe"), Fault.COMPRESSION),
-    "a block that ends early": (frame(h2.HEADERS, 4, 3, b"\x40\x05a"), Fault.COMPRESSION),
-    "a larger table": (frame(h2.HEADERS, 4, 3, b"\x3f\xe2\x1f"), Fault.COMPRESSION),
-    "endless table sizes": (frame(h2.HEADERS, 4, 3, b"\x20\x3f\xe1\x1f" * 5), Fault.COMPRESSION),
-    "a block that expands": (frame(h2.HEADERS, 4, 3, b"\x83" * 9000), Fault.ENHANCE_YOUR_CALM),
-    "a reset of the connection": (frame(h2.RST_STREAM, 0, 0, number(8)), Fault.PROTOCOL),
-    "a short reset": (frame(h2.RST_STREAM, 0, 1, b"x"), Fault.FRAME_SIZE),
-    "an empty grant": (frame(h2.WINDOW_UPDATE, 0, 1, number(0)), Fault.PROTOCOL),
-    "too much window": (frame(h2.WINDOW_UPDATE, 0, 1, number(2**31 - 1)), Fault.FLOW_CONTROL),
+    "data on an idle stream": (frame(h2.DATA, 0, 3), ErrorCode.PROTOCOL),
+    "data after the end": (frame(h2.DATA, 1, 1) + frame(h2.DATA, 0, 1), ErrorCode.STREAM_CLOSED),
+    "past the window": (frame(h2.DATA, 0, 1, bytes(120_000)) * 9, ErrorCode.FLOW_CONTROL),
+    "no room for the pad's length": (frame(h2.DATA, 8, 1), ErrorCode.FRAME_SIZE),
+    "no room for a priority": (frame(h2.HEADERS, 0x24, 3, b"abc"), ErrorCode.FRAME_SIZE),
+    "ids that fall": (h2.headers(5, "A") + h2.headers(3, "A"), ErrorCode.PROTOCOL),
+    "a ping inside a block": (
+        frame(h2.HEADERS, 0, 3) + frame(6, 0, 0, bytes(8)),
+        ErrorCode.PROTOCOL,
+    ),
+    "another's continuation": (frame(h2.HEADERS, 0, 3) + frame(9, 4, 1, BLOCK), ErrorCode.PROTOCOL),
+    "no such table entry": (frame(h2.HEADERS, 4, 3, b"\xfe"), ErrorCode.COMPRESSION),
+    "a block that ends early": (frame(h2.HEADERS, 4, 3, b"\x40\x05a"), ErrorCode.COMPRESSION),
+    "a larger table": (frame(h2.HEADERS, 4, 3, b"\x3f\xe2\x1f"), ErrorCode.COMPRESSION),
+    "endless table sizes": (
+        frame(h2.HEADERS, 4, 3, b"\x20\x3f\xe1\x1f" * 5),
+        ErrorCode.COMPRESSION,
+    ),
+    "a block that expands": (frame(h2.HEADERS, 4, 3, b"\x83" * 9000), ErrorCode.ENHANCE_YOUR_CALM),
+    "a reset of the connection": (frame(h2.RST_STREAM, 0, 0, number(8)), ErrorCode.PROTOCOL),
+    "a short reset": (frame(h2.RST_STREAM, 0, 1, b"x"), ErrorCode.FRAME_SIZE),
+    "an empty grant": (frame(h2.WINDOW_UPDATE, 0, 1, number(0)), ErrorCode.PROTOCOL),
+    "too much window": (frame(h2.WINDOW_UPDATE, 0, 1, number(2**31 - 1)), ErrorCode.FLOW_CONTROL),
     "the same by a setting": (
         frame(8, 0, 1, number(1)) + setting(4, 2**31 - 1),
-        Fault.FLOW_CONTROL,
+        ErrorCode.FLOW_CONTROL,
     ),
-    "frames too small": (setting(5, 100), Fault.PROTOCOL),
-    "an ack with settings": (frame(h2.SETTINGS, h2.ACK, 0, bytes(6)), Fault.FRAME_SIZE),
-    "a ping on a stream": (frame(h2.PING, 0, 1, bytes(8)), Fault.PROTOCOL),
-    "a push": (frame(5, 4, 1, number(2)), Fault.PROTOCOL),
+    "frames too small": (setting(5, 100), ErrorCode.PROTOCOL),
+    "an ack with settings": (frame(h2.SETTINGS, h2.ACK, 0, bytes(6)), ErrorCode.FRAME_SIZE),
+    "a ping on a stream": (frame(h2.PING, 0, 1, bytes(8)), ErrorCode.PROTOCOL),
+    "a push": (frame(5, 4, 1, number(2)), ErrorCode.PROTOCOL),
 }
 
 
@@ -102,7 +108,7 @@ def test_a_breach_has_the_code_that_the_rfc_gives(case):
 
 @pytest.mark.parametrize("sent", [b"GET / HTTP/1.1\r\n", h2.PREFACE + h2.headers(1, "A")])
 def test_a_connection_begins_with_the_preface_and_settings(sent):
-    assert ours([sent]).fault == Fault.PROTOCOL
+    assert ours([sent]).fault == ErrorCode.PROTOCOL
 
 
 def test_what_grpc_has_no_use_for_is_passed_over():
