@@ -51,19 +51,16 @@ class RateLimiter:
         """`copies` has the counts that the operator set. With no device, one is for each device."""
         self._given = copies
         self._wanted: dict[Model, list[tuple[Resource, int]]] = {}  # By all of its instances.
-        self._ranks: dict[
-            InstanceState, float
-        ] = {}  # Of those that wait, the lowest value goes first.
-        self._now = 0.0  # The value of the instance that went last.
+        # Each execution adds the instance's priority to its rank, and the lowest rank goes first.
+        self._ranks: dict[InstanceState, float] = {}
+        self._now = 0.0  # The rank of the instance that went last.
         self._waiting: dict[InstanceState, None] = {}
-        self._running: dict[
-            tuple[InstanceState, int], list[Call]
-        ] = {}  # By each batch's first ticket.
+        self._running: dict[tuple[InstanceState, int], list[Call]] = {}  # By first job's id.
         self._pools: dict[Resource, _Pool] = {}
         self._overdrawn = False  # A pool has shrunk below what is running.
 
     def add_model(self, model: Model) -> None:
-        """Raises `ResourceError`."""
+        """Count a model's needs, or raise `ResourceError` if they could never be met."""
         wanted = [item for limit in model.spec.rate_limits for item in limit.resources.items()]
         others = [items for m, items in self._wanted.items() if m.spec.name != model.spec.name]
         known = {resource for items in (wanted, *others) for resource, _ in items}
@@ -83,7 +80,7 @@ class RateLimiter:
         self._resize()
 
     def remove_model(self, model: Model) -> None:
-        """It takes no more work, but its instances may still be finishing some."""
+        """Forget a closed model, whose instances may still be finishing work."""
         if self._wanted.pop(model):
             self._resize()
 

@@ -22,8 +22,8 @@ from tests.support.sim import text_of
 _NO_INSTANCE = SimpleNamespace(cut_off=False)
 
 
-def at_door(model):
-    """The calls that hold a token of its front door: all but the steps of ensembles."""
+def own_requests(model):
+    """The calls that hold one of the model's own tokens: all but the steps of ensembles."""
     return [call for call in model.live if not (call.parent and call.parent.model.spec.steps)]
 
 
@@ -102,17 +102,17 @@ class Judge:
         return call
 
     def _check_limit(self, call):
-        """A request that may be a guest is held to the limit by itself, and others together."""
+        """A request that may be exempt is held to the limit by itself, and others together."""
         parent, model = call.parent, call.model.spec.name
         ensemble = parent.model.spec.name
         steps, limit = self._repository.ensembles[ensemble]
 
-        def may_be_guest(call):
+        def may_be_exempt(call):
             parameters = call.request.parameters
             return call.depth or ("sequence_id" in parameters and self._before(call))
 
-        others = [other for other in parent.model.live if not may_be_guest(other)]
-        parents = [parent] if may_be_guest(parent) else others
+        others = [other for other in parent.model.live if not may_be_exempt(other)]
+        parents = [parent] if may_be_exempt(parent) else others
         held = sum(step.model.spec.name == model for p in parents for step in p.children)
         most = limit * sum(step[0] == model for step in steps)
         problem = f"'{ensemble}' has {held} requests at '{model}', over its limit"
@@ -130,14 +130,8 @@ class Judge:
             problem = f"request {call.number} may run twice"
             self._expect(call.model.spec.retry, Invariant.ONE_OUTCOME, problem)
         self._instance_of[call.number] = call.instance
-        running = [
-            batch
-            for instance in self.world.serving
-            if instance.spec.rate_limits
-            and instance.instance_state in instance.model._instances
-            and instance.instance_state.limiter
-            for batch in instance.instance_state.batches
-        ]
+        models = [model for model in self.world.models if model.spec.rate_limits]
+        running = [b for m in models for each in m._instances if each.limiter for b in each.batches]
         problem = f"{len(running)} batches hold the one resource"
         self._expect(len(running) <= 1, Invariant.HONEST_CAPACITY, problem)
 
@@ -151,7 +145,7 @@ class Judge:
             self._expect(call.instance is not None, Invariant.ISOLATION, problem)
 
     def _check_model(self, model):
-        name, roots = model.spec.name, [self.live[call.number] for call in at_door(model)]
+        name, roots = model.spec.name, [self.live[call.number] for call in own_requests(model)]
         has_work = name in self.world.closed_with_work or (model.closed.is_set() and model.live)
         self._expect(not has_work, Invariant.OWNERSHIP, f"the old '{name}' was closed with work")
         held, owed = (
@@ -201,7 +195,7 @@ class Judge:
         self._expect(whole or call.cause is not Cause.DONE, Invariant.ISOLATION, f"{name} is short")
 
     def _excuses(self, errors):
-        """A model's call may meet a full front door, or a cycle if the script has one."""
+        """A model's call may meet a full model, or a cycle if the script has one."""
         calls = [
             (key.partition(".")[0], value)
             for caller in self._callers

@@ -15,7 +15,7 @@ from tercet.scheduler.messages import Request
 from tercet.scheduler.policies import AdaptiveOrder
 from tercet.scheduler.statistics import Cause
 from tercet.server.lab.determinism import deterministic
-from tests.faults.judge import Judge, at_door
+from tests.faults.judge import Judge, own_requests
 from tests.faults.repositories import TICK, Repository
 from tests.support.sim import in_sequence, open_world
 
@@ -113,7 +113,7 @@ class Stage(trio.abc.Instrument):
         if deadline is not None:
             parameters["deadline_ms"] = deadline * TICK * 1000
         home = self._world.engine.model(model).model_for(Request([], parameters=parameters))
-        due = not self._stopping and len(at_door(home)) < self._setting.max_requests
+        due = not self._stopping and len(own_requests(home)) < self._setting.max_requests
         try:
             inline = self._setting.in_callers_task
             call = self._world.call(model, name, parameters, in_callers_task=inline)

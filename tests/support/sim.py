@@ -65,14 +65,14 @@ class SimInstance(SimulatedInstance):
         self.memory = {}
         self.silent = False
         self._world, self._seconds, self._blocking = world, seconds, blocking
-        self._voices = []
+        self._reporting = []
         self._doomed = {}
 
     def fall_silent(self):
-        """As across a partition: it keeps its seat, and reports nothing more."""
+        """As across a partition: it stays attached, and reports nothing more."""
         self.silent = self.instance_state.cut_off = True
-        for voice in self._voices:
-            voice.cancel()
+        for scope in self._reporting:
+            scope.cancel()
 
     def end_sequence(self, sequence, why):
         self._world.note(why, self.spec.name, sequence)
@@ -99,8 +99,8 @@ class SimInstance(SimulatedInstance):
         super().terminate()
 
     async def _run_batches(self):
-        with trio.CancelScope() as voice:
-            self._voices.append(voice)
+        with trio.CancelScope() as scope:
+            self._reporting.append(scope)
             if not self.silent:
                 await super()._run_batches()
         await trio.sleep_forever()
@@ -237,14 +237,14 @@ class World:
         self.log = []
         self.batches = []
         self.instances = {}  # By model and index, the newest of each.
-        self.serving = []  # All that have a seat.
+        self.serving = []  # All that are attached.
         self.models = []  # All that there have been.
         self.closed_with_work = []
         self.cleanups = []  # The error of each clean-up call, or None.
         self.specs = {}
         self.child_parameters = {}  # What every model adds to the calls that it makes.
         self._recipes = {}
-        self._guests = count(100)
+        self._worker_numbers = count(100)
         self._nursery = nursery
 
     def note(self, kind, model, request):
@@ -277,7 +277,9 @@ class World:
 
     def join(self, name):
         """Add an instance that, like a remote worker, is not restarted. Return its index."""
-        self._nursery.start_soon(self._serve, self.engine.model(name), index := next(self._guests))
+        self._nursery.start_soon(
+            self._serve, self.engine.model(name), index := next(self._worker_numbers)
+        )
         return index
 
     def leave(self, instance):
