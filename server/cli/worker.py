@@ -148,25 +148,11 @@ def _parser() -> argparse.ArgumentParser:
         "--model-repository=models --connect=10.0.0.5:8003",
     )
     add_repository_flags(parser)
-    parser.add_argument(
-        "--connect",
-        action="append",
-        default=[],
-        type=parsed(Address.parse),
-        metavar="HOST:PORT",
-        help="a front end's worker port; may be repeated",
-    )
-    parser.add_argument(
-        "--discovery",
-        dest="cluster",
-        type=parsed(Cluster.parse),
-        metavar="URL",
-        help="serve every front end that is listed at etcd[s]://HOST[:PORT][,...][/GROUP]",
-    )
-    parser.add_argument(
-        "--tls-ca",
-        type=Path,
-        metavar="FILE",
-        help="use TLS, and trust front ends whose certificates this PEM authority has signed",
-    )
+    add, address = parser.add_argument, parsed(Address.parse)
+    text = "a front end's worker port; may be repeated"
+    add("--connect", action="append", default=[], type=address, metavar="HOST:PORT", help=text)
+    text = "serve every front end that is listed at etcd[s]://HOST[:PORT][,...][/GROUP]"
+    add("--discovery", dest="cluster", type=parsed(Cluster.parse), metavar="URL", help=text)
+    text = "use TLS, and trust front ends whose certificates this PEM authority has signed"
+    add("--tls-ca", type=Path, metavar="FILE", help=text)
     return parser

@@ -17,7 +17,7 @@ _FILE = messages.ModelRepositoryParameter.DESCRIPTOR.fields_by_name["bytes_param
 
 
 async def index(state: ServerState, rpc: Rpc) -> None:
-    request = await _receive(rpc, messages.RepositoryIndexRequest)
+    request = _checked(await rpc.receive_one(messages.RepositoryIndexRequest.FromString))
     rows = await state.control.index(ready=request.ready)
     await rpc.send(messages.RepositoryIndexResponse(models=rows).SerializeToString())
 
@@ -29,7 +29,7 @@ async def load(state: ServerState, rpc: Rpc) -> None:
 
 
 async def unload(state: ServerState, rpc: Rpc) -> None:
-    request = await _receive(rpc, messages.RepositoryModelUnloadRequest)
+    request = _checked(await rpc.receive_one(messages.RepositoryModelUnloadRequest.FromString))
     state.control.unload(request.model_name, _values(request.parameters))
     await rpc.send(b"")
 
@@ -52,20 +52,6 @@ def trace_settings(state: ServerState, request: Any) -> dict[str, Any]:
 
 def region_status(regions: Regions, request: Any) -> dict[str, Any]:
     return {"regions": {region["name"]: region for region in regions.status(request.name)}}
-
-
-def register_region(regions: Regions, request: Any) -> dict[str, Any]:
-    regions.register(request.name, request.key, request.offset, request.byte_size)
-    return {}
-
-
-def unregister_region(regions: Regions, request: Any) -> dict[str, Any]:
-    regions.unregister(request.name)
-    return {}
-
-
-async def _receive(rpc: Rpc, kind: Any) -> Any:
-    return _checked(await rpc.receive_one(kind.FromString))
 
 
 def _parse_load(payload: Data) -> tuple[str, dict[str, object]]:

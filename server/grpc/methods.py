@@ -21,7 +21,7 @@ from tercet.server.state import ServerState
 _INFERENCE = "/inference.GRPCInferenceService/"
 _HEALTH = "/grpc.health.v1.Health/"
 
-Query = Callable[[Any], dict[str, Any]]  # It maps a request to the fields of its response.
+Query = Callable[[Any], dict[str, Any] | None]  # It maps a request to its response's fields.
 
 
 def router(engine: Engine, state: ServerState, rules: HeaderRules, draining: trio.Event) -> Handler:
@@ -78,8 +78,10 @@ def _queries(engine: Engine, state: ServerState) -> dict[Api, dict[str, Query]]:
         Api.TRACE: {"TraceSetting": partial(control.trace_settings, state)},
         Api.SHARED_MEMORY: {
             "SystemSharedMemoryStatus": partial(control.region_status, state.regions),
-            "SystemSharedMemoryRegister": partial(control.register_region, state.regions),
-            "SystemSharedMemoryUnregister": partial(control.unregister_region, state.regions),
+            "SystemSharedMemoryRegister": lambda request: state.regions.register(
+                request.name, request.key, request.offset, request.byte_size
+            ),
+            "SystemSharedMemoryUnregister": lambda request: state.regions.unregister(request.name),
             # Clients clear both kinds of region when they start, whichever they use.
             "CudaSharedMemoryStatus": lambda _: {},
             "CudaSharedMemoryUnregister": lambda _: {},
@@ -94,7 +96,7 @@ def _unary(name: str, query: Query) -> Handler:
     async def handler(rpc: Rpc) -> None:
         request, start = await rpc.receive_one(parse), perf_counter()
         try:
-            response = response_type(**query(request)).SerializeToString()
+            response = response_type(**query(request) or {}).SerializeToString()
         finally:
             rpc.stream.quota.time.spend(perf_counter() - start)
         del request

@@ -74,18 +74,6 @@ class _Typed(NamedTuple):
 class Decoded:
     """A `ModelInferRequest`. Even a wrong one has its id, to go with its error on a stream."""
 
-    __slots__ = (
-        "_request",
-        "_typed",
-        "growth",
-        "id",
-        "model_name",
-        "model_version",
-        "options",
-        "size",
-        "wants_empty_final",
-    )
-
     def __init__(
         self,
         message: Any,
@@ -115,7 +103,7 @@ class Decoded:
     def take_request(self) -> Request:
         """Return the request, and keep none of it. Raises `InferenceError` or `DecodeError`."""
         request, typed = self._request, self._typed
-        self._request, self._typed = "", []
+        self.drop_request()
         if isinstance(request, str):
             raise InferenceError(request)
         for position, messages, where, most in typed:

@@ -1,6 +1,6 @@
 """The routes of the inference port and of the metrics port, as Quart-Trio apps."""
 
-from typing import Any
+from functools import partial
 
 from tercet.model_repo.config.source import to_json
 from tercet.scheduler.engine import Engine
@@ -19,7 +19,6 @@ from tercet.server.system import machine
 from tercet.server.telemetry import live_page, metrics
 
 _MODEL = "/v2/models/<name>[/versions/<int:version>]"
-_TENSORS: dict[str, Any] = dict(body=InferenceRequest, body_types=BINARY, headers=[HEADER_LENGTH])  # noqa: C408
 
 
 def inference_app(
@@ -72,32 +71,24 @@ def _add_status_routes(app: App, engine: Engine, state: ServerState) -> None:
 
 def _add_inference_routes(app: App, inference: Inference) -> None:
     post = Routes(app, "Inference", Api.INFERENCE).post
-    response, flat = ref("InferenceResponse"), ref("Generate")
+    tensors = partial(post, body=InferenceRequest, body_types=BINARY, headers=[HEADER_LENGTH])
+    flat = partial(post, body=ref("Generate"))
+    events = "An event for each response, in the form that /{} gives, or an Error"
 
-    @post(f"{_MODEL}/infer", "One response", reply=response, reply_types=BINARY, **_TENSORS)
+    @tensors(f"{_MODEL}/infer", "One response", reply=ref("InferenceResponse"), reply_types=BINARY)
     async def infer(name: str, version: int | None = None) -> Reply:
         return await inference.infer(name, version, current_exchange())
 
-    @post(
-        f"{_MODEL}/infer_stream",
-        "An event for each response: an InferenceResponse, or an Error",
-        reply_types=EVENT_STREAM,
-        **_TENSORS,
-    )
+    @tensors(f"{_MODEL}/infer_stream", events.format("infer"), reply_types=EVENT_STREAM)
     async def infer_stream(name: str, version: int | None = None) -> EventStream:
         sent = current_exchange()
         return await inference.stream(name, version, sent, sent.lifetime, flat=False)
 
-    @post(f"{_MODEL}/generate", "One response, in flat JSON", body=flat, reply=ref("Generated"))
+    @flat(f"{_MODEL}/generate", "One response, in flat JSON", reply=ref("Generated"))
     async def generate(name: str, version: int | None = None) -> Reply:
         return await inference.generate(name, version, current_exchange())
 
-    @post(
-        f"{_MODEL}/generate_stream",
-        "An event for each response: a Generated, or an Error",
-        body=flat,
-        reply_types=EVENT_STREAM,
-    )
+    @flat(f"{_MODEL}/generate_stream", events.format("generate"), reply_types=EVENT_STREAM)
     async def generate_stream(name: str, version: int | None = None) -> EventStream:
         sent = current_exchange()
         return await inference.stream(name, version, sent, sent.lifetime, flat=True)

@@ -19,9 +19,14 @@ def array(items: Schema, **more: object) -> Schema:
     return {"type": "array", "items": items, **more}
 
 
-def _object(required: str = "", /, **properties: Schema) -> Schema:
-    needs = {"required": required.split()} if required else {}
-    return {"type": "object", "properties": properties} | needs
+def _object(optional: str = "", /, **properties: Schema) -> Schema:
+    """Describe an object. Its properties are required, but for those named in `optional`."""
+    required = [name for name in properties if name not in optional.split()]
+    return {"type": "object", "properties": properties, "required": required}
+
+
+def _partial(**properties: Schema) -> Schema:
+    return {"type": "object", "properties": properties}
 
 
 def _described(schema: Schema, description: str) -> Schema:
@@ -45,7 +50,7 @@ DATA = _described(
 )
 _TENSOR = {"name": _TEXT, "datatype": DATATYPE, "shape": _SHAPE, "data": DATA}
 _ENVELOPE = {"id": _TEXT, "model_name": _TEXT, "model_version": _TEXT}
-_DURATIONS = OBJECT | {"additionalProperties": _object("count ns", count=_COUNT, ns=_COUNT)}
+_DURATIONS = OBJECT | {"additionalProperties": _object(count=_COUNT, ns=_COUNT)}
 _TRACES = {
     "trace_level": array(_TEXT | {"enum": ["OFF", "TIMESTAMPS"]}),
     "trace_rate": _TEXT,
@@ -59,7 +64,7 @@ HEADER_LENGTH = {
     "With 0 the whole body is the model's only input. A binary response has it too.",
     "schema": _COUNT,
 }
-REQUEST_PARAMETERS = _VALUES | _object(
+REQUEST_PARAMETERS = _VALUES | _partial(
     deadline_ms=_described(_NUMBER | {"minimum": 0}, "Answer 504 and cancel the work after this"),
     priority=_described(_COUNT, "The level in the model's queue, where 1 is first"),
     timeout=_described(_COUNT, "Microseconds in the queue, where its policy allows this"),
@@ -68,50 +73,40 @@ REQUEST_PARAMETERS = _VALUES | _object(
     sequence_end=_BOOL,
     binary_data_output=_described(_BOOL, "With no `outputs`: send every output in binary"),
 )
-LOAD_PARAMETERS = _object(
+LOAD_PARAMETERS = _partial(
     config=_described(_TEXT, "A config in JSON, to use in place of the file"), force=_BOOL
 ) | {"patternProperties": {"^file:": _TEXT | {"contentEncoding": "base64"}}}
-UNLOAD_PARAMETERS = _object(unload_dependents=_BOOL)
+UNLOAD_PARAMETERS = _partial(unload_dependents=_BOOL)
 
 SCHEMAS: dict[str, Schema] = {
-    "Error": _object("error", error=_TEXT),
-    "ServerMetadata": _object(
-        "name version extensions", name=_TEXT, version=_TEXT, extensions=array(_TEXT)
-    ),
+    "Error": _object(error=_TEXT),
+    "ServerMetadata": _object(name=_TEXT, version=_TEXT, extensions=array(_TEXT)),
     "TensorMetadata": _object(
-        "name datatype shape",
         name=_TEXT,
         datatype=DATATYPE,
         shape=_described(array({"type": "integer", "minimum": -1}), "-1 is any size"),
     ),
     "ModelMetadata": _object(
-        "name versions platform inputs outputs",
         name=_TEXT,
         versions=array(_TEXT),
         platform=_TEXT,
         inputs=array(ref("TensorMetadata")),
         outputs=array(ref("TensorMetadata")),
     ),
-    "Output": _object(
-        "name datatype shape", **_TENSOR, parameters=_object(binary_data_size=_COUNT)
-    ),
+    "Output": _object("data parameters", **_TENSOR, parameters=_partial(binary_data_size=_COUNT)),
     "InferenceResponse": _object(
-        "model_name model_version outputs",
-        **_ENVELOPE,
-        parameters=OBJECT | _VALUES,
-        outputs=array(ref("Output")),
+        "id parameters", **_ENVELOPE, parameters=OBJECT | _VALUES, outputs=array(ref("Output"))
     ),
     "Generate": _described(
-        _object(id=_TEXT, parameters=OBJECT) | {"additionalProperties": True},
+        _partial(id=_TEXT, parameters=OBJECT) | {"additionalProperties": True},
         "A key that names an input is that tensor. Any other is a request parameter.",
     ),
     "Generated": _described(
-        _object("model_name model_version", **_ENVELOPE) | {"additionalProperties": True},
+        _object("id", **_ENVELOPE) | {"additionalProperties": True},
         "Each output is a key. Its value is a flat list or, for one element, just that element.",
     ),
-    "Statistics": _object("model_stats", model_stats=array(ref("ModelStatistics"))),
+    "Statistics": _object(model_stats=array(ref("ModelStatistics"))),
     "ModelStatistics": _object(
-        "name version inference_count execution_count inference_stats",
         name=_TEXT,
         version=_TEXT,
         last_inference=_described(_COUNT, "Milliseconds since 1970"),
@@ -119,46 +114,36 @@ SCHEMAS: dict[str, Schema] = {
         execution_count=_COUNT,
         inference_stats=_DURATIONS,
         response_stats=OBJECT,
-        batch_stats=array(_DURATIONS | _object("batch_size", batch_size=_COUNT)),
+        batch_stats=array(_DURATIONS | _object(batch_size=_COUNT)),
         memory_usage=array(OBJECT),
     ),
     "ModelState": _object(
-        "name",
+        "version state reason",
         name=_TEXT,
         version=_TEXT,
         state=_TEXT | {"enum": ["READY", "LOADING", "UNLOADING", "UNAVAILABLE"]},
         reason=_TEXT,
     ),
-    "TraceSettings": _object(**_TRACES, trace_mode=_TEXT, trace_file=_TEXT),
+    "TraceSettings": _partial(**_TRACES, trace_mode=_TEXT, trace_file=_TEXT),
     "TraceChanges": _described(
-        _object(**{name: or_null(schema) for name, schema in _TRACES.items()}),
+        _partial(**{name: or_null(schema) for name, schema in _TRACES.items()}),
         "Numbers are given as text. Null clears a setting.",
     ),
-    "Region": _object(
-        "name key offset byte_size", name=_TEXT, key=_TEXT, offset=_COUNT, byte_size=_COUNT
-    ),
+    "Region": _object(name=_TEXT, key=_TEXT, offset=_COUNT, byte_size=_COUNT),
     "OpenAiError": _object(
-        "error",
         error={
             "oneOf": [
-                _object(
-                    "message type",
-                    message=_TEXT,
-                    type=_TEXT,
-                    param=or_null(_TEXT),
-                    code=or_null(_TEXT),
-                ),
+                _object(message=_TEXT, type=_TEXT, param=or_null(_TEXT), code=or_null(_TEXT)),
                 _described(_TEXT, "If the port has refused it, before it reached the route"),
             ]
-        },
+        }
     ),
     "Embeddings": _object(
-        "object model data",
+        "usage",
         object={"const": "list"},
         model=_TEXT,
         data=array(
             _object(
-                "object index embedding",
                 object={"const": "embedding"},
                 index=_COUNT,
                 embedding={
@@ -166,10 +151,10 @@ SCHEMAS: dict[str, Schema] = {
                 },
             )
         ),
-        usage=_object("prompt_tokens total_tokens", prompt_tokens=_COUNT, total_tokens=_COUNT),
+        usage=_object(prompt_tokens=_COUNT, total_tokens=_COUNT),
     ),
     "Choices": _described(
-        _object("id model choices", id=_TEXT, model=_TEXT, choices=array(OBJECT), usage=OBJECT),
+        _object("usage", id=_TEXT, model=_TEXT, choices=array(OBJECT), usage=OBJECT),
         "As OpenAI's API has it",
     ),
 }

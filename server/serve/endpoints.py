@@ -60,7 +60,7 @@ def bind_endpoints(
     """`add_routes` gives the HTTP port a language model's `/v1`, in place of embeddings."""
     descriptors = Descriptors(settings.max_connections)
 
-    def port(flag: str, address: str, number: int, *, reuse: bool = False) -> Port:
+    def port(flag: str, address: str, number: int, reuse: bool = False) -> Port:
         bound = Port(
             flag,
             address,
@@ -86,9 +86,7 @@ def bind_endpoints(
     parsers = ports.enter_context(JsonParserPool())
     if settings.allow_http:
         secure = tls("http/1.1")
-        bound = port(
-            "http", settings.http_address, settings.http_port, reuse=settings.reuse_http_port
-        )
+        bound = port("http", settings.http_address, settings.http_port, settings.reuse_http_port)
         rules = HeaderRules(http_access, settings.http_header_forward_pattern, traced=traced)
         bodies = Bodies(settings.http_max_input_size, settings.http_max_json_size, memory, parsers)
         inference = Inference(engine, bodies, state.regions, rules)
@@ -107,9 +105,7 @@ def bind_endpoints(
         limits = GrpcLimits(settings.grpc_max_message_size, settings.slow_reader_timeout_secs)
         rules = HeaderRules(grpc_access, settings.grpc_header_forward_pattern, traced=traced)
         grpc = GrpcService(engine, state, rules, limits, _grpc_tls(settings) or tls("h2"))
-        bound = port(
-            "grpc", settings.grpc_address, settings.grpc_port, reuse=settings.reuse_grpc_port
-        )
+        bound = port("grpc", settings.grpc_address, settings.grpc_port, settings.reuse_grpc_port)
         endpoints.append(Endpoint("gRPC", "grpc", "", bound, grpc))
     if settings.allow_metrics:
         bound = port("metrics", settings.metrics_address, settings.metrics_port)

@@ -23,17 +23,8 @@ class Status(IntEnum):
     UNAVAILABLE = 14
 
 
-_STATUSES = {
-    Code.UNKNOWN: Status.UNKNOWN,
-    Code.INTERNAL: Status.INTERNAL,
-    Code.NOT_FOUND: Status.NOT_FOUND,
-    Code.INVALID_ARG: Status.INVALID_ARGUMENT,
-    Code.UNAVAILABLE: Status.UNAVAILABLE,
-    Code.UNSUPPORTED: Status.UNIMPLEMENTED,
-    Code.ALREADY_EXISTS: Status.ALREADY_EXISTS,
-    Code.CANCELLED: Status.CANCELLED,
-    Code.DEADLINE_EXCEEDED: Status.DEADLINE_EXCEEDED,
-}
+# Every other code has a status of the same name.
+_RENAMED = {Code.INVALID_ARG: Status.INVALID_ARGUMENT, Code.UNSUPPORTED: Status.UNIMPLEMENTED}
 _PLAIN = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 _LONGEST_CHARACTER = len("%F0%9F%8E%BB")
 
@@ -49,7 +40,7 @@ class RpcError(Exception):
 
 
 def status_of(code: Code) -> Status:
-    return _STATUSES[code]
+    return _RENAMED.get(code) or Status[code.name]
 
 
 def trailers_of(error: RpcError | InferenceError) -> Headers:

@@ -107,7 +107,7 @@ async def test_a_disk_that_stays_full_is_reported(caplog):
 
 
 async def test_a_stuck_disk_does_not_hold_up_the_exit(path, disk, monkeypatch, caplog):
-    monkeypatch.setattr(event_log, "_PATIENCE", 0.01)
+    monkeypatch.setattr(event_log, "_FINAL_TIMEOUT", 0.01)
     disk.moving.clear()
     async with open_event_log(path) as record:
         record(event(1))
