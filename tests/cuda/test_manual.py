@@ -11,17 +11,17 @@ PAGE = (DOCS / "guides/cuda.md").read_text()
 
 
 def test_the_examples(gpu, tmp_path):
-    for text, path in re.findall(r"```\w+\n((?:#|//) (kernels/\S+)\n.*?)```", PAGE, re.DOTALL):
-        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / path).write_text(text)
-    with serve(tmp_path / "kernels", env=gpu) as server:
-
-        def generate(model, **body):
-            return server.http.infer(model, body, route="generate")
-
-        assert generate("scale", x=list(range(257))).json["y"] == [n / 2 for n in range(257)]
-        assert generate("collatz", starts=[1, 6, 27]).json["output"] == [0, 8, 111]
-        assert generate("collatz", starts=[0], deadline_ms=200).status == 504
+    files = re.findall(r"```\w+\n((?:#|//) kernels/scale/(\S+)\n.*?)```", PAGE, re.DOTALL)
+    # The guide launches one kernel in two ways, and each way leaves out the other's file.
+    for model, unused in (("declared", "1/launch.py"), ("launched", "config.pbtxt")):
+        (tmp_path / model / "1").mkdir(parents=True)
+        for text, path in files:
+            if path != unused:
+                (tmp_path / model / path).write_text(text)
+    with serve(tmp_path, env=gpu) as server:
+        for model, output in (("declared", "y"), ("launched", "output")):
+            answer = server.http.infer(model, {"x": list(range(257))}, route="generate")
+            assert answer.json[output] == [n / 2 for n in range(257)]
         server.wait_live(0)
         server.process.terminate()
         assert server.process.wait() == 0

@@ -16,18 +16,13 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/**/*.md")) - {ROOT / "docs/tutorial.md"})]
 TEXT = "".join(page.read_text() for page in PAGES)
 BLOCKS = [textwrap.dedent(block) for block in re.findall(r"```\w+\n(.*?)```", TEXT, re.DOTALL)]
-# The model `count` is a worker's, so the workers' own tests call it.
-CURL_BLOCKS = [each for each in BLOCKS if each.startswith("curl") and "/count/" not in each]
+CURL_BLOCKS = [each for each in BLOCKS if each.startswith("curl")]
 # What the output of each block of commands holds, by the model that it calls.
 EXPECTED = {
-    "embed": '"shape":[2,384]',
     "shout": '"loud":["HELLO?","THERE?"],"length":[6,6]',
-    "squares": '"squared":4}\n\n',
+    "doubles": '"doubled":4.0}\n\n',
     "add_sub": '"data":[2.0,3.0,4.0,NaN]',
-    "quadruple": '"output":[4.0,8.0]',
     "tally": '"total":7',
-    "smol": '"text_output"',
-    "countdown": '"output":1}\n\n',
 }
 
 
@@ -38,8 +33,7 @@ def server(tmp_path_factory):
         if found := re.match(r"# (models/\S+)\n", block):
             (folder / found[1]).parent.mkdir(parents=True, exist_ok=True)
             (folder / found[1]).write_text(block)
-    explicit = ("--model-control-mode=explicit", "--load-model=*")
-    with serve(folder / "models", EXAMPLES, "--with-embeddings", *explicit) as server:
+    with serve(folder / "models", EXAMPLES, "--with-embeddings") as server:
         yield server
 
 
@@ -55,20 +49,24 @@ def test_a_block_of_curl_commands(server, block):
     *earlier, command = re.split(r"\n(?=curl)", block)
     for each in earlier:
         assert send(server, each).answer().status == 200
-    [(model, route)] = re.findall(r"models/(\w+)/(\w+)", command)
+    [model] = re.findall(r"models/(\w+)/", command)
     pending = send(server, command)
     if "--max-time" in command:
         wait_for(lambda: server.metric("nv_inference_exec_count", model=model))
         pending.hang_up()
         assert wait_for(lambda: "slow: cancelled after" in server.output)
-    elif route == "load":
-        assert pending.answer().status == 200
     else:
         assert EXPECTED[model] in pending.answer().body.decode()
 
 
-def test_the_guides_triton_model(server):
-    assert server.http.infer("patient", {"x": [1, 2]}, route="generate").json["y"] == [2, 3]
+def test_the_language_model_guides_config(server):
+    body = {"text_input": "Why is the sky blue?", "chat": True, "max_tokens": 4}
+    assert server.http.infer("smol", body, route="generate").json["text_output"]
+
+
+def test_the_readmes_embedding(server):
+    answer = server.http.infer("embed", {"text": "A cat sits."}, route="generate")
+    assert len(answer.json["embedding"]) == 384
 
 
 def test_the_readmes_model(server):

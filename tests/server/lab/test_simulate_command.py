@@ -2,7 +2,6 @@
 
 import csv
 import re
-import shlex
 import signal
 import subprocess
 from pathlib import Path
@@ -73,16 +72,12 @@ def test_plots(simulate, load):
         assert re.search(f"<text[^>]*>{re.escape(text)}", drawn)
 
 
-def test_the_manuals_files_and_the_commands_that_use_them(simulate):
-    files = re.findall(r"```\w+\n(# (\S+)\n.*?)```", PAGE, re.DOTALL)
-    for text, name in files:
-        Path(name).write_text(re.sub(r"duration_s = \d+", "duration_s = 2", text))
-    commands = re.findall(r"^tercet simulate (\w+\.toml.*)", PAGE.replace("\\\n", ""), re.MULTILINE)
-    assert len(files) == len(commands) == 2
-    for line in commands:
-        status, out, err = simulate(*shlex.split(line))
-        assert (status, err) == (0, "")
-    assert "SpareRunning, EarliestDeadline" in out
+def test_the_manuals_scenario(simulate):
+    [text] = re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)
+    Path("chat.toml").write_text(re.sub(r"duration_s = \d+", "duration_s = 2", text))
+    status, out, err = simulate("chat.toml")
+    assert (status, err) == (0, "")
+    assert "structured" in out
 
 
 def test_the_studys_and_the_benchmarks_scenarios_load():

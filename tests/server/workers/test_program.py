@@ -1,7 +1,6 @@
 """`tercet.Worker`: what a Python program's handler may do, and what it is told."""
 
 import asyncio
-import json
 import re
 import threading
 from contextlib import nullcontext
@@ -187,10 +186,10 @@ def test_an_input_that_is_given_twice_is_refused(front, yielding):
 def test_the_example_in_the_docs(front):
     page = (ECHO.parents[1] / "guides/workers.md").read_text()
     [code] = re.findall(r"```python\n(.*?)```", page, re.S)
-    [body] = re.findall(r"-d '(.*)'", page)
-    with running(*PYTHON, "-c", code, door(front)):
+    body = {"inputs": [{"name": "x", "datatype": "INT32", "shape": [1], "data": [10]}]}
+    with running(*PYTHON, "-c", code.replace("127.0.0.1:8003", door(front))):
         wait_instances(front, "count", 1)
-        events = front.http.infer("count", json.loads(body), route="infer_stream").events
+        events = front.http.infer("count", body, route="infer_stream").events
     assert [event["outputs"][0]["data"] for event in events] == [[10], [11], [12]]
 
 
