@@ -298,6 +298,7 @@ class SequenceBatcher(DynamicBatcher):
     def withdraw(self, call: Call) -> None:
         """A cancel ends the sequence, so the requests behind this one are cancelled too."""
         if call not in self._members:
+            super().withdraw(call)
             return
         sequence, _ = self._members[call]
         later: list[Call] = []

@@ -254,6 +254,15 @@ async def test_the_oldest_strategy_preserves_ordering(autojump_clock, world, ord
     assert await state(send(world, "r", 2, "E")) == "q+r"
 
 
+async def test_a_request_that_died_holds_up_no_later_response(autojump_clock, world):
+    add(world, batching=Batching(preserve_ordering=True))
+    send(world, "p", 1, "S", s_seconds=5)
+    await trio.sleep(1)
+    world.instances["s", 0].terminate()
+    with trio.fail_after(5):
+        assert await state(send(world, "q", 2, "SE")) == "q"
+
+
 async def test_a_draining_instance_finishes_its_sequences_and_takes_no_more(autojump_clock, world):
     add(world, slots=2)
     await send(world, "p", 1, "S").result()
