@@ -260,6 +260,8 @@ class DynamicBatcher(Model):
             state.limiter, state.rate_limit = self.limiter, self.spec.rate_limits[index]
             state.limiter.add(state)
         self.dispatch()
+        if state.limiter is not None:  # A waiting child call may need its own caller's resources.
+            self.fail_deadlocked_calls()
         try:
             yield state
         finally:

@@ -125,7 +125,7 @@ class ResponseBudget:
             )
 
     @contextmanager
-    def patience(self, timeout: float) -> Iterator[trio.CancelScope]:
+    def wait_for_reader(self, timeout: float) -> Iterator[trio.CancelScope]:
         """Bound one wait for a reader to take more. The scope is cancelled if it takes too long."""
         with trio.CancelScope() as scope:
             self._waits[scope] = began, _ = trio.current_time(), timeout

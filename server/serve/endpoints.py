@@ -69,7 +69,7 @@ def bind_endpoints(
             max_connections=settings.max_connections,
             # A stream's own limit comes first, so that its reader is told, and counted, as slow.
             send_timeout=2 * settings.slow_reader_timeout_secs,
-            timer=state.memory.responses.patience,
+            timer=state.memory.responses.wait_for_reader,
             reuse=reuse,
         )
         return ports.enter_context(bound)

@@ -31,17 +31,17 @@ def pss_mib(pid):
     return sum(p.memory_full_info().pss for p in [root, *root.children(recursive=True)]) / 2**20
 
 
-def running(command, repository, *flags, patience=5):
-    """`command` is any that takes Triton's flags. It gets `patience` seconds to stop."""
+def running(command, repository, *flags, stop_timeout=5):
+    """`command` is any that takes Triton's flags. It gets `stop_timeout` seconds to stop."""
     ports = free_ports(3)
     arguments = [*shlex.split(command), f"--model-repository={repository}", *flags]
     for name, port in zip(("http", "grpc", "metrics"), ports, strict=True):
         arguments += [f"--{name}-address=127.0.0.1", f"--{name}-port={port}"]
-    return started(arguments, ports, patience=patience)
+    return started(arguments, ports, stop_timeout=stop_timeout)
 
 
 @contextmanager
-def started(arguments, ports, probe="/v2/health/ready", *, patience=5, cwd=None):
+def started(arguments, ports, probe="/v2/health/ready", *, stop_timeout=5, cwd=None):
     with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("w+") as output:
         start = time.monotonic()
         env = {"TERCET_TEST_JOURNAL": os.devnull} | os.environ
@@ -54,15 +54,15 @@ def started(arguments, ports, probe="/v2/health/ready", *, patience=5, cwd=None)
                 time.sleep(0.02)
             yield Running(process.pid, ports[0], ports[1], time.monotonic() - start)
         finally:
-            _stop(process, patience)
+            _stop(process, stop_timeout)
 
 
-def _stop(process, patience):
+def _stop(process, stop_timeout):
     with suppress(psutil.NoSuchProcess):
         children = psutil.Process(process.pid).children(recursive=True)
         process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            process.wait(patience)
+            process.wait(stop_timeout)
         for child in children:
             with suppress(psutil.NoSuchProcess):
                 child.kill()

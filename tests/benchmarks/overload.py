@@ -92,7 +92,7 @@ def measure(command, config, flags, parameters, loads, seconds):
         for (
             load
         ) in loads:  # A new server each time, since a peer may still be working off the last.
-            with running(command, folder, *flags, patience=0) as server:
+            with running(command, folder, *flags, stop_timeout=0) as server:
                 most = most or trio.run(capacity, server.http_port)
                 time.sleep(0.2)  # For what that left in the queue.
                 yield (

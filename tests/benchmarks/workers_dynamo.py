@@ -19,7 +19,7 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest
 from tests.benchmarks.loads import LARGE
 from tests.benchmarks.workers import compared, heading
 from tests.server.dynamo.support import dynamo_front_end, wait_model
-from tests.server.workers.support import ECHO, door, front_end, running, wait_instances
+from tests.server.workers.support import ECHO, front_end, running, wait_instances, worker_port
 from tests.support.grpc import address, connect, given
 
 # What Dynamo's own echo worker does, less its line of output for each request.
@@ -75,7 +75,7 @@ def measure(options):
     yield heading("Tercet", "Dynamo")
     with (
         front_end() as ours,
-        running(sys.executable, ECHO, door(ours)),
+        running(sys.executable, ECHO, worker_port(ours)),
         dynamo_front_end() as theirs,
         running(sys.executable, "-c", THEIRS, env=theirs.env),
     ):

@@ -105,6 +105,19 @@ async def test_a_call_that_needs_its_callers_resource_fails_at_once(autojump_clo
         assert trio.current_time() == 0
 
 
+async def test_such_a_call_fails_when_its_model_comes_back(autojump_clock):
+    async with open_world(ON) as world:
+        add(world, "a", RateLimit({R: 1}))
+        add(world, "b", RateLimit({R: 1}))
+        await trio.sleep(1)
+        world.instances["b", 0].instance_state.drain()
+        call = world.call("a", "r", {"a.calls": "b"})
+        await trio.sleep(1)
+        world.instances["b", 0].terminate()
+        with trio.fail_after(1), pytest.raises(InferenceError, match="wait for each other"):
+            await call.result()
+
+
 async def test_a_stream_that_holds_its_readers_resource_runs_ahead(autojump_clock):
     async with open_world(ON) as world:
         add(world, "p", RateLimit({R: 1}), seconds=0, decoupled=True, blocking=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.server.workers.support import ENV, door, is_ready, running, wait_instances
+from tests.server.workers.support import ENV, is_ready, running, wait_instances, worker_port
 from tests.soak import catalog
 from tests.soak.ledger import Wrong
 from tests.support import grpc_loads
@@ -127,7 +127,7 @@ class Deployment:
 
     def _worker(self, *flags):
         root = f"--model-repository={self._folder / 'remote'}"
-        return running(*_WATCHED, "worker", root, f"--connect={door(self.server)}", *flags)
+        return running(*_WATCHED, "worker", root, f"--connect={worker_port(self.server)}", *flags)
 
 
 # In the order of a run's first faults. Later ones are shuffled.

@@ -143,7 +143,7 @@ class Stream:
             return
         budget = self.quota.resources.memory.responses
         size = sum(map(len, pieces))
-        timer: SendTimer = budget.patience if size >= LARGE_SEND else trio.move_on_after
+        timer: SendTimer = budget.wait_for_reader if size >= LARGE_SEND else trio.move_on_after
         if is_counted or size <= UNCOUNTED:
             size = 0
         elif budget.held > budget.limit:  # It is no model's, so nothing can be paused for it.

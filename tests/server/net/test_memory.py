@@ -16,7 +16,7 @@ from tests.support.usage import MIB, cpu, growth, wait_until_quiet
 
 LIMITS = (f"--http-max-input-size={16 * MIB}", f"--max-request-bytes={64 * MIB}")
 MOST_GROWTH = 200
-LANES = {"fast lane": "infer", "hypercorn": "infer?lane=slow"}
+PATHS = {"fast path": "infer", "hypercorn": "infer?path=slow"}
 LARGE = """
 import numpy as np
 import trio
@@ -90,14 +90,14 @@ def answered(pending):
     return select.select([each.connection.sock for each in pending], [], [], 0)[0]
 
 
-@pytest.mark.parametrize("lane", LANES)
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("encoding", ["identity", "gzip"])
-def test_sixty_large_bodies(server, lane, encoding):
+def test_sixty_large_bodies(server, path, encoding):
     body = json.dumps(probe_body(x=[0.1234] * (15 * MIB // 8))).encode()
     body = gzip.compress(body) if encoding == "gzip" else body
 
     def send(_):
-        return server.http.infer("first", body, {"Content-Encoding": encoding}, LANES[lane])
+        return server.http.infer("first", body, {"Content-Encoding": encoding}, PATHS[path])
 
     with growth(server) as grown, ThreadPoolExecutor(60) as pool:
         answers = list(pool.map(send, range(60)))
@@ -106,15 +106,15 @@ def test_sixty_large_bodies(server, lane, encoding):
     assert all("try again" in a.error or "queue" in a.error for a in answers if a.status == 503)
 
 
-@pytest.mark.parametrize("lane", LANES)
-def test_a_queued_request_does_not_keep_its_body(server, lane, name):
+@pytest.mark.parametrize("path", PATHS)
+def test_a_queued_request_does_not_keep_its_body(server, path, name):
     held = server.http.start("probe", probe_body(name, probe="hold"))
     server.wait_event("start", name)
     body = gzip.compress(json.dumps(probe_body()).encode() + b" " * (15 * MIB))
     pending = []
     with growth(server) as grown:
         for count in range(2, 8):
-            pending += [server.http.start("probe", body, {"Content-Encoding": "gzip"}, LANES[lane])]
+            pending += [server.http.start("probe", body, {"Content-Encoding": "gzip"}, PATHS[path])]
             server.wait_live(count)
     assert grown.more < 64
     server.let_go(name)
@@ -125,7 +125,7 @@ def test_a_queued_request_does_not_keep_its_body(server, lane, name):
     ("model", "binary", "route", "headers"),
     [
         ("large", True, "infer", {}),
-        ("large", True, "infer?lane=slow", {}),
+        ("large", True, "infer?path=slow", {}),
         ("chain", True, "infer", {}),
         ("large", False, "infer", {}),
         ("large", False, "infer", {"Accept-Encoding": "gzip"}),
@@ -162,7 +162,7 @@ def test_answers_that_are_ready_together_wait_in_the_models_process(server, mode
     assert ends == [struct.pack("<f", number) for number in range(64)]
 
 
-@pytest.mark.parametrize("route", [*LANES.values(), "infer_stream"])
+@pytest.mark.parametrize("route", [*PATHS.values(), "infer_stream"])
 def test_callers_that_leave_while_their_answers_are_encoded_leave_nothing(server, route):
     with growth(server) as grown:
         for _ in range(15):
@@ -193,10 +193,10 @@ def test_stalled_readers_are_closed_and_the_queue_goes_on(root):
             each.hang_up()
 
 
-@pytest.mark.parametrize("lane", LANES)
-def test_only_the_first_stalled_readers_get_a_whole_timeout(root, lane):
+@pytest.mark.parametrize("path", PATHS)
+def test_only_the_first_stalled_readers_get_a_whole_timeout(root, path):
     with serve(root, *LIMITS, "--slow-reader-timeout-secs=2") as server:
-        stalled = queue_behind_a_gate(server, 40, "large", ask_large(), route=LANES[lane])
+        stalled = queue_behind_a_gate(server, 40, "large", ask_large(), route=PATHS[path])
         wait_for(lambda: len(answered(stalled)) > 12)  # The first have been closed.
         time.sleep(1.1)  # The next have stalled, and would have this one refused.
         assert server.http.infer("large", ask_large(0)).status == 200

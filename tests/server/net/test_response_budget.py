@@ -33,7 +33,7 @@ async def answer(budget, model, count, stall, steps=1):
     async def send(claim):
         with claim:
             for _ in range(steps):
-                with budget.patience(2 * TIMEOUT) as wait:
+                with budget.wait_for_reader(2 * TIMEOUT) as wait:
                     await trio.sleep(stall)
                 if wait.cancelled_caught:
                     return

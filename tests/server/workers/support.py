@@ -42,7 +42,7 @@ def front_end(*arguments, port=0, ready=True, env=None):
         yield server
 
 
-def door(server):
+def worker_port(server):
     return f"127.0.0.1:{server.ports['workers']}"
 
 
@@ -97,7 +97,7 @@ def running(*command, env=None, journal=None):
 
 def worker(root, *arguments, env=None, journal=None):
     """An argument is a flag, or a front end to connect to, whose journal the worker then shares."""
-    flags = [a if isinstance(a, str) else f"--connect={door(a)}" for a in arguments]
+    flags = [a if isinstance(a, str) else f"--connect={worker_port(a)}" for a in arguments]
     journal = journal or next((a for a in arguments if not isinstance(a, str)), None)
     command = (*TERCET, "worker", f"--model-repository={root}", *flags)
     return running(*command, env=env, journal=journal)
@@ -106,7 +106,7 @@ def worker(root, *arguments, env=None, journal=None):
 @contextmanager
 def program(*front_ends, loop="trio", **options):
     """A Python program's worker, in a thread. Register its models, and then `start` it."""
-    connect = [each if isinstance(each, str) else door(each) for each in front_ends]
+    connect = [each if isinstance(each, str) else worker_port(each) for each in front_ends]
     started = tercet.Worker(connect, **{"token": TOKEN} | options)
 
     def run():

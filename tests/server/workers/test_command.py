@@ -8,10 +8,10 @@ import pytest
 from tests.server.test_sequences import CONTROLS, ONE, SUMS, add, sequencing, start
 from tests.server.workers.support import (
     Network,
-    door,
     is_ready,
     wait_instances,
     worker,
+    worker_port,
 )
 from tests.support import repos
 from tests.support.http import probe_body
@@ -132,7 +132,7 @@ def test_a_model_whose_process_cannot_come_back_refuses_work_until_it_can(front,
 def test_a_new_version_takes_over_and_the_old_comes_back_when_it_leaves(front, both, tmp_path):
     repos.write_model(tmp_path, "probe", None, "async def infer(x): return x * 2", version=2)
     (tmp_path / "probe/config.pbtxt").write_text(repos.X_TO_Y)
-    with worker(tmp_path, f"--connect={door(front)}") as newer:
+    with worker(tmp_path, f"--connect={worker_port(front)}") as newer:
         wait_for(lambda: front.http.infer("probe", probe_body()).data() == [2])
         newer.process.terminate()
         wait_for(lambda: front.http.infer("probe", probe_body()).data() == [1])

@@ -16,12 +16,12 @@ from tercet.server.net.addresses import Address
 from tercet.server.net.etcd_url import Cluster
 from tercet.server.workers.protocol import discovery
 from tests.server.workers.support import (
-    door,
     etcd,
     front_end,
     probing,
     wait_instances,
     worker,
+    worker_port,
 )
 from tests.support import repos
 from tests.support.http import probe_body
@@ -97,7 +97,7 @@ def test_a_fault_run(tmp_path):
         for server in servers:
             server.wait_until_ready()
         wait_workers(3)
-        addresses = (door(servers[0]), f"localhost:{servers[1].ports['workers']}")
+        addresses = (worker_port(servers[0]), f"localhost:{servers[1].ports['workers']}")
         listed = [f"/run/front-ends/{address}" for address in addresses]
         assert store.keys() == listed
         (load := Load(servers, stack)).go_on()
@@ -137,10 +137,10 @@ def test_a_fault_run(tmp_path):
 def test_a_worker_watches_for_front_ends_of_its_group(front, hasty, name):
     with etcd() as store:
         store.put("/tercet/front-ends/no address")
-        store.put(f"/other/front-ends/{door(hasty)}")
+        store.put(f"/other/front-ends/{worker_port(hasty)}")
         with probing(name, discovery=store.url):
             wait_for(lambda: store.watchers() == 1)
-            store.put(f"/tercet/front-ends/{door(front)}")
+            store.put(f"/tercet/front-ends/{worker_port(front)}")
             wait_instances(front, name, 1)
             assert name not in hasty.output
 
@@ -247,7 +247,7 @@ def test_a_front_end_and_a_worker_meet_through_tls(store, pem, name):
     url = secure_url(store, pem, "secure")
     with front_end(f"--discovery={url}") as server, probing(name, discovery=url):
         wait_instances(server, name, 1)
-        assert lease_of(store, f"/secure/front-ends/{door(server)}")
+        assert lease_of(store, f"/secure/front-ends/{worker_port(server)}")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import tritonclient.http
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 from tritonclient.utils import InferenceServerException
 
-from tests.server.workers.support import ECHO, PYTHON, door, running, wait_instances
+from tests.server.workers.support import ECHO, PYTHON, running, wait_instances, worker_port
 from tests.support import http
 from tests.support.grpc import connect, given, streaming
 
@@ -28,7 +28,7 @@ def server(request, front):
     code = ECHO.read_text()
     if request.param == "asyncio":
         code = code.replace("trio.run(worker.serve)", "import asyncio; asyncio.run(worker.serve())")
-    with running(*PYTHON, "-c", code, door(front)) as worker:
+    with running(*PYTHON, "-c", code, worker_port(front)) as worker:
         wait_instances(front, "echo", 1)
         yield front
         worker.process.terminate()

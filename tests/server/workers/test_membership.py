@@ -7,11 +7,11 @@ import tercet
 from tests.server.workers.support import (
     Network,
     Probe,
-    door,
     is_ready,
     probing,
     program,
     wait_instances,
+    worker_port,
 )
 from tests.support.http import probe_body
 from tests.support.repos import write_identity
@@ -241,7 +241,7 @@ def test_a_worker_that_is_cut_off_is_dropped_cancels_its_work_and_comes_back(has
 
 
 def test_two_front_ends_share_a_worker_and_avoid_it_while_the_other_holds_it(front, hasty, name):
-    with probing(name, door(front), door(hasty), name="shared") as shared:
+    with probing(name, worker_port(front), worker_port(hasty), name="shared") as shared:
         for server in (front, hasty):
             wait_instances(server, name, 1)
             assert by(server.http.start(name, probe_body())) == "shared"

@@ -16,11 +16,11 @@ from tests.server.workers.support import (
     PYTHON,
     TOKEN,
     Probe,
-    door,
     probing,
     program,
     running,
     wait_instances,
+    worker_port,
 )
 from tests.support.grpc import CANCEL_STYLES, address, probe
 from tests.support.http import Client, probe_body
@@ -187,7 +187,7 @@ def test_the_example_in_the_docs(front):
     page = (ECHO.parents[1] / "guides/workers.md").read_text()
     [code] = re.findall(r"```python\n(.*?)```", page, re.S)
     body = {"inputs": [{"name": "x", "datatype": "INT32", "shape": [1], "data": [10]}]}
-    with running(*PYTHON, "-c", code.replace("127.0.0.1:8003", door(front))):
+    with running(*PYTHON, "-c", code.replace("127.0.0.1:8003", worker_port(front))):
         wait_instances(front, "count", 1)
         events = front.http.infer("count", body, route="infer_stream").events
     assert [event["outputs"][0]["data"] for event in events] == [[10], [11], [12]]
@@ -195,7 +195,7 @@ def test_the_example_in_the_docs(front):
 
 def test_to_cancel_serve_cancels_its_handlers(front, name):
     async def main():
-        worker = tercet.Worker(door(front), token=TOKEN)
+        worker = tercet.Worker(worker_port(front), token=TOKEN)
         worker.register(handler := Probe(), model=name)
         serving = asyncio.create_task(worker.serve())
         await asyncio.to_thread(wait_instances, front, name, 1)
