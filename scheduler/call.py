@@ -48,13 +48,13 @@ class Call:
     Read it with `result`, or with `async for`, whose last response is the final one.
     """
 
-    # Defaults stand on the class, so that a call pays only for what it sets.
+    # These defaults are class attributes, so that `__init__` need not set them for each call.
     state = State.ADMITTED
     cause: Cause | None = None  # Why it was answered, once it has been.
     instance: InstanceState | None = None  # From its submission until its work there has stopped.
     started_at: float | None = None
     cancelled_at: float | None = None
-    has_task = False  # A task is running it, or has been started to.
+    has_task = False  # A task is running it, or is about to.
     in_callers_task = False
     deserted = False  # Nothing reads its responses, but its work goes on.
     attempts = 1
@@ -228,7 +228,7 @@ class Call:
         return found[0]
 
     def grant(self, count: int, size: int) -> None:
-        """Let the model send so many more responses and bytes."""
+        """Let the model send `count` more responses and `size` more bytes."""
         self.responses.window.grant(count, size)
         if self.instance is not None:
             self.instance.credit(self, count, size)
@@ -265,7 +265,7 @@ class Call:
         self.deadline_owner.cancel(Cause.DEADLINE, detail)
 
     def cancel_for_scope(self) -> None:
-        """Trio has cancelled the call's scope, or one above it. Cancel with the true cause."""
+        """Trio has cancelled the call's scope, or one above it. Find the cause, and cancel."""
         # An ensemble cannot finish without its step, so the whole request is cancelled.
         call, is_own_scope = self, self.scope.cancel_called
         while (up := call.parent) and up.cause is None and up.model.spec.steps:

@@ -58,7 +58,7 @@ class Series(msgspec.Struct, gc=False):
         return self.base + self.added
 
     def plus(self, other: "Series") -> "Series":
-        """As if both had been one object all along. If they are unlike, this one stands."""
+        """Add up two series. If their definitions differ, return this one unchanged."""
         if (self.kind, self.bounds) != (other.kind, other.bounds):
             return self
         latest = other if other.set_at > self.set_at else self

@@ -88,7 +88,7 @@ class DynamicBatcher(Model):
             call.fail(message, Code.UNAVAILABLE, Reason.REJECTED)
         else:
             call.move(State.QUEUED)
-            # With no batch to form and no deadline to weigh, the call need not pass the queue.
+            # With no batch to form and no deadline to weigh, the call can skip the queue.
             may_skip = not (batching or self._queue or self.runtime.cancel_policy)
             now = call.admitted_at
             if may_skip and call.deadline == math.inf and (free := self._free_instance(now)):
@@ -155,7 +155,7 @@ class DynamicBatcher(Model):
     def _free_instance(self, now: float) -> InstanceState | None:
         spec, instances = self.spec, self._instances
         if len(instances) == 1 and not instances[0].draining:
-            # Work is sent ahead only if no batch, priority or other instance could have had it.
+            # A busy instance is sent work ahead only if the work would gain nothing by waiting.
             ahead = spec.instances == 1 and not (
                 spec.batching or spec.decoupled or self.calls_models or self.limiter
             )

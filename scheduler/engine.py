@@ -1,7 +1,7 @@
 """The scheduler's entrance. It validates each request, takes a token for it and returns a `Call`.
 
 A nursery owns every call. A call with one response can run in its caller's own task. Any other has
-a task in the engine's nursery, and so has a call whose work is still stopping.
+a task in the engine's nursery. So does a call that is answered while its work is still stopping.
 """
 
 import heapq
@@ -53,8 +53,8 @@ class Engine(ModelRegistry):
     ) -> Call:
         """Admit a request at once, or raise `InferenceError`. Use the result in a `with` block.
 
-        `in_callers_task` is a promise to read the call at once, which then runs it and saves a
-        task. `ordered` is for one of a stream of requests, which no queue order may rearrange.
+        With `in_callers_task` the call gets no task of its own, so the caller must read it at once.
+        `ordered` marks one of a stream of requests, which no queue order may rearrange.
         """
         if model.retired_at is not None:  # It was replaced while the request was being read.
             model, request = self._redirect(model, request)
@@ -78,9 +78,9 @@ class Engine(ModelRegistry):
     ) -> Call:
         """Admit a child call, which a model makes for the requests that it is running.
 
-        With no owners, as while a model loads, the call is a request of its own. `blocks` is an
-        instance that can do nothing until the first response. A `cleanup` call runs although its
-        owners are cancelled. Raises `InferenceError`.
+        `owners` are those requests. With none, as while a model loads, the call stands alone.
+        `blocks` is an instance that can do nothing until the first response. A `cleanup` call runs
+        although its owners are cancelled. Raises `InferenceError`.
         """
         model = self._callee(name, version, owners)
         if model.spec.decoupled and not stream:

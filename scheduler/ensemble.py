@@ -34,7 +34,7 @@ from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.state import State
 from tercet.scheduler.statistics import Cause
 
-# A step's limit where the config gives none, unless its model can run more than half of that.
+# A step's default limit is at least this. It is higher for a model that can hold more requests.
 DEFAULT_INFLIGHT = 16
 DEFAULT_INFLIGHT_STREAMS = 256
 

@@ -19,10 +19,10 @@ class Instance(Protocol):
         """Tell the job's model, or release the job if it has not started."""
 
     def credit(self, job_id: int, count: int, size: int) -> None:
-        """Widen the job's window by so many responses and bytes."""
+        """Widen the job's window by `count` responses and `size` bytes."""
 
     def end_sequence(self, sequence: SequenceId, why: str) -> None:
-        """Tell the model, before any later batch, that a sequence has ended without its END."""
+        """Tell the model, before any later batch, that a sequence has ended early."""
 
     def interrupt(self) -> None:
         """Break into the running work, all of which is cancelled."""

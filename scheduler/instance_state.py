@@ -49,7 +49,7 @@ class InstanceState:
         self._awaited_child: Call | None = None  # Its only thread waits for this child call.
         self._blocked_stream: Call | None = None  # Its only thread waits to send on this stream.
         self._short_calls = False
-        self._large_responses = False  # Work that is sent ahead could not be paused.
+        self._large_responses = False  # If so, no work is sent ahead, since it could not be paused.
         self._last_start = 0.0
         self._overdue: dict[Call, None] = {}  # Cancelled calls whose grace period has ended.
         self._interrupted_at: float | None = None
@@ -94,7 +94,7 @@ class InstanceState:
         present = [call for call in calls if call.wants_work]
         return [call for call in present if call.cause is None] or present
 
-    # The scheduler's orders.
+    # What the scheduler sends to the instance.
 
     def submit(self, batch: list[Call], now: float, slots: Sequence[int] = ()) -> None:
         jobs = []
@@ -123,7 +123,7 @@ class InstanceState:
         self.instance.credit(self.job_ids[call], count, size)
 
     def enforce(self, call: Call, grace: float) -> None:
-        """Take the next step against a call that has outstayed its grace, if it hurts no other."""
+        """Interrupt, and later kill, a call that ignores its cancel, if that hurts no other."""
         now = trio.current_time()
         self._overdue[call] = None
         for other in self.job_ids:

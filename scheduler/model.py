@@ -118,7 +118,7 @@ class Model(ABC):
 
     @abstractmethod
     def withdraw(self, call: Call) -> None:
-        """The call was cancelled or has failed: start no more of its work, and tell what runs."""
+        """The call was cancelled or has failed: take it off its queue, or stop its running work."""
 
     @abstractmethod
     def resume_stream(self, call: Call) -> None:

@@ -29,7 +29,7 @@ from tercet.scheduler.statistics import Cause, Reason
 from tercet.scheduler.tensors import Tensor
 from tercet.scheduler.validation import sequence_flags
 
-_REMEMBERED = 1024  # So many early endings are kept, to tell a late request why it is refused.
+_REMEMBERED = 1024  # This many early endings are kept, to tell a late request why it is refused.
 _OPEN = ("tercet_sequences_open", "Sequences that hold a slot or wait for one")
 # The key is what the model is told, and the value is what a late request is told.
 _ENDINGS = {

@@ -1,7 +1,7 @@
 """The table of backends, which holds all that the server knows about them.
 
-To add a backend, write a `Backend` subclass in a folder beside this file, and add a row here. The
-server imports this module, so it must import nothing heavy.
+To add a backend, write a `Backend` subclass (see host/backend.py) beside this file, and add a row
+here. The server imports this module, so it must import nothing heavy.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,6 @@
 """The base class of every backend, and the helpers that backends share.
 
-A host calls `describe`, `initialize`, `serve` and `finalize`, in that command. A backend that runs
+A host calls `describe`, `initialize`, `serve` and `finalize`, in that order. A backend that runs
 one batch at a time needs only `execute`, and one with an event loop of its own overrides `serve`.
 """
 
@@ -62,7 +62,7 @@ class Backend:
         return None
 
     def execute(self, session: Session, works: list[Work]) -> None:
-        """Run one batch, and give each of its works a final response with `session.respond`."""
+        """Run one batch, and give each `Work` in it a final response with `session.respond`."""
         raise NotImplementedError
 
     def end_sequence(self, sequence: SequenceId, why: str) -> None:

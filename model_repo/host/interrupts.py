@@ -20,7 +20,7 @@ async def await_model(awaitable: Awaitable[T]) -> T:
 
 
 def in_model_code(frame: FrameType | None) -> bool:
-    """Whether the nearest frame of ours, or of Trio's core, is one of the two above."""
+    """Whether the nearest frame of ours, or of Trio's core, is `call_model` or `await_model`."""
     while frame is not None:
         if frame.f_code in (call_model.__code__, await_model.__code__):
             return True

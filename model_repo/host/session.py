@@ -38,7 +38,7 @@ class Work:
     closed = False  # Its final response has been sent.
     in_batch = True
     rescheduled = False  # It is queued again when its batch ends.
-    filler = False  # It only keeps other work in its row, and the server does not know of it.
+    filler = False  # It pads an empty row of a sequence batch. The server does not know of it.
     row: int | None = None  # Its sequence owns this row of the batch.
     on_signal: Callable[[], None] | None = None  # Any thread may call this, on a cancel or credit.
     on_cancel: Callable[[], None] | None = None  # On a cancel, this is called before `on_signal`.
@@ -105,7 +105,7 @@ class Session:
         return command
 
     def poll(self, flags: int = socket.MSG_DONTWAIT) -> link.Command | None:
-        """Return the next command. After None, all reports are written and the host may wait."""
+        """Return the next command. If there is none yet, write all reports and return None."""
         while True:
             if not self._commands:
                 self.flush()

@@ -21,7 +21,7 @@ from tercet.scheduler.statistics import Cause
 
 
 class ModelControl(Protocol):
-    """What child calls need from the repository. Its `ModelControl` provides this."""
+    """What child calls need from the repository. `repository.control.Control` provides it."""
 
     engine: Engine
 
@@ -65,7 +65,7 @@ class ChildCallServer:
             call.cancel(Cause.CLIENT_LEFT)
 
     def _invoke(self, invoke: link.Invoke) -> None:
-        """Admit a call. This is not async, since a sequence needs its calls admitted in manage."""
+        """Admit a call. This is not async, since a sequence needs its calls admitted in order."""
         engine, state = self._control.engine, self.instance_state
         try:
             owners = state.owners(invoke.job_ids, cleanup=invoke.cleanup) if state else []

@@ -119,7 +119,7 @@ class HostProcess:
         self._process.kill()
 
     async def receive_while_loading(self) -> link.Report:
-        """Return the next report that is no metric and no child call, or raise `HostGone`."""
+        """Return the next report that is not a metric or a child call, or raise `HostGone`."""
         while True:
             while not self._reports:
                 await self._read()

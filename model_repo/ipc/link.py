@@ -3,7 +3,7 @@
 The link has three sockets. The work socket carries loading, jobs and all that the host reports. The
 signal socket carries cancels and credit, so that they neither queue behind a large tensor nor wait
 for a busy model. A signal can therefore overtake its own job, which the host sees from the job's
-id, since ids rise. The reply socket answers child calls, while nothing may read the work socket.
+id, since ids rise. The reply socket answers child calls, since a busy host reads no commands.
 """
 
 from typing import Any, Literal

@@ -27,7 +27,7 @@ from tercet.model_repo.ipc import link
 from tercet.scheduler.messages import Parameters, Response
 
 _SCHEDULER_PARAMETERS = ("deadline_ms", "priority", "timeout")
-_scope: ContextVar[trio.CancelScope] = ContextVar("scope")  # A request's cancel cancels this.
+_scope: ContextVar[trio.CancelScope] = ContextVar("scope")  # It is cancelled with its request.
 
 
 class _ThreadCallbacks(trio.abc.Instrument):
@@ -78,7 +78,7 @@ class NativeBackend(Backend):
                     await trio.lowlevel.wait_readable(session.work_socket)
                 if not isinstance(command, link.Submit):
                     return
-                if self.concurrency > 1:  # The server keeps the count within it.
+                if self.concurrency > 1:  # The server never sends more batches than that.
                     await nursery.start(self._run_beside_others, command)
                 elif batch := session.begin(command):
                     await self._run(batch)
@@ -157,7 +157,7 @@ class NativeBackend(Backend):
                     await credit.park()
 
     def _groups(self, works: list[Work]) -> Iterable[list[Work]]:
-        """Group a batch so that a model that sees parameters gets only requests with equal ones.
+        """Split a batch by its requests' parameters, if the model can see those in a `Context`.
 
         A sequence has its own row in its call, unless the model keeps its state by id.
         """
