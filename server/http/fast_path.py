@@ -100,7 +100,7 @@ class FastPath:
 
     async def serve(self, connection: Connection) -> bool:
         """Return True to hand the connection on, and False to close it."""
-        claim = self._bodies.requests.claim()  # Each request leaves it empty.
+        claim = self._bodies.requests.claim()  # It is reused, since each request frees it.
         time = TimeShare(self._pacer)
         while (end := await self._read_head(connection)) is not None:
             if end and (outcome := await self._exchange(connection, end, claim, time)) is not None:
@@ -108,7 +108,7 @@ class FastPath:
         return bool(connection.unread)
 
     async def _read_head(self, connection: Connection) -> int | None:
-        """Leave a request at the start of `unread`, and return where its head ends, or 0."""
+        """Return where the next head ends in `unread`, 0 to read again, or None to stop."""
         data = connection.unread
         if data:
             await trio.lowlevel.checkpoint()  # A long pipeline must not hold the event loop.
@@ -140,7 +140,7 @@ class FastPath:
     async def _exchange(
         self, connection: Connection, end: int, claim: Claim, time: TimeShare
     ) -> bool | None:
-        """Answer one request. Return what `serve` should, or None to go on."""
+        """Answer one request. Return None to go on, True to use Hypercorn, or False to close."""
         data = connection.unread
         head = _parse_again(data[:end]) if end <= _USUAL_HEAD else _parse(data[:end])
         if head is None:

@@ -1,1 +1,1 @@
-"""The commands `init`, `infer`, `trace`, `simulate` and `stress`, and `tercet.testing`."""
+"""What the commands `simulate`, `stress` and `trace` run."""

@@ -137,7 +137,7 @@ class Connection(trio.abc.HalfCloseableStream):
 
     async def _receive(self, call: Callable[[A], T], argument: A) -> T:
         while not self._closed:
-            # Waiting first saves a failed call, since a request seldom beats its reader here.
+            # Waiting first saves a failed call, since the data has seldom arrived yet.
             await trio.lowlevel.wait_readable(self.socket)
             self.is_unused = False
             try:

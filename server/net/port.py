@@ -159,7 +159,7 @@ class Port:
     async def _run_connection(
         self, connection: Connection, service: Service, refusal: Refusal | None
     ) -> None:
-        # The watch starts only now, so that the service can first say how it takes a hang-up.
+        # The watch starts only now, so that the service can set `survives_eof` first.
         self._hangups.register(connection.socket, select.EPOLLRDHUP | select.EPOLLONESHOT)
         try:
             with connection.scope, suppress(trio.BrokenResourceError, trio.ClosedResourceError):

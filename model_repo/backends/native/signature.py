@@ -135,6 +135,7 @@ class Signature:
             return {listed[0]: only} if len(listed) == 1 else {}
         if only.datatype is None:
             hint = "annotate it as an `NDArray[...]`, or a TypedDict or NamedTuple of them"
+            hint += ", inside an `AsyncIterator[...]`" if self.streams else ""
             raise self._error("the return type of `infer` names no outputs", hint)
         return {_ONLY_OUTPUT: only}
 
@@ -158,7 +159,8 @@ class Signature:
                     entry |= {"dims": [1], "reshape": {"shape": []}}
                 config[kind].append(entry | ({"optional": True} if declared.optional else {}))
             else:
-                raise self._error(f"{kind} '{name}' has no data type", _HINT)
+                hint = _HINT + ("; annotate a context as `tercet.Context`" * (kind == "input"))
+                raise self._error(f"{kind} '{name}' has no data type", hint)
         return any_shape
 
     def _error(self, message: str, hint: str) -> LoadError:

@@ -73,7 +73,12 @@ CASES = {
     "untyped": (
         None,
         NATIVE + "async def infer(x) -> NDArray[np.int8]: pass",
-        r"model.py:3: input 'x' has no data type",
+        r"model.py:3: input 'x' has no data type.*tercet.Context",
+    ),
+    "yields": (
+        None,
+        NATIVE + "async def infer(x: NDArray[np.int8]) -> NDArray[np.int8]: yield x",
+        r"model.py:3: the return type .*AsyncIterator",
     ),
     "disagrees": (
         X_TO_Y,
