@@ -89,5 +89,8 @@ def _size(tensors: Sequence[Tensor]) -> int:
 
 
 def _text_size(text: str) -> int:
-    """One wide character makes Python keep up to four bytes for each."""
-    return len(text) if text.isascii() else 4 * len(text)
+    """Text is held twice: as a string, and encoded for the model or for the response.
+
+    One wide character makes Python keep up to four bytes for each.
+    """
+    return (2 if text.isascii() else 8) * len(text)

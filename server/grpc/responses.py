@@ -26,13 +26,13 @@ def encode_for_stream(spec: ModelSpec | None, request_id: str, response: Respons
     parts.insert(0, opening(_INNER, sum(map(len, parts))))
     if response.error is not None:
         # To a client, an empty error_message means success.
-        parts.append(_text(_ERROR, response.error or "the model failed, and gave no message"))
+        parts.extend(_text(_ERROR, response.error or "the model failed, and gave no message"))
     return parts
 
 
 def encode(spec: ModelSpec | None, request_id: str, response: Response) -> list[Data]:
     """Encode a `ModelInferResponse`, in parts."""
-    parts: list[Data] = [_text(_ID, request_id)] if request_id else []
+    parts = _text(_ID, request_id) if request_id else []
     if spec is not None:
         outputs = (response.outputs or ()) if response.error is None else ()
         layout = tuple([(tensor.name, tensor.datatype, tensor.shape) for tensor in outputs])
@@ -74,6 +74,6 @@ def _parameters(parameters: Parameters) -> bytes:
 _FINAL = {final: _parameters({"triton_final_response": final}) for final in (False, True)}
 
 
-def _text(field: int, text: str) -> bytes:
+def _text(field: int, text: str) -> list[Data]:
     data = text.encode()
-    return opening(field, len(data)) + data
+    return [opening(field, len(data)), data]

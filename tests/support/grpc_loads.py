@@ -181,9 +181,9 @@ def small_messages(server, connections=5):
 
 
 COSTLY = [
+    long_ids,  # It needs the most, so it comes before others leave spare pages with malloc.
     large_messages,
     compressed_messages,
-    long_ids,
     empty_entries,
     typed_contents,
     idle_streams,

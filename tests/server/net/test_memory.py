@@ -215,7 +215,7 @@ def test_ids_and_parameters_count_in_the_queue(server, where, name):
     }[where]
     queued = []
     with growth(server) as grown:
-        for count in range(2, 6):
+        for count in range(2, 4):
             queued.append(server.http.start("probe", body))
             server.wait_live(count)
         refused = server.http.infer("probe", body)
