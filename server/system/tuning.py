@@ -25,7 +25,7 @@ def tune_gc() -> None:
     """
     gc.freeze()
     gc.set_threshold(10_000, 1, 100)
-    sys.setswitchinterval(0.001)  # A thread may keep the GIL from the event loop for this long.
+    sys.setswitchinterval(0.00025)  # A thread may keep the GIL from the event loop for this long.
 
 
 async def collect_garbage() -> None:
