@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from tercet.scheduler.model import Model
 
 _MAX_SHOWN_ID = 256
+_RESETS_START = frozenset({State.STARTED, State.REQUEUED})
 _CANCELS = {
     Cause.CLIENT_LEFT: ("Request was cancelled: its caller left", Code.CANCELLED),
     Cause.DEADLINE: ("Deadline exceeded", Code.DEADLINE_EXCEEDED),
@@ -138,15 +139,14 @@ class Call:
 
     # Its state.
 
-    def move(self, state: State, **details: Any) -> None:
+    def move(self, state: State, instance: int | None = None, batch: int | None = None) -> None:
         assert state in NEXT[self.state], f"a call cannot go from '{self.state}' to '{state}'"
         self.state = state
-        if state is State.STARTED:
-            self.started_at = self.model.runtime.now()
-        elif state is State.REQUEUED:
-            self.started_at = None
-        if self.model.runtime.record is not None:
-            self.record(Kind(state), **details)
+        runtime = self.model.runtime
+        if state in _RESETS_START:
+            self.started_at = runtime.now() if state is State.STARTED else None
+        if runtime.record is not None:
+            self.record(Kind(state), instance=instance, batch=batch)
 
     def record(self, kind: Kind, **details: Any) -> None:
         """Write an event to the event log, if there is one."""
@@ -213,8 +213,9 @@ class Call:
     async def result(self) -> Response:
         """Return the call's only response. Raises `InferenceError`, also if a stream has more."""
         response = await self.__anext__()
-        response.raise_error()
-        if response.final and not (response.empty and self.model.spec.decoupled):
+        if response.error is not None:
+            response.raise_error()
+        if response.final and not (self.model.spec.decoupled and response.empty):
             return response
         found = [] if response.empty else [response]
         while len(found) < 2 and not self.responses.has_ended:

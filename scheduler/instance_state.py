@@ -112,7 +112,7 @@ class InstanceState:
         if self.limiter is not None:
             self.limiter.take(self, first, batch)
         for call in batch:
-            call.move(State.SUBMITTED, instance=self.number, batch=first)
+            call.move(State.SUBMITTED, self.number, first)
         self.instance.submit(jobs)
 
     def cancel(self, call: Call) -> None:

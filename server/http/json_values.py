@@ -10,7 +10,7 @@ import math
 import reprlib
 import struct
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -102,12 +102,16 @@ def check_extras(request: Request) -> None:
         )
 
 
-def parse_plain(text: bytes, decoder: "msgspec.json.Decoder[S]") -> S | None:
+def parse_plain(
+    text: bytes, decoder: "msgspec.json.Decoder[S]", fewest_keys: Callable[[S], int]
+) -> S | None:
     """Parse standard JSON of just that type, with no repeated key, or else return None."""
     try:
         value = decoder.decode(text)
         # Each key has a colon. One that was dropped, as unknown or repeated, takes its own along.
-        is_whole = msgspec.json.encode(value).count(b":") == text.count(b":")
+        if (colons := text.count(b":")) == fewest_keys(value):
+            return value
+        is_whole = msgspec.json.encode(value).count(b":") == colons
     except (ValueError, RecursionError):
         return None
     return value if is_whole and b"\\u003" not in text else None
@@ -176,7 +180,7 @@ def pack_plain(data: Any, datatype: str, count: int) -> bytes | None:
 
 def unpack(tensor: Tensor, *, bare_scalar: bool = False) -> object:
     """Return a tensor's elements, flat, ready for msgspec."""
-    if is_long(tensor):
+    if len(tensor.data) > _RUN:
         return msgspec.Raw(joined(long_text(tensor, bare_scalar=bare_scalar)))
     if tensor.datatype in _PLAIN:
         values = memoryview(tensor.data).cast(_PLAIN[tensor.datatype]).tolist()  # type: ignore[call-overload]

@@ -14,6 +14,7 @@ from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.tensors import (
     DATATYPES,
     ITEM_SIZES,
+    LARGE,
     Data,
     Tensor,
     format_shape,
@@ -107,11 +108,19 @@ def decode(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
         if length == 0:
             return Decoded(Request([_raw_input(spec, body)]), frozenset(spec.outputs))
         text = bytes(body[:length])
-        given = json_values.parse_plain(text, _decoder)
+        given = json_values.parse_plain(text, _decoder, _fewest_keys)
         is_plain = given is not None and b"true" not in text and b"false" not in text
         return _decode(spec, given or _parse(text), body, len(text), is_plain)
     except ValueError as error:
         raise InferenceError(f"{error} for model '{spec.name}'") from None
+
+
+def _fewest_keys(request: InferenceRequest) -> int:
+    """Count the keys that the request's JSON must have had. In most requests those are all."""
+    count = 1 + (request.id is not None)
+    for entry in request.inputs:
+        count += 3 + (entry.data is not None)
+    return count
 
 
 def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[Data]:
@@ -187,7 +196,8 @@ def _decode(
     inputs = []
     options: TensorOptions | None = None
     for entry in given.inputs:
-        check_cancelled()
+        if len(body) > LARGE:
+            check_cancelled()
         tensor, offset = _input(spec, entry, body, offset, is_plain)
         inputs.append(tensor)
         if entry.parameters and entry.parameters.shared_memory_region is not None:

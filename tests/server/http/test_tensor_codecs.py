@@ -169,7 +169,7 @@ MEMBERS = st.lists(
 def test_the_quick_parse_agrees_with_the_thorough_one(in_tensor, in_body, data):
     tensor = ",".join(['"name":"x","datatype":"FP64","shape":[1]' + data, *in_tensor])
     text = "{{{}}}".format(",".join([f'"inputs":[{{{tensor}}}]', *in_body])).encode()
-    quick = json_values.parse_plain(text, kserve._decoder)
+    quick = json_values.parse_plain(text, kserve._decoder, kserve._fewest_keys)
     assert quick is not None or in_tensor or in_body
     if quick is not None:
         thorough = kserve._parse(text)
