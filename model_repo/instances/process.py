@@ -21,13 +21,15 @@ from tercet.scheduler.instance import Reports
 from tercet.scheduler.messages import Job, SequenceId
 from tercet.scheduler.tensors import STRIDE, Data
 
+_MOST_QUEUED = 6  # Writing these at once lets the host work while the turn goes on.
+
 
 class HostGone(Exception):
     """The process has ended. The message says how."""
 
 
 class _Outbox:
-    """An outbox writes all the messages of one turn of the event loop as one frame."""
+    """An outbox writes the messages of one turn of the event loop together."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
@@ -38,7 +40,7 @@ class _Outbox:
     def send(self, message: link.Message, *, now: bool = False) -> None:
         """Queue a message. `now` writes it at once, for a host that is idle."""
         self._messages.append(message)
-        if now:
+        if now or len(self._messages) >= _MOST_QUEUED:
             self._send_some()
         if self._writer and (self._messages or self._unsent):
             self._writer.unpark()
