@@ -79,7 +79,7 @@ class DynamicBatcher(Model):
 
     def _enqueue(self, call: Call) -> None:
         batching = self.spec.batching
-        level = priority_level(call, batching)
+        level = priority_level(call, batching) if batching else 0
         limit = batching.policy(level).max_size if batching else 0
         if self._outage is not None and not self._came_before_outage(call):
             call.fail(self._outage, Code.UNAVAILABLE)
@@ -98,7 +98,8 @@ class DynamicBatcher(Model):
                 self.dispatch()
 
     async def _run(self, call: Call) -> None:
-        if (timeout := self._queue_timeout(call)) != math.inf:
+        has_timeouts = self.spec.batching or self.spec.sequencing
+        if has_timeouts and (timeout := self._queue_timeout(call)) != math.inf:
             with trio.move_on_at(timeout):
                 while call.cause is None:
                     await call.wait_for_change()
@@ -230,6 +231,8 @@ class DynamicBatcher(Model):
         """The instance has let go of the call. If the call is still unanswered, it fails."""
         call.instance = None
         call.notify()
+        if call.cause is not None and not call.children:
+            return
         held = self._in_order.get(call)
         if call.cause is None and held is None:
             ran = "while running" if call.state is State.STARTED else "and may have started"
@@ -240,9 +243,10 @@ class DynamicBatcher(Model):
             leave_children(call, None if is_done else Cause.CLIENT_LEFT)
 
     def batch_finished(self, batch: list[Call]) -> None:
-        if not self._queue:
+        if self._queue:
+            self.dispatch()
+        else:
             self.shedder.overloaded = False
-        self.dispatch()
 
     # Instances that come and go.
 

@@ -1,7 +1,6 @@
 """What callers and models say to each other. These travel over the link as they are."""
 
 import math
-from collections.abc import Sequence
 
 import msgspec
 
@@ -24,12 +23,15 @@ class Request(msgspec.Struct, array_like=True, gc=False):
 
     @property
     def size(self) -> int:
-        return _size(self.inputs)
+        size = 0
+        for tensor in self.inputs:
+            size += len(tensor.data)
+        return size
 
     @property
     def footprint(self) -> int:
         """The bytes that it counts for in its model's budget: inputs, id and parameters."""
-        size = _size(self.inputs)
+        size = self.size
         if not (self.id or self.parameters):
             return size
         size += _text_size(self.id)
@@ -61,8 +63,10 @@ class Response(msgspec.Struct, array_like=True, gc=False):
     @property
     def size(self) -> int:
         """The bytes that it counts for in a stream's window."""
-        text = len(self.error or "") + (len(str(self.parameters)) if self.parameters else 0)
-        return text + _size(self.outputs or ())
+        size = len(str(self.parameters)) if self.parameters else 0
+        for tensor in self.outputs or ():
+            size += len(tensor.data)
+        return size if self.error is None else size + len(self.error)
 
     def raise_error(self) -> None:
         if self.error is not None:
@@ -79,13 +83,6 @@ class Job(msgspec.Struct, array_like=True, gc=False):
     credit_bytes: int = 0
     timeout: float = math.inf  # Seconds until its deadline.
     slot: int | None = None  # The row of the batch that its sequence owns, if it owns one.
-
-
-def _size(tensors: Sequence[Tensor]) -> int:
-    size = 0
-    for tensor in tensors:
-        size += len(tensor.data)
-    return size
 
 
 def _text_size(text: str) -> int:

@@ -28,7 +28,7 @@ Aside = list[Iterator[bytes]]  # Each yields a long tensor's text, which is made
 MAX_DEPTH = 100
 MAX_ENTRIES = 16384
 _MAX_EXTRAS = 16 << 20
-_RUN = 16384  # This many elements are written without letting go of the GIL.
+RUN = 16384  # This many elements are written without letting go of the GIL.
 _RUN_BYTES = 256 << 10  # So are this many bytes of strings.
 TOO_DEEP = f"JSON nesting depth exceeds maximum allowed limit ({MAX_DEPTH})"
 
@@ -180,19 +180,17 @@ def pack_plain(data: Any, datatype: str, count: int) -> bytes | None:
 
 def unpack(tensor: Tensor, *, bare_scalar: bool = False) -> object:
     """Return a tensor's elements, flat, ready for msgspec."""
-    if len(tensor.data) > _RUN:
+    if len(tensor.data) > RUN:
         return msgspec.Raw(joined(long_text(tensor, bare_scalar=bare_scalar)))
     if tensor.datatype in _PLAIN:
         values = memoryview(tensor.data).cast(_PLAIN[tensor.datatype]).tolist()  # type: ignore[call-overload]
+        if not bare_scalar and tensor.datatype[0] != "F":  # Only a float may need spelling out.
+            return values
     elif tensor.datatype == "BYTES":
         values = [str(string, "utf-8") for string in split_strings(tensor.data)]
     else:
         values = np.frombuffer(tensor.data, dtype_of(tensor.datatype)).tolist()
     return _writable(values, tensor.datatype, bare_scalar)
-
-
-def is_long(tensor: Tensor) -> bool:
-    return len(tensor.data) > _RUN
 
 
 def long_text(tensor: Tensor, *, bare_scalar: bool = False) -> Iterator[bytes]:
@@ -214,7 +212,7 @@ def long_text(tensor: Tensor, *, bare_scalar: bool = False) -> Iterator[bytes]:
 
 def _number_runs(tensor: Tensor) -> Iterator[list[Any]]:
     array = np.frombuffer(tensor.data, dtype_of(tensor.datatype))
-    return (array[start : start + _RUN].tolist() for start in range(0, array.size, _RUN))
+    return (array[start : start + RUN].tolist() for start in range(0, array.size, RUN))
 
 
 def _string_runs(data: Data) -> Iterator[list[Any] | Data]:
@@ -222,7 +220,7 @@ def _string_runs(data: Data) -> Iterator[list[Any] | Data]:
     run: list[str] = []
     size = 0
     for string in split_strings(memoryview(data)):
-        if run and (size + len(string) > _RUN_BYTES or len(run) == _RUN):
+        if run and (size + len(string) > _RUN_BYTES or len(run) == RUN):
             yield run
             run, size = [], 0
         if len(string) > _RUN_BYTES:

@@ -156,7 +156,7 @@ def envelope(spec: ModelSpec, request: Request) -> dict[str, Any]:
 def output_values(
     spec: ModelSpec, tensor: Tensor, aside: json_values.Aside, *, bare_scalar: bool = False
 ) -> object:
-    if json_values.is_long(tensor):
+    if len(tensor.data) > json_values.RUN:
         return json_values.put_aside(_long_text(spec, tensor, bare_scalar), aside)
     try:
         return json_values.unpack(tensor, bare_scalar=bare_scalar)
