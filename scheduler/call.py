@@ -213,8 +213,7 @@ class Call:
     async def result(self) -> Response:
         """Return the call's only response. Raises `InferenceError`, also if a stream has more."""
         response = await self.__anext__()
-        if response.error is not None:
-            response.raise_error()
+        response.raise_error()
         if response.final and not (self.model.spec.decoupled and response.empty):
             return response
         found = [] if response.empty else [response]

@@ -203,9 +203,6 @@ class DynamicBatcher(Model):
             # The next in the queue may be a sibling that is about to be cancelled too.
             self.dispatch_soon()
 
-    def resume_stream(self, call: Call) -> None:
-        pass  # The instance gets the window when the call is submitted.
-
     # What instances report.
 
     def deliver(self, call: Call, response: Response) -> None:

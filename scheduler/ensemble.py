@@ -161,9 +161,6 @@ class Ensemble(Model):
         if call in self._queue:  # Once it has started, its scope and its children are enough.
             self._queue.remove(call)
 
-    def resume_stream(self, call: Call) -> None:
-        call.notify()
-
     def _release(self, call: Call) -> None:
         had_started = self._runs.pop(call, None) is not None
         if call.cause is Cause.DONE and call.started_at is not None:

@@ -42,9 +42,8 @@ class ByteBudget:
         self.limit = limit
         self.held = 0
 
-    def try_take(self, size: int, *, own: int = 0) -> bool:
-        """`own` is what the same item holds already, for one that arrives in pieces."""
-        if self.held > own and self.held + size > self.limit:
+    def try_take(self, size: int) -> bool:
+        if self.held and self.held + size > self.limit:
             return False
         self.held += size
         return True

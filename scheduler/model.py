@@ -120,9 +120,9 @@ class Model(ABC):
     def withdraw(self, call: Call) -> None:
         """The call was cancelled or has failed: take it off its queue, or stop its running work."""
 
-    @abstractmethod
     def resume_stream(self, call: Call) -> None:
-        """A call that is on no instance has been granted credit."""
+        """A call that is on no instance has been granted credit, so wake its task."""
+        call.notify()
 
     # What the registry and the front ends ask.
 

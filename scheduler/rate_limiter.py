@@ -81,8 +81,8 @@ class RateLimiter:
 
     def remove_model(self, model: Model) -> None:
         """Forget a closed model, whose instances may still be finishing work."""
-        if self._wanted.pop(model):
-            self._resize()
+        del self._wanted[model]
+        self._resize()
 
     def add(self, instance: InstanceState) -> None:
         self._ranks[instance] = self._now

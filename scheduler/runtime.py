@@ -44,24 +44,18 @@ class Tracer(Protocol):
     def released(self, call: "Call") -> None: ...
 
 
+@dataclass(eq=False)
 class Runtime:
-    def __init__(
-        self,
-        nursery: trio.Nursery,
-        limits: Limits,
-        record: Callable[[Event], object] | None,
-        cancel_policy: CancelPolicy | None,
-        queue_order: QueueOrder | None,
-        routing: Routing,
-        tracer: Tracer | None = None,
-    ) -> None:
-        self.nursery = nursery  # The engine's.
-        self.limits = limits
-        self.record = record
-        self.cancel_policy = cancel_policy
-        self.queue_order = queue_order
-        self.routing = routing
-        self.tracer = tracer
+    nursery: trio.Nursery  # This is the engine's nursery.
+    limits: Limits
+    record: Callable[[Event], object] | None
+    cancel_policy: CancelPolicy | None
+    queue_order: QueueOrder | None
+    routing: Routing
+    tracer: Tracer | None
+
+    def __post_init__(self) -> None:
+        limits = self.limits
         self.cache = ResponseCache(limits.cache_bytes)
         self.loads = count(1)
         # Models that have been replaced or unloaded, and that something may still need.
