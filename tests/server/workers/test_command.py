@@ -19,6 +19,7 @@ from tests.support.scripts import run_script, start_script, write_script_model
 from tests.support.server import wait_for
 
 TWO = "instance_group { count: 2 }\n"
+MODELS = ("probe", "twice", "caller", "labelled", "sums")  # A worker offers each once it has loaded.
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,7 @@ def shared(front, hasty, tmp_path_factory):
         network.cut()
         with worker(root, front, f"--connect={network.address}") as started:
             started.network, started.root = network, root
-            wait_for(lambda: all(is_ready(front, model) for model in ("twice", "caller", "sums")))
+            wait_for(lambda: all(is_ready(front, model) for model in MODELS))
             yield started
             started.process.terminate()
             assert started.wait_exit() == 0
@@ -49,7 +50,7 @@ def shared(front, hasty, tmp_path_factory):
 @pytest.fixture
 def both(shared, hasty):
     shared.network.mend()
-    wait_for(lambda: all(is_ready(hasty, model) for model in ("twice", "caller", "sums")))
+    wait_for(lambda: all(is_ready(hasty, model) for model in MODELS))
     return shared
 
 
