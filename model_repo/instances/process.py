@@ -1,21 +1,15 @@
 """A host process, seen from the server: an `Instance` on the other end of a link."""
 
-import fcntl
-import os
 import signal
 import socket
-import subprocess
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import Awaitable, Callable
 
 import msgspec
 import trio
 
-from tercet.model_repo.instances.environments import SERVERS_OWN, Interpreter
 from tercet.model_repo.ipc import framing, link
 from tercet.model_repo.logging import logs
-from tercet.model_repo.logging.output import open_child_output
 from tercet.scheduler.custom_metrics import Key, Series, keep
 from tercet.scheduler.instance import Reports
 from tercet.scheduler.messages import Job, SequenceId
@@ -150,7 +144,12 @@ class HostProcess:
                 await self.wait_for_space()  # The host keeps the response until it is read.
             await self._read()
 
-    async def watch(self) -> None:
+    def start_tasks(self, nursery: trio.Nursery) -> None:
+        for outbox in (self.commands, self.signals, self.replies):
+            nursery.start_soon(outbox.write)
+        nursery.start_soon(self._watch)
+
+    async def _watch(self) -> None:
         """End the link with the process, even if a child of the model keeps its sockets open."""
         await self._process.wait()
         self._socket.shutdown(socket.SHUT_RD)
@@ -181,56 +180,3 @@ class HostProcess:
         if status >= 0:
             return f"its process exited with status {status}"
         return f"its process died of signal {-status} ({signal.strsignal(-status)})"
-
-
-@asynccontextmanager
-async def open_host(title: str, python: Interpreter = SERVERS_OWN) -> AsyncIterator[HostProcess]:
-    """Start a host. Leaving the block kills it, and all that it started. `title` is for `ps`."""
-    async with AsyncExitStack() as resources:
-        stdout, stderr = await resources.enter_async_context(open_child_output())
-        pairs = [map(resources.enter_context, framing.socket_pair()) for _ in range(3)]
-        ours, theirs = zip(*pairs, strict=True)  # Each has the work, signal and reply sockets.
-        for sock in ours:
-            sock.setblocking(False)
-        pipe, our_end = os.pipe()
-        resources.callback(os.close, pipe)
-        resources.callback(os.close, our_end)
-        fds = [sock.fileno() for sock in theirs]
-        process = await trio.lowlevel.open_process(
-            [python.executable, "-P", "-u", "-m", "tercet.model_repo.host", *map(str, fds), title],
-            env=python.variables,
-            stdin=subprocess.DEVNULL,
-            stdout=stdout,
-            stderr=stderr,
-            pass_fds=(*fds, pipe),
-            start_new_session=True,  # A terminal's Ctrl-C is for the server alone.
-        )
-        try:
-            kill_group_on_close(pipe, process.pid)
-            for sock in theirs:
-                sock.close()
-            host = HostProcess(process, *ours)
-            host.set_log_settings(logs.for_hosts())
-            logs.listeners.add(host.set_log_settings)
-            resources.callback(logs.listeners.remove, host.set_log_settings)
-            async with trio.open_nursery() as nursery:
-                for outbox in (host.commands, host.signals, host.replies):
-                    nursery.start_soon(outbox.write)
-                nursery.start_soon(host.watch)
-                yield host
-                nursery.cancel_scope.cancel()
-        finally:
-            process.kill()
-            with trio.CancelScope(shield=True):
-                await process.wait()
-
-
-def kill_group_on_close(pipe: int, group: int) -> None:
-    """Have the kernel kill the process group when our end of this pipe closes, however we die.
-
-    PR_SET_PDEATHSIG would miss the model's own children, and would fire when the thread that
-    spawned the host retires. A watching thread would wait for the model to give up the GIL.
-    """
-    fcntl.fcntl(pipe, fcntl.F_SETOWN, -group)
-    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)

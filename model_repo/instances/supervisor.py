@@ -14,8 +14,9 @@ import trio
 from tercet.model_repo.config.folder import ModelFolder
 from tercet.model_repo.instances.child_calls import ChildCallServer
 from tercet.model_repo.instances.environments import open_environment
+from tercet.model_repo.instances.launch import open_host
 from tercet.model_repo.instances.loading import Loaded, load_host, plan_instances
-from tercet.model_repo.instances.process import HostGone, HostProcess, open_host
+from tercet.model_repo.instances.process import HostGone, HostProcess
 from tercet.model_repo.instances.snapshot import Snapshot, open_snapshot
 from tercet.model_repo.instances.stamps import files_open_for_writing
 from tercet.model_repo.ipc import link

@@ -11,8 +11,8 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tercet.model_repo.config.folder import read_folder
 from tercet.model_repo.config.options import DEFAULT_OPTIONS
+from tercet.model_repo.instances.launch import open_host
 from tercet.model_repo.instances.loading import load_host, plan_instances
-from tercet.model_repo.instances.process import open_host
 from tercet.model_repo.ipc import link
 from tercet.scheduler.messages import Job, Request, Response
 from tercet.scheduler.tensors import Tensor
