@@ -36,6 +36,7 @@ class ModelFolder:
     versions: list[int]
     notes: list[Problem]
     options: LoadOptions
+    file: Path | None = None  # The model is this one file, and `path` is only where that lies.
 
     @property
     def is_ensemble(self) -> bool:
@@ -110,6 +111,37 @@ def read_folder(
         notes += tidy(config, path)
         versions = _choose_versions(config, sorted(present), notes)
     return ModelFolder(path, source, config, versions, [*map(source.locate, notes)], options)
+
+
+def read_file(
+    file: Path, override: str | None = None, options: LoadOptions = DEFAULT_OPTIONS
+) -> ModelFolder:
+    """Read a model that is one file, as `read_folder` does. A config may lie beside the file."""
+    notes: list[Problem] = []
+    source = ConfigSource.read(file.parent, options.config_name)
+    if override is None:
+        config = source.parse(notes)
+    else:
+        _check_known(_outside_paths(config := _parse_override(override)), source)
+        source = ConfigSource(source.path, None)
+    usual = [name for name in model_filenames() if Path(name).suffix == file.suffix]
+    if not usual:
+        hint = "name a folder of models, or a model's own file, such as model.py or model.onnx"
+        raise LoadError(Problem("no backend serves such a file", hint, str(file)))
+    with source.locating():
+        check_enums(config)
+        if config.name not in ("", file.stem):
+            message = f"the config is for '{config.name}', but {file.name} is model '{file.stem}'"
+            raise config_error(message, "name", hint="rename the file, or remove this line")
+        _fill_name(config, file.stem)
+        config.default_model_filename = file.name if file.name in usual else usual[0]
+        _fill_backend(config, file.parent, [], options.backend_directory)
+        config.default_model_filename = str(file)  # Joined to a version's folder, it stays itself.
+        _fill_instances(config)
+        notes += [*check_support(config), *tidy(config, file.parent)]
+        versions = _choose_versions(config, [1], notes)
+    notes = [*map(source.locate, notes)]
+    return ModelFolder(file.parent, source, config, versions, notes, options, file)
 
 
 def instance_devices(group: Any) -> list[int]:
