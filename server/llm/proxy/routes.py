@@ -15,7 +15,7 @@ from tercet.server.llm.proxy.request import Deployment, ProxyRequest, ReplyStatu
 from tercet.server.llm.proxy.routers import Router
 from tercet.server.llm.proxy.upstream import Refused, Upstream
 from tercet.server.openai.errors import ApiError
-from tercet.server.openai.requests import CompletionRequest
+from tercet.server.openai.requests import CompletionRequest, parse
 from tercet.server.settings.fields import Settings
 
 log = logging.getLogger("tercet")
@@ -26,6 +26,8 @@ class _Models(msgspec.Struct):
 
 
 class Proxy:
+    parse = staticmethod(parse)
+
     def __init__(
         self, config: Config, settings: Settings, client: httpx2.AsyncClient, nursery: trio.Nursery
     ) -> None:
