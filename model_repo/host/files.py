@@ -3,7 +3,8 @@
 import linecache
 import os
 import sys
-from collections.abc import Sequence
+import sysconfig
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -26,14 +27,27 @@ _BESIDE_A_DATABASE = ("-journal", "-shm", "-wal")
 
 
 def pin_files(folder: str, archive: str, journal: str) -> None:
-    """From now on, modules under `folder` come from `archive`, and writes go in `journal`."""
+    """From now on, modules under `folder` come from `archive`.
+
+    `journal` gets the relative path of each file that the model writes there, and the absolute
+    path of each module that it imports from there and that the archive lacks.
+    """
     if not archive:
         return
     with ZipFile(archive) as files:
         names = (name for name in files.namelist() if name.endswith(".py"))
         sources = {str(Path(folder, name)): files.read(name) for name in names}
-    _import_from(sources)
-    _report_writes(f"{folder}/", os.open(journal, os.O_WRONLY | os.O_APPEND), sources)
+    prefix = f"{folder.rstrip('/')}/"
+    descriptor = os.open(journal, os.O_WRONLY | os.O_APPEND)
+    library = sysconfig.get_path("stdlib")
+
+    def report_import(path: str) -> None:
+        is_installed = path.startswith(library) or "-packages/" in path
+        if path.startswith(prefix) and not is_installed:
+            os.write(descriptor, os.fsencode(path) + b"\0")
+
+    _import_from(sources, report_import)
+    _report_writes(prefix, descriptor, sources)
 
 
 def _absolute(path: str | bytes | os.PathLike[str]) -> str:
@@ -49,12 +63,13 @@ def _is_as_on_disk(file: Path, source: bytes) -> bool:
     return False
 
 
-def _import_from(sources: dict[str, bytes]) -> None:
+def _import_from(sources: dict[str, bytes], report_other: Callable[[str], None]) -> None:
     """Import these sources. A module keeps its path as `__file__`, to find the files beside it."""
     from_disk = SourceFileLoader.get_code
 
     def get_code(self: SourceFileLoader, fullname: str) -> CodeType | None:
         if (source := sources.get(_absolute(self.path))) is None:
+            report_other(_absolute(self.path))
             return from_disk(self, fullname)
         # Tracebacks and `inspect.getsource` read these lines.
         lines = [f"{line}\n" for line in decode_source(source).removesuffix("\n").split("\n")]

@@ -4,6 +4,8 @@ A model runs in its own folder, where it can find its neighbours and write. Its 
 from the snapshot. An instance that restarts after an edit runs in a folder rebuilt from the
 snapshot. Files that are too large to copy are held open, which keeps them through a rename or a
 removal. If one is overwritten in place, the instance does not restart.
+
+Of a model that is one file, only the code is kept. The rest of its folder is somebody's project.
 """
 
 import os
@@ -18,7 +20,7 @@ from zipfile import ZipFile
 import trio
 
 from tercet.model_repo.config.folder import ModelFolder
-from tercet.model_repo.instances.stamps import Stamp, stamp_folder, stamp_of_version, without
+from tercet.model_repo.instances.stamps import Stamp, stamp_model, stamp_of_version, without
 from tercet.model_repo.ipc.linux import memfd_create
 from tercet.model_repo.ipc.problems import LoadError, Problem
 
@@ -32,6 +34,7 @@ class Snapshot:
 
     def __init__(self, folder: ModelFolder, version: int) -> None:
         self._folder = folder.path
+        self._file = folder.file
         self._backend = folder.backend_file
         self._version = version
         self._resources = ExitStack()
@@ -51,14 +54,18 @@ class Snapshot:
 
     def written(self) -> set[Path]:
         """Return the paths that the model has made or changed itself. This does not block."""
-        descriptor = self._journal.fileno()
-        names = os.pread(descriptor, os.fstat(descriptor).st_size, 0).split(b"\0")
-        return {Path(os.fsdecode(name)) for name in names[:-1]}
+        return {path for path in self._reported() if not path.is_absolute()}
+
+    def imported(self) -> set[Path]:
+        """Return the modules that a model of one file has imported, and the snapshot lacks."""
+        modules = [path for path in self._reported() if path.is_absolute()] if self._file else []
+        return {path.relative_to(self._folder) for path in modules}
 
     def take(self) -> None:
         self._stamp = self._stamp_now()
         # A Python environment in the folder has too many files, and is not edited by hand.
         files = [p for p, marks in self._stamp.items() if marks and "site-packages" not in p.parts]
+        files = [path for path in files if path.suffix == ".py" or not self._file]
         files.sort(key=lambda path: (path.suffix != ".py", self._stamp[path][0]))
         try:
             with ExitStack() as attempt:
@@ -86,8 +93,11 @@ class Snapshot:
         """
         own = self._made_by_load | own
         now, then = without(self._stamp_now(), own), without(self._stamp, own)
-        if now == then:
+        if now == then or (self._file and self._file.suffix == ".py"):
             return self._folder
+        if self._file:
+            message = "the file or its config has changed since the load"
+            raise LoadError(Problem(message, "load the model again", str(self._file)))
         sources: dict[Path, Path] = {}
         for path, marks in then.items():
             if not marks or path in self._copied:
@@ -107,7 +117,12 @@ class Snapshot:
         self._resources.close()
 
     def _stamp_now(self) -> Stamp:
-        return stamp_of_version(stamp_folder(self._folder), self._version)
+        return stamp_of_version(stamp_model(self._file or self._folder), self._version)
+
+    def _reported(self) -> list[Path]:
+        descriptor = self._journal.fileno()
+        names = os.pread(descriptor, os.fstat(descriptor).st_size, 0).split(b"\0")
+        return [Path(os.fsdecode(name)) for name in names[:-1]]
 
     def _copy(self, archive: IO[bytes], files: list[Path]) -> None:
         self._archive, self._copied = archive, {}

@@ -1,9 +1,12 @@
 """Tell whether a model's files have changed, by their sizes and times."""
 
+import os
 import stat
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from contextlib import suppress
 from pathlib import Path
+
+from tercet.model_repo.instances.imports import local_imports
 
 # The size and two times of each file, by its path in the model's folder. A folder has no numbers.
 Stamp = dict[Path, tuple[int, ...]]
@@ -12,9 +15,26 @@ IGNORED_PREFIXES = (".", "__pycache__", "__MACOSX")
 _EDITOR_SUFFIXES = ("~", "#", ".swp")
 
 
-def stamp_folder(folder: Path) -> Stamp:
+def stamp_model(path: Path, imported: Iterable[Path] = ()) -> Stamp:
+    """Stamp all of a model's folder. For a model that is one file, stamp its code and config.
+
+    `imported` adds modules that it has imported in a way that its text does not show.
+    """
+    if path.is_file():
+        folder = path.parent
+        configs = [folder / "config.pbtxt", *folder.glob("configs/*.pbtxt")]
+        files = [file.relative_to(folder) for file in (*local_imports(path), *configs)]
+        return stamp_files(folder, [*files, *imported])
     stamp: Stamp = {}
-    _stamp_folder(folder, folder, stamp, ())
+    _stamp_folder(path, path, stamp, ())
+    return stamp
+
+
+def stamp_files(folder: Path, files: Iterable[Path]) -> Stamp:
+    stamp: Stamp = {}
+    for file in files:
+        with suppress(OSError):  # There is no such file.
+            stamp[file] = _marks((folder / file).stat())
     return stamp
 
 
@@ -63,5 +83,10 @@ def _stamp_folder(root: Path, folder: Path, stamp: Stamp, above: tuple[object, .
         if path.is_dir():
             stamp[path.relative_to(root)] = ()
             _stamp_folder(root, path, stamp, (*above, real))
-        else:  # A copy can keep the time of modification, but not the time of change.
-            stamp[path.relative_to(root)] = (found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+        else:
+            stamp[path.relative_to(root)] = _marks(found)
+
+
+def _marks(found: os.stat_result) -> tuple[int, ...]:
+    """A copy can keep the time of modification, but not the time of change."""
+    return found.st_size, found.st_mtime_ns, found.st_ctime_ns

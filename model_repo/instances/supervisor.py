@@ -18,7 +18,7 @@ from tercet.model_repo.instances.launch import open_host
 from tercet.model_repo.instances.loading import Loaded, load_host, plan_instances
 from tercet.model_repo.instances.process import HostGone, HostProcess
 from tercet.model_repo.instances.snapshot import Snapshot, open_snapshot
-from tercet.model_repo.instances.stamps import files_open_for_writing
+from tercet.model_repo.instances.stamps import Stamp, files_open_for_writing, stamp_files
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.scheduler.exception_groups import unwrap_group
@@ -80,6 +80,7 @@ class Supervisor:
         self._snapshot: Snapshot | None = None
         self._hosts: set[HostProcess] = set()
         self._written: set[Path] = set()
+        self._imported: Stamp = {}
         self._rebuilding = trio.Lock()
         self._open_child_calls = open_child_calls
         self._publish = publish
@@ -113,6 +114,13 @@ class Supervisor:
         if self._snapshot is not None:
             self._written |= self._snapshot.written()
         return self._written
+
+    def imported(self) -> Stamp:
+        """Return the modules that only running the model has shown, as they were when seen."""
+        if self._snapshot is not None:
+            new = self._snapshot.imported() - self._imported.keys()
+            self._imported |= stamp_files(self._folder.path, new)
+        return self._imported
 
     def stop(self) -> None:
         """Let each instance finalize and exit. Cancelling `run` kills them instead."""
@@ -148,6 +156,7 @@ class Supervisor:
                         self._nursery.cancel_scope.cancel()
             finally:
                 self.written()
+                self.imported()
                 self._snapshot = None
 
     async def _log_progress(self, what: str, done: trio.Event) -> None:

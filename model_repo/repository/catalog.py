@@ -3,16 +3,16 @@
 import fcntl
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import trio
 
-from tercet.model_repo.config.folder import ModelFolder, looks_like_model, read_folder
+from tercet.model_repo.config.folder import ModelFolder, looks_like_model, read_file, read_folder
 from tercet.model_repo.config.options import DEFAULT_OPTIONS, LoadOptions
-from tercet.model_repo.instances.stamps import IGNORED_PREFIXES, Stamp, stamp_folder
+from tercet.model_repo.instances.stamps import IGNORED_PREFIXES, Stamp, stamp_model
 from tercet.model_repo.ipc.problems import LoadError, Problem
 
 NO_SUCH_MODEL = Problem("no repository holds such a model")
@@ -20,10 +20,11 @@ NO_SUCH_MODEL = Problem("no repository holds such a model")
 
 @dataclass(frozen=True, slots=True)
 class Catalog:
-    """The models' folders. Names come from listing the roots, so none can lead outside them."""
+    """The models' folders or files. Names come from listing the roots, so none leads outside."""
 
     paths: dict[str, list[Path]]
     notes: list[Problem]
+    versions: dict[str, int] = field(default_factory=dict)  # A root has named these versions.
 
     def read(
         self, name: str, config: str | None = None, options: LoadOptions = DEFAULT_OPTIONS
@@ -36,19 +37,24 @@ class Catalog:
             message = f"model '{name}' is also in {others[0].parent}"
             raise LoadError(Problem(message, "rename one of them", str(path)))
         try:
-            return read_folder(path, config, options)
+            folder = (read_file if path.is_file() else read_folder)(path, config, options)
         except OSError as error:
             raise LoadError(Problem(str(error.strerror), file=str(error.filename))) from None
+        return replace(folder, versions=[self.versions[name]]) if name in self.versions else folder
 
-    def stamp(self, name: str) -> Stamp:
+    def stamp(self, name: str, imported: Iterable[Path] = ()) -> Stamp:
         stamp: Stamp = {}
         for root in self.paths.get(name, ()):
             stamp[Path()] = (*stamp.get(Path(), ()), hash(root))
-            stamp |= stamp_folder(root)
+            stamp |= stamp_model(root, imported)
         return stamp
 
     def file_being_written(self, name: str, files: Sequence[Path]) -> Path | None:
-        paths = (self.paths[name][0] / file for file in files)
+        paths = (
+            (path.parent if path.is_file() else path) / file
+            for path in self.paths.get(name, ())
+            for file in files
+        )
         return next((path for path in paths if path.is_file() and _is_being_written(path)), None)
 
 
@@ -72,9 +78,15 @@ class Scanner:
 
 
 def find_models(roots: Sequence[Path]) -> Catalog:
-    """List the models in the roots. A root that is no repository raises `LoadError`."""
+    """List the models in the roots, each of which is a repository or one model's file.
+
+    A root that is neither raises `LoadError`.
+    """
     catalog = Catalog({}, [])
     for root in dict.fromkeys(map(_real_path, roots)):
+        if os.path.isfile(root):  # noqa: PTH113 (This one never raises.)
+            _add_file(catalog, root)
+            continue
         for path in _entries(root):
             try:
                 if not path.is_dir():
@@ -89,9 +101,21 @@ def find_models(roots: Sequence[Path]) -> Catalog:
     return catalog
 
 
+def _add_file(catalog: Catalog, file: Path) -> None:
+    """Add a model that is one file. A version's `model.py` stands for that version of its model."""
+    if file.stem == "model" and file.parent.name.isdecimal():
+        folder = file.parents[1]
+        catalog.paths.setdefault(folder.name, []).append(folder)
+        catalog.versions[folder.name] = int(file.parent.name)
+    else:
+        catalog.paths.setdefault(file.stem, []).append(file)
+
+
 def _real_path(root: Path) -> Path:
     """Resolve links, except one such as /proc/PID/root, whose text names a different folder."""
     with suppress(OSError, RuntimeError):
+        if root.is_file():  # A link's own name is the model's.
+            return _real_path(root.parent) / root.name
         if (real := root.resolve()).samefile(root):
             return real
     return root.absolute()

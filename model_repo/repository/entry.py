@@ -58,12 +58,21 @@ class Entry:
     queued: dict[tuple[Override | None, Reload], QueuedLoad] = field(default_factory=dict)
     written: set[Path] = field(default_factory=set)  # The model wrote these in its own folder.
     changed_by_load: set[Path] = field(default_factory=set)  # Only poll mode fills this.
+    imported: Stamp = field(default_factory=dict)  # See `Supervisor.imported`.
+
+    def learn_from(self, supervisor: Supervisor) -> None:
+        self.written |= supervisor.written()
+        self.imported = supervisor.imported() | self.imported
 
     def sources(self, stamp: Stamp) -> Stamp:
-        """Return the stamp without the files that the model has written itself, such as a log."""
+        """Return the stamp without the files that the model has written itself, such as a log.
+
+        A module that came to light after a load is left out too, until it changes.
+        """
         for supervisor in self.supervisors:
-            self.written |= supervisor.written()
-        return without(stamp, self.written)
+            self.learn_from(supervisor)
+        unchanged = {path for path, marks in self.imported.items() if stamp.get(path) == marks}
+        return without(stamp, self.written | unchanged)
 
     def is_same(self, one: Stamp, other: Stamp) -> bool:
         return one == other or self.sources(one) == self.sources(other)

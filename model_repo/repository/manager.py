@@ -255,7 +255,7 @@ class Repository:
         stamp: Stamp = {}
         if self.control.mode is not Mode.NONE:
             stamp = await trio.to_thread.run_sync(
-                catalog_of_model.stamp, name, limiter=self._readers
+                catalog_of_model.stamp, name, [*entry.imported], limiter=self._readers
             )
         if not reload and entry.stamp is not None and entry.is_same(stamp, entry.stamp):
             return

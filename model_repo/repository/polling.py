@@ -14,21 +14,24 @@ from tercet.model_repo.repository.manager import Repository
 
 log = logging.getLogger("tercet")
 
-_QUIET = 1  # A model's files must not change for this many seconds.
+QUIET = 1  # By default, a model's files must not change for this many seconds.
 _NEVER_OUTPUT = ("*.py", "*.pbtxt", *model_filenames())
 
 
-async def poll(repository: Repository, period: float) -> NoReturn:
+async def poll(repository: Repository, period: float, quiet: float = QUIET) -> NoReturn:
     seen: dict[str, tuple[Stamp, trio.CancelScope]] = {}
-    repository.settle = partial(_settle_step, repository)
+    repository.settle = partial(_settle_step, repository, quiet)
+    last_error = ""
     async with trio.open_nursery() as nursery:
         while True:
             await trio.sleep(period)
             try:
                 catalog = await repository.scan()
             except LoadError as error:
-                log.error("cannot poll, so every model stays as it is: %s", error)
+                if last_error != (last_error := str(error)):
+                    log.error("cannot poll, so every model stays as it is: %s", error)
                 continue
+            last_error = ""
             for name in sorted({*catalog.paths, *repository.entries}):
                 stamp = await _stamp(repository, catalog, name)
                 if name in seen:
@@ -36,12 +39,12 @@ async def poll(repository: Repository, period: float) -> NoReturn:
                         continue
                     seen[name][1].cancel()  # That load is of files that have changed since.
                 seen[name] = stamp, trio.CancelScope()
-                nursery.start_soon(_apply_change, repository, name, *seen[name])
+                nursery.start_soon(_apply_change, repository, quiet, name, *seen[name])
     raise AssertionError
 
 
 async def _apply_change(
-    repository: Repository, name: str, stamp: Stamp, scope: trio.CancelScope
+    repository: Repository, quiet: float, name: str, stamp: Stamp, scope: trio.CancelScope
 ) -> None:
     if stamp == _loaded(repository, name):
         return
@@ -49,7 +52,7 @@ async def _apply_change(
         now = None
         # If the files have changed, the next poll starts afresh.
         while now != (stamp := _sources(repository, name, stamp)):
-            catalog, now = await _wait_until_quiet(repository, name, stamp)
+            catalog, now = await _wait_until_quiet(repository, quiet, name, stamp)
         if stamp == (before := _loaded(repository, name)):
             return
         if stamp:
@@ -84,22 +87,22 @@ def _note_changes(repository: Repository, name: str, before: Stamp, after: Stamp
     entry.changed_by_load = changed
 
 
-async def _settle_step(repository: Repository, name: str, catalog: Catalog) -> None:
+async def _settle_step(repository: Repository, quiet: float, name: str, catalog: Catalog) -> None:
     """Wait for a step's files, which may take longer to copy than the ensemble's small ones."""
     earlier, stamp = None, await _stamp(repository, catalog, name)
     while stamp not in (earlier, _loaded(repository, name)):
         earlier = stamp
-        _, stamp = await _wait_until_quiet(repository, name, stamp)
+        _, stamp = await _wait_until_quiet(repository, quiet, name, stamp)
 
 
 async def _wait_until_quiet(
-    repository: Repository, name: str, stamp: Stamp
+    repository: Repository, quiet: float, name: str, stamp: Stamp
 ) -> tuple[Catalog, Stamp]:
     """Wait until the files are still and closed, or have changed. Return what is there then."""
     before, writing = _loaded(repository, name), None
     changed = [path for path in stamp if stamp[path] != before.get(path)]
     while True:
-        await trio.sleep(_QUIET)
+        await trio.sleep(quiet)
         try:
             catalog = await repository.scan()
         except LoadError:
@@ -115,7 +118,8 @@ async def _wait_until_quiet(
 
 
 async def _stamp(repository: Repository, catalog: Catalog, name: str) -> Stamp:
-    return _sources(repository, name, await trio.to_thread.run_sync(catalog.stamp, name))
+    imported = [*entry.imported] if (entry := repository.entries.get(name)) else []
+    return _sources(repository, name, await trio.to_thread.run_sync(catalog.stamp, name, imported))
 
 
 def _loaded(repository: Repository, name: str) -> Stamp:

@@ -136,7 +136,7 @@ class Versions:
         finally:
             self._running.discard(supervisor)
             entry.supervisors.remove(supervisor)
-            entry.written |= supervisor.written()
+            entry.learn_from(supervisor)
             self.killed |= self.stopped and supervisor.killed
             for model in created:
                 self._engine.retire(model)

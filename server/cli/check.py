@@ -6,15 +6,16 @@ import trio
 
 from tercet.server.cli.common import new_parser, run_server
 from tercet.server.settings.fields import CONFIGS, Settings
-from tercet.server.settings.parser import add_settings, take_settings
+from tercet.server.settings.parser import add_settings, parse_with_paths, take_settings
 
 
 def main(arguments: list[str]) -> int:
     description = "Load every model as `serve` would, running its code, and report any problem."
     parser = new_parser("check", description, "models")
-    parser.add_argument("roots", metavar="REPO", nargs="+", type=Path, help="a folder of models")
+    text = "a folder of models, or one model's file"
+    parser.add_argument("roots", metavar="PATH", nargs="+", type=Path, help=text)
     add_settings(parser, CONFIGS)
-    options = vars(parser.parse_args(arguments))
+    options = parse_with_paths(parser, arguments)
     settings = take_settings(parser, options)
     return run_server(settings, lambda: trio.run(_check, options["roots"], settings))
 

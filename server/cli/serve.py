@@ -1,10 +1,11 @@
 """`tercet serve` serves model repositories until it gets a signal."""
 
 from contextlib import ExitStack
+from pathlib import Path
 
 from tercet.server.cli.common import new_parser, run_server
 from tercet.server.settings.fields import Settings
-from tercet.server.settings.parser import add_serve_flags, take_settings
+from tercet.server.settings.parser import add_serve_flags, parse_with_paths, take_settings
 
 
 def main(arguments: list[str]) -> int:
@@ -13,10 +14,15 @@ def main(arguments: list[str]) -> int:
 
 
 def parse(arguments: list[str]) -> Settings:
-    description = "Serve model repositories, or the bundled examples."
-    parser = new_parser("serve", description, "--model-repository=models --http-port=9000")
+    description = "Serve model repositories or single files, or else the bundled examples."
+    parser = new_parser("serve", description, "model.py --reload --http-port=9000")
+    text = "a folder of models, or one model's file, as for --model-repository"
+    parser.add_argument("paths", metavar="PATH", nargs="*", type=Path, help=text)
     add_serve_flags(parser)
-    return take_settings(parser, vars(parser.parse_args(arguments)))
+    options = parse_with_paths(parser, arguments)
+    if paths := options.pop("paths"):
+        options["model_repository"] = [*paths, *options.get("model_repository", ())]
+    return take_settings(parser, options)
 
 
 def _run(settings: Settings) -> int:

@@ -39,6 +39,7 @@ from tercet.server.workers.frontend.listener import WorkerListener
 log = logging.getLogger("tercet")
 
 _CANCEL_GRACE = 1  # The seconds in which cancelled callers can be told why.
+_RELOAD_PERIOD, _RELOAD_QUIET = 0.2, 0.1  # An editor saves a file at once, unlike a slow copy.
 
 
 class ProcessHooks:
@@ -160,7 +161,9 @@ async def _run(
                 status = 1
             else:
                 async with trio.open_nursery() as background:
-                    if mode is Mode.POLL and settings.repository_poll_secs:
+                    if settings.reload:
+                        background.start_soon(poll, repository, _RELOAD_PERIOD, _RELOAD_QUIET)
+                    elif mode is Mode.POLL and settings.repository_poll_secs:
                         background.start_soon(poll, repository, settings.repository_poll_secs)
                     for endpoint in endpoints:
                         if isinstance(endpoint.service, WorkerListener):

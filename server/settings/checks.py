@@ -18,6 +18,8 @@ def check_flags(parser: argparse.ArgumentParser, options: dict[str, Any]) -> Non
             parser.error(f"{flag_name(name)} needs --worker-port")
     if "worker_advertise" in options and "discovery" not in options:
         parser.error("--worker-advertise needs --discovery")
+    if options.get("reload") and options["model_control_mode"] != "poll":
+        parser.error("--reload is a quick poll mode, so it takes no other --model-control-mode")
     for name in ("load_model", "allow_model_upload"):
         if options.get(name) and options.get("model_control_mode") != "explicit":
             parser.error(f"{flag_name(name)} needs --model-control-mode=explicit")

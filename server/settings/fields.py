@@ -39,10 +39,13 @@ class Settings:
     model_repository: Sequence[Path] = option(
         (),
         MODELS,
-        "a folder of models",
-        "DIR",
+        "a folder of models, or one model's file",
+        "PATH",
         aliases=("--model-store",),
         default_text="the bundled examples",
+    )
+    reload: bool = option(
+        False, MODELS, "load a model again as soon as it is edited, and do not exit if it fails"
     )
     with_embeddings: bool = option(
         False, MODELS, "also serve `embed`, a sentence embedding pipeline; downloads 90 MB once"

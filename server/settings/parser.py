@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin
@@ -37,10 +38,22 @@ def add_settings(parser: argparse.ArgumentParser, *wanted: str) -> dict[str, arg
     return flags
 
 
+def parse_with_paths(parser: argparse.ArgumentParser, arguments: list[str]) -> dict[str, Any]:
+    """Parse flags among paths. A switch, as in `--reload model.py`, takes no path as its value."""
+    switches = {flag_name(name) for name, field in _FIELDS.items() if field.type is bool}
+    words = [
+        f"{word}=true" if word in switches and values.is_path(following) else word
+        for word, following in zip_longest(arguments, arguments[1:], fillvalue="")
+    ]
+    return vars(parser.parse_intermixed_args(words))
+
+
 def take_settings(parser: argparse.ArgumentParser, options: dict[str, Any]) -> Settings:
     """Move the settings out of a parser's result. Flags that conflict are a usage error."""
     notes = triton.translate(parser, options)
     given = {name: options.pop(name) for name in _FIELDS if name in options}
+    if given.get("reload"):
+        given = {"model_control_mode": "poll", "exit_on_error": False} | given
     check_flags(parser, given)
     return Settings(**given, notes=notes)
 

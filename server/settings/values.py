@@ -1,6 +1,7 @@
 """Parsers for the values of flags."""
 
 import argparse
+import os
 import re
 from collections.abc import Callable, Sequence
 
@@ -59,6 +60,11 @@ def boolean(text: str) -> bool:
     if text.lower() not in _BOOLEANS:
         raise argparse.ArgumentTypeError(f"expected true or false, got {text!r}")
     return _BOOLEANS[text.lower()]
+
+
+def is_path(text: str) -> bool:
+    """Whether a word after a switch is a path, and not the switch's value, however misspelt."""
+    return text.lower() not in _BOOLEANS and ("." in text or "/" in text or os.path.lexists(text))
 
 
 def origin(text: str) -> str:
