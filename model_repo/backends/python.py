@@ -5,6 +5,7 @@ import sys
 import sysconfig
 from importlib import machinery
 from importlib.abc import PathEntryFinder
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
@@ -46,8 +47,23 @@ def import_model_file(load: link.Load, path: Path) -> ModuleType:
         _add_to_path(api, path.parent)
         return importlib.import_module(path.stem)
     _add_to_path(api, path.parent, Path(load.folder))
+    if path.parent == Path(load.folder):
+        return _import_single_file(path)
     # As in Triton the version's folder is the package, so relative imports work too.
     return importlib.import_module(".".join(path.relative_to(load.folder).with_suffix("").parts))
+
+
+def _import_single_file(path: Path) -> ModuleType:
+    """Import a model that is one file, even one with another module's name, as tokenize.py has."""
+    name = path.stem.replace(".", "_")
+    if name in sys.modules or name in sys.stdlib_module_names:
+        name += "_model"
+    loader = _UncachedLoader(name, str(path))
+    spec = spec_from_file_location(name, path, loader=loader)
+    assert spec is not None
+    module = sys.modules[name] = module_from_spec(spec)
+    loader.exec_module(module)
+    return module
 
 
 class _UncachedLoader(machinery.SourceFileLoader):
