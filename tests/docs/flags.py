@@ -25,7 +25,8 @@ its row gives a range. "Memory" is the machine's, or the server's cgroup limit i
 
 ## tercet serve
 
-Each flag but the `--log` ones is also a keyword of `tercet.open_server`, with `_` for `-`."""
+Each flag but the `--log` ones is also a keyword of `tercet.open_server`, with `_` for `-`. A
+`PATH` without a flag, as in `tercet serve model.py`, is a `--model-repository`."""
 
 
 def parser_of(command):
