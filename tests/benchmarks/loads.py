@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from itertools import pairwise
 
 from tercet.model_repo.repository.manager import EXAMPLES
 from tests.support.http import given
@@ -13,6 +14,8 @@ from tests.support.repos import tensor, write_model
 
 VALUES = list(range(16))
 BODY = {"inputs": [given(name, VALUES, "INT32") for name in ("INPUT0", "INPUT1")]}
+BATCH_BODY = {"inputs": [entry | {"shape": [1, 16]} for entry in BODY["inputs"]]}
+FLAT_BODY = {"INPUT0": VALUES, "INPUT1": VALUES}
 LARGE = 600_000
 IDENTITY = """
 import triton_python_backend_utils as pb_utils
@@ -41,8 +44,16 @@ def write_repository(root):
         )
         steps += f'step {{ model_name: "{name}" model_version: -1 {" ".join(maps)} }}\n'
     write_model(root, "chain", f'platform: "ensemble"\n{tensors}ensemble_scheduling {{ {steps} }}')
+    batching = 'backend: "python"\nmax_batch_size: 16\ndynamic_batching {}\n'
+    write_model(root, "batched", batching + tensors, code)
     raw = tensor("input", "x", "UINT8") + tensor("output", "y", "UINT8")
     write_model(root, "identity", 'backend: "python"\n' + raw, IDENTITY)
+    steps = "".join(
+        f'step {{ model_name: "identity" model_version: -1 input_map {{ key: "x" value: "{a}" }} '
+        f'output_map {{ key: "y" value: "{b}" }} }}\n'
+        for a, b in pairwise(["x", "first", "second", "y"])
+    )
+    write_model(root, "large_chain", f'platform: "ensemble"\n{raw}ensemble_scheduling {{ {steps} }}')
 
 
 def json_script(body=BODY):
@@ -58,18 +69,20 @@ def binary_script():
     return f"wrk.method = 'POST'\n{length}\nwrk.body = '{head}' .. string.rep('x', {LARGE})"
 
 
-def http_rate(port, path, script, connections, seconds):
+def http_rate(port, path, script, connections, seconds, scheme="http"):
     with tempfile.NamedTemporaryFile("w") as file:
         print(script, file=file, flush=True)
         flags = ["-t1", f"-c{connections}", f"-d{seconds}", "-s", file.name]
-        report = _output_of(["wrk", *flags, f"http://127.0.0.1:{port}{path}"])
+        report = _output_of(["wrk", *flags, f"{scheme}://127.0.0.1:{port}{path}"])
     if "Non-2xx" in report or "Socket errors" in report:
         sys.exit(f"some requests failed:\n{report}")
     return float(re.search(r"Requests/sec:\s+([\d.]+)", report)[1])
 
 
-def grpc_rate(command, port, streams, seconds):
+def grpc_rate(command, port, streams, seconds, *, deadline=False):
     flags = f"-i grpc -u 127.0.0.1:{port} --concurrency-range {streams}"
+    if deadline:
+        flags += " -H grpc-timeout:10S"
     return float(re.findall(r"throughput: ([\d.]+)", _analyze(command, flags, seconds))[-1])
 
 

@@ -19,7 +19,7 @@ from tests.support.scripts import run_script, start_script, write_script_model
 from tests.support.server import wait_for
 
 TWO = "instance_group { count: 2 }\n"
-MODELS = ("probe", "twice", "caller", "labelled", "sums")  # A worker offers each once it has loaded.
+MODELS = ("probe", "twice", "caller", "labelled", "sums")  # A worker offers them one by one.
 
 
 @pytest.fixture(scope="module")
