@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tercet.scheduler.schema import ModelSchema
 from tercet.scheduler.tensors import Shape, Tensor, shapes_agree
 
 
@@ -108,6 +109,7 @@ class ModelSpec:
     calls_models: bool = False  # Its code looks as if it makes child calls.
     open_ended: bool = False  # The model checks its own requests, so unlisted tensors pass.
     remote: bool = False  # Workers serve it, so the server is ready with or without it.
+    schema: ModelSchema | None = None  # It has one if it takes or gives plain Python values.
     config: object = field(default=None, compare=False)  # Front ends publish this.
     # Validation keeps the names, types, shapes and sizes that passed, with their batch size.
     layouts: dict[object, int] = field(default_factory=dict, init=False, compare=False, repr=False)

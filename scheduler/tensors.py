@@ -71,6 +71,10 @@ class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
     @classmethod
     def from_values(cls, name: str, values: ArrayLike) -> "Tensor":
+        """Make a tensor as NumPy would. A record, or a list of records, is one JSON text."""
+        if _is_record(values[0] if isinstance(values, list) and values else values):
+            text = msgspec.json.encode(values, enc_hook=_as_builtin)
+            return cls(name, "BYTES", (1,), pack_strings([text]))
         array = np.asarray(values)
         # NumPy's own string types would drop the zero bytes at the end of each element.
         return cls.from_numpy(
@@ -180,3 +184,16 @@ def shapes_agree(one: Sequence[int], other: Sequence[int]) -> bool:
 def _as_bytes(value: object) -> bytes:
     # Triton sends any other object as its `str`.
     return value if isinstance(value, bytes) else str(value).encode()
+
+
+def _is_record(value: object) -> bool:
+    marks = ("__dataclass_fields__", "__pydantic_validator__")
+    return isinstance(value, dict | msgspec.Struct) or any(hasattr(value, m) for m in marks)
+
+
+def _as_builtin(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", by_alias=True)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"JSON cannot carry a {type(value).__name__}")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Parameters, Request, SequenceId
+from tercet.scheduler.schema import fitted
 from tercet.scheduler.spec import ModelSpec, TensorSpec
 from tercet.scheduler.tensors import (
     DATATYPES,
@@ -42,7 +43,7 @@ def prepare(spec: ModelSpec, request: Request) -> Prepared:
     layout = tuple([(t.name, t.datatype, t.shape, len(t.data)) for t in inputs])
     if (batch_size := spec.layouts.get(layout)) is None:
         inputs, batch_size = _check_inputs(spec, request)
-        if _is_plain(spec, inputs):
+        if spec.schema is None and _is_plain(spec, inputs):
             if len(spec.layouts) >= _LAYOUTS:
                 spec.layouts.clear()
             spec.layouts[layout] = batch_size
@@ -136,11 +137,18 @@ def _check_parameters(spec: ModelSpec, parameters: Parameters) -> None:
 
 def _check_inputs(spec: ModelSpec, request: Request) -> tuple[list[Tensor], int]:
     given = {t.name: input_spec(spec, t.name, t.datatype) for t in request.inputs}
+    inputs = request.inputs
+    if spec.schema is not None:
+        fields = spec.schema.inputs
+        inputs = [
+            fitted(t, fields.get(t.name), given[t.name].datatype, given[t.name].published_shape)
+            for t in inputs
+        ]
     try:
-        if not len(given) == len(request.inputs) == len(spec.inputs):
-            _check_names(spec, [tensor.name for tensor in request.inputs])
-        batch_size = _batch_size(spec, request.inputs) if spec.max_batch_size else 1
-        return [_checked(spec, given[t.name], t) for t in request.inputs], batch_size
+        if not len(given) == len(inputs) == len(spec.inputs):
+            _check_names(spec, [tensor.name for tensor in inputs])
+        batch_size = _batch_size(spec, inputs) if spec.max_batch_size else 1
+        return [_checked(spec, given[t.name], t) for t in inputs], batch_size
     except ValueError as error:
         raise InferenceError(f"[request id: {request.id or '<id_unknown>'}] {error}") from None
 
