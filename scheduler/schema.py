@@ -4,7 +4,9 @@ The server never imports a model's code. So the host derives a `ModelSchema` fro
 and stores it in the config's parameters, which reach front ends, workers and clients alike.
 """
 
+import re
 import struct
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import msgspec
@@ -15,6 +17,7 @@ JsonSchema = dict[str, Any]
 
 PARAMETER = "tercet_schema"
 REFERENCES = "#/components/schemas/"
+MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(; ?[\w-]+=[\w.-]+)*", re.ASCII)
 
 
 class Field(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -24,6 +27,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     schema: JsonSchema = {}
     binary: bool = False  # Its strings are `bytes`, which JSON carries in base64.
     nullable: bool = False  # The tensor is left out for None.
+    media_type: str = ""  # A `bytes` result is sent as a file of this type.
 
 
 class ModelSchema(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -37,6 +41,31 @@ class ModelSchema(msgspec.Struct, frozen=True, omit_defaults=True):
     def parse(cls, text: str) -> "ModelSchema":
         """Raises `ValueError`."""
         return msgspec.json.decode(text, type=cls)
+
+
+def resolved(schema: JsonSchema, definitions: Mapping[str, JsonSchema]) -> JsonSchema:
+    return definitions[schema["$ref"].removeprefix(REFERENCES)] if "$ref" in schema else schema
+
+
+def ensemble_schema(
+    inputs: Iterable[str],
+    outputs: Iterable[str],
+    steps: Iterable[tuple[Mapping[str, str], Mapping[str, str], ModelSchema | None]],
+) -> ModelSchema | None:
+    """Give an ensemble's tensors their steps' types. A step is its two maps and its schema."""
+    taken: dict[str, Field] = {}
+    given: dict[str, Field] = {}
+    definitions: dict[str, JsonSchema] = {}
+    for input_map, output_map, schema in steps:
+        if schema is not None:
+            taken |= {input_map[n]: field for n, field in schema.inputs.items() if n in input_map}
+            given |= {output_map[n]: f for n, f in schema.outputs.items() if n in output_map}
+            definitions |= schema.definitions
+    taken = {name: taken[name] for name in inputs if name in taken}
+    given = {name: given[name] for name in outputs if name in given}
+    if all(field.form == "array" for field in (*taken.values(), *given.values())):
+        return None
+    return ModelSchema(taken, given, definitions=definitions)
 
 
 def fitted(tensor: Tensor, field: Field | None, datatype: str, shape: Shape) -> Tensor:

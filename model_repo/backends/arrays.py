@@ -93,14 +93,14 @@ def _decode_each(works: list[Work], each: list[Arrays], text: Collection[str], m
     refusals = {}
     for work, arrays in zip(works, each, strict=True):
         try:
-            arrays |= {name: _decode(arrays[name], name, model) for name in text if name in arrays}
+            arrays |= {name: decoded(arrays[name], name, model) for name in text if name in arrays}
         except InferenceError as error:
             refusals[work] = InferenceError(error.message)
     if refusals:
         raise BadInputs(refusals)
 
 
-def _decode(array: NDArray[Any], name: str, model: str) -> NDArray[Any]:
+def decoded(array: NDArray[Any], name: str, model: str) -> NDArray[Any]:
     """Decode `bytes` to an array of `str` objects, since `np.str_` would pad and drop NULs."""
     try:
         return np.array([item.decode() for item in array.flat], object).reshape(array.shape)

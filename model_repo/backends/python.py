@@ -36,7 +36,7 @@ def open_python_model(load: link.Load) -> Backend:
         backend = NativeBackend(load, module.infer)
         backend.find_hook(module)
         return backend
-    hint = "define `async def infer(...)`, or Triton's `class TritonPythonModel`"
+    hint = "define `def infer(...)`, or Triton's `class TritonPythonModel`"
     raise LoadError(Problem("the file defines no model", hint, str(path)))
 
 

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from quart import request
+
 from tercet.model_repo.config.source import to_json
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import InferenceError
@@ -9,6 +11,7 @@ from tercet.server.extensions.access import Access
 from tercet.server.http.control import add_control_routes
 from tercet.server.http.inference import Inference
 from tercet.server.http.kserve import InferenceRequest
+from tercet.server.http.middleware import Exchange
 from tercet.server.http.replies import EventStream, Reply, health_reply
 from tercet.server.http.routes import App, Routes
 from tercet.server.http.schemas import BINARY, EVENT_STREAM, HEADER_LENGTH, OBJECT, ref
@@ -86,12 +89,18 @@ def _add_inference_routes(app: App, inference: Inference) -> None:
 
     @flat(f"{_MODEL}/generate", "One response, in flat JSON", reply=ref("Generated"))
     async def generate(name: str, version: int | None = None) -> Reply:
-        return await inference.generate(name, version, current_exchange())
+        return await inference.generate(name, version, _with_query())
 
     @flat(f"{_MODEL}/generate_stream", events.format("generate"), reply_types=EVENT_STREAM)
     async def generate_stream(name: str, version: int | None = None) -> EventStream:
-        sent = current_exchange()
+        sent = _with_query()
         return await inference.stream(name, version, sent, sent.lifetime, flat=True)
+
+
+def _with_query() -> Exchange:
+    sent = current_exchange()
+    sent.headers.query = request.query_string
+    return sent
 
 
 def metrics_app(engine: Engine, access: Access, *, cpu: bool) -> App:

@@ -1,4 +1,4 @@
-"""The bodies of Triton's generate extension: one flat JSON object each way."""
+"""The bodies of `/generate`: flat JSON as in Triton, or ordinary JSON for plain types."""
 
 import json
 import math
@@ -6,12 +6,17 @@ from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
+from werkzeug.datastructures import MIMEAccept
+from werkzeug.http import parse_accept_header
+
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Parameters, Request, Response
+from tercet.scheduler.schema import MEDIA_TYPE
 from tercet.scheduler.spec import ModelSpec, TensorSpec
 from tercet.scheduler.tensors import Data, Shape, Tensor, format_shape
-from tercet.server.http import json_values
+from tercet.server.http import json_values, plain_json
 from tercet.server.http.kserve import Decoded, envelope, output_values
+from tercet.server.http.replies import Headers, Reply
 
 
 class Members(tuple[tuple[str, Any], ...]):
@@ -22,6 +27,18 @@ class Members(tuple[tuple[str, Any], ...]):
 
 
 _NESTED = "parameters"
+# A model with plain types takes these beside its fields, and any other inside `parameters`.
+_SCHEDULERS = {
+    "deadline_ms",
+    "priority",
+    "timeout",
+    "sequence_id",
+    "sequence_start",
+    "sequence_end",
+}
+_INFERRED = {bool: "BOOL", str: "BYTES", int: "INT64"}
+_JSON, _BINARY = "application/json", "application/octet-stream"
+_LONGEST_ACCEPT = 256
 _decoder = json.JSONDecoder(parse_constant=json_values.Spelled, object_pairs_hook=Members)
 
 
@@ -37,10 +54,12 @@ def decode(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
     def add(key: str, value: Any) -> None:
         if key in spec.inputs:
             inputs[key] = _tensor(spec.inputs[key], value)
+        elif spec.open_ended and type(value) is list:
+            inputs[key] = _unlisted(key, value)
         else:
             parameters.update(json_values.parameters({key: value}))
         if key in seen:
-            kind = "input" if key in spec.inputs else "parameter"
+            kind = "input" if key in inputs else "parameter"
             raise ValueError(
                 f"[request id: {request_id or '<id_unknown>'}] {kind} '{key}' already exists in "
                 f"request: '{key}' is given twice"
@@ -50,6 +69,8 @@ def decode(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
     try:
         if length is not None:
             raise ValueError("generate takes no binary data")
+        if spec.schema is not None:
+            return from_fields(spec, _plain_object(spec, body))
         members = json_values.parse_object(bytes(body), _decoder)
         request_id = _request_id([value for key, value in members if key == "id"])
         for key, value in members:
@@ -59,16 +80,90 @@ def decode(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
                 add(key, value)
     except ValueError as error:
         raise InferenceError(f"{error} for model '{spec.name}'") from None
-    ordered = [inputs[name] for name in spec.inputs if name in inputs]
-    return Decoded(Request(ordered, (), request_id, parameters))
+    ordered = [inputs.pop(name) for name in spec.inputs if name in inputs]
+    return Decoded(Request([*ordered, *inputs.values()], (), request_id, parameters))
+
+
+def from_fields(spec: ModelSpec, members: dict[str, Any]) -> Decoded:
+    """Make a request of named values, each as JSON has it or a `Tensor`. Raises `ValueError`."""
+    inputs = []
+    for name, tensor in spec.inputs.items():
+        field = plain_json.field_of(spec, name)
+        if name not in members:
+            if not tensor.optional:
+                raise ValueError(f"missing the field '{name}'")
+        elif (value := members.pop(name)) is not None or not field.nullable:
+            try:
+                inputs.append(value if type(value) is Tensor else _field_tensor(spec, name, value))
+            except (RecursionError, ValueError) as error:
+                raise ValueError(f"invalid field '{name}': {error}") from None
+    request_id = json_values.text(members.pop("id", ""), "'id'")
+    if not isinstance(parameters := members.pop(_NESTED, {}), dict):
+        raise ValueError(f"'{_NESTED}' must be an object")
+    for name, value in members.items():
+        if spec.schema is not None and name not in _SCHEDULERS:
+            raise ValueError(f"unknown field '{name}' (the fields are: {', '.join(spec.inputs)})")
+        if spec.open_ended and isinstance(value, list | Tensor):
+            inputs.append(value if isinstance(value, Tensor) else _unlisted(name, value))
+        else:
+            parameters[name] = value
+    return Decoded(Request(inputs, (), request_id, json_values.parameters(parameters)))
+
+
+def as_file(spec: ModelSpec, response: Response, headers: Headers) -> Reply | None:
+    """Return a result that is nothing but `bytes` as a file, unless the caller prefers JSON."""
+    if spec.schema is None or not spec.schema.bare or not response.outputs:
+        return None
+    tensor = response.outputs[0]
+    field = spec.schema.outputs.get(tensor.name, plain_json.ARRAY)
+    if not (field.binary and field.form == "value" and math.prod(tensor.shape) == 1):
+        return None
+    kind = field.media_type if MEDIA_TYPE.fullmatch(field.media_type) else _BINARY
+    accept = headers.get(b"accept", b"")[:_LONGEST_ACCEPT].decode("latin-1")
+    accepted = parse_accept_header(accept, MIMEAccept)
+    if accepted[_JSON] > accepted[kind]:
+        return None
+    fields = (("Content-Type", kind), ("X-Content-Type-Options", "nosniff"), ("Vary", "Accept"))
+    return Reply(200, b"", fields, [memoryview(tensor.data)[4:]])
 
 
 def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[Data]:
+    if spec.schema is not None:
+        return [plain_json.encode(spec, spec.schema, response)]
     message = envelope(spec, decoded.request) | response.parameters
     aside: json_values.Aside = []
     for tensor in response.outputs or ():
         message[tensor.name] = output_values(spec, tensor, aside, bare_scalar=True)
     return [json_values.write(message, aside)]
+
+
+def _plain_object(spec: ModelSpec, body: Data) -> dict[str, Any]:
+    try:
+        members: dict[str, Any] = json_values.parse_object(bytes(body) or b"{}")
+    except ValueError as error:
+        if any(plain_json.field_of(spec, name).binary for name in spec.inputs):
+            raise ValueError(f"{error} (send a file in a form, or with its Content-Type)") from None
+        raise
+    return members
+
+
+def _field_tensor(spec: ModelSpec, name: str, value: Any) -> Tensor:
+    tensor, field = spec.inputs[name], plain_json.field_of(spec, name)
+    if field.form != "array":
+        return plain_json.input_tensor(tensor, field, value)
+    made = _tensor(tensor, value)
+    if field.binary:
+        made = Tensor(name, "BYTES", made.shape, plain_json.from_base64(_unnest(value)[0]))
+    if tensor.shape is None and spec.max_batch_size and spec.schema is not None:
+        return made.viewed(name, (1, *made.shape))
+    return made
+
+
+def _unlisted(name: str, given: list[Any]) -> Tensor:
+    """Make a tensor for a model that lists none. It has the datatype that NumPy would give it."""
+    kinds = set(map(type, json_values.flatten(given)))
+    datatype = _INFERRED.get(kinds.pop(), "FP64") if len(kinds) == 1 else "FP64"
+    return _tensor(TensorSpec(json_values.text(name, "a tensor's name"), datatype, None), given)
 
 
 def _request_id(given: list[Any]) -> str:
@@ -101,7 +196,7 @@ def _tensor(spec: TensorSpec, given: Any) -> Tensor:
         what = "JSON bytes array" if spec.datatype == "BYTES" else "'data'"
         raise ValueError(f"Unable to parse {what}: {error}, in input '{spec.name}'") from None
     if len(shape) < 2:
-        shape = _shape(spec, len(values))
+        shape = flat_shape(spec, len(values))
     elif spec.shape is not None:
         shape = _with_rank(shape, len(spec.shape))
     return Tensor(spec.name, spec.datatype, shape, data)
@@ -131,7 +226,7 @@ def _with_rank(shape: Shape, rank: int) -> Shape:
     return tuple(dims)
 
 
-def _shape(spec: TensorSpec, count: int) -> Shape:
+def flat_shape(spec: TensorSpec, count: int) -> Shape:
     """Shape a flat list. The last free dimension takes what is left, and any other is 1."""
     shape = [abs(dim) for dim in spec.published_shape]
     if free := [index for index, dim in enumerate(spec.published_shape) if dim == -1]:

@@ -204,10 +204,15 @@ def long_text(tensor: Tensor, *, bare_scalar: bool = False) -> Iterator[bytes]:
         if isinstance(run, list):
             yield msgspec.json.encode(_writable(run, tensor.datatype, False))[1:-1]
         else:
-            steps = (run[at : at + _RUN_BYTES] for at in range(0, len(run), _RUN_BYTES))
-            texts = codecs.iterdecode(map(bytes, steps), "utf-8")
-            yield from chain([b'"'], (msgspec.json.encode(text)[1:-1] for text in texts), [b'"'])
+            yield from string_text(run)
     yield b"" if is_bare else b"]"
+
+
+def string_text(string: Data) -> Iterator[bytes]:
+    """Yield UTF-8 text as a JSON string, in pieces that each take a few milliseconds."""
+    steps = (string[at : at + _RUN_BYTES] for at in range(0, len(string), _RUN_BYTES))
+    texts = codecs.iterdecode(map(bytes, steps), "utf-8")
+    return chain([b'"'], (msgspec.json.encode(text)[1:-1] for text in texts), [b'"'])
 
 
 def _number_runs(tensor: Tensor) -> Iterator[list[Any]]:

@@ -3,7 +3,7 @@
 import inspect
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, get_args, get_origin
 
@@ -11,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tercet.model_repo.backends import supplied
-from tercet.model_repo.backends.arrays import Arrays
+from tercet.model_repo.backends.arrays import Arrays, join_inputs, split_outputs
 from tercet.model_repo.backends.native.context import Context
 from tercet.model_repo.host.backend import is_async, model_dims, undecorated
+from tercet.model_repo.host.session import Work
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError, Problem, config_error
+from tercet.scheduler.messages import Response
 from tercet.scheduler.tensors import (
     datatype_of,
     dtype_of,
@@ -25,8 +27,8 @@ from tercet.scheduler.tensors import (
     to_config_type,
 )
 
-_HINT = "annotate it, such as `NDArray[np.float32]`, or list it in config.pbtxt"
-_ONLY_OUTPUT = "output"
+_HINT = "annotate it, such as `str` or `NDArray[np.float32]`, or list it in config.pbtxt"
+ONLY_OUTPUT = "output"
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,40 +42,58 @@ class Declared:
 
 
 class Signature:
-    def __init__(self, function: Callable[..., Any], file: str) -> None:
+    """The signature of an `infer` that takes and gives only arrays."""
+
+    def __init__(self, function: Callable[..., Any], file: str, *, may_block: bool = False) -> None:
+        self._function = function
         self._file = file
         inner = undecorated(function)
         self._line = getattr(getattr(inner, "__code__", None), "co_firstlineno", None)
-        self.streams = inspect.isasyncgenfunction(inner)
-        if not is_async(inner):
+        self.blocks = not is_async(inner)
+        if not inspect.isroutine(inner):
+            raise self._error("`infer` is not a function", "write `def infer(...)`")
+        parameters = inspect.signature(function).parameters
+        if self.blocks and not may_block:
             hint = "write `async def infer(...)`; a decorator on it needs `functools.wraps`"
             raise self._error("`infer` is not an async function", hint)
+        if self.blocks and any(p.kind is p.VAR_POSITIONAL for p in parameters.values()):
+            hint = "name each input; a decorator on `infer` needs `functools.wraps`"
+            raise self._error("`infer` takes `*args`", hint)
         hints = typing.get_type_hints(function, include_extras=True)
         self.context: str | None = None
-        self._inputs: dict[str, Declared] = {}
-        self._takes_any = False
-        for name, parameter in inspect.signature(function).parameters.items():
+        self.takes_any = False
+        self.parameters: dict[str, inspect.Parameter] = {}
+        for name, parameter in parameters.items():
             if hints.get(name) is Context:
                 self.context = name
             elif parameter.kind is parameter.VAR_KEYWORD:
-                self._takes_any = True
+                self.takes_any = True
             else:
-                optional = parameter.default is not parameter.empty
-                self._inputs[name] = _declared(hints.get(name), optional=optional)
+                self.parameters[name] = parameter.replace(
+                    annotation=hints.get(name, parameter.empty)
+                )
+        self._inputs = {
+            name: declared_by(
+                parameter.annotation, optional=parameter.default is not parameter.empty
+            )
+            for name, parameter in self.parameters.items()
+        }
         self.text = [name for name, declared in self._inputs.items() if declared.is_text]
-        self._returned = hints.get("return")
+        self.returned = hints.get("return")
+        self.streams = inspect.isasyncgenfunction(inner) or inspect.isgeneratorfunction(inner)
+        self.streams |= self.blocks and get_origin(self.returned) in (Iterator, Generator)
         if self.streams:
-            self._returned = next(iter(get_args(self._returned)), None)
+            self.returned = next(iter(get_args(self.returned)), None)
 
     def complete(self, config: link.Config) -> list[tuple[str, str]]:
         """Add what the config lacks. Return the tensors whose shape neither states."""
         for index, tensor in enumerate(config["input"]):
-            if tensor["name"] not in self._inputs and not self._takes_any:
+            if tensor["name"] not in self._inputs and not self.takes_any:
                 message = f"`infer` has no parameter '{tensor['name']}'"
                 hint = f"it takes: {', '.join(self._inputs)}; `**inputs` takes any name"
                 raise config_error(message, "input", index, hint=hint)
         from_server = supplied.supplied_inputs(config)
-        self._unused = set() if self._takes_any else from_server - self._inputs.keys()
+        self._unused = set() if self.takes_any else from_server - self._inputs.keys()
         listed = [tensor["name"] for tensor in config["output"]]
         states = {s["name"]: s for s in supplied.state_outputs(config) if s["name"] not in listed}
         flat = {*supplied.ragged_inputs(config), *supplied.scattered_outputs(config)}
@@ -99,10 +119,20 @@ class Signature:
         }
         return any_shape
 
+    def inputs(self, works: list[Work], config: link.Config) -> dict[str, Any]:
+        """Return the arguments for one call of `infer`. Raises `BadInputs`."""
+        return self.arguments(join_inputs(works, config, self.text))
+
     def arguments(self, arrays: Arrays) -> dict[str, Any]:
         for name in self._unused:
             del arrays[name]
         return arrays
+
+    def responses(
+        self, works: list[Work], returned: Any, config: link.Config
+    ) -> Sequence[Response | Exception]:
+        """Divide what a call of `infer` returned among its requests."""
+        return split_outputs(works, self.outputs(returned), config)
 
     def outputs(self, returned: Any) -> Arrays:
         if isinstance(returned, tuple) and hasattr(returned, "_asdict"):
@@ -116,8 +146,11 @@ class Signature:
             returned = dict.fromkeys(self._types, returned)
         if unknown := returned.keys() - self._types.keys():
             raise TypeError(f"`infer` gave the unknown output {unknown.pop()!r}")
-        if missing := getattr(self._returned, "__required_keys__", set()) - returned.keys():
+        if missing := getattr(self.returned, "__required_keys__", set()) - returned.keys():
             raise TypeError(f"`infer` left out the output {min(missing)!r}")
+        return self._checked(returned)
+
+    def _checked(self, returned: Mapping[str, Any]) -> Arrays:
         arrays = {name: converted(name, v, self._types[name]) for name, v in returned.items()}
         for name, array in arrays.items():
             if not shapes_agree(self._shapes.get(name, array.shape), array.shape):
@@ -126,18 +159,18 @@ class Signature:
         return arrays
 
     def _outputs(self, listed: list[str]) -> dict[str, Declared]:
-        returned = self._returned
+        returned = self.returned
         if typing.is_typeddict(returned) or hasattr(returned, "_fields"):
             fields = typing.get_type_hints(returned, include_extras=True)
-            return {name: _declared(hint) for name, hint in fields.items()}
-        only = _declared(returned)
+            return {name: declared_by(hint) for name, hint in fields.items()}
+        only = declared_by(returned)
         if listed:
             return {listed[0]: only} if len(listed) == 1 else {}
         if only.datatype is None:
-            hint = "annotate it as an `NDArray[...]`, or a TypedDict or NamedTuple of them"
-            hint += ", inside an `AsyncIterator[...]`" if self.streams else ""
+            hint = "annotate it, such as `str`, `NDArray[np.float32]`, or a TypedDict of such types"
+            hint += f", inside an `{'' if self.blocks else 'Async'}Iterator[...]`" * self.streams
             raise self._error("the return type of `infer` names no outputs", hint)
-        return {_ONLY_OUTPUT: only}
+        return {ONLY_OUTPUT: only}
 
     def _merge(
         self, config: link.Config, kind: str, tensors: dict[str, Declared]
@@ -167,7 +200,8 @@ class Signature:
         return LoadError(Problem(message, hint, self._file, self._line))
 
 
-def _declared(hint: Any, *, optional: bool = False) -> Declared:
+def _unwrapped(hint: Any) -> tuple[Any, tuple[int, ...] | None]:
+    """Return the type inside an annotation, and any shape that it states."""
     shape = None
     wrappers = (Annotated, typing.Union, types.UnionType, typing.NotRequired, typing.Required)
     while get_origin(hint) in wrappers:
@@ -175,6 +209,16 @@ def _declared(hint: Any, *, optional: bool = False) -> Declared:
         if get_origin(hint) is Annotated:
             shape = tuple(dim for dim in parts[1:] if type(dim) is int) or None
         hint = parts[0]
+    return hint, shape
+
+
+def is_array(hint: Any) -> bool:
+    hint, _ = _unwrapped(hint)
+    return any((get_origin(hint) or hint) is kind or hint is kind for kind in (np.ndarray, NDArray))
+
+
+def declared_by(hint: Any, *, optional: bool = False) -> Declared:
+    hint, shape = _unwrapped(hint)
     if get_origin(hint) not in (np.ndarray, NDArray):  # Which one depends on NumPy's version.
         return Declared(shape=shape, optional=optional)
     scalar = get_args(hint)[-1]
