@@ -1,7 +1,6 @@
 """A model's folder: its config with Triton's defaults filled in, and the versions to serve."""
 
 import re
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -10,12 +9,11 @@ from google.protobuf import json_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from tercet.model_repo.backends.table import (
-    BACKENDS,
     PYTHON_RUNTIME,
-    Format,
     backend_of,
     model_filenames,
 )
+from tercet.model_repo.config.backend import fill_backend
 from tercet.model_repo.config.options import DEFAULT_OPTIONS, LoadOptions
 from tercet.model_repo.config.source import ConfigSource
 from tercet.model_repo.config.support import check_enums, check_support
@@ -45,7 +43,10 @@ class ModelFolder:
     @property
     def environment(self) -> Path | None:
         """The folder or archive of the Python environment that it runs in, if it has its own."""
-        if ENVIRONMENT not in self.config.parameters or not backend_of(self.config).is_python:
+        if (
+            ENVIRONMENT not in self.config.parameters
+            or not backend_of(self.config).allows_environment
+        ):
             return None
         text = self.config.parameters[ENVIRONMENT].string_value.strip()
         return Path(text.replace(_OWN_FOLDER, str(self.path))).absolute() if text else None
@@ -105,7 +106,7 @@ def read_folder(
             _check_ensemble(config)
             notes += fill_step_versions(config, path, source, override)
         else:
-            _fill_backend(config, path, present, options.backend_directory)
+            fill_backend(config, path, present, options.backend_directory)
             _fill_instances(config)
         notes += check_support(config)
         notes += tidy(config, path)
@@ -135,7 +136,7 @@ def read_file(
             raise config_error(message, "name", hint="rename the file, or remove this line")
         _fill_name(config, file.stem)
         config.default_model_filename = file.name if file.name in usual else usual[0]
-        _fill_backend(config, file.parent, [], options.backend_directory)
+        fill_backend(config, file.parent, [], options.backend_directory)
         config.default_model_filename = str(file)  # Joined to a version's folder, it stays itself.
         _fill_instances(config)
         notes += [*check_support(config), *tidy(config, file.parent)]
@@ -218,61 +219,6 @@ def _check_ensemble(config: Any) -> None:
         if getattr(config, field):
             message = f"{field} can not be specified for ensemble '{config.name}'"
             raise config_error(message, field, hint="set it on the models of its steps")
-
-
-def _fill_backend(config: Any, path: Path, versions: list[int], backends: Path | None) -> None:
-    """Fill in whichever of the backend, the platform and the file's name the config leaves out."""
-
-    def is_present(filename: str) -> bool:
-        return any((path / str(version) / filename).exists() for version in versions)
-
-    supported = f"the backends are {', '.join(BACKENDS)}"
-    config.backend = config.backend or _guess_backend(config, is_present, supported)
-    if config.runtime not in ("", PYTHON_RUNTIME, f"libtriton_{config.backend}.so"):
-        hint = f'a Python-based backend has `runtime: "{PYTHON_RUNTIME}"`'
-        raise config_error(f"runtime '{config.runtime}' is not supported", "runtime", hint=hint)
-    if config.backend not in BACKENDS or config.runtime == PYTHON_RUNTIME:
-        # The name is matched against a listing, so it cannot lead outside the folder.
-        found = (
-            [file.parent.name for file in backends.glob(f"*/{PYTHON_RUNTIME}")] if backends else []
-        )
-        if config.backend not in found:
-            message = f"backend '{config.backend}' is not supported"
-            hint = f"one in Python is DIR/{config.backend}/model.py, with --backend-directory=DIR"
-            if not config.runtime:
-                hint = f"{supported}; {hint}"
-            raise config_error(message, "runtime" if config.runtime else "backend", hint=hint)
-        config.runtime = PYTHON_RUNTIME
-    if formats := backend_of(config).formats:
-        filename, platform = _choose_format(config, formats, is_present)
-        config.default_model_filename = config.default_model_filename or filename
-        config.platform = config.platform or platform
-
-
-def _guess_backend(config: Any, is_present: Callable[[str], bool], supported: str) -> str:
-    for name, row in BACKENDS.items():
-        for filename, platform in row.formats:
-            if config.platform:
-                if config.platform == platform:
-                    return name
-            elif config.default_model_filename == filename or is_present(filename):
-                return name
-    if config.platform:
-        message = f"platform '{config.platform}' is not supported"
-        raise config_error(message, "platform", hint=supported)
-    if "." not in config.name:
-        hint = "put a model.py or model.onnx in a folder named 1, or set `backend`"
-        raise config_error("could not determine the model's backend", hint=hint)
-    return str(config.name.partition(".")[2])  # Triton takes a name of the form MODEL.BACKEND.
-
-
-def _choose_format(
-    config: Any, formats: Sequence[Format], is_present: Callable[[str], bool]
-) -> Format:
-    """Narrow a backend's formats by the platform, then by the file's name, then by the disk."""
-    formats = [f for f in formats if f.platform == config.platform] or formats
-    formats = [f for f in formats if f.filename == config.default_model_filename] or formats
-    return next((f for f in formats if len(formats) > 1 and is_present(f.filename)), formats[0])
 
 
 def _fill_instances(config: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from tercet.model_repo.backends.parameters import DEFAULT_BATCH_SIZE
 from tercet.model_repo.backends.table import BACKENDS
+from tercet.model_repo.config.backend import added_backends
 from tercet.model_repo.ipc.problems import LoadError, Problem
 
 
@@ -15,15 +16,20 @@ class LoadOptions:
     auto_complete: bool = True
     config_name: str = ""
     backend_directory: Path | None = None
-    backend_settings: dict[str, dict[str, int]] = field(default_factory=dict)  # "" is for all.
+    backend_settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # "" is for all.
     notes: tuple[Problem, ...] = ()
 
     @classmethod
     def from_flags(cls, flags: Any) -> Self:
         """Read the flags from attributes, which are false where a flag was not given."""
         given = dict(_split(text) for text in flags.backend_config or ())
-        settings = {"": _take(given, "", [DEFAULT_BATCH_SIZE])}
+        settings: dict[str, dict[str, Any]] = {"": _take(given, "", [DEFAULT_BATCH_SIZE])}
+        for backend in added_backends(flags.backend_directory):  # Each reads its own, as text.
+            names = [name for prefix, name in given if prefix == backend]
+            settings[backend] = {name: given.pop((backend, name)) for name in names}
         for backend, row in BACKENDS.items():
+            if backend in settings:
+                continue
             own = {name: text for (prefix, name), text in given.items() if prefix == backend}
             settings[backend] = _take(given, backend, row.used_settings(own), row.switches)
         unused = (",".join(filter(None, key)) for key in given)
