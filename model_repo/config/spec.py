@@ -13,6 +13,7 @@ from tercet.model_repo.config.source import to_json
 from tercet.model_repo.config.support import check_enums
 from tercet.model_repo.config.tensors import datatype_of_field
 from tercet.model_repo.ipc.problems import config_error
+from tercet.scheduler.schema import PARAMETER, ModelSchema
 from tercet.scheduler.spec import (
     Batching,
     ModelSpec,
@@ -81,8 +82,19 @@ def build_spec(
         retry=boolean_parameter(as_json, "safe_to_retry"),
         cached=config.response_cache.enable,
         open_ended=open_ended,
+        schema=_schema(config),
         config=config,
     )
+
+
+def _schema(config: Any) -> ModelSchema | None:
+    if PARAMETER not in config.parameters:
+        return None
+    try:
+        return ModelSchema.parse(config.parameters[PARAMETER].string_value)
+    except ValueError as error:
+        message, hint = f"parameter '{PARAMETER}' is wrong: {error}", "Tercet writes it: remove it"
+        raise config_error(message, "parameters", PARAMETER, hint=hint) from None
 
 
 def ensemble_specs(folder: ModelFolder, versions: list[int]) -> list[ModelSpec]:
