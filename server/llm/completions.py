@@ -39,7 +39,13 @@ from tercet.server.llm.routes import add_openai_routes, add_peer_routes
 from tercet.server.llm.tokenizing import AsyncTokenizer
 from tercet.server.openai.errors import ApiError
 from tercet.server.openai.replies import error_event, json_reply
-from tercet.server.openai.requests import Chat, CompletionRequest, DisaggregatedParams, is_called
+from tercet.server.openai.requests import (
+    Chat,
+    CompletionRequest,
+    DisaggregatedParams,
+    is_called,
+    parse,
+)
 from tercet.server.openai.responses import Piece, Writer, usage
 from tercet.server.serve.lifecycle import serve
 from tercet.server.settings.fields import Settings
@@ -80,6 +86,8 @@ async def serve_model(
 
 
 class LocalCompleter:
+    parse = staticmethod(parse)
+
     def __init__(
         self,
         served: Served,

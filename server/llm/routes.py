@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from quart import Response, current_app, request
 
@@ -24,14 +24,20 @@ from tercet.server.openai.requests import (
     Completion,
     CompletionRequest,
     is_called,
+    parse,
 )
 from tercet.server.openai.routes import OpenAiRoutes
 from tercet.server.settings.fields import Settings
 from tercet.server.telemetry import metrics
 
+T = TypeVar("T")
 
-class Completer(Protocol):
+
+class Completer(Protocol[T]):
     """What serves the routes: a local model, or the proxy. Its methods raise `InferenceError`."""
+
+    def parse(self, path: str, data: bytes) -> T:
+        """Read the body that was posted to `path`. This may run in another thread."""
 
     async def outage(self) -> str | None:
         """Say why it cannot serve now, or return None."""
@@ -41,24 +47,24 @@ class Completer(Protocol):
     def metrics(self) -> str: ...
 
     async def complete(
-        self, completion: CompletionRequest, origin: str, lifetime: ExitStack
+        self, completion: T, origin: str, lifetime: ExitStack
     ) -> Reply | EventStream:
         """Answer, as the server at `origin`. The work is cancelled when `lifetime` closes."""
 
 
 def add_openai_routes(
-    app: App, completer: Completer, settings: Settings, advertised: str | None = None
+    app: App, completer: Completer[T], settings: Settings, advertised: str | None = None
 ) -> None:
     reader = BodyReader(settings)
-    routes = OpenAiRoutes(app)
+    routes, public = OpenAiRoutes(app), OpenAiRoutes(app, needs_key=False)
 
-    @routes.get("/health", "Whether it can serve; if not, 503", name="language_model_ready")
+    @public.get("/health", "Whether it can serve; if not, 503", name="language_model_ready")
     async def health() -> Reply:
         if outage := await completer.outage():
             raise ApiError(outage, 503)
         return Reply(200, b"", (("Content-Type", "text/plain"),))
 
-    @routes.get("/metrics", "Prometheus' text format", reply_types=["text/plain"], name="metrics")
+    @public.get("/metrics", "Prometheus' text format", reply_types=["text/plain"], name="metrics")
     async def scrape() -> Reply:
         return Reply(200, completer.metrics().encode(), (("Content-Type", metrics.CONTENT_TYPE),))
 
@@ -78,7 +84,7 @@ def add_openai_routes(
     @post(COMPLETIONS, "Continue a prompt", body=Completion)
     @post(CHAT, "Answer a conversation", body=Chat, name="chat")
     async def complete() -> Reply | EventStream:
-        completion = await reader.read(request.path, current_exchange())
+        completion = await reader.read(request.path, current_exchange(), completer.parse)
         origin = advertised or _own_url(settings)
         return await completer.complete(completion, origin, current_exchange().lifetime)
 
@@ -104,9 +110,11 @@ def add_peer_routes(
     @routes.post(PROBE + COMPLETIONS, None)
     @routes.post(PROBE + CHAT, None)
     async def probe_cache() -> Reply:
-        return await probe(await reader.read(request.path.removeprefix(PROBE), current_exchange()))
+        path = request.path.removeprefix(PROBE)
+        return await probe(await reader.read(path, current_exchange(), parse))
 
-    @routes.get(f"{LEASES}/<int:number>", None)
+    # A peer proves itself with the lease's signature, in the header that would carry the key.
+    @OpenAiRoutes(app, needs_key=False).get(f"{LEASES}/<int:number>", None)
     async def send_blocks(number: int) -> Response:
         exchange = current_exchange()
         exchange.connection.cancel_on_eof()

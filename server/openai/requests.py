@@ -3,12 +3,14 @@
 import codecs
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
 from tercet.model_repo.backends.llm import request
 from tercet.server.openai.errors import ApiError
+
+S = TypeVar("S", bound=msgspec.Struct)
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
@@ -116,23 +118,32 @@ class CompletionRequest:
         return bool(self.body.stream_options.include_usage)
 
 
-def parse(path: str, data: bytes) -> CompletionRequest:
-    """Parse the body that was posted to `path`. Raises `ApiError`."""
+def decode_fields(data: bytes) -> dict[str, Any]:
+    """Decode a body, and judge none of its fields. Raises `ApiError`."""
     try:
-        given = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
+        return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
     except (ValueError, RecursionError) as error:
         raise ApiError(f"the body must be a JSON object: {error}") from None
-    fields = {name: value for name, value in given.items() if value is not None}
-    kind: type[Completion | Chat] = Chat if path == CHAT else Completion
-    for name, value in fields.items():
-        if name not in kind.__struct_fields__ and name not in _LABELS:
-            _check_neutral(name, value)
+
+
+def convert_fields(fields: dict[str, Any], kind: type[S]) -> S:
+    """Check the fields that `kind` declares. The `ApiError` names the one at fault."""
     try:
-        body = msgspec.convert(fields, kind)
+        return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
         found = _FIELD.search(str(error))
         name = found[1] if found else "request"
         raise ApiError(f"invalid '{name}': {error}", param=name) from None
+
+
+def parse(path: str, data: bytes) -> CompletionRequest:
+    """Parse the body that was posted to `path`. Raises `ApiError`."""
+    fields = {name: value for name, value in decode_fields(data).items() if value is not None}
+    kind: type[Completion | Chat] = Chat if path == CHAT else Completion
+    for name, value in fields.items():
+        if name not in kind.__struct_fields__ and name not in _LABELS:
+            _check_neutral(name, value)
+    body = convert_fields(fields, kind)
     prompt: str | list[int] | None
     if isinstance(body, Chat):
         prompt, most = body.prompt_token_ids, body.max_completion_tokens or body.max_tokens
