@@ -34,7 +34,7 @@ class Load(Message):
     device: int = 0
     backend_file: str = ""  # This is the `model.py` of a Python-based backend.
     auto_complete: bool = True
-    settings: dict[str, int] = {}  # These come from --backend-config.
+    settings: dict[str, Any] = {}  # These come from --backend-config.
     archive: str = ""  # The host finds the `Snapshot` of this load here, and in `journal`.
     journal: str = ""
 
