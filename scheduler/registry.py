@@ -16,6 +16,7 @@ from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.graph import GraphError
 from tercet.scheduler.model import Model
 from tercet.scheduler.runtime import Runtime
+from tercet.scheduler.schema import ensemble_schema
 from tercet.scheduler.sequence_batcher import SequenceBatcher
 from tercet.scheduler.spec import ModelSpec
 
@@ -36,7 +37,11 @@ class ModelRegistry:
     def add_ensemble(self, spec: ModelSpec) -> Ensemble:
         """Serve an ensemble, whose steps' models must have been added. Raises `GraphError`."""
         steps = self.steps_of(spec)
-        spec = replace(spec, decoupled=any(step.spec.decoupled for step in steps))
+        maps = [
+            (s.inputs, s.outputs, m.spec.schema) for s, m in zip(spec.steps, steps, strict=True)
+        ]
+        schema = ensemble_schema(spec.inputs, spec.outputs, maps)
+        spec = replace(spec, decoupled=any(step.spec.decoupled for step in steps), schema=schema)
         model = Ensemble(spec, self._runtime, steps)
         self._inherit_counters(model)
         self.install(model)

@@ -19,7 +19,7 @@ from tercet.scheduler.tensors import LARGE, Data
 from tercet.scheduler.validation import is_slow_to_prepare, prepare
 from tercet.server.extensions.headers import HeaderRules
 from tercet.server.extensions.shared_memory import Regions
-from tercet.server.http import generate, json_values, kserve
+from tercet.server.http import generate, json_values, kserve, uploads
 from tercet.server.http.bodies import Bodies, Received
 from tercet.server.http.kserve import Decoded
 from tercet.server.http.replies import JSON, EventStream, Headers, Reply, error_body, status_of
@@ -81,6 +81,9 @@ class Inference:
                 "generate expects model to produce exactly 1 response, use generate stream for "
                 f"model that generates various number of responses (model '{name}')"
             )
+        if (file := generate.as_file(call.model.spec, responses[0], sent.headers)) is not None:
+            claim = self._bodies.responses.claim(call.model, file.size)
+            return msgspec.structs.replace(file, claim=claim)
         return await self._encode(generate.encode, call.model, decoded, responses[0], sent.headers)
 
     async def stream(
@@ -108,8 +111,11 @@ class Inference:
             await bodies.decompress(sent)
         length = kserve.json_size(spec, sent.body, sent.headers.get(_HEADER_LENGTH))
         size = len(sent.body) if length is None else length
-        json_values.check_size(size, bodies.max_json_size)
-        if size <= BRIEF and len(sent.body) <= SHORT:
+        is_upload = decode is generate.decode and uploads.is_upload(spec, sent.headers)
+        json_values.check_size(0 if is_upload else size, bodies.max_json_size)
+        if is_upload:
+            decoded = await uploads.read(spec, sent, bodies)
+        elif size <= BRIEF and len(sent.body) <= SHORT:
             decoded = decode(spec, sent.body, length)
         elif len(sent.body) <= SHORT:
             sent.claim.resize(len(sent.body))  # It may have to wait.

@@ -30,6 +30,8 @@ _STATUSES = {
 class Headers(dict[bytes, bytes]):
     """A request's headers, by their names in lower case."""
 
+    query = b""  # The routes that read the URL's query string set this.
+
     def __init__(self, sent: Sequence[tuple[bytes, bytes]]) -> None:
         super().__init__({name.lower(): value for name, value in sent})
         self.sent = sent  # These are spelt as the client spelt them.
