@@ -118,6 +118,9 @@ class _Embedded(ProcessHooks):
     def listening(self, engine: Engine, state: ServerState, endpoints: list[Endpoint]) -> None:
         self._task_status.started(Server(engine, state, endpoints))
 
+    def stopping(self) -> None:
+        pass  # The program may open another server, whose models can stop at breakpoints too.
+
     async def housekeeping(self) -> None:
         pass  # The program manages its own collector and heap.
 

@@ -1,4 +1,7 @@
-"""A host process: load one instance of a model, and serve it until told to stop."""
+"""A host process: load one instance of a model, and serve it until told to stop.
+
+The program starts as a fork server, from which each host is forked.
+"""
 
 import faulthandler
 import os
@@ -7,12 +10,22 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 
-from tercet.model_repo.host.backend import Backend, describe_exception, is_models_own, log
+from tercet.model_repo.host import debugger
+from tercet.model_repo.host.backend import (
+    Backend,
+    describe_exception,
+    is_models_own,
+    log,
+    model_file,
+)
 from tercet.model_repo.host.controls import Controls
 from tercet.model_repo.host.files import pin_files
+from tercet.model_repo.host.forks import forget_modules_in, fork_hosts
 from tercet.model_repo.host.session import Session
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.malloc import tune_malloc
@@ -23,13 +36,23 @@ _EXIT_TIMEOUT = 2
 
 def main() -> None:
     faulthandler.enable()
-    sys.setswitchinterval(0.001)  # A model that computes in Python holds up a cancel this long.
     _leave_signals_to_the_server()
-    tune_malloc(bounded=False)
-    work, signals, replies = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:4])
+    requests, lifeline, *terminal = map(int, sys.argv[1:-1])
     del sys.argv[1:]  # A model may parse them as its own.
+    for descriptor in terminal:
+        os.set_inheritable(descriptor, False)
+    server = os.getppid()
+    _, *descriptors = fork_hosts(socket.socket(fileno=requests))  # The first is its own lifeline.
+    os.close(lifeline)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    _run_host(descriptors, partial(debugger.install, server, terminal))
+
+
+def _run_host(descriptors: list[int], install_debugger: Callable[[str], None]) -> None:
+    sys.setswitchinterval(0.001)  # A model that computes in Python holds up a cancel this long.
+    tune_malloc(bounded=False)
+    work, signals, replies = (socket.socket(fileno=fd) for fd in descriptors)
     for sock in (work, signals, replies):
-        sock.set_inheritable(False)
         os.register_at_fork(after_in_child=sock.close)
     session = Session(work, signals)
     session.start(replies)
@@ -38,7 +61,9 @@ def main() -> None:
     assert isinstance(load, link.Load)
     session.read_signals()  # The log settings must be in force before the model is imported.
     log.name = f"tercet.model.{load.instance_name}"
+    install_debugger(load.instance_name)
     try:
+        forget_modules_in([Path(load.folder), model_file(load).parent])
         pin_files(load.folder, load.archive, load.journal)
         backend: Backend = resolve_name(load.factory)(load)
         session.enqueue(backend.describe())
@@ -66,7 +91,6 @@ def _leave_signals_to_the_server() -> None:
     """
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, frame: None)
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
 def _explain(error: BaseException, load: link.Load) -> Problem:

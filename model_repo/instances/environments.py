@@ -16,11 +16,12 @@ from pathlib import Path
 import trio
 
 from tercet.model_repo.config.folder import ENVIRONMENT, ModelFolder
+from tercet.model_repo.ipc.forks import TRIO_AND_ITS_NEEDS
 from tercet.model_repo.ipc.problems import LoadError, Problem
 
 _OLDEST = [3, 11]
 # Hosts import these. An environment that lacks one borrows the server's, if it can load it.
-_PURE = ("trio", "attr", "attrs", "idna", "outcome", "sniffio", "sortedcontainers")
+_PURE = TRIO_AND_ITS_NEEDS
 _COMPILED = ("msgspec", "numpy", "ml_dtypes")
 _OPTIONAL = {"ml_dtypes"}  # Only BF16 needs it.
 

@@ -1,7 +1,6 @@
 """Keep the instances of one version of a model running: each is a task that owns a process."""
 
 import logging
-import os
 from collections.abc import Callable, Sized
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
 from dataclasses import replace
@@ -13,7 +12,9 @@ import trio
 
 from tercet.model_repo.config.folder import ModelFolder
 from tercet.model_repo.instances.child_calls import ChildCallServer
-from tercet.model_repo.instances.environments import open_environment
+from tercet.model_repo.instances.cores import usable_cores, with_share
+from tercet.model_repo.instances.environments import Interpreter, open_environment
+from tercet.model_repo.instances.forks import open_fork_server
 from tercet.model_repo.instances.launch import open_host
 from tercet.model_repo.instances.loading import Loaded, load_host, plan_instances
 from tercet.model_repo.instances.process import HostGone, HostProcess
@@ -84,6 +85,7 @@ class Supervisor:
         self._rebuilding = trio.Lock()
         self._open_child_calls = open_child_calls
         self._publish = publish
+        self._cores = usable_cores()
         self._folder = folder
         self._loads = plan_instances(folder, version)
         self._model: InstanceOwner | None = None
@@ -198,13 +200,18 @@ class Supervisor:
         return loaded
 
     async def _run_instance(self, load: link.Load) -> None:
+        python = with_share(self._python, self._cores, len(self._loads))
+        async with open_fork_server(python):  # It is kept for a restart.
+            await self._keep_running(load, python)
+
+    async def _keep_running(self, load: link.Load, python: Interpreter) -> None:
         backoff = 0.0
         while not self._stopping.is_set():
             with trio.CancelScope() as restart:
                 self._restarts.add(restart)
                 await trio.sleep(backoff)
                 try:
-                    stable = await self._run_process(load, restart)
+                    stable = await self._run_process(load, python, restart)
                 except* OSError as errors:  # The system may refuse another process.
                     stable, error = False, unwrap_group(errors, first=True)
                     self._failed(load, Problem(f"cannot start a process: {error}"))
@@ -213,14 +220,16 @@ class Supervisor:
             if self._model is None:
                 return
 
-    async def _run_process(self, load: link.Load, restart: trio.CancelScope) -> bool:
+    async def _run_process(
+        self, load: link.Load, python: Interpreter, restart: trio.CancelScope
+    ) -> bool:
         """Run one process to its end. Return whether the next may start with no backoff."""
         async with AsyncExitStack() as stack:
             slot = trio.CancelScope()
             if self._model is None:  # A restart does not queue behind other models.
                 await self._nursery.start(self._hold_start_slot, slot)
             stack.callback(slot.cancel)
-            host = await stack.enter_async_context(open_host(load.instance_name, self._python))
+            host = await stack.enter_async_context(open_host(load.instance_name, python))
             self._hosts.add(host)
             stack.callback(self._hosts.remove, host)
             opening = self._open_child_calls(self._folder.config.name, host)
@@ -251,7 +260,7 @@ class Supervisor:
 
     async def _hold_start_slot(self, slot: trio.CancelScope, task_status: trio.TaskStatus) -> None:
         """Hold one of the slots that all supervisors share, until the process has loaded."""
-        _start_slots.set(_start_slots.get(trio.CapacityLimiter(max(4, os.cpu_count() or 1))))
+        _start_slots.set(_start_slots.get(trio.CapacityLimiter(max(4, self._cores))))
         async with _start_slots.get():
             task_status.started()
             with slot:

@@ -9,6 +9,7 @@ from pathlib import Path
 import trio
 
 from tercet.model_repo.config.options import LoadOptions
+from tercet.model_repo.instances.terminal import release_debuggers
 from tercet.model_repo.ipc.malloc import tune_malloc
 from tercet.model_repo.repository.control import Mode
 from tercet.model_repo.repository.manager import EXAMPLES, Repository, open_repository
@@ -56,6 +57,9 @@ class ProcessHooks:
 
     def listening(self, engine: Engine, state: ServerState, endpoints: list[Endpoint]) -> None:
         tune_gc()
+
+    def stopping(self) -> None:
+        release_debuggers()  # A request that waits at a prompt would hold up the stop.
 
     async def housekeeping(self) -> None:
         """Run beside the server until it ends."""
@@ -172,7 +176,7 @@ async def _run(
                         endpoint.port.listen()
                     announce(endpoints)
                     hooks.listening(engine, state, endpoints)
-                    await _serve_ports(settings, engine, state, endpoints, stop)
+                    await _serve_ports(settings, engine, state, endpoints, stop, hooks)
                     background.cancel_scope.cancel()
             whole.relative_deadline = max(settings.exit_timeout_secs, MIN_FINALIZE)
             stop.cancels(whole)
@@ -185,6 +189,7 @@ async def _serve_ports(
     state: ServerState,
     endpoints: list[Endpoint],
     stop: StopSignals,
+    hooks: ProcessHooks,
 ) -> None:
     drained = {endpoint.flag: trio.Event() for endpoint in endpoints}
 
@@ -206,6 +211,7 @@ async def _serve_ports(
             await trio.sleep_forever()
         log.info("stopping: finishing accepted requests; a second signal cancels them")
         state.draining = True
+        hooks.stopping()
         for endpoint in draining:
             endpoint.port.drain()
         with stop.cancels(trio.move_on_after(settings.exit_timeout_secs)) as timeout:

@@ -1,25 +1,15 @@
 """The machine's CPU and memory: what this process may use, and Triton's metrics of them."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
+
+from tercet.model_repo.instances.cgroups import read_limits
 
 
 def usable_memory(root: Path = Path("/")) -> int:
     """The machine's memory, or the lowest limit of this process's cgroup and those above it."""
-    least = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    groups = root / "proc/self/cgroup"
-    for line in groups.read_text().splitlines() if groups.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        name = "memory.limit_in_bytes" if controllers else "memory.max"  # Version 1, or 2.
-        # A container may see its own group at the top, whatever that group's path is.
-        for folder in (path := Path(group.lstrip("/")), *path.parents):
-            with suppress(OSError, ValueError):  # There is no such file, or it says "max".
-                file = root / "sys/fs/cgroup" / controllers / folder / name
-                least = min(least, int(file.read_text()))
-    return least
+    limits = read_limits(root, "memory", ["memory.limit_in_bytes"], "memory.max")
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *map(min, limits)])
 
 
 class Meter:

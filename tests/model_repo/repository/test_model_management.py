@@ -399,7 +399,7 @@ def test_cycles_leave_nothing_behind(server, root, name):
     def held():
         sockets = len(process.net_connections("unix"))
         return (
-            len(process.children()),
+            len(process.children(recursive=True)),
             sockets,
             process.num_fds(),
             server.metrics_text().count(name),

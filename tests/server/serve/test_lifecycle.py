@@ -113,7 +113,7 @@ def test_sigkill_leaves_no_process(tmp_path):
         pending = server.http.start("locked", probe_body())
         server.wait_event("start", "r")
         children = psutil.Process(server.process.pid).children(recursive=True)
-        assert len(children) == 2
+        assert len(children) == 3  # They are the fork server, the host and its child.
         server.process.kill()
         assert all_gone(children)
         pending.hang_up()
