@@ -20,7 +20,6 @@ MAX_HEAD_SIZE = 64 << 10
 MAX_HEAD_LINES = 512
 HEAD_END = re.compile(rb"\n\r?\n")
 READ_TIMEOUT = 60  # The next piece of a request that has begun may take this long.
-IDLE_TIMEOUT = 600  # A connection may wait this long for its next request.
 _HUGE_JSON = 512 << 10  # Parsing more would hold the GIL for ten milliseconds.
 
 

@@ -23,14 +23,13 @@ from hypercorn.typing import ASGIFramework, ConnectionState
 
 from tercet.server.http.bodies import (
     HEAD_END,
-    IDLE_TIMEOUT,
     MAX_HEAD_LINES,
     MAX_HEAD_SIZE,
     READ_TIMEOUT,
 )
-from tercet.server.http.fast_path import PROBES
+from tercet.server.http.heads import PROBES
 from tercet.server.http.replies import error_body
-from tercet.server.net.connection import Connection
+from tercet.server.net.connection import IDLE_TIMEOUT, Connection
 
 _PER_TURN = 8
 _MALFORMED = {

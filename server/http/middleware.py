@@ -14,7 +14,7 @@ from hypercorn.typing import ASGIFramework
 from tercet.scheduler.errors import InferenceError
 from tercet.server.http.bodies import Bodies, Received
 from tercet.server.http.browsers import BrowserPolicy, Fields, preflight
-from tercet.server.http.fast_path import match_inference
+from tercet.server.http.heads import match_inference
 from tercet.server.http.replies import Headers, error_reply
 from tercet.server.net.connection import Connection
 from tercet.server.net.memory import Claim

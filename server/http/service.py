@@ -8,7 +8,8 @@ from hypercorn.typing import ASGIFramework
 
 from tercet.server.http.bodies import Bodies
 from tercet.server.http.browsers import BrowserPolicy
-from tercet.server.http.fast_path import FastPath, head_of
+from tercet.server.http.fast_path import FastPath
+from tercet.server.http.heads import head_of
 from tercet.server.http.hypercorn_path import HypercornPath
 from tercet.server.http.middleware import BodyMiddleware
 from tercet.server.http.replies import Reply, error_body
@@ -35,8 +36,11 @@ class HttpService:
 
     async def serve(self, connection: Connection) -> None:
         connection.survives_eof = True  # A probe may close its half as soon as it has sent.
-        if self._fast_path is None or await self._fast_path.serve(connection):
-            await self._hypercorn.serve(connection, secured(connection, self._tls))
+        stream = secured(connection, self._tls)
+        if self._fast_path is None:
+            await self._hypercorn.serve(connection, stream)
+        elif unread := await self._fast_path.serve(connection, stream):
+            await self._hypercorn.serve(connection, stream, unread)
 
     async def refuse(self, connection: Connection, reason: str) -> None:
         stream, first = secured(connection, self._tls), b""

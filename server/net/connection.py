@@ -1,4 +1,4 @@
-"""One accepted TCP connection, as a Trio stream that can be handed from one reader to another."""
+"""One accepted TCP connection, as a Trio stream."""
 
 import math
 import socket
@@ -9,12 +9,13 @@ from typing import TypeVar
 import trio
 
 from tercet.scheduler.tensors import STRIDE
+from tercet.server.net.batched_io import CHUNK, BatchedIO
 
 A = TypeVar("A")
 T = TypeVar("T")
 SendTimer = Callable[[float], AbstractContextManager[trio.CancelScope]]
 
-_CHUNK = 1 << 16
+IDLE_TIMEOUT = 600  # A connection may wait this long for its next request.
 LARGE_SEND = 16 << 10  # A large response may be written in such pieces.
 _AFTER_EOF = 10
 _LINGER = 10
@@ -25,13 +26,17 @@ class Connection(trio.abc.HalfCloseableStream):
     """Whatever serves it runs in `scope`, which is cancelled when the peer hangs up."""
 
     def __init__(
-        self, sock: socket.socket, send_timeout: float, timer: SendTimer = trio.move_on_after
+        self,
+        sock: socket.socket,
+        send_timeout: float,
+        timer: SendTimer = trio.move_on_after,
+        batched: BatchedIO | None = None,
     ) -> None:
         """`timer` times each wait in a large send, and may end it before `send_timeout`."""
         self.socket = sock
         self.scope = trio.CancelScope()
-        self.unread = b""  # One reader received these bytes, and left them for the next.
-        self.idle = False  # It is between requests, so a drain may close it.
+        self.batched = batched
+        self.idle_since: float | None = None  # It is between requests, so a drain may close it.
         # It has no request, so it may be closed for want of descriptors. A receive ends that.
         self.is_unused = True
         # A peer that only stops sending looks just like one that has left. While this is set, it is
@@ -46,16 +51,18 @@ class Connection(trio.abc.HalfCloseableStream):
         self._closed = False
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
-        limit = max_bytes or _CHUNK
-        if self.unread:
-            await trio.lowlevel.checkpoint()
-            data, self.unread = self.unread[:limit], self.unread[limit:]
-            return data
-        return await self._receive(self.socket.recv, limit)
+        return await self._receive(self.socket.recv, max_bytes or CHUNK)
 
     async def receive_into(self, buffer: memoryview) -> int:
-        """Receive without a copy. `unread` must be empty."""
+        """Receive without a copy."""
         return await self._receive(self.socket.recv_into, buffer[:STRIDE])
+
+    def receive_arrived(self, buffer: memoryview) -> int:
+        """Receive what needs no wait, which may be nothing."""
+        try:
+            return self.socket.recv_into(buffer[:STRIDE])
+        except OSError:
+            return 0
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         await trio.lowlevel.checkpoint()
@@ -117,6 +124,10 @@ class Connection(trio.abc.HalfCloseableStream):
             self.abort()
             raise trio.BrokenResourceError
 
+    def has_expired(self, now: float) -> bool:
+        has_idled = self.idle_since is not None and self.idle_since + IDLE_TIMEOUT <= now
+        return has_idled or self.close_at <= now
+
     def has_input(self) -> bool:
         try:
             return bool(self.socket.recv(1, socket.MSG_PEEK))
@@ -127,12 +138,11 @@ class Connection(trio.abc.HalfCloseableStream):
         """Discard what the peer is still sending: closing on it would reset our last answer."""
         await self.send_eof()
         self._closed = False
-        self.unread = b""
         self.is_unused = True
         end = trio.current_time() + _LINGER
         while True:
             self.scope.deadline = min(end, trio.current_time() + _LINGER_IDLE)
-            if not await self.receive_some(16 * _CHUNK):
+            if not await self.receive_some(16 * CHUNK):
                 return
 
     async def _receive(self, call: Callable[[A], T], argument: A) -> T:

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol, Self
 import trio
 
 from tercet.model_repo.ipc.linux import TCP_NOTSENT_LOWAT
+from tercet.server.net.batched_io import BatchedIO
 from tercet.server.net.connection import Connection, SendTimer
 from tercet.server.net.descriptors import Descriptors
 
@@ -101,8 +102,11 @@ class Port:
         self._accepting.cancel()
 
     async def serve(self, service: Service) -> None:
-        with select.epoll() as self._hangups:
+        with select.epoll() as self._hangups, select.epoll() as inputs:
+            self._batched = BatchedIO(inputs)
             async with trio.open_nursery() as watcher:
+                watcher.start_soon(self._batched.read)
+                watcher.start_soon(self._batched.write)
                 watcher.start_soon(self._watch_hangups)
                 watcher.start_soon(self._close_expired)
                 async with trio.open_nursery() as connections:
@@ -114,8 +118,9 @@ class Port:
                     self._accept(connections, service, _BACKLOG)  # Their peers have connected.
                     self._socket.close()
                     await service.drain()
+                    self._batched.flush()
                     for connection in self._connections.values():
-                        if connection.idle and not connection.has_input():
+                        if connection.idle_since is not None and not connection.has_input():
                             connection.abort()
                 watcher.cancel_scope.cancel()
 
@@ -142,7 +147,7 @@ class Port:
                 sock.close()
                 continue
             sock.setblocking(False)
-            connection = Connection(sock, self._send_timeout, self._timer)
+            connection = Connection(sock, self._send_timeout, self._timer, self._batched)
             self._connections[sock.fileno()] = connection
             if refusal is None:
                 descriptors.connections[connection] = None
@@ -199,7 +204,7 @@ class Port:
             await trio.sleep(_SWEEP_PERIOD)
             now = trio.current_time()
             for connection in self._connections.values():
-                if connection.close_at <= now:
+                if connection.has_expired(now):
                     connection.abort()
 
     def _error(self, error: Exception) -> PortError:

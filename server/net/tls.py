@@ -8,6 +8,8 @@ import trio
 from tercet.server.net.connection import Connection
 from tercet.server.net.port import PortError
 
+Stream = Connection | trio.SSLStream[Connection]
+
 
 def load_context(
     certificate: Path, key: Path, protocol: str, authority: Path | None = None
@@ -32,9 +34,7 @@ def load_context(
     return context
 
 
-def secured(
-    connection: Connection, context: ssl.SSLContext | None
-) -> Connection | trio.SSLStream[Connection]:
+def secured(connection: Connection, context: ssl.SSLContext | None) -> Stream:
     if context is None:
         return connection
     return trio.SSLStream(connection, context, server_side=True, https_compatible=True)

@@ -96,8 +96,9 @@ def bind_endpoints(
             add_embedding_route(app, engine, bodies, rules)
         else:
             add_routes(app, engine, state)
-        has_fast_path = settings.http_fast_lane and secure is None
-        fast_path = FastPath(inference, state, bodies, http_access) if has_fast_path else None
+        fast_path = None
+        if settings.http_fast_lane:
+            fast_path = FastPath(inference, state, bodies, http_access)
         browsers = BrowserPolicy(origins, settings.http_address, is_loopback=bound.is_loopback)
         http = HttpService(app, bodies, browsers, fast_path, secure)
         endpoints.append(Endpoint("HTTP", "http", "https://" if secure else "http://", bound, http))

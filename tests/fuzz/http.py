@@ -48,7 +48,10 @@ async def _through_the_fast_path(stream, step):
 
     state = SimpleNamespace(draining=False, is_ready=lambda: True)
     fast_path = FastPath(
-        SimpleNamespace(infer=infer), state, Bodies(2048, 2048, Memory(), None), Access()
+        SimpleNamespace(infer=infer, generate=infer),
+        state,
+        Bodies(2048, 2048, Memory(), None),
+        Access(),
     )
     ours, theirs = socket.socketpair()
     with ours, _Drip(fileno=theirs.detach()) as drip, suppress(trio.BrokenResourceError):
@@ -56,9 +59,9 @@ async def _through_the_fast_path(stream, step):
         ours.shutdown(socket.SHUT_WR)
         drip.step, connection = step, Connection(drip, 1)
         connection.send_now = note
-        if await fast_path.serve(connection):
+        if unread := await fast_path.serve(connection, connection):
             drip.step = len(stream)
-            left = connection.unread + drip.recv(len(stream))
+            left = unread + drip.recv(len(stream))
     return taken, statuses, left
 
 

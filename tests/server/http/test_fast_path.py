@@ -33,14 +33,15 @@ async def test_a_probe_passes_most_of_a_burst():
         draining=False, is_ready=lambda: not started_before_probe.append(len(started))
     )
     bodies = Bodies(64, 64, Memory(), None)
-    fast_path = FastPath(SimpleNamespace(infer=infer), state, bodies, Access())
+    fast_path = FastPath(SimpleNamespace(infer=infer, generate=infer), state, bodies, Access())
     with ExitStack() as stack:
         async with trio.open_nursery() as nursery:
             for request in [INFER] * 400 + [b""]:
                 prober, served = map(stack.enter_context, socket.socketpair())
                 served.setblocking(False)
                 prober.sendall(request)
-                nursery.start_soon(fast_path.serve, Connection(served, 1))
+                connection = Connection(served, 1)
+                nursery.start_soon(fast_path.serve, connection, connection)
             await done.wait()
             await trio.testing.wait_all_tasks_blocked()
             nursery.cancel_scope.cancel()
