@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 import trio
 
+from tercet.model_repo.instances.forks import ForkedProcess
 from tercet.model_repo.ipc import framing, link
 from tercet.model_repo.logging import logs
 from tercet.scheduler.custom_metrics import Key, Series, keep
@@ -71,7 +72,7 @@ class _Outbox:
 class HostProcess:
     on_child_call: Callable[[link.ChildCallMessage], None]  # Its owner sets this before the load.
 
-    def __init__(self, process: trio.Process, *sockets: socket.socket) -> None:
+    def __init__(self, process: ForkedProcess, *sockets: socket.socket) -> None:
         work, signals, replies = sockets
         self.concurrency = 1
         self.terminated = False
@@ -177,6 +178,8 @@ class HostProcess:
             await self._process.wait()
         self._process.kill()
         status = await self._process.wait()
+        if status is None:
+            return "its process ended"
         if status >= 0:
             return f"its process exited with status {status}"
         return f"its process died of signal {-status} ({signal.strsignal(-status)})"

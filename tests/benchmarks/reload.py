@@ -34,7 +34,7 @@ def main():
         for done in range(1, cycles + 1):
             cycle(server)
             if done in (10, cycles // 2, cycles):
-                figures = [done, len(process.children()), process.num_fds()]
+                figures = [done, len(process.children(recursive=True)), process.num_fds()]
                 figures += [server.metrics_text().count("\n"), process.memory_info().rss / 2**20]
                 lines.append("| {} | {} | {} | {} | {:.1f} |".format(*figures))
     print(*lines, sep="\n")

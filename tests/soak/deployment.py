@@ -6,7 +6,7 @@ The first worker and its hosts get no faults, so whatever they leak has the whol
 import signal
 import sys
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from tests.server.workers.support import ENV, is_ready, running, wait_instances,
 from tests.soak import catalog
 from tests.soak.ledger import Wrong
 from tests.support import grpc_loads
+from tests.support.hosts import hosts_of
 from tests.support.server import PATIENCE, serve, wait_for
 
 _WATCHED = (sys.executable, "-P", "-W", "error", str(Path(__file__).with_name("watched.py")))
@@ -108,7 +109,7 @@ class Deployment:
             raise Wrong(f"cannot {verb} {name}: {answer.error}")
 
     def _replace_victim(self, number, status):
-        hosts = psutil.Process(self.victim.process.pid).children()
+        hosts = hosts_of(self.victim.process)
         self.victim.process.send_signal(number)
         if self.victim.process.wait(PATIENCE) != status:
             raise Wrong(f"the worker exited with {self.victim.process.returncode}")
@@ -150,12 +151,7 @@ _LOADS = [
 
 
 def _hosts(parent, model):
-    found = []
-    for child in psutil.Process(parent.process.pid).children():
-        with suppress(psutil.Error, IndexError):  # It has just gone.
-            if child.cmdline()[-1].rstrip("_0123456789") == model:
-                found.append(child)
-    return found
+    return hosts_of(parent.process, model)
 
 
 def _is_dead(process):

@@ -5,10 +5,10 @@ import signal
 from contextlib import ExitStack, closing
 
 import openai
-import psutil
 import pytest
 
 from tests.server.llm.servers import Relay, events_of, llm, proxy, tokens_of
+from tests.support.hosts import hosts_of
 from tests.support.server import PATIENCE, wait_for
 from tests.support.tiny_llm import prompt_of, write_tiny
 
@@ -261,7 +261,7 @@ def test_a_dead_server_is_retried_on_another_until_the_first_token(cluster, mode
         with front.client() as client:
             options = {"max_tokens": ENDLESS, "extra_body": {"ignore_eos": True}}
             for victim, words in [
-                (psutil.Process(third.process.pid).children()[0], "died"),  # Its model's host.
+                (hosts_of(third.process)[0], "died"),
                 (third.process, f"{third.url} broke off"),
             ]:
                 wait_for(lambda: front.http.get("/health").status == 200)

@@ -34,7 +34,7 @@ def servers():
         family = psutil.Process(front.process.pid).children(recursive=True)
         front.process.send_signal(signal.SIGINT)
         assert front.process.wait() == 0
-        assert (len(family), psutil.wait_procs(family, 60)[1]) == (4, [])
+        assert (len(family), psutil.wait_procs(family, 60)[1]) == (6, [])
 
 
 def start(server, case):

@@ -71,7 +71,7 @@ class Process(Server):
     def signal_all(self, number):
         """The worker and its hosts, as when their machine stops."""
         root = psutil.Process(self.process.pid)
-        for process in [root, *root.children()]:
+        for process in [root, *root.children(recursive=True)]:
             process.send_signal(number)
 
 
