@@ -7,6 +7,7 @@ import io
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -48,6 +49,7 @@ ITEM_SIZES = {
     if datatype != "BYTES"
 }
 _BY_DTYPE = {np.dtype(name): datatype for datatype, name in _DTYPES.items() if datatype != "BF16"}
+data_of = attrgetter("data")
 _LENGTH = struct.Struct("<I")
 _CHECK_EVERY = 16 << 10  # Bytes of strings, of which each may be four.
 
@@ -91,6 +93,10 @@ class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
     def viewed(self, name: str, shape: Shape) -> "Tensor":
         return Tensor(name, self.datatype, shape, self.data)
+
+
+def size_of(tensors: Iterable[Tensor]) -> int:
+    return sum(map(len, map(data_of, tensors)))
 
 
 def new_buffer(size: int) -> memoryview:

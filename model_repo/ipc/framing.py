@@ -1,30 +1,36 @@
 """How the link's messages are framed on a socket.
 
 A frame is a header, a MessagePack list of messages, and then the data of its large tensors. Those
-are sent from where they lie, and each is received straight into a buffer of its own.
+are sent from where they lie, and each is received straight into a buffer of its own. On the work
+socket that data goes through `Rings`, and only the size of each piece follows the frame.
 """
 
 import socket
 import struct
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 import msgspec
 from msgspec.structs import astuple, replace
 
 from tercet.model_repo.ipc.link import Invoke, Message, Reply, Responded, Submit
+from tercet.model_repo.ipc.rings import COUNT, Rings
 from tercet.scheduler.messages import Job, Request, Response
-from tercet.scheduler.tensors import LARGE, STRIDE, Data, Tensor, new_buffer
+from tercet.scheduler.tensors import LARGE, STRIDE, Data, Tensor, new_buffer, size_of
 
 M = TypeVar("M")
 
 _HEADER = struct.Struct("<QI")  # It gives the messages' size, and the count of large tensors.
+_HEADER_SIZE = _HEADER.size
 _TENSOR_HEADER = struct.Struct("<IQ")  # Each large tensor has its index among all, and its size.
 _SOCKET_BUFFER = 1 << 20
+_INPUTS_OF_JOB = attrgetter("request.inputs")
 # These are the messages that carry tensors, and where each keeps them.
-_TENSOR_LISTS: dict[type, Callable[[Any], list[list[Tensor]]]] = {
-    Submit: lambda message: [job.request.inputs for job in message.jobs],
+_TENSOR_LISTS: dict[type, Callable[[Any], Iterable[list[Tensor]]]] = {
+    Submit: lambda message: map(_INPUTS_OF_JOB, message.jobs),
     Invoke: lambda message: [message.request.inputs],
     Responded: lambda message: [message.response.outputs or []],
     Reply: lambda message: [message.response.outputs or []],
@@ -42,30 +48,37 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 def encode(messages: list[Message]) -> list[Data]:
-    """Encode one frame, as pieces that must be sent in order."""
-    for message in messages:
-        if lists_of := _TENSOR_LISTS.get(type(message)):
-            for tensors in lists_of(message):
-                for tensor in tensors:
-                    if len(tensor.data) >= LARGE:
-                        return _encode_large(messages)
-    packed = _encoder.encode(messages)
-    return [_HEADER.pack(len(packed), 0) + packed]
+    """Encode one frame. The data of its large tensors follows it in the list."""
+    return _encode_large(messages) if _tensor_bytes(messages) >= LARGE else [_encode(messages)]
 
 
-def send(sock: socket.socket, messages: list[Message]) -> None:
+def send(sock: socket.socket, messages: list[Message], rings: Rings | None = None) -> None:
     """Send on a blocking socket. Large responses are framed apart, to be read one at a time."""
+    if _tensor_bytes(messages) < LARGE:
+        sock.sendall(_encode(messages))
+        return
     size = 0
     frame: list[Message] = []
     for message in messages:
         if type(message) is Responded:
             if size >= STRIDE:
-                send(sock, frame)
+                _send_large(sock, frame, rings)
                 frame, size = [], 0
             size += message.response.size
         frame.append(message)
-    for piece in encode(frame):
-        sock.sendall(piece)
+    _send_large(sock, frame, rings)
+
+
+def _send_large(sock: socket.socket, messages: list[Message], rings: Rings | None) -> None:
+    pieces = deque(_encode_large(messages))
+    if rings is None:
+        for piece in pieces:
+            sock.sendall(piece)
+        return
+    sock.sendall(bytes(pieces.popleft()) + rings.put(pieces))
+    while pieces:
+        rings.socket.recv(1, socket.MSG_PEEK)  # It waits for the receiver to free some space.
+        sock.sendall(rings.put(pieces))
 
 
 class Reader(Generic[M]):
@@ -75,10 +88,16 @@ class Reader(Generic[M]):
     """
 
     def __init__(
-        self, messages: object, chunk_size: int = LARGE, *, writable: bool = False
+        self,
+        messages: object,
+        chunk_size: int = LARGE,
+        *,
+        writable: bool = False,
+        rings: Rings | None = None,
     ) -> None:
         self._decoder = msgspec.msgpack.Decoder(list[messages])  # type: ignore[valid-type]
         self._writable = writable
+        self._rings = rings
         self._chunk = memoryview(bytearray(chunk_size))
         self._buffer = bytearray()
         self._waiting: list[M] = []  # These wait for the rest of their tensors.
@@ -89,9 +108,20 @@ class Reader(Generic[M]):
         """Whether the data of a large tensor comes next."""
         return bool(self._unfilled)
 
+    @property
+    def can_read(self) -> bool:
+        """Whether the next `read` takes data that is in the ring already, and so cannot wait.
+
+        The server may put that off, for want of memory. A host's reader never leaves it so.
+        """
+        return bool(self._unfilled and self._rings) and len(self._buffer) >= COUNT.size
+
     def read(self, sock: socket.socket, flags: int = 0) -> list[M]:
         """Receive once, and return any whole messages. A closed socket raises `EOFError`."""
-        target = self._unfilled[0][:STRIDE] if self._unfilled else self._chunk
+        if self._unfilled and self.can_read:
+            return self._take_from_ring()
+        is_tensor = self._unfilled and self._rings is None
+        target = self._unfilled[0][:STRIDE] if is_tensor else self._chunk
         try:
             size = sock.recv_into(target, 0, flags)
         except BlockingIOError:
@@ -100,7 +130,10 @@ class Reader(Generic[M]):
             size = 0
         if not size:
             raise EOFError
-        return self._filled(size) if self._unfilled else self.feed(target[:size])
+        messages = self._filled(size) if is_tensor else self.feed(target[:size])
+        while self._unfilled and self._writable and self.can_read:
+            messages += self._take_from_ring()
+        return messages
 
     def feed(self, data: Data) -> list[M]:
         """Return the messages that the data completes. Bad data raises `msgspec.DecodeError`."""
@@ -109,26 +142,41 @@ class Reader(Generic[M]):
         messages: list[M] = []
         while buffer:
             if self._unfilled:
+                if self._rings is not None:
+                    break
                 end = min(len(buffer), len(self._unfilled[0]))
                 self._unfilled[0][:end] = memoryview(buffer)[:end]
                 messages += self._filled(end)
-            elif len(buffer) < _HEADER.size:
+            elif len(buffer) < _HEADER_SIZE:
                 break
             else:
                 size, count = _HEADER.unpack_from(buffer)
-                start = _HEADER.size + count * _TENSOR_HEADER.size
+                start = _HEADER_SIZE + count * _TENSOR_HEADER.size if count else _HEADER_SIZE
                 if len(buffer) < (end := start + size):
                     break
                 try:
-                    decoded = self._decoder.decode(memoryview(buffer)[start:end])
+                    decoded = self._decoder.decode(buffer[start:end])
                 except RecursionError:
                     raise msgspec.DecodeError("a message is nested too deeply") from None
                 if count:
-                    self._expect(decoded, buffer[_HEADER.size : start])
+                    self._expect(decoded, buffer[_HEADER_SIZE:start])
                 else:
                     messages += decoded
             del buffer[:end]
         return messages
+
+    def _take_from_ring(self) -> list[M]:
+        assert self._rings is not None
+        messages: list[M] = []
+        while self.can_read:
+            [size] = COUNT.unpack_from(self._buffer)
+            del self._buffer[: COUNT.size]
+            try:
+                self._rings.take(self._unfilled[0], size)
+            except ValueError as error:
+                raise msgspec.DecodeError(str(error)) from None
+            messages += self._filled(size)
+        return messages + self.feed(b"")
 
     def _expect(self, messages: list[M], headers: bytearray) -> None:
         slots = _slots(messages)
@@ -150,6 +198,19 @@ class Reader(Generic[M]):
             return []
         messages, self._waiting = self._waiting, []
         return messages
+
+
+def _tensor_bytes(messages: list[Message]) -> int:
+    size = 0
+    for message in messages:
+        if type(message) in _TENSOR_LISTS:
+            size += size_of(chain.from_iterable(_TENSOR_LISTS[type(message)](message)))
+    return size
+
+
+def _encode(messages: list[Message]) -> bytes:
+    packed = _encoder.encode(messages)
+    return _HEADER.pack(len(packed), 0) + packed
 
 
 def _encode_large(messages: list[Message]) -> list[Data]:

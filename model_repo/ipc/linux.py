@@ -4,11 +4,13 @@ import ctypes
 import os
 
 TCP_NOTSENT_LOWAT = 25
-_MFD_CLOEXEC = 1
+F_ADD_SEALS, F_SEAL_SHRINK = 1033, 2
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 
 
-def memfd_create(name: str) -> int:
-    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+def memfd_create(name: str, *, sealable: bool = False) -> int:
+    flags = _MFD_CLOEXEC | _MFD_ALLOW_SEALING * sealable
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), flags)
     if descriptor < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return descriptor
