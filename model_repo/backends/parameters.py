@@ -6,7 +6,7 @@ from tercet.model_repo.ipc.link import Config
 from tercet.model_repo.ipc.problems import Problem, config_error
 
 DEFAULT_BATCH_SIZE = "default-max-batch-size"  # This setting may be given for all backends at once.
-_SCHEDULERS_OWN = ("cancel_grace_ms", "safe_to_retry")
+_FOR_ANY_BACKEND = ("cancel_grace_ms", "interruptible", "safe_to_retry")
 
 
 def unused_parameters(config: Config, known: Container[str]) -> list[Problem]:
@@ -14,7 +14,7 @@ def unused_parameters(config: Config, known: Container[str]) -> list[Problem]:
     return [
         Problem(f"parameter '{name}' has no effect", field=("parameters", name))
         for name in config["parameters"]
-        if name not in known and name not in _SCHEDULERS_OWN
+        if name not in known and name not in _FOR_ANY_BACKEND
     ]
 
 

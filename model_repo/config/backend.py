@@ -53,11 +53,7 @@ def added_backends(directory: Path | None) -> set[str]:
     Triton's own folder has a model.py beside its PyTorch library, and we replace both.
     """
     folders = [file.parent for file in directory.glob(f"*/{PYTHON_RUNTIME}")] if directory else []
-    return {
-        folder.name
-        for folder in folders
-        if not (folder.name in BACKENDS and (folder / _library(folder.name)).exists())
-    }
+    return {folder.name for folder in folders if not (folder / _library("pytorch")).exists()}
 
 
 def _guess_backend(config: Any, is_present: Callable[[str], bool], added: Collection[str]) -> str:
