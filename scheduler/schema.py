@@ -27,6 +27,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     schema: JsonSchema = {}
     binary: bool = False  # Its strings are `bytes`, which JSON carries in base64.
     nullable: bool = False  # The tensor is left out for None.
+    optional: bool = False  # The tensor may be left out, for None or for another reason.
     media_type: str = ""  # A `bytes` result is sent as a file of this type.
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from tercet.scheduler.schema import PARAMETER, ModelSchema
 from tercet.scheduler.spec import TensorSpec
 from tercet.scheduler.tensors import DATATYPES, from_config_type
 
@@ -31,6 +32,7 @@ class _Description(msgspec.Struct):
     input: list[_Configured] = []
     output: list[_Configured] = []
     max_batch_size: Annotated[int, msgspec.Meta(ge=0)] = 0
+    parameters: dict[str, Any] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +40,7 @@ class Interface:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     max_batch_size: int
+    schema: ModelSchema | None = None
 
 
 def read_interface(description: Mapping[str, Any], *, may_be_empty: bool = False) -> Interface:
@@ -64,4 +67,7 @@ def read_interface(description: Mapping[str, Any], *, may_be_empty: bool = False
     inputs, outputs = specs(given.inputs, given.input), specs(given.outputs, given.output)
     if not (inputs or outputs or may_be_empty):
         raise ValueError("the model's description lists no inputs and no outputs")
-    return Interface(inputs, outputs, given.max_batch_size)
+    text = given.parameters[PARAMETER]["string_value"] if PARAMETER in given.parameters else ""
+    return Interface(
+        inputs, outputs, given.max_batch_size, ModelSchema.parse(text) if text else None
+    )

@@ -1,6 +1,7 @@
 """The routes of the inference port and of the metrics port, as Quart-Trio apps."""
 
 from functools import partial
+from importlib.resources import files
 
 from quart import request
 
@@ -22,12 +23,21 @@ from tercet.server.system import machine
 from tercet.server.telemetry import live_page, metrics
 
 _MODEL = "/v2/models/<name>[/versions/<int:version>]"
+# The page sends requests, so no other site may show it in a frame and steer a visitor's clicks.
+_PAGE = (
+    ("Content-Type", "text/html; charset=utf-8"),
+    (
+        "Content-Security-Policy",
+        "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
+        "connect-src 'self'; img-src blob: data:; media-src blob:; frame-ancestors 'none'",
+    ),
+)
 
 
 def inference_app(
     engine: Engine, inference: Inference, state: ServerState, access: Access, max_upload: int
 ) -> App:
-    app = App(access)
+    app = App(access, engine)
     _add_status_routes(app, engine, state)
     _add_inference_routes(app, inference)
     add_control_routes(app, state, max_upload)
@@ -57,6 +67,10 @@ def _add_status_routes(app: App, engine: Engine, state: ServerState) -> None:
     @metadata.get("/v2", "Name, version and extensions", reply=ref("ServerMetadata"))
     async def server_metadata() -> object:
         return state.server()
+
+    @metadata.get("/docs", "A page on which to try each model", reply_types=["text/html"])
+    async def docs_page() -> Reply:
+        return Reply(200, files(__package__).joinpath("docs_page.html").read_bytes(), _PAGE)
 
     @metadata.get(_MODEL, "Inputs and outputs", reply=ref("ModelMetadata"))
     async def model_metadata(name: str, version: int | None = None) -> object:

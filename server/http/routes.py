@@ -8,9 +8,11 @@ from quart import Response
 from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException
 
+from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import InferenceError
 from tercet.server.extensions.access import Access
 from tercet.server.http import openapi
+from tercet.server.http.model_operations import add_models
 from tercet.server.http.replies import HttpError, Reply, error_body, error_reply
 from tercet.server.http.schemas import OBJECT, ref
 from tercet.server.http.views import as_response, clearing_frames, current_exchange
@@ -24,10 +26,12 @@ _OPTIONAL = re.compile(r"\[(.*)\]")
 class App(QuartTrio):
     """A port's Quart app. It serves `/openapi.json`, and its errors are JSON."""
 
-    def __init__(self, access: Access | None = None) -> None:
+    def __init__(self, access: Access | None = None, engine: Engine | None = None) -> None:
+        """The document describes the models of `engine` too."""
         super().__init__("tercet.server.http", static_folder=None)
         self.config.update(MAX_CONTENT_LENGTH=None, BODY_TIMEOUT=None, RESPONSE_TIMEOUT=None)
         self.url_map.merge_slashes = False
+        self._engine = engine
         self.access = access or Access()
         self.operations: dict[tuple[str, str], openapi.Operation] = {}
 
@@ -35,13 +39,17 @@ class App(QuartTrio):
 
         @metadata.get("/openapi.json", "This document", reply=OBJECT, name="openapi")
         async def describe() -> object:
-            return openapi.document(self.operations)
+            return self.describe()
 
         @self.errorhandler(HTTPException)
         async def no_route(error: HTTPException) -> Response:
             response = as_response(Reply(error.code or 500, error_body(error.name)))
             response.headers.extend(field for field in error.get_headers() if field[0] == "Allow")
             return response
+
+    def describe(self) -> dict[str, Any]:
+        document = openapi.document(self.operations)
+        return document if self._engine is None else add_models(document, self._engine)
 
 
 class Routes:

@@ -85,9 +85,9 @@ class _Side:
             else:
                 field, datatype = fields.plain_field(schema, self.definitions, is_result=is_result)
                 declared = Declared(datatype, (-1,) if field.form == "list" else (1,))
-            optional = not is_result and (field.nullable or name not in self.required)
-            self.fields[name] = field
-            self.declared[name] = dataclasses.replace(declared, optional=optional)
+            optional = field.nullable or name not in self.required
+            self.fields[name] = msgspec.structs.replace(field, optional=optional)
+            self.declared[name] = dataclasses.replace(declared, optional=optional and not is_result)
 
 
 class PlainSignature(Signature):

@@ -69,7 +69,10 @@ def _read(datatype: str, separator: str, value: str) -> NDArray[Any]:
 def _from_json(data: bytes, datatype: str) -> NDArray[Any]:
     try:
         # Like the server, this tells a written Infinity from a number that overflows.
-        array = np.array(json.loads(data, parse_constant=json_values.Spelled), object)
+        value = json.loads(data, parse_constant=json_values.Spelled)
+        if datatype == "BYTES" and dict in map(type, json_values.flatten(value)):
+            return np.array(json.dumps(value).encode(), object)  # Records are one JSON text.
+        array = np.array(value, object)
     except (RecursionError, ValueError) as error:
         raise ValueError(f"not JSON: {error}") from None
     if list in map(type, values := array.reshape(-1).tolist()):

@@ -170,6 +170,7 @@ def test_every_route_answers_as_its_document_says(server, port, tmp_path):
         (path, method, operation)
         for path, methods in document["paths"].items()
         for method, operation in methods.items()
+        if operation["tags"] != ["Models"]  # `test_docs_page.py` checks each model's own entry.
     ]
     operations.sort(key=lambda entry: "unregister" in entry[0])
     region.write_bytes(bytes(8))
