@@ -14,9 +14,10 @@ from hypothesis.extra.numpy import arrays
 from tercet.model_repo.config.source import ConfigSource, to_json
 from tercet.model_repo.ipc.problems import LoadError
 from tercet.scheduler.spec import TensorSpec
-from tercet.scheduler.tensors import dtype_of
+from tercet.scheduler.tensors import Shape, dtype_of
 from tercet.server.client.base import Arrays
 from tercet.server.client.interface import Interface, read_interface
+from tercet.server.lab.json_strategies import CHARACTERS, tensor_elements, without_null
 
 Range: TypeAlias = tuple[float, float]
 Values: TypeAlias = Range | Mapping[str, Range | st.SearchStrategy[Any]] | None
@@ -70,7 +71,7 @@ def inputs_of(
     chosen = values if isinstance(values, Mapping) else dict.fromkeys(names, values)
     if unknown := [name for name in chosen if name not in names]:
         raise ValueError(f"the model has no input {unknown[0]!r}; its inputs are {names}")
-    elements = {spec.name: _elements(spec, chosen.get(spec.name)) for spec in interface.inputs}
+    elements = {s.name: elements_of(interface, s, chosen.get(s.name)) for s in interface.inputs}
     batches = st.integers(1, _largest_batch(interface, sizes[1]))
 
     @st.composite
@@ -86,6 +87,7 @@ def inputs_of(
                 if dim == -1 and axis not in free:
                     free[axis] = draw(st.integers(*sizes))
             shape = tuple(free[a] if d == -1 else d for a, d in enumerate(spec.published_shape))
+            shape = within_length(interface, spec, shape)
             # Hypothesis does not know bfloat16.
             dtype = dtype_of("FP32" if spec.datatype == "BF16" else spec.datatype)
             array = draw(
@@ -128,16 +130,36 @@ def _round_towards(value: float, goal: float, dtype: np.dtype[Any]) -> float:
     return float(nearest)
 
 
-def _elements(
-    spec: TensorSpec, chosen: Range | st.SearchStrategy[Any] | None
+def is_plain(interface: Interface, spec: TensorSpec) -> bool:
+    field = interface.schema.inputs.get(spec.name) if interface.schema else None
+    return field is not None and field.form != "array"
+
+
+def within_length(interface: Interface, spec: TensorSpec, shape: Shape) -> Shape:
+    """Keep a plain list to the length that its annotation allows."""
+    field = interface.schema.inputs.get(spec.name) if interface.schema else None
+    if interface.schema is None or field is None or field.form != "list":
+        return shape
+    schema = without_null(field.schema, interface.schema.definitions)
+    length = max(shape[-1], schema.get("minItems", 0))
+    return (*shape[:-1], min(length, schema.get("maxItems", length)))
+
+
+def elements_of(
+    interface: Interface, spec: TensorSpec, chosen: Range | st.SearchStrategy[Any] | None
 ) -> st.SearchStrategy[Any]:
     if isinstance(chosen, st.SearchStrategy):
         return chosen
+    # A number that the config lists in a narrower datatype is drawn as any other of that type.
+    is_widest = spec.datatype in ("BYTES", "INT64", "FP64")
+    if interface.schema is not None and is_plain(interface, spec) and is_widest:
+        numbers = fit(spec, chosen) if chosen and spec.datatype != "BYTES" else None
+        schema = interface.schema
+        return tensor_elements(schema.inputs[spec.name], schema.definitions, numbers)
     if spec.datatype == "BOOL":
         return st.booleans()
     if spec.datatype == "BYTES":
-        # The default alphabet is the same, but takes seconds to work out.
-        return st.text(st.characters(exclude_categories=["Cs"])).map(str.encode)
+        return st.text(CHARACTERS).map(str.encode)
     if "INT" in spec.datatype:
         low, high = fit(spec, chosen or (-math.inf, math.inf))
         return st.integers(int(low), int(high))

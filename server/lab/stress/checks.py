@@ -84,8 +84,9 @@ def check_answer(target: Target, caller: Caller, request_id: str, answer: Answer
         except ValueError as error:
             raise Fault(Kind.MALFORMED, f"output {output.name!r}: {error}") from None
     if not target.decoupled:  # A stream may send its outputs one at a time.
+        fields = target.interface.schema.outputs if target.interface.schema else {}
         for name in caller.outputs or specs:
-            if name not in names:
+            if name not in names and not (name in fields and fields[name].optional):
                 raise Fault(Kind.METADATA, f"output {name!r} is missing")
 
 

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 import numpy as np
+from hypothesis import find, settings
 from hypothesis import strategies as st
 
 from tercet.scheduler.tensors import Tensor, dtype_of
 from tercet.server.client.interface import Interface
-from tercet.server.lab.strategies import Range, fit, inputs_of
+from tercet.server.lab.strategies import Range, elements_of, fit, inputs_of, is_plain, within_length
 
 
 class Behavior(StrEnum):
@@ -24,6 +25,7 @@ SLOW_READS = 3
 # Most callers wait, since only an answer can be checked.
 _BEHAVIORS = (Behavior.WAIT, Behavior.WAIT, *Behavior)
 _MILLISECONDS = (1, 2, 5, 10, 20, 50, 100)
+_ONCE = settings(database=None, derandomize=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,9 +77,18 @@ class ScenarioSpace:
             if self.interface.max_batch_size and spec.published_shape[:1] == (-1,):
                 shape[0] = 1
             value: object = b"" if spec.datatype == "BYTES" else False
+            only = None
             if spec.name in self.ranges:
                 low, high = fit(spec, self.ranges[spec.name])
-                value = min(max(near, low), high)
-            array = np.full(shape, value, dtype_of(spec.datatype))
+                value = number = min(max(near, low), high)
+                only = number, number
+            if is_plain(self.interface, spec):
+                value = find(
+                    elements_of(self.interface, spec, only), lambda _: True, settings=_ONCE
+                )
+            array = np.empty(
+                within_length(self.interface, spec, tuple(shape)), dtype_of(spec.datatype)
+            )
+            array.fill(value)
             inputs.append(Tensor.from_numpy(spec.name, array))
         return Caller(tuple(inputs))

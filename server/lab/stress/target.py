@@ -8,6 +8,7 @@ from urllib.parse import SplitResult
 import msgspec
 import trio
 
+from tercet.scheduler.schema import ModelSchema, ensemble_schema
 from tercet.server.client.answers import Broken, Malformed, Refused
 from tercet.server.client.interface import read_interface
 from tercet.server.lab.stress.client import Client, StressError, Target
@@ -28,6 +29,8 @@ class _Transactions(msgspec.Struct):
 
 class _Step(msgspec.Struct):
     model_name: str
+    input_map: dict[str, str] = {}
+    output_map: dict[str, str] = {}
 
 
 class _Ensemble(msgspec.Struct):
@@ -55,6 +58,7 @@ async def discover(client: Client, url: SplitResult, model: str) -> Target:
     other = "a gRPC port needs grpc://" if is_http else "an HTTP port needs http://"
     failing, hint = f"no KServe v2 server answers at {url.geturl()}", f" ({other})"
     never_killed: set[str] = set()
+    schema = None
     try:
         with trio.fail_after(METADATA_TIMEOUT):
             server = msgspec.convert(await client.server_metadata(), _Server)
@@ -65,7 +69,9 @@ async def discover(client: Client, url: SplitResult, model: str) -> Target:
                     config = await client.model_config(model)
             if config and server.name == "tercet":
                 never_killed = await _never_killed(client, model)
-        interface, traits = read_interface(config | metadata), msgspec.convert(config, _Config)
+                schema = await _schema(client, model)
+        interface = replace(read_interface(config | metadata), schema=schema)
+        traits = msgspec.convert(config, _Config)
     except trio.TooSlowError:
         raise StressError(f"{failing}: no answer in {METADATA_TIMEOUT} s{hint}") from None
     except (Broken, Malformed, Refused, ValueError) as error:
@@ -88,3 +94,16 @@ async def _never_killed(client: Client, model: str) -> set[str]:
     for step in (config.ensemble_scheduling or _Ensemble()).step:
         names |= await _never_killed(client, step.model_name)
     return names
+
+
+async def _schema(client: Client, model: str) -> ModelSchema | None:
+    """Read a model's plain types. An ensemble's are in the configs of its steps."""
+    config = await client.model_config(model)
+    interface = read_interface(config, may_be_empty=True)
+    if (ensemble := msgspec.convert(config, _Config).ensemble_scheduling) is None:
+        return interface.schema
+    steps = [
+        (s.input_map, s.output_map, await _schema(client, s.model_name)) for s in ensemble.step
+    ]
+    inputs, outputs = ([t.name for t in side] for side in (interface.inputs, interface.outputs))
+    return ensemble_schema(inputs, outputs, steps)
