@@ -110,15 +110,21 @@ def from_fields(spec: ModelSpec, members: dict[str, Any]) -> Decoded:
     return Decoded(Request(inputs, (), request_id, json_values.parameters(parameters)))
 
 
+def file_type(spec: ModelSpec) -> str:
+    """Return the media type of a result that is nothing but `bytes`, or else empty text."""
+    if spec.schema is None or not spec.schema.bare:
+        return ""
+    field = next(iter(spec.schema.outputs.values()), plain_json.ARRAY)
+    if not (field.binary and field.form == "value"):
+        return ""
+    return field.media_type if MEDIA_TYPE.fullmatch(field.media_type) else _BINARY
+
+
 def as_file(spec: ModelSpec, response: Response, headers: Headers) -> Reply | None:
-    """Return a result that is nothing but `bytes` as a file, unless the caller prefers JSON."""
-    if spec.schema is None or not spec.schema.bare or not response.outputs:
+    """Return a `bytes` result as a file, unless the caller prefers JSON."""
+    if not ((kind := file_type(spec)) and response.outputs):
         return None
     tensor = response.outputs[0]
-    field = spec.schema.outputs.get(tensor.name, plain_json.ARRAY)
-    if not (field.binary and field.form == "value" and math.prod(tensor.shape) == 1):
-        return None
-    kind = field.media_type if MEDIA_TYPE.fullmatch(field.media_type) else _BINARY
     accept = headers.get(b"accept", b"")[:_LONGEST_ACCEPT].decode("latin-1")
     accepted = parse_accept_header(accept, MIMEAccept)
     if accepted[_JSON] > accepted[kind]:
