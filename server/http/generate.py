@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -78,6 +79,10 @@ def decode(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
                 _add_nested(value, add)
             elif key != "id" or key in spec.inputs:
                 add(key, value)
+                if spec.open_ended and not (spec.inputs or key in inputs or key in _SCHEDULERS):
+                    # With no config, nothing says which of the two a single value is meant as.
+                    with suppress(ValueError):
+                        inputs[key] = _unlisted(key, [value])
     except ValueError as error:
         raise InferenceError(f"{error} for model '{spec.name}'") from None
     ordered = [inputs.pop(name) for name in spec.inputs if name in inputs]
