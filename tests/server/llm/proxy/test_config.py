@@ -114,7 +114,7 @@ def test_started_servers_die_with_a_killed_proxy(model):
     config = {"port": 0, "context_servers": phase, "generation_servers": phase}
     with started("disaggregated", "-c", "config.yaml", "--start-servers", config=config) as front:
         assert front.ready().post(prompt="Hi").status == 200
-        server, host = psutil.Process(front.process.pid).children(recursive=True)
+        server, _, host = psutil.Process(front.process.pid).children(recursive=True)
         front.process.kill()
         wait_for(lambda: has_ended(server) and has_ended(host))
 
