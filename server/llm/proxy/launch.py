@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import trio
 
-from tercet.model_repo.instances.launch import kill_group_on_close
+from tercet.model_repo.instances.lifeline import kill_group_on_close
 from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.server.llm.proxy.config import Config
 
