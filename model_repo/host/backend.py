@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
-from tercet.model_repo.host.interrupts import Interrupted
+from tercet.model_repo.host.interrupts import Interrupted, Stopped
 from tercet.model_repo.host.session import Batch, Session, Work
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError, Problem
@@ -86,6 +86,9 @@ class Backend:
         error = unwrap_group(error)
         if isinstance(error, InferenceError):
             session.fail(works, error.message, error.code)
+            return
+        if isinstance(error, Stopped) and all(work.cancelled or work.closed for work in works):
+            session.fail(works, "cancelled")
             return
         if isinstance(error, Interrupted):
             log.warning("interrupted work that ignored its cancel", exc_info=error)

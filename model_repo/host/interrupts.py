@@ -11,6 +11,10 @@ class Interrupted(BaseException):
     """The host raises this inside cancelled work that still runs after `cancel_grace_ms`."""
 
 
+class Stopped(BaseException):
+    """The host raises this at a checkpoint of cancelled work, such as a PyTorch module's call."""
+
+
 def call_model(function: Callable[..., T], /, *args: Any) -> T:
     return function(*args)
 

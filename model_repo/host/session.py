@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType
+from typing import TYPE_CHECKING
 
 from tercet.model_repo.host.child_calls import ChildCallClient
 from tercet.model_repo.host.controls import Controls
@@ -26,13 +27,16 @@ from tercet.scheduler.errors import Code
 from tercet.scheduler.messages import Job, Request, Response, SequenceId
 from tercet.scheduler.window import Window
 
+if TYPE_CHECKING:
+    from tercet.model_repo.host.calls import ModelCall
+
 _INTERRUPT = signal.SIGRTMIN + 3  # No model is likely to use this signal.
 _INTERRUPT_RETRY_MS = 5
 _SEND_BLOCKED_DELAY = 0.02  # The main thread waits this long for credit before it says so.
 
 
 class Work:
-    """A job that has started. It is released when it is closed and its batch has ended."""
+    """A job that has started. It is released once it is closed and its batch and threads end."""
 
     cancelled = False
     closed = False  # Its final response has been sent.
@@ -40,6 +44,8 @@ class Work:
     rescheduled = False  # It is queued again when its batch ends.
     filler = False  # It pads an empty row of a sequence batch. The server does not know of it.
     row: int | None = None  # Its sequence owns this row of the batch.
+    call: "ModelCall | None" = None  # This is the latest call of the model that it was in.
+    holds = 0  # Its calls have started this many threads and tasks that still run.
     on_signal: Callable[[], None] | None = None  # Any thread may call this, on a cancel or credit.
     on_cancel: Callable[[], None] | None = None  # On a cancel, this is called before `on_signal`.
 
@@ -73,6 +79,7 @@ class Session:
         self.work_socket = work_socket
         self.child_calls = ChildCallClient(self._enqueue_child_call, self.flush)
         self.on_interrupt: Callable[[], object] | None = None
+        self.on_stopping: Callable[[bool], None] | None = None  # See `check_stops`.
         self.controls: Controls | None = None
         self.on_sequence_end: Callable[[SequenceId, str], None] = lambda sequence, why: None
         self.changed_series: dict[Key, Series] = {}  # Any thread may add one.
@@ -84,8 +91,8 @@ class Session:
         self._commands: deque[link.Command] = deque()
         self._outbox: deque[link.Message] = deque()
         self._write_lock = threading.Lock()
-        self._lock = threading.RLock()  # It guards what follows, and each `Work`.
-        self._credit_arrived = threading.Condition(self._lock)
+        self.lock = threading.RLock()  # It guards what follows, and each `Work`.
+        self._credit_arrived = threading.Condition(self.lock)
         self._works: dict[int, Work] = {}
         self._last_begun = 0
         self._withdrawn: set[int] = set()  # These jobs were cancelled before they began.
@@ -125,7 +132,7 @@ class Session:
 
     def read_signals(self) -> None:
         """Apply the cancels and credit that have arrived, without waiting for the signal thread."""
-        with self._lock:
+        with self.lock:
             self._read_signals()
 
     def flush(self) -> None:
@@ -142,7 +149,7 @@ class Session:
         """Start the jobs that are still wanted. If there are any, the caller must `end` them."""
         first_job_id = submit.jobs[0].job_id
         works = []
-        with self._lock:
+        with self.lock:
             self._read_signals()
             for job in submit.jobs:
                 if job.job_id in self._withdrawn:
@@ -176,7 +183,7 @@ class Session:
 
     def end(self, batch: Batch) -> None:
         seconds = time.perf_counter() - batch.started_at
-        with self._lock:
+        with self.lock:
             for work in batch.works:
                 work.in_batch = False
                 if work.rescheduled and not work.closed:
@@ -189,7 +196,7 @@ class Session:
 
     def respond(self, work: Work, response: Response) -> None:
         """Queue a response, or discard it if the work is cancelled or closed."""
-        with self._lock:
+        with self.lock:
             if work.closed:
                 return
             work.window.spend(response)
@@ -206,7 +213,7 @@ class Session:
             _SEND_BLOCKED_DELAY if threading.current_thread() is threading.main_thread() else None
         )
         while True:
-            with self._lock:
+            with self.lock:
                 if response.final or self._credit_arrived.wait_for(
                     lambda: not work.must_wait, timeout
                 ):
@@ -218,14 +225,14 @@ class Session:
         self.flush()
 
     def fail(self, works: list[Work], message: str, code: Code = Code.INTERNAL) -> None:
-        with self._lock:
+        with self.lock:
             for work in works:
                 self.respond(work, Response.failure(message, code))
             self._credit_arrived.notify_all()
 
     def watch(self, works: list[Work], callback: Callable[[], None]) -> None:
         """Call back now, and then on each cancel or credit for any of the works."""
-        with self._lock:
+        with self.lock:
             for work in works:
                 work.on_signal = callback
             callback()
@@ -233,23 +240,51 @@ class Session:
     @property
     def has_lingering_work(self) -> bool:
         """Whether any work has outlived its batch."""
-        with self._lock:
+        with self.lock:
             return not all(work.in_batch for work in self._works.values())
+
+    @property
+    def has_unattended_work(self) -> bool:
+        """Whether any wanted work has outlived its batch, with no thread or task of its own."""
+        works = list(self._works.values())
+        return not all(w.in_batch or w.holds or w.cancelled or w.closed for w in works)
+
+    def hold(self, works: list[Work]) -> None:
+        """Keep the works from being released until `unhold`. The caller has the lock."""
+        for work in works:
+            work.holds += 1
+
+    def unhold(self, works: list[Work]) -> None:
+        for work in works:
+            work.holds -= 1
+            if work.closed and not work.in_batch and self._works.get(work.job_id) is work:
+                self._release(work)
+
+    def check_stops(self) -> None:
+        """Tell `on_stopping` whether any call is cancelled whose works are not yet released."""
+        if self.on_stopping is not None:
+            with self.lock:
+                calls = (work.call for work in self._works.values() if work.cancelled)
+                self.on_stopping(any(call is not None and call.cancelled for call in calls))
 
     def _enqueue_child_call(self, message: link.ChildCallMessage) -> None:
         """Queue a child call for those of its jobs that have not been released."""
         if isinstance(message, link.Read | link.Abandon):  # A finalizer must not take the lock.
             self.enqueue(message)
             return
-        with self._lock:
+        with self.lock:
             message.job_ids = self.unreleased(message.job_ids)
             if isinstance(message, link.Invoke) and not message.job_ids:
                 message.cleanup = False
             self.enqueue(message)
 
     def _release(self, work: Work, *, rescheduled: bool = False) -> None:
-        work.on_signal = None
+        if work.holds and not rescheduled:
+            return
+        work.on_signal = work.call = None
         del self._works[work.job_id]
+        if work.cancelled:
+            self.check_stops()
         self.enqueue(link.Released(work.job_id, rescheduled))
 
     def _watch_signals(self) -> None:
@@ -259,7 +294,7 @@ class Session:
         assert main_thread is not None
         while True:
             poller.poll(_INTERRUPT_RETRY_MS if self._interrupting else None)
-            with self._lock:
+            with self.lock:
                 self._read_signals()
                 self._interrupting &= self._all_abandoned()
             if self._outbox:
@@ -297,6 +332,7 @@ class Session:
             work.cancelled = True
             if (on_cancel := work.on_cancel) is not None:
                 on_cancel()
+            self.check_stops()
         else:
             work.window.grant(message.count, message.size)
         self._credit_arrived.notify_all()

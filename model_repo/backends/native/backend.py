@@ -1,15 +1,16 @@
 """Native models: an `async def infer` on Trio, for which a cancel is an ordinary `Cancelled`."""
 
+import math
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import aclosing
-from contextvars import ContextVar
 from typing import Any
 
 import trio
 
 from tercet.model_repo.backends.arrays import join_inputs, response_for, split_outputs
-from tercet.model_repo.backends.native.child_calls import TrioCaller
+from tercet.model_repo.backends.native.child_calls import TrioCaller, is_shielded
 from tercet.model_repo.backends.native.context import Context
 from tercet.model_repo.backends.native.sequence_rows import SequenceRows
 from tercet.model_repo.backends.native.signature import Signature
@@ -21,13 +22,13 @@ from tercet.model_repo.host.backend import (
     model_file,
     when_all_cancelled,
 )
+from tercet.model_repo.host.calls import ModelCall, serving
 from tercet.model_repo.host.interrupts import await_model
 from tercet.model_repo.host.session import Batch, Session, Work
 from tercet.model_repo.ipc import link
 from tercet.scheduler.messages import Parameters, Response
 
 _SCHEDULER_PARAMETERS = ("deadline_ms", "priority", "timeout")
-_scope: ContextVar[trio.CancelScope] = ContextVar("scope")  # It is cancelled with its request.
 
 
 class _ThreadCallbacks(trio.abc.Instrument):
@@ -49,6 +50,17 @@ class _ThreadCallbacks(trio.abc.Instrument):
     def after_io_wait(self, timeout: float) -> None:
         while self._callbacks:
             self._callbacks.popleft()()
+
+
+class _TrioCall(ModelCall):
+    scope: trio.CancelScope  # It is cancelled with the call's requests.
+
+    def is_shielded(self) -> bool:
+        return (
+            threading.get_ident() == self.thread
+            and trio.current_effective_deadline() != -math.inf
+            and is_shielded(self.scope)
+        )
 
 
 class NativeBackend(Backend):
@@ -103,12 +115,13 @@ class NativeBackend(Backend):
         self._session.end(batch)
 
     async def _call(self, works: list[Work]) -> None:
-        session, scope = self._session, trio.CancelScope()
-        when_all_cancelled(session, works, lambda: self._from_thread.schedule(scope.cancel))
-        _scope.set(scope)
+        session, call = self._session, _TrioCall(self, self._session, works)
+        scope = call.scope = trio.CancelScope()
+        call.wake = lambda: self._from_thread.schedule(scope.cancel)
+        when_all_cancelled(session, works, call.wake)
         parts: Iterable[list[Work]] = ()
         try:
-            with scope:
+            with call, scope:
                 if not all(work.cancelled for work in works):
                     await self._answer(works)
                     return
@@ -135,9 +148,10 @@ class NativeBackend(Backend):
             credit.unpark_all()
 
         session.watch([work], lambda: self._from_thread.schedule(on_signal))
-        _scope.set(scope)
+        call = _TrioCall(self, session, [work])
+        call.scope, call.wake = scope, lambda: self._from_thread.schedule(scope.cancel)
         try:
-            with scope:
+            with call, scope:
                 await self._produce(work, credit)
         except StopAsyncIteration:
             pass
@@ -180,7 +194,9 @@ class NativeBackend(Backend):
             parameters = _own_parameters(real[0])
             if not signature.streams:
                 parameters = self._rows.watch(parameters, works)
-            caller = TrioCaller(self._session.child_calls, [w.job_id for w in real], _scope.get())
+            call = serving.get()
+            assert isinstance(call, _TrioCall)
+            caller = TrioCaller(self._session.child_calls, [w.job_id for w in real], call.scope)
             arguments[signature.context] = Context(parameters, ids, self.config, caller)
         return arguments
 

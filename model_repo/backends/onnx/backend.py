@@ -14,6 +14,7 @@ from tercet.model_repo.backends.parameters import (
     unused_parameters,
 )
 from tercet.model_repo.backends.splitting import split_failed
+from tercet.model_repo.backends.stopping import is_interruptible
 from tercet.model_repo.host.backend import Backend, model_dims, model_file, when_all_cancelled
 from tercet.model_repo.host.session import Session, Work
 from tercet.model_repo.ipc import link
@@ -38,6 +39,7 @@ class OnnxBackend(Backend):
         available = onnxruntime.get_available_providers()
         wanted = settings.choose_providers(self.load, available)
         self._session = self._open(wanted)
+        self._interruptible = is_interruptible(config)
         self._shrinkage = text_parameter(config, settings.SHRINKAGE)
         used = self._session.get_providers()
         settings.check_gpu(self.load, available, used)
@@ -86,7 +88,8 @@ class OnnxBackend(Backend):
         options.log_severity_level = 4  # A terminated run is no error; real ones are raised.
         if self._shrinkage:
             options.add_run_config_entry(settings.SHRINKAGE, self._shrinkage)
-        when_all_cancelled(session, works, lambda: setattr(options, "terminate", True))
+        if self._interruptible:
+            when_all_cancelled(session, works, lambda: setattr(options, "terminate", True))
         try:
             arrays = self._session.run(names, feed, options)
         except Exception as error:

@@ -1,18 +1,16 @@
 """Run a Triton model's `async def execute` on asyncio, as Triton does."""
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
-from tercet.model_repo.backends.triton.origin import (
-    cleaning_up,
-    current_origin,
-    is_background,
-    serving,
-)
-from tercet.model_repo.host.interrupts import Interrupted
+from tercet.model_repo.host.calls import Runner, Spawned, current_runner, serving
+from tercet.model_repo.host.interrupts import Interrupted, Stopped
 from tercet.model_repo.host.session import Batch, Session, Work
+from tercet.model_repo.host.threads import spawn
 from tercet.model_repo.ipc import link
 
 Execute = Callable[[list[Work]], Awaitable[None] | None]
@@ -35,6 +33,12 @@ class Loop:
     ) -> None:
         self.run(_serve(session, execute, fail, concurrency, begun))
 
+    def attach(self, runner: Runner) -> None:
+        """Note that the runner is the current task."""
+        task = asyncio.current_task()
+        assert task is not None
+        _attach(runner, task)
+
     def run_during(self, blocking: Callable[[], object]) -> None:
         self.run(asyncio.to_thread(blocking))
 
@@ -42,21 +46,30 @@ class Loop:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
 
+def _attach(runner: Runner, task: asyncio.Task[Any]) -> None:
+    runner.on_asyncio = True
+    runner.wake = partial(task.get_loop().call_soon_threadsafe, task.cancel)
+
+
 def _new_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
-    """Create a task. One that clean-up starts, as `gather` and `wait_for` do, is clean-up too."""
-
-    def leave_requests_if_kept() -> None:
-        if is_background(task, coroutine):
-            serving.set(())
-
-    if (origin := current_origin()).job_ids:
-        context = options["context"] = (options.get("context") or copy_context()).copy()
-        if origin.cleanup:
-            context.run(cleaning_up.set, True)
-        else:  # This runs after the model has stored the task, and before the task's first step.
-            loop.call_soon(leave_requests_if_kept, context=context)
-    task = asyncio.Task(coroutine, loop=loop, **options)
+    """Create a task, which works for the same call as the code that creates it."""
+    if (parent := current_runner()) is None:
+        return asyncio.Task(coroutine, loop=loop, **options)
+    spawned = spawn(parent, coroutine)
+    context = options["context"] = (options.get("context") or copy_context()).copy()
+    context.run(serving.set, spawned)
+    task = spawned.handle = asyncio.Task(coroutine, loop=loop, **options)
+    spawned.thread, spawned.has_result = threading.get_ident(), True
+    _attach(spawned, task)
+    task.add_done_callback(partial(_end_task, spawned))
     return task
+
+
+def _end_task(spawned: Spawned, task: asyncio.Task[Any]) -> None:
+    if isinstance(error := task._exception, Stopped):
+        task.exception()  # asyncio logs an exception that no one has asked for.
+        spawned.die(error)
+    spawned.end()
 
 
 async def _serve(
@@ -78,7 +91,8 @@ async def _serve(
                 if rest := rest or execute(batch.works):
                     await rest
             except asyncio.CancelledError as error:
-                fail(session, batch.works, Interrupted().with_traceback(error.__traceback__))
+                kind = Stopped if all(work.closed for work in batch.works) else Interrupted
+                fail(session, batch.works, kind().with_traceback(error.__traceback__))
             except BaseException as error:
                 fail(session, batch.works, error)
             del running[task]

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 from tercet.model_repo.backends.parameters import max_concurrency
 from tercet.model_repo.backends.triton import pb_utils
 from tercet.model_repo.backends.triton.binding import TritonModelException
-from tercet.model_repo.backends.triton.origin import follow_model, serving
 from tercet.model_repo.backends.triton.readiness import Readiness
 from tercet.model_repo.backends.triton.request import InferenceRequest
 from tercet.model_repo.backends.triton.response_sender import InferenceResponseSender, Senders
 from tercet.model_repo.host.backend import STREAM_CONCURRENCY, Backend, log, model_file, undecorated
+from tercet.model_repo.host.calls import ModelCall
+from tercet.model_repo.host.inspection import follow_model
 from tercet.model_repo.host.interrupts import await_model, call_model
 from tercet.model_repo.host.session import Session, Work
 from tercet.model_repo.ipc import link
@@ -124,22 +125,22 @@ class TritonBackend(Backend):
     def _execute(self, works: list[Work]) -> Awaitable[None] | None:
         """Call `execute`. If it gives a coroutine, return what is left to await."""
         requests = [InferenceRequest._serving(work, self._sender(work)) for work in works]
-        job_ids = [work.job_id for work in works]
-        token = serving.set(job_ids)
-        try:
+        call = ModelCall(self, self._senders.session, works)
+        with call:
             returned = call_model(self._model.execute, list(requests))
-        finally:
-            serving.reset(token)
         if type(returned) is not list and isinstance(returned, Coroutine):
-            return self._answer_later(requests, job_ids, returned)
+            return self._answer_later(requests, call, returned)
         self._answer(requests, returned)
         return None
 
     async def _answer_later(
-        self, requests: list[InferenceRequest], job_ids: list[int], returned: Awaitable[object]
+        self, requests: list[InferenceRequest], call: ModelCall, rest: Awaitable[object]
     ) -> None:
-        serving.set(job_ids)  # This holds for the task, and for those that it starts.
-        self._answer(requests, await await_model(returned))
+        assert self._loop is not None
+        self._loop.attach(call)
+        with call:
+            returned = await await_model(rest)
+        self._answer(requests, returned)
 
     def _sender(self, work: Work) -> InferenceResponseSender:
         if self._rescheduled and (kept := self._rescheduled.pop(_sequence(work), None)):

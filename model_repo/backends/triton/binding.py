@@ -2,15 +2,7 @@
 
 from collections.abc import Mapping
 
-from tercet.model_repo.host.session import Work
 from tercet.scheduler.messages import Parameters
-
-
-class WorkHolder:
-    """A request or a response sender. A thread that is handed one works for its request."""
-
-    __slots__ = ()
-    _work: Work | None
 
 
 class TritonModelException(Exception):

@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Iterator, Mapping
 from typing import Any, Literal
 
 from tercet.model_repo.backends.triton.binding import TritonModelException, as_text
-from tercet.model_repo.backends.triton.origin import current_origin
 from tercet.model_repo.backends.triton.response import InferenceResponse, TritonError
 from tercet.model_repo.backends.triton.tensor import Tensor
+from tercet.model_repo.host.calls import current_origin
 from tercet.model_repo.host.child_calls import ChildCall, ChildCallClient
 from tercet.model_repo.ipc import link
 from tercet.scheduler.messages import Request, Response

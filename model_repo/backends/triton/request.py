@@ -11,13 +11,13 @@ from typing import Any, Literal, overload
 from tercet.model_repo.backends.triton import bls
 from tercet.model_repo.backends.triton.binding import (
     TritonModelException,
-    WorkHolder,
     as_text,
     checked_parameters,
 )
 from tercet.model_repo.backends.triton.response import InferenceResponse
 from tercet.model_repo.backends.triton.response_sender import InferenceResponseSender
 from tercet.model_repo.backends.triton.tensor import Tensor, checked_tensors
+from tercet.model_repo.host.inspection import WorkHolder
 from tercet.model_repo.host.session import Work
 from tercet.scheduler.messages import Parameters, Request
 

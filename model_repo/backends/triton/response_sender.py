@@ -4,8 +4,9 @@ import gc
 import queue
 import threading
 
-from tercet.model_repo.backends.triton.binding import TritonModelException, WorkHolder
+from tercet.model_repo.backends.triton.binding import TritonModelException
 from tercet.model_repo.backends.triton.response import InferenceResponse
+from tercet.model_repo.host.inspection import WorkHolder
 from tercet.model_repo.host.session import Session, Work
 from tercet.scheduler.messages import Response
 
