@@ -21,6 +21,7 @@ from tercet.model_repo.host.child_calls import ChildCallClient
 from tercet.model_repo.host.controls import Controls
 from tercet.model_repo.host.interrupts import Interrupted, in_model_code
 from tercet.model_repo.ipc import framing, link
+from tercet.model_repo.ipc.rings import Rings
 from tercet.model_repo.logging import logs
 from tercet.scheduler.custom_metrics import Key, Series
 from tercet.scheduler.errors import Code
@@ -75,8 +76,11 @@ class Batch:
 class Session:
     current: "Session | None" = None  # This is set only in a host process.
 
-    def __init__(self, work_socket: socket.socket, signal_socket: socket.socket) -> None:
+    def __init__(
+        self, work_socket: socket.socket, signal_socket: socket.socket, rings: Rings | None = None
+    ) -> None:
         self.work_socket = work_socket
+        self._rings = rings
         self.child_calls = ChildCallClient(self._enqueue_child_call, self.flush)
         self.on_interrupt: Callable[[], object] | None = None
         self.on_stopping: Callable[[bool], None] | None = None  # See `check_stops`.
@@ -86,7 +90,9 @@ class Session:
         self._signal_socket = signal_socket
         self._signals_due = select.poll()  # This is far cheaper than a read that finds nothing.
         self._signals_due.register(signal_socket, select.POLLIN)
-        self._command_reader = framing.Reader[link.Command](link.Command, writable=True)
+        self._command_reader = framing.Reader[link.Command](
+            link.Command, writable=True, rings=rings
+        )
         self._signal_reader = framing.Reader[link.Signal](link.Signal, 1 << 14)
         self._commands: deque[link.Command] = deque()
         self._outbox: deque[link.Message] = deque()
@@ -143,7 +149,8 @@ class Session:
                     self._outbox.appendleft(link.Recorded(self.changed_series.pop(key)))
                     count += 1
             if count:
-                framing.send(self.work_socket, [self._outbox.popleft() for _ in range(count)])
+                messages = [self._outbox.popleft() for _ in range(count)]
+                framing.send(self.work_socket, messages, self._rings)
 
     def begin(self, submit: link.Submit) -> Batch | None:
         """Start the jobs that are still wanted. If there are any, the caller must `end` them."""
