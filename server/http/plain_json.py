@@ -16,6 +16,7 @@ from tercet.scheduler.schema import Field, ModelSchema
 from tercet.scheduler.spec import ModelSpec, TensorSpec
 from tercet.scheduler.tensors import Data, Tensor, dtype_of, joined, pack_strings, split_strings
 from tercet.server.http import json_values
+from tercet.server.net.offload import SHORT
 
 ARRAY = Field("array")  # Any tensor that no schema describes is this.
 
@@ -87,6 +88,9 @@ def _value(spec: ModelSpec, field: Field, tensor: Tensor) -> Iterator[Data]:
         shape = shape[1:]
     if tensor.datatype != "BYTES":
         return _numbers(np.frombuffer(tensor.data, dtype_of(tensor.datatype)).reshape(shape))
+    if len(tensor.data) <= SHORT and not (field.binary or field.form == "json"):
+        texts = [str(string, "utf-8") for string in split_strings(tensor.data)]
+        return iter([msgspec.json.encode(np.array(texts, object).reshape(shape).tolist())])
     return _strings(field, split_strings(memoryview(tensor.data)), shape)
 
 

@@ -3,23 +3,24 @@
 msgspec does both, unless the annotation uses Pydantic, which is then already imported.
 """
 
-import dataclasses
-import typing
-from collections.abc import Iterator
-from typing import Any, get_args, get_origin
+import inspect
+from functools import partial
+from typing import Any
 
 import msgspec
 import numpy as np
 
+from tercet.model_repo.backends.native.hints import is_pydantic, parts_of
 from tercet.scheduler.schema import REFERENCES, JsonSchema
 
-_PYDANTIC = ("pydantic", "annotated_types", "fastapi")
 _KEPT = (bytes, bytearray, memoryview)
 
 
 class MsgspecConverter:
     def __init__(self, hint: Any) -> None:
         self._hint = hint
+        # Checking a result makes it anew, which would run a `__post_init__` a second time.
+        self._checks_results = not any(hasattr(part, "__post_init__") for part in parts_of(hint))
 
     def describe(self, prefix: str, *, is_result: bool) -> tuple[JsonSchema, dict[str, JsonSchema]]:
         """Return the schema, and the definitions that it refers to, whose names get `prefix`."""
@@ -32,17 +33,20 @@ class MsgspecConverter:
         """Make the annotated type from JSON's types and `bytes`. Raises `ValueError`."""
         return msgspec.convert(value, self._hint, dec_hook=_array, str_keys=True)
 
-    def dump(self, value: Any) -> Any:
-        """Check a result, and return it in JSON's types and `bytes`."""
-        return _builtins(self.load(_builtins(value)))
+    def dump(self, value: Any, binary: set[str]) -> Any:
+        """Check a record, and return it in JSON's types. The `binary` fields stay `bytes`."""
+        return _builtins(self.load(_builtins(value)) if self._checks_results else value)
 
 
 class PydanticConverter:
     def __init__(self, hint: Any) -> None:
         from pydantic import TypeAdapter
 
+        if any(getattr(part, "__name__", "") == "UploadFile" for part in parts_of(hint)):
+            raise TypeError("a file is `bytes` here, not an `UploadFile`")
         self._adapter = TypeAdapter[Any](hint)
-        self._has_bytes = any(part is bytes for part in parts_of(hint))
+        has_fallback = "fallback" in inspect.signature(TypeAdapter.dump_python).parameters
+        self._options: dict[str, Any] = {"fallback": _builtin} if has_fallback else {}
 
     def describe(self, prefix: str, *, is_result: bool) -> tuple[JsonSchema, dict[str, JsonSchema]]:
         from pydantic.json_schema import GenerateJsonSchema
@@ -68,13 +72,13 @@ class PydanticConverter:
             faults = (f"{fault['msg']} - at `{_path(fault['loc'])}`" for fault in error.errors())
             raise ValueError("; ".join(faults)) from None
 
-    def dump(self, value: Any) -> Any:
-        from pydantic_core import to_jsonable_python
-
+    def dump(self, value: Any, binary: set[str]) -> Any:
+        record = self.load(value)
         # In JSON mode Pydantic would decode `bytes` as UTF-8, which fails for a file.
-        mode: Any = "python" if self._has_bytes else "json"
-        dumped = self._adapter.dump_python(self.load(value), mode=mode, by_alias=True)
-        return msgspec.to_builtins(dumped, builtin_types=_KEPT, enc_hook=to_jsonable_python)
+        fields = getattr(type(record), "model_fields", {})
+        names = binary | {n for n, field in fields.items() if field.serialization_alias in binary}
+        dump = partial(self._adapter.dump_python, record, by_alias=True, **self._options)
+        return dump(mode="json", exclude=names) | (dump(include=names) if names else {})
 
 
 Converter = MsgspecConverter | PydanticConverter
@@ -84,45 +88,6 @@ def converter_for(hint: Any) -> Converter:
     return (
         PydanticConverter(hint) if any(map(is_pydantic, parts_of(hint))) else MsgspecConverter(hint)
     )
-
-
-def is_pydantic(part: object) -> bool:
-    """Whether a type, a constraint in `Annotated` or a default value comes from Pydantic."""
-    classes = (part if isinstance(part, type) else type(part)).__mro__
-    return hasattr(part, "__pydantic_validator__") or any(
-        each.__module__.startswith(_PYDANTIC) for each in classes
-    )
-
-
-def is_record(hint: Any) -> bool:
-    """Whether a type has named fields."""
-    cls = get_origin(hint) or hint
-    if not isinstance(cls, type) or getattr(cls, "__pydantic_root_model__", False):
-        return False
-    marks = ("__dataclass_fields__", "__struct_fields__", "__required_keys__", "model_fields")
-    return any(hasattr(cls, mark) for mark in (*marks, "_fields"))
-
-
-def field_hints(record: Any) -> dict[str, Any]:
-    cls = get_origin(record) or record
-    if hasattr(cls, "model_fields"):
-        return {name: field.rebuild_annotation() for name, field in cls.model_fields.items()}
-    hints = typing.get_type_hints(cls, include_extras=True)
-    return {name: hint for name, hint in hints.items() if get_origin(hint) is not typing.ClassVar}
-
-
-def parts_of(hint: Any, seen: tuple[Any, ...] = ()) -> Iterator[Any]:
-    """Yield an annotation and everything inside it, the fields of records included."""
-    yield hint
-    inner = list(get_args(hint))
-    if type(hint).__name__ == "TypeAliasType" and hint not in seen:
-        inner.append(hint.__value__)
-    if is_record(hint) and hint not in seen:
-        inner += field_hints(hint).values()
-        if dataclasses.is_dataclass(hint):
-            inner += (field.default for field in dataclasses.fields(hint))
-    for each in inner:
-        yield from parts_of(each, (*seen, hint))
 
 
 def _builtins(value: Any) -> Any:

@@ -4,18 +4,16 @@ Each parameter is an input and each field of the result is an output. As in Fast
 parameter is a record, such as a dataclass, then its fields are the inputs.
 """
 
-import copy
 import dataclasses
 import inspect
 import re
 import types
 import typing
 import zlib
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from enum import Enum
-from functools import partial, reduce
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
 from operator import or_
-from typing import Annotated, Any, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 import msgspec
 import numpy as np
@@ -24,13 +22,24 @@ from tercet.model_repo.backends import supplied
 from tercet.model_repo.backends.arrays import Arrays, BadInputs, batch_size, decoded, response_for
 from tercet.model_repo.backends.native import converters, fields
 from tercet.model_repo.backends.native.batching import batch_limits
-from tercet.model_repo.backends.native.converters import field_hints, is_record, parts_of
+from tercet.model_repo.backends.native.hints import (
+    EMPTY,
+    arrays_among,
+    field_hints,
+    hint_of,
+    is_error,
+    is_plain,
+    is_record,
+    item_of,
+    parameters_record,
+    parts_of,
+    result_record,
+    unannotated,
+)
 from tercet.model_repo.backends.native.signature import (
     ONLY_OUTPUT,
     Declared,
     Signature,
-    declared_by,
-    is_array,
 )
 from tercet.model_repo.host.backend import model_dims
 from tercet.model_repo.host.session import Work
@@ -41,8 +50,6 @@ from tercet.scheduler.messages import Response
 from tercet.scheduler.schema import MEDIA_TYPE, PARAMETER, Field, JsonSchema, ModelSchema, resolved
 
 _TYPES = "use str, int, float, bool, bytes, lists, dicts, dataclasses, Pydantic models or NDArray"
-_IMMUTABLE = (types.NoneType, bool, int, float, str, bytes, Enum)
-_EMPTY = inspect.Parameter.empty
 
 
 def signature_of(function: Callable[..., Any], file: str, config: link.Config) -> Signature:
@@ -57,8 +64,8 @@ def signature_of(function: Callable[..., Any], file: str, config: link.Config) -
     hints += [] if results or (config["output"] and not was_plain) else [arrays.returned]
     for name, parameter in arrays.parameters.items():
         if name not in listed or was_plain or arrays.blocks:
-            hints.append(parameter.annotation if name in listed else _hint_of(parameter))
-    if batch_limits(function) or any(map(_is_plain, hints)):
+            hints.append(parameter.annotation if name in listed else hint_of(parameter))
+    if batch_limits(function) or any(map(is_plain, hints)):
         return PlainSignature(function, file, may_block=True)
     return arrays
 
@@ -88,6 +95,7 @@ class _Side:
             optional = field.nullable or name not in self.required
             self.fields[name] = msgspec.structs.replace(field, optional=optional)
             self.declared[name] = dataclasses.replace(declared, optional=optional and not is_result)
+        self.binary = {name for name, field in self.fields.items() if field.binary}
 
 
 class PlainSignature(Signature):
@@ -170,7 +178,7 @@ class PlainSignature(Signature):
             values = dict(values)
             arrays = {n: values.pop(n, None) for n, f in side.fields.items() if f.form == "array"}
         try:
-            dumped = side.converter.dump(values)
+            dumped = side.converter.dump(values, side.binary)
         except (TypeError, ValueError) as error:
             raise TypeError(
                 f"the result of `infer` does not match its annotation: {error}"
@@ -191,35 +199,35 @@ class PlainSignature(Signature):
         if self.streams or "sequence_batching" in config:
             message = "a model with `@tercet.batch` cannot stream or serve sequences"
             raise self._error(message, "remove the decorator, and take one request")
-        items = [_item_of(parameter.annotation) for parameter in self.parameters.values()]
-        result = Any if self.returned is None else _item_of(self.returned)
+        items = [item_of(parameter.annotation) for parameter in self.parameters.values()]
+        result = Any if self.returned is None else item_of(self.returned)
         if len(items) != 1 or items[0] is None or result is None:
             raise self._error("with `@tercet.batch`, `infer` takes one list and gives one", hint)
         if get_origin(result) in (typing.Union, types.UnionType):
-            kept = [part for part in get_args(result) if not _is_error(part)]
+            kept = [part for part in get_args(result) if not is_error(part)]
             result = reduce(or_, kept) if kept else Any
         config["max_batch_size"] = config["max_batch_size"] or self._limits.max_size
         delay = round(self._limits.delay_ms * 1000)
         config.setdefault("dynamic_batching", {"max_queue_delay_microseconds": delay})
         [(name, parameter)] = self.parameters.items()
-        return {name: parameter.replace(annotation=items[0], default=_EMPTY)}, result
+        return {name: parameter.replace(annotation=items[0], default=EMPTY)}, result
 
     def _read_inputs(self, parameters: dict[str, inspect.Parameter], prefix: str) -> None:
-        hints = {name: _hint_of(parameter) for name, parameter in parameters.items()}
-        first = _bare(next(iter(hints.values()), None))
+        hints = {name: hint_of(parameter) for name, parameter in parameters.items()}
+        first = unannotated(next(iter(hints.values()), None))
         is_whole = len(hints) == 1 and is_record(first) and not hasattr(first, "_fields")
         self._whole = next(iter(hints)) if is_whole else None  # This parameter takes all inputs.
         if is_whole:
-            record, arrays = first, _arrays(field_hints(first))
+            record, arrays = first, arrays_among(field_hints(first))
         else:
-            arrays = _arrays(hints)
+            arrays = arrays_among(hints)
             defaults = {name: parameter.default for name, parameter in parameters.items()}
-            record = _record(hints | dict.fromkeys(arrays, Any), defaults)
+            record = parameters_record(hints | dict.fromkeys(arrays, Any), defaults)
         self._request = _Side(record, arrays, prefix, is_result=False)
 
     def _read_outputs(self, returned: Any, config: link.Config, prefix: str) -> None:
         listed = [tensor["name"] for tensor in config["output"]]
-        record = _bare(returned)
+        record = unannotated(returned)
         optional = getattr(record, "__optional_keys__", ())
         self._is_bare = not is_record(record) and len(listed) < 2
         if is_record(record):
@@ -227,8 +235,8 @@ class PlainSignature(Signature):
         elif self._is_bare:
             hints = {listed[0] if listed else ONLY_OUTPUT: Any if returned is None else returned}
         else:
-            hints = dict.fromkeys(listed, _EMPTY)
-        arrays = _arrays(hints)
+            hints = dict.fromkeys(listed, EMPTY)
+        arrays = arrays_among(hints)
         self._needed = {
             name
             for name in arrays
@@ -238,7 +246,7 @@ class PlainSignature(Signature):
         self._is_split = bool(arrays) or not is_record(record) or hasattr(record, "_fields")
         if self._is_split:
             others = {name: hint for name, hint in hints.items() if name not in arrays}
-            record = _typed_dict(others, optional)
+            record = result_record(others, optional)
         self._response = _Side(record, arrays, prefix, is_result=True)
 
     def _as_tensors(self, side: _Side, listed: list[link.Config]) -> dict[str, Declared]:
@@ -308,69 +316,10 @@ class PlainSignature(Signature):
         return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
 
 
-def _hint_of(parameter: inspect.Parameter) -> Any:
-    if parameter.annotation is _EMPTY and type(parameter.default) in (bool, int, float, str):
-        return type(parameter.default)
-    return parameter.annotation
-
-
-def _is_plain(hint: Any) -> bool:
-    if hint in (None, _EMPTY, Any):
-        return False
-    return is_record(_bare(hint)) or not any(map(is_array, parts_of(hint)))
-
-
-def _arrays(hints: dict[str, Any]) -> dict[str, Declared]:
-    """Pick the arrays. A tensor with no annotation is one too, and the config must list it."""
-    return {
-        name: declared_by(hint) for name, hint in hints.items() if hint is _EMPTY or is_array(hint)
-    }
-
-
-def _bare(hint: Any) -> Any:
-    return get_args(hint)[0] if get_origin(hint) is Annotated else hint
-
-
-def _item_of(hint: Any) -> Any:
-    if (get_origin(hint := _bare(hint)) or hint) not in (list, Sequence):
-        return None
-    return next(iter(get_args(hint)), Any)
-
-
-def _is_error(hint: Any) -> bool:
-    return isinstance(hint, type) and issubclass(hint, Exception)
-
-
 def _kind(datatype: str) -> str:
     """Return what the datatypes that can hold the same plain type have in common."""
     letters = re.sub(r"TYPE_|\d", "", datatype)
     return {"UINT": "INT", "BF": "FP", "STRING": "BYTES"}.get(letters, letters)
-
-
-def _record(hints: dict[str, Any], defaults: dict[str, Any]) -> Any:
-    """Make a dataclass of the parameters, which msgspec and Pydantic both understand."""
-    listed: list[Any] = []
-    for name, hint in hints.items():
-        if (default := defaults[name]) is _EMPTY:
-            listed.append((name, hint))
-        elif isinstance(default, _IMMUTABLE) or hasattr(default, "is_required"):  # Or a `Field()`.
-            listed.append((name, hint, dataclasses.field(default=default)))
-        else:
-            listed.append(
-                (name, hint, dataclasses.field(default_factory=partial(copy.copy, default)))
-            )
-    return dataclasses.make_dataclass("Parameters", listed, kw_only=True)
-
-
-def _typed_dict(hints: dict[str, Any], optional: Container[str]) -> Any:
-    make: Any = typing.TypedDict
-    if any(converters.is_pydantic(part) for hint in hints.values() for part in parts_of(hint)):
-        from typing_extensions import TypedDict  # Before Python 3.12, Pydantic takes no other.
-
-        make = TypedDict
-    return make(
-        "Result", {n: typing.NotRequired[h] if n in optional else h for n, h in hints.items()}
-    )
 
 
 def _prefix(model: str, side: str) -> str:
