@@ -141,8 +141,8 @@ def within_length(interface: Interface, spec: TensorSpec, shape: Shape) -> Shape
     if interface.schema is None or field is None or field.form != "list":
         return shape
     schema = without_null(field.schema, interface.schema.definitions)
-    length = max(shape[-1], schema.get("minItems", 0))
-    return (*shape[:-1], min(length, schema.get("maxItems", length)))
+    length: int = max(shape[-1], schema.get("minItems", 0))
+    return (*shape[:-1], min(length, int(schema.get("maxItems", length))))
 
 
 def elements_of(
