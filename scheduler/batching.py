@@ -2,10 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from tercet.scheduler.call import Call
 from tercet.scheduler.spec import Batching, Sequencing
 from tercet.scheduler.tensors import Shape
+
+_name_and_shape = attrgetter("name", "shape")
+_admitted_at = attrgetter("admitted_at")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,9 +29,12 @@ def plan(
     size = preferred_count = 0
     can_grow = True
     for call in queue:
+        whole_shapes = [*map(_name_and_shape, call.request.inputs)]  # These are quick to compare.
         if not batch:
-            shapes = _shapes(call)
-        elif size + call.batch_size > max_size or _shapes(call) != shapes:
+            first = whole_shapes
+        elif size + call.batch_size > max_size or (
+            whole_shapes != first and _shapes(call) != _shapes(batch[0])
+        ):
             can_grow = False
             break
         batch.append(call)
@@ -35,7 +42,7 @@ def plan(
         if size in batching.preferred_sizes:
             preferred_count = len(batch)
 
-    due = min(call.admitted_at for call in batch) + batching.delay
+    due = min(map(_admitted_at, batch)) + batching.delay
     if batching.delay and due <= now:
         return batch
     if preferred_count:

@@ -14,10 +14,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import trio
+from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
 
 from tercet.scheduler.children import leave_children
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.events import Event, Kind
+from tercet.scheduler.limits import Tokens
 from tercet.scheduler.messages import Response
 from tercet.scheduler.policies import Moment
 from tercet.scheduler.responses import ResponseQueue
@@ -31,7 +33,6 @@ if TYPE_CHECKING:
     from tercet.scheduler.model import Model
 
 _MAX_SHOWN_ID = 256
-_RESETS_START = frozenset({State.STARTED, State.REQUEUED})
 _CANCELS = {
     Cause.CLIENT_LEFT: ("Request was cancelled: its caller left", Code.CANCELLED),
     Cause.DEADLINE: ("Deadline exceeded", Code.DEADLINE_EXCEEDED),
@@ -49,16 +50,13 @@ class Call:
     Read it with `result`, or with `async for`, whose last response is the final one.
     """
 
-    # These defaults are class attributes, so that `__init__` need not set them for each call.
-    state = State.ADMITTED
-    cause: Cause | None = None  # Why it was answered, once it has been.
-    instance: InstanceState | None = None  # From its submission until its work there has stopped.
-    started_at: float | None = None
+    # These are seldom read, so `__init__` need not set them. Python finds the others faster.
     cancelled_at: float | None = None
-    has_task = False  # A task is running it, or is about to.
     in_callers_task = False
     deserted = False  # Nothing reads its responses, but its work goes on.
     attempts = 1
+    # A model made it to undo its work, so of its parent's cancels only a shutdown reaches it.
+    cleanup = False
     depth = 0  # How many times a model has called a model, on the way from the root to this call.
     owners: Sequence[Call] = ()  # If a model made this call: the requests that it was made for.
     time_after = 0.0  # With a deadline: how long the steps after this one are likely to take.
@@ -66,34 +64,41 @@ class Call:
     cache_key: bytes | None = None  # Where the response cache is to keep its response.
     recent: RecentCancel | None = None  # Its entry on the live page.
     on_cancel: tuple[Callable[[Call, float], None], ...] = ()  # Each gets the call and the time.
-    on_release: Callable[[], None]  # This gives back its token.
-    _changed: trio.Event | None = None
 
     def __init__(
         self,
         model: Model,
         prepared: Prepared,
-        *,
-        parent: Call | None = None,
-        deadline: float = math.inf,
+        tokens: Tokens,
+        footprint: int,
+        parent: Call | None,
+        deadline: float,
         window: int = WINDOW,
         ordered: bool = False,
-        cleanup: bool = False,
     ) -> None:
-        self.number = model.runtime.admitted = model.runtime.admitted + 1
-        self.admitted_at = model.runtime.now()
+        """Until its release it holds one of `tokens`, and `footprint` bytes of the budget."""
+        self.runtime = runtime = model.runtime
+        self.number = runtime.admitted = runtime.admitted + 1
+        self.admitted_at = runtime.now()
+        self.state = State.ADMITTED
+        self.cause: Cause | None = None  # Why it was answered, once it has been.
+        self.instance: InstanceState | None = None  # It is set while the call has work there.
+        self.started_at: float | None = None
+        self.has_task = False  # A task is running it, or is about to.
         self.model = model
-        self.request, self.batch_size = prepared
+        self.request = prepared.request
+        self.batch_size = prepared.batch_size
+        self.tokens = tokens
+        self.footprint = footprint
         self.parent = parent
         self.children: dict[Call, None] = {}
         self.deadline = deadline
         self.scope = trio.CancelScope(deadline=deadline)
         # It is part of a sequence or a stream, so no queue order may move it.
         self.ordered = ordered or bool(self.request.parameters.get("sequence_id"))
-        # A model made it to undo its work, so of its parent's cancels only a shutdown reaches it.
-        self.cleanup = cleanup
         # An ensemble's steps have windows of their own, so its own holds just one response.
         self.responses = ResponseQueue(1 if model.spec.steps else window)
+        self._waiters: list[Task] = []
 
     @property
     def root(self) -> Call:
@@ -142,15 +147,21 @@ class Call:
     def move(self, state: State, instance: int | None = None, batch: int | None = None) -> None:
         assert state in NEXT[self.state], f"a call cannot go from '{self.state}' to '{state}'"
         self.state = state
-        runtime = self.model.runtime
-        if state in _RESETS_START:
-            self.started_at = runtime.now() if state is State.STARTED else None
-        if runtime.record is not None:
+        if self.runtime.record is not None:
             self.record(Kind(state), instance=instance, batch=batch)
+
+    def start(self, now: float) -> None:
+        self.started_at = now
+        self.move(State.STARTED)
+
+    def requeue(self) -> None:
+        """Its instance has let go of it, and it is to be submitted again."""
+        self.started_at = None
+        self.move(State.REQUEUED if self.state is State.STARTED else State.QUEUED)
 
     def record(self, kind: Kind, **details: Any) -> None:
         """Write an event to the event log, if there is one."""
-        runtime = self.model.runtime
+        runtime = self.runtime
         if runtime.record is not None:
             time = round(runtime.now() - runtime.opened_at, 6)
             parent = None if self.parent is None else self.parent.number
@@ -158,14 +169,17 @@ class Call:
 
     def notify(self) -> None:
         """Wake the tasks that are in `wait_for_change`."""
-        if self._changed is not None:
-            self._changed.set()
-            self._changed = None
+        while self._waiters:
+            reschedule(self._waiters.pop())
 
     async def wait_for_change(self) -> None:
-        if self._changed is None:
-            self._changed = trio.Event()
-        await self._changed.wait()
+        self._waiters.append(task := current_task())
+
+        def abort(_: object) -> Abort:
+            self._waiters.remove(task)
+            return Abort.SUCCEEDED
+
+        await wait_task_rescheduled(abort)
 
     async def wait_until_released(self) -> None:
         await trio.lowlevel.checkpoint()
@@ -176,7 +190,7 @@ class Call:
         """Run the call in a task of its own, by default in the engine's nursery."""
         if not self.has_task:
             self.has_task = True
-            nursery = nursery or self.model.runtime.nursery
+            nursery = nursery or self.runtime.nursery
             nursery.start_soon(self.model.run, self, name=self.model.spec.name)
 
     # The caller's side.
@@ -206,7 +220,7 @@ class Call:
             await self.model.run(self)
         response = self.responses.take()
         if self.cause is None:
-            self.model.runtime.stalls.update(self)
+            self.runtime.stalls.update(self)
             self.grant(1, response.size)
         return response
 
@@ -240,7 +254,7 @@ class Call:
         self.deserted = True
         while self.responses.unread:
             self.grant(1, self.responses.take().size)
-        self.model.runtime.stalls.update(self)
+        self.runtime.stalls.update(self)
 
     # Cancels.
 
@@ -252,7 +266,7 @@ class Call:
             name = self.model.spec.name
             if self.parent is None:
                 self.recent = RecentCancel(self.number, self.shown_id, name, cause, now)
-                self.model.runtime.recent_cancels.append(self.recent)
+                self.runtime.recent_cancels.append(self.recent)
             failure = Response.failure(f"{message}{detail} (model '{name}')", code)
             self._abort(failure, cause, Reason.CANCELED)
             for callback in self.on_cancel:
@@ -279,7 +293,7 @@ class Call:
 
     def apply_cancel_policy(self, moment: Moment) -> None:
         """If the caller has left, cancel the request now, unless a simulator's policy says no."""
-        policy = self.model.runtime.cancel_policy
+        policy = self.runtime.cancel_policy
         if self.deserted and (policy is None or policy.stops(moment, self, trio.current_time())):
             self.cancel(Cause.CLIENT_LEFT)
 
@@ -289,7 +303,7 @@ class Call:
         """Pass a response on to the caller, unless the call has been answered."""
         if self.cause is not None:
             return
-        runtime = self.model.runtime
+        runtime = self.runtime
         if response.error is not None:
             self.responses.has_failed = True
         elif self.model.reshapes and response.outputs and self.state is not State.CACHED:
@@ -321,13 +335,13 @@ class Call:
         leave_children(self, Cause.SIBLING_FAILED if cause is Cause.ERROR else cause)
 
     def _answer(self, response: Response, cause: Cause, reason: Reason) -> None:
-        model, self.cause = self.model, cause
-        if model.runtime.record is not None:
+        self.cause = cause
+        if self.runtime.record is not None:
             self.record(Kind.ANSWERED, cause=cause)
         if self.responses.has_streamed:
-            model.runtime.stalls.update(self)
+            self.runtime.stalls.update(self)
         self.responses.put(response)
-        model.counters.observe_answer(self, cause, reason, model.runtime.now())
+        self.model.counters.observe_answer(self, cause, reason, self.runtime.now())
         self.notify()
         if not self.has_task:  # Its caller may never read it, and some task must release it.
             self.start_task()

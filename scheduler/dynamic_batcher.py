@@ -51,6 +51,12 @@ class DynamicBatcher(Model):
         self._in_order: OrderedDict[Call, Response | None] = OrderedDict()
         self._queue = RequestQueue(None if self._preserves_order else runtime.queue_order)
         self.shedder = Shedder(self._queue)
+        self._has_policies = batching is not None and batching.has_policies
+        # A busy instance is sent work ahead only if the work would gain nothing by waiting.
+        self.sends_ahead = spec.instances == 1 and not (
+            spec.batching or spec.decoupled or self.limiter
+        )
+        self._lacks_instance = False  # If so, a dispatch is sure to follow when one comes free.
 
     @property
     def ready(self) -> bool:
@@ -78,9 +84,10 @@ class DynamicBatcher(Model):
     # From the queue to an instance.
 
     def _enqueue(self, call: Call) -> None:
-        batching = self.spec.batching
-        level = priority_level(call, batching) if batching else 0
-        limit = batching.policy(level).max_size if batching else 0
+        batching, level, limit = self.spec.batching, 0, 0
+        if self._has_policies and batching:
+            level = priority_level(call, batching)
+            limit = batching.policy(level).max_size
         if self._outage is not None and not self._came_before_outage(call):
             call.fail(self._outage, Code.UNAVAILABLE)
         elif limit and self._queue.waiting_at(level) >= limit:
@@ -88,18 +95,20 @@ class DynamicBatcher(Model):
             call.fail(message, Code.UNAVAILABLE, Reason.REJECTED)
         else:
             call.move(State.QUEUED)
-            # With no batch to form and no deadline to weigh, the call can skip the queue.
-            may_skip = not (batching or self._queue or self.runtime.cancel_policy)
-            now = call.admitted_at
-            if may_skip and call.deadline == math.inf and (free := self._free_instance(now)):
+            now, is_first = call.admitted_at, not self._queue.calls
+            # A call that has no batch to join, and would not be shed, need not enter the queue.
+            may_skip = is_first and not (batching or self.runtime.cancel_policy)
+            if may_skip and now < call.deadline and (free := self._free_instance(now)):
+                if call.parent is not None and call.deadline != math.inf:
+                    self.shedder.watch(call, now)
                 self._submit([call], free, now)
             else:
                 self._queue.add(call, level)
-                self.dispatch()
+                if is_first or not self._lacks_instance:
+                    self.dispatch()
 
     async def _run(self, call: Call) -> None:
-        has_timeouts = self.spec.batching or self.spec.sequencing
-        if has_timeouts and (timeout := self._queue_timeout(call)) != math.inf:
+        if self._has_policies and (timeout := self._queue_timeout(call)) != math.inf:
             with trio.move_on_at(timeout):
                 while call.cause is None:
                     await call.wait_for_change()
@@ -123,9 +132,11 @@ class DynamicBatcher(Model):
     def dispatch(self) -> None:
         """Submit batches from the head of the queue while an instance can take them."""
         spec, queue = self.spec, self._queue
-        while (waiting := len(queue)) and self._instances:
-            now = trio.current_time()
+        self._lacks_instance = False
+        while (waiting := len(queue.calls)) and self._instances:
+            now = self.runtime.now()
             if (instance := self._free_instance(now)) is None:
+                self._lacks_instance = self.limiter is None
                 return
             if spec.batching is None:
                 batch: list[Call] | WaitUntil = [next(iter(queue))]
@@ -137,7 +148,7 @@ class DynamicBatcher(Model):
             for call in batch:
                 if call.deadline != math.inf or self.runtime.cancel_policy is not None:
                     self._cancel_if_futile(call, now)
-            if len(queue) == waiting:  # Otherwise a call was cancelled, so plan again.
+            if len(queue.calls) == waiting:  # Otherwise a call was cancelled, so plan again.
                 for call in batch:
                     queue.remove(call)
                 self._submit(batch, instance, now)
@@ -154,14 +165,10 @@ class DynamicBatcher(Model):
             self.dispatch()
 
     def _free_instance(self, now: float) -> InstanceState | None:
-        spec, instances = self.spec, self._instances
-        if len(instances) == 1 and not instances[0].draining:
-            # A busy instance is sent work ahead only if the work would gain nothing by waiting.
-            ahead = spec.instances == 1 and not (
-                spec.batching or spec.decoupled or self.calls_models or self.limiter
-            )
-            return instances[0] if instances[0].can_take(now, ahead=ahead) else None
-        free = [each for each in instances if not each.draining and each.can_take(now, ahead=False)]
+        instances = self._instances
+        if len(instances) == 1 and not (only := instances[0]).draining:
+            return only if only.can_take(now, self.sends_ahead and not self.calls_models) else None
+        free = [each for each in instances if not each.draining and each.can_take(now)]
         if self.limiter is not None and all(each.limiter for each in free):
             return min(free, key=self.limiter.rank, default=None)
         return self.runtime.routing.choose(free) if free else None
@@ -240,7 +247,7 @@ class DynamicBatcher(Model):
             leave_children(call, None if is_done else Cause.CLIENT_LEFT)
 
     def batch_finished(self, batch: list[Call]) -> None:
-        if self._queue:
+        if self._queue.calls:
             self.dispatch()
         else:
             self.shedder.overloaded = False
@@ -283,7 +290,7 @@ class DynamicBatcher(Model):
             elif self._may_retry(call):
                 leave_children(call, Cause.CLIENT_LEFT)
                 call.attempts += 1
-                call.move(State.REQUEUED if call.state is State.STARTED else State.QUEUED)
+                call.requeue()
             else:
                 self.work_stopped(call)
                 continue

@@ -58,10 +58,9 @@ class Engine(ModelRegistry):
         """
         if model.retired_at is not None:  # It was replaced while the request was being read.
             model, request = self._redirect(model, request)
-        model, prepared, deadline, on_release = self._reserve(model, request, deadline)
-        call = Call(model, prepared, deadline=deadline, window=window, ordered=ordered)
-        model.admit(call, on_release)
-        if not in_callers_task or model.spec.decoupled:  # A stream runs while its caller writes.
+        call = self._new_call(model, request, None, deadline, window, ordered)
+        call.model.admit(call)
+        if not in_callers_task or call.model.spec.decoupled:  # A stream runs as its caller writes.
             call.start_task()
         return call
 
@@ -98,12 +97,11 @@ class Engine(ModelRegistry):
         assert isinstance(parent.model, DynamicBatcher)
         parent.model.calls_models = True
         deadline = math.inf if cleanup else parent.deadline
-        model, prepared, deadline, on_release = self._reserve(model, request, deadline)
-        call = Call(model, prepared, parent=parent, deadline=deadline, cleanup=cleanup)
-        call.owners, call.depth = owners, parent.depth + 1
+        call = self._new_call(model, request, parent, deadline, WINDOW, False)
+        call.owners, call.depth, call.cleanup = owners, parent.depth + 1, cleanup
         if blocks is not None:
             blocks.block_on(call)
-        model.admit(call, on_release)
+        call.model.admit(call)
         # It may outlive any one of its owners, so it lives in the engine's nursery.
         call.start_task()
         if self._runtime.rate_limiter is not None:
@@ -136,23 +134,20 @@ class Engine(ModelRegistry):
         """Return copies, newest first."""
         return [replace(cancel) for cancel in reversed(self._runtime.recent_cancels)]
 
-    def _reserve(
-        self, model: Model, request: Request | Prepared, deadline: float
-    ) -> tuple[Model, Prepared, float, Callable[[], None]]:
-        """Validate a request and count it against its model's limits, until the callback runs."""
+    def _new_call(
+        self,
+        model: Model,
+        request: Request | Prepared,
+        parent: Call | None,
+        deadline: float,
+        window: int,
+        ordered: bool,
+    ) -> Call:
+        """Validate a request, and count it against its model's limits until its release."""
         prepared = request if isinstance(request, Prepared) else prepare(model.spec, request)
         if (allowed := prepared.request.parameters.get("deadline_ms")) is not None:
             deadline = min(deadline, trio.current_time() + float(allowed) / 1000)
         model, size = model.model_for(prepared.request), prepared.request.footprint
-        self._take_token(model, size)
-
-        def on_release() -> None:
-            model.tokens.give_back()
-            model.budget.give_back(size)
-
-        return model, prepared, deadline, on_release
-
-    def _take_token(self, model: Model, size: int) -> None:
         if self._stopping:
             raise InferenceError("Server is stopping", Code.UNAVAILABLE)
         if not model.tokens.try_take():
@@ -161,7 +156,7 @@ class Engine(ModelRegistry):
             model.tokens.give_back()
             limit = f"{model.budget.limit} bytes of inputs (--max-request-bytes)"
         else:
-            return
+            return Call(model, prepared, model.tokens, size, parent, deadline, window, ordered)
         model.counters.failures[Reason.REJECTED] += 1
         raise InferenceError(
             f"Exceeds maximum queue size: model '{model.spec.name}' holds at most {limit}",

@@ -47,7 +47,7 @@ class Ensemble(Model):
         self._graph = Graph(spec, [model.spec for model in models])
         self._route = lru_cache(64)(self._graph.route)
         self._steps = [
-            Step(step, model, Tokens(spec.max_inflight or _default_limit(model)))
+            Step.of(step, model, Tokens(spec.max_inflight or _default_limit(model)))
             for step, model in zip(spec.steps, models, strict=True)
         ]
         limits = [step.tokens.limit for step in self._steps if step.model.spec.decoupled]
@@ -121,7 +121,7 @@ class Ensemble(Model):
         return True
 
     def _start(self, call: Call) -> None:
-        call.move(State.STARTED)
+        call.start(self.runtime.now())
         call.notify()
         self.counters.executions += 1
         steps = self._steps
@@ -164,7 +164,7 @@ class Ensemble(Model):
     def _release(self, call: Call) -> None:
         had_started = self._runs.pop(call, None) is not None
         if call.cause is Cause.DONE and call.started_at is not None:
-            self.counters.observe_batch(call.batch_size, trio.current_time() - call.started_at)
+            self.counters.observe_batch(call.batch_size, self.runtime.now() - call.started_at)
         if call in self._exempt:
             self._exempt.remove(call)
         elif had_started and self._queue:  # Its token passes to the first request in the queue.

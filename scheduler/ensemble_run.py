@@ -35,6 +35,14 @@ class Step:
     spec: StepSpec
     model: Model
     tokens: Tokens
+    inputs: Sequence[tuple[str, str, Shape | None]]  # Each has its source, name and declared shape.
+    outputs: tuple[str, ...]
+
+    @classmethod
+    def of(cls, spec: StepSpec, model: Model, tokens: Tokens) -> "Step":
+        declared = model.spec.inputs
+        inputs = [(source, name, declared[name].shape) for name, source in spec.inputs.items()]
+        return cls(spec, model, tokens, inputs, tuple(spec.outputs))
 
 
 class EnsembleRun:
@@ -80,7 +88,7 @@ class EnsembleRun:
     ) -> None:
         sources = self._route.sources
         for index in self._route.steps:
-            child = await self._start(index, merge([made[source] for source in sources[index]]))
+            child = await self._start(index, merge([*map(made.__getitem__, sources[index])]))
             for source in spent[index]:
                 del made[source]
             if isinstance(child, Call):
@@ -180,14 +188,11 @@ class EnsembleRun:
             return StepResult({}, {}, lost, result.single)
         if call.cause is not None:
             return _NOTHING
-        inputs = [
-            _fitted(result.tensors[source], name, step.model.spec.inputs[name].shape)
-            for name, source in step.spec.inputs.items()
-            if source in result.tensors
-        ]
-        request = Request(
-            inputs, tuple(step.spec.outputs), call.request.id, call.request.parameters
-        )
+        tensors, inputs = result.tensors, []
+        for source, name, shape in step.inputs:
+            if source in tensors:
+                inputs.append(_fitted(tensors[source], name, shape))
+        request = Request(inputs, step.outputs, call.request.id, call.request.parameters)
         try:
             prepared = prepare(step.model.spec, request)
         except InferenceError as error:
@@ -202,18 +207,20 @@ class EnsembleRun:
             self.waiting_for_tokens.remove(step.model)
         if call.overdue:
             call.miss_deadline()
-        call.root.apply_cancel_policy(Moment.NEXT_STEP)
+        if call.runtime.cancel_policy is not None:
+            call.root.apply_cancel_policy(Moment.NEXT_STEP)
         if call.cause is not None:  # The request was cancelled while this step waited.
             step.tokens.give_back()
             return _NOTHING
         window = max(1, min(WINDOW, step.tokens.limit // 2))
         is_streamed, model = index in self._graph.streamed, step.model.model_for(request)
         ordered = call.ordered or is_streamed
-        child = Call(
-            model, prepared, parent=call, deadline=call.deadline, window=window, ordered=ordered
-        )
-        child.depth, child.time_after = call.depth, call.time_after + self._time_after.get(index, 0)
-        model.admit(child, step.tokens.give_back)
+        child = Call(model, prepared, step.tokens, 0, call, call.deadline, window, ordered)
+        if call.depth:
+            child.depth = call.depth
+        if self._time_after:
+            child.time_after = call.time_after + self._time_after.get(index, 0)
+        model.admit(child)
         if child.in_sequence:  # It outlives its request's error, so the engine's nursery owns it.
             child.start_task()
         elif is_streamed or model.spec.decoupled:  # Any other step runs in the task that reads it.
@@ -303,4 +310,4 @@ def _fitted(tensor: Tensor, name: str, declared: Shape | None) -> Tensor:
             shape = (1, *shape)
         elif shape[:1] == (1,) and shapes_agree(declared, shape[1:]):
             shape = shape[1:]
-    return tensor.viewed(name, shape)
+    return Tensor(name, tensor.datatype, shape, tensor.data)

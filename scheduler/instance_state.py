@@ -67,13 +67,13 @@ class InstanceState:
     def usable(self) -> bool:
         return not (self._overdue or self._terminated or self.draining)
 
-    def can_take(self, now: float, *, ahead: bool) -> bool:
+    def can_take(self, now: float, ahead: bool = False) -> bool:
         if self._overdue or self._terminated or self._awaited_child or self.batcher.pauses:
             return False
-        slots = self.instance.concurrency
-        if ahead and slots == 1 and self._short_calls and now - self._last_start < 10 * SHORT_CALL:
-            slots += MAX_AHEAD
-        return len(self.batches) < slots and (self.limiter is None or self.limiter.allows(self))
+        if len(self.batches) < (slots := self.instance.concurrency):
+            return self.limiter is None or self.limiter.allows(self)
+        is_quick = self._short_calls and now - self._last_start < 10 * SHORT_CALL
+        return ahead and is_quick and slots == 1 and len(self.batches) <= MAX_AHEAD
 
     async def wait_for_space(self) -> None:
         """Return when the server has space for a large response of this instance."""
@@ -157,16 +157,17 @@ class InstanceState:
     # The instance's reports.
 
     def started(self, job_ids: list[int]) -> None:
-        self._last_start = self.batcher.runtime.now()
+        self._last_start = now = self.batcher.runtime.now()
         self.batcher.counters.executions += 1
         for job_id in job_ids:
-            self._calls[job_id].move(State.STARTED)
+            self._calls[job_id].start(now)
 
     def responded(self, job_id: int, response: Response) -> None:
         call = self._calls[job_id]
         if call is self._blocked_stream:
             self._blocked_stream = None
-        self._large_responses = response.size >= LARGE
+        if self.batcher.sends_ahead:
+            self._large_responses = response.size >= LARGE
         self.batcher.deliver(call, response)
 
     def send_blocked(self, job_id: int) -> None:

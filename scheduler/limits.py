@@ -13,7 +13,8 @@ class Tokens:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self._put, self._remove = trio.open_memory_channel[None](limit)
+        self._put, remove = trio.open_memory_channel[None](limit)
+        self.give_back = remove.receive_nowait
 
     @property
     def held(self) -> int:
@@ -30,9 +31,6 @@ class Tokens:
         """Not a checkpoint while a token is free: to yield would let later callers overtake."""
         if not self.try_take():
             await self._put.send(None)
-
-    def give_back(self) -> None:
-        self._remove.receive_nowait()
 
 
 class ByteBudget:

@@ -5,7 +5,7 @@ import math
 import msgspec
 
 from tercet.scheduler.errors import Code, InferenceError
-from tercet.scheduler.tensors import Tensor
+from tercet.scheduler.tensors import Tensor, data_of
 
 Parameters = dict[str, bool | int | float | str]
 SequenceId = int | str
@@ -23,10 +23,7 @@ class Request(msgspec.Struct, array_like=True, gc=False):
 
     @property
     def size(self) -> int:
-        size = 0
-        for tensor in self.inputs:
-            size += len(tensor.data)
-        return size
+        return sum(map(len, map(data_of, self.inputs)))
 
     @property
     def footprint(self) -> int:
@@ -63,9 +60,9 @@ class Response(msgspec.Struct, array_like=True, gc=False):
     @property
     def size(self) -> int:
         """The bytes that it counts for in a stream's window."""
-        size = len(str(self.parameters)) if self.parameters else 0
-        for tensor in self.outputs or ():
-            size += len(tensor.data)
+        size = sum(map(len, map(data_of, self.outputs or ())))
+        if self.parameters:
+            size += len(str(self.parameters))
         return size if self.error is None else size + len(self.error)
 
     def raise_error(self) -> None:

@@ -45,9 +45,8 @@ class Model(ABC):
 
     # A call's life.
 
-    def admit(self, call: Call, on_release: Callable[[], None]) -> None:
+    def admit(self, call: Call) -> None:
         """Queue the call. This is not async, because Trio starts tasks in any order."""
-        call.on_release = on_release
         self.live[call] = None
         if call.parent is not None:
             call.parent.children[call] = None
@@ -106,7 +105,9 @@ class Model(ABC):
             if not call.parent.children:
                 call.parent.notify()
         call.notify()
-        call.on_release()
+        call.tokens.give_back()
+        if call.footprint:
+            self.budget.give_back(call.footprint)
 
     @abstractmethod
     def _enqueue(self, call: Call) -> None:

@@ -23,13 +23,13 @@ class RequestQueue:
         self._ordered_calls = 0
         # Each priority level has its calls that are on time, and then those past their timeout.
         self._levels: dict[tuple[int, bool], OrderedDict[Call, None]] = {}
-        self._keys: dict[Call, tuple[int, bool]] = {}
+        self.calls: dict[Call, tuple[int, bool]] = {}  # Each has its key in `_levels`.
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return len(self.calls)
 
     def __contains__(self, call: Call) -> bool:
-        return call in self._keys
+        return call in self.calls
 
     def __iter__(self) -> Iterator[Call]:
         if (order := self._order) is None or self._ordered_calls:
@@ -39,13 +39,13 @@ class RequestQueue:
         return chain.from_iterable(order.arrange(calls.keys(), now) for calls in levels)
 
     def newest(self, count: int) -> Iterator[Call]:
-        return islice(reversed(self._keys), count)
+        return islice(reversed(self.calls), count)
 
     def waiting_at(self, level: int) -> int:
         return sum(len(self._levels.get((level, late), ())) for late in (False, True))
 
     def add(self, call: Call, level: int, *, late: bool = False, first: bool = False) -> None:
-        key = self._keys[call] = (level, late)
+        key = self.calls[call] = (level, late)
         if key not in self._levels:
             self._levels[key] = OrderedDict()
             self._levels = dict(sorted(self._levels.items()))
@@ -55,7 +55,7 @@ class RequestQueue:
             self._levels[key].move_to_end(call, last=False)
 
     def remove(self, call: Call) -> None:
-        key = self._keys.pop(call)
+        key = self.calls.pop(call)
         calls = self._levels[key]
         del calls[call]
         self._ordered_calls -= call.ordered

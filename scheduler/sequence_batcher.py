@@ -59,6 +59,7 @@ class SequenceBatcher(DynamicBatcher):
         super().__init__(spec, runtime)
         assert spec.sequencing is not None
         self._rules = spec.sequencing
+        self._has_policies = True  # Any request may bring a timeout.
         self._ids = count(1 << 30)  # These are for iterative requests that bring no id.
         self._open: dict[SequenceId, _Sequence] = {}  # The sequences that take more requests.
         # All sequences by id, oldest first. Only the first has a slot or is in the backlog.
@@ -182,7 +183,7 @@ class SequenceBatcher(DynamicBatcher):
     ) -> float:
         """Submit all that the instance can take. Return when to look again."""
         rules = self._rules
-        while instance.can_take(now, ahead=False):
+        while instance.can_take(now):
             for sequence in list(slots.values()):
                 if sequence.queue and sequence.queue[0].deadline <= now:
                     sequence.queue[0].miss_deadline()
@@ -262,7 +263,7 @@ class SequenceBatcher(DynamicBatcher):
             self._members[call] = sequence, msgspec.structs.replace(request, parameters=parameters)
             self._in_order.pop(call, None)
             call.instance = None
-            call.move(State.REQUEUED)
+            call.requeue()
             sequence.queue.appendleft(call)
             sequence.begun = True
         elif self._in_order.get(call) is not None:  # This runs again when its response is sent.

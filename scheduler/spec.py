@@ -44,6 +44,11 @@ class Batching:
     default_policy: QueuePolicy = QueuePolicy()
     policies: Mapping[int, QueuePolicy] = field(default_factory=dict)
 
+    @property
+    def has_policies(self) -> bool:
+        """Whether its queue has levels, sizes or timeouts."""
+        return bool(self.priority_levels or self.policies) or self.default_policy != QueuePolicy()
+
     def level(self, priority: int) -> int:
         return priority if 0 < priority <= self.priority_levels else self.default_priority
 

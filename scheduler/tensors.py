@@ -49,7 +49,9 @@ ITEM_SIZES = {
     if datatype != "BYTES"
 }
 _BY_DTYPE = {np.dtype(name): datatype for datatype, name in _DTYPES.items() if datatype != "BF16"}
+# With `map`, these read a list of tensors several times faster than a loop does.
 data_of = attrgetter("data")
+description_of = attrgetter("name", "datatype", "shape")
 _LENGTH = struct.Struct("<I")
 _CHECK_EVERY = 16 << 10  # Bytes of strings, of which each may be four.
 

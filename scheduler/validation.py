@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+
+import msgspec
 
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Parameters, Request, SequenceId
@@ -14,6 +15,8 @@ from tercet.scheduler.tensors import (
     LARGE,
     Shape,
     Tensor,
+    data_of,
+    description_of,
     format_shape,
     split_strings,
 )
@@ -27,7 +30,7 @@ _UNSIGNED = ("priority", "timeout")
 _TRITON_PARAMETERS = ("triton_enable_empty_final_response",)
 
 
-class Prepared(NamedTuple):
+class Prepared(msgspec.Struct, gc=False):
     request: Request  # As the model will see it.
     batch_size: int
 
@@ -40,7 +43,7 @@ def prepare(spec: ModelSpec, request: Request) -> Prepared:
     if request.parameters:
         _check_parameters(spec, request.parameters)
     inputs = request.inputs
-    layout = tuple([(t.name, t.datatype, t.shape, len(t.data)) for t in inputs])
+    layout = (*map(description_of, inputs), *map(len, map(data_of, inputs)))
     if (batch_size := spec.layouts.get(layout)) is None:
         inputs, batch_size = _check_inputs(spec, request)
         if spec.schema is None and _is_plain(spec, inputs):

@@ -30,6 +30,7 @@ from tercet.model_repo.host.session import Session
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.malloc import tune_malloc
 from tercet.model_repo.ipc.problems import LoadError, Problem
+from tercet.model_repo.ipc.rings import Rings
 
 _EXIT_TIMEOUT = 2
 
@@ -51,10 +52,13 @@ def main() -> None:
 def _run_host(descriptors: list[int], install_debugger: Callable[[str], None]) -> None:
     sys.setswitchinterval(0.001)  # A model that computes in Python holds up a cancel this long.
     tune_malloc(bounded=False)
-    work, signals, replies = (socket.socket(fileno=fd) for fd in descriptors)
-    for sock in (work, signals, replies):
-        os.register_at_fork(after_in_child=sock.close)
-    session = Session(work, signals)
+    memory, *sockets = descriptors
+    work, signals, replies, freed = (socket.socket(fileno=fd) for fd in sockets)
+    rings = Rings(memory, freed, is_host=True)
+    os.close(memory)
+    for resource in (work, signals, replies, freed):
+        os.register_at_fork(after_in_child=resource.close)
+    session = Session(work, signals, rings)
     session.start(replies)
 
     load = session.receive()

@@ -1,7 +1,8 @@
 """Start a host process, and connect it to the server."""
 
+import os
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 import trio
 
@@ -10,6 +11,7 @@ from tercet.model_repo.instances.forks import open_fork_server
 from tercet.model_repo.instances.lifeline import kill_group_on_close as kill_group_on_close
 from tercet.model_repo.instances.process import HostProcess
 from tercet.model_repo.ipc import framing
+from tercet.model_repo.ipc.rings import Rings, new_memory
 from tercet.model_repo.logging import logs
 
 
@@ -18,15 +20,23 @@ async def open_host(title: str, python: Interpreter = SERVERS_OWN) -> AsyncItera
     """Start a host. Leaving the block kills it, and all that it started. `title` is for `ps`."""
     async with AsyncExitStack() as resources:
         forks = await resources.enter_async_context(open_fork_server(python))
-        pairs = [map(resources.enter_context, framing.socket_pair()) for _ in range(3)]
-        ours, theirs = zip(*pairs, strict=True)  # Each has the work, signal and reply sockets.
+        pairs = [map(resources.enter_context, framing.socket_pair()) for _ in range(4)]
+        ours, theirs = zip(*pairs, strict=True)  # Each has work, signal, reply and ring sockets.
         for sock in ours:
             sock.setblocking(False)
-        descriptors = [sock.fileno() for sock in theirs]  # The host's `main` is given these.
-        process = await resources.enter_async_context(forks.fork(title, descriptors))
+        memory = new_memory()
+        try:
+            rings = resources.enter_context(closing(Rings(memory, ours[3], is_host=False)))
+            descriptors = [
+                memory,
+                *(sock.fileno() for sock in theirs),
+            ]  # The host's `main` gets these.
+            process = await resources.enter_async_context(forks.fork(title, descriptors))
+        finally:
+            os.close(memory)
         for sock in theirs:
             sock.close()
-        host = HostProcess(process, *ours)
+        host = HostProcess(process, rings, *ours[:3])
         host.set_log_settings(logs.for_hosts())
         logs.listeners.add(host.set_log_settings)
         resources.callback(logs.listeners.remove, host.set_log_settings)

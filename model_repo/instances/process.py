@@ -10,6 +10,7 @@ import trio
 
 from tercet.model_repo.instances.forks import ForkedProcess
 from tercet.model_repo.ipc import framing, link
+from tercet.model_repo.ipc.rings import Rings
 from tercet.model_repo.logging import logs
 from tercet.scheduler.custom_metrics import Key, Series, keep
 from tercet.scheduler.instance import Reports
@@ -26,18 +27,22 @@ class HostGone(Exception):
 class _Outbox:
     """An outbox writes the messages of one turn of the event loop together."""
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, rings: Rings | None = None) -> None:
         self._socket = sock
+        self._rings = rings
+        self._for_ring: deque[Data] = deque()
         self._messages: list[link.Message] = []
         self._unsent: deque[Data] = deque()
         self._writer = trio.lowlevel.ParkingLot()
+        self._is_parked = False
 
     def send(self, message: link.Message, *, now: bool = False) -> None:
         """Queue a message. `now` writes it at once, for a host that is idle."""
         self._messages.append(message)
         if now or len(self._messages) >= _MOST_QUEUED:
             self._send_some()
-        if self._writer and (self._messages or self._unsent):
+        if self._is_parked and (self._messages or self._unsent or self._for_ring):
+            self._is_parked = False
             self._writer.unpark()
 
     async def write(self) -> None:
@@ -45,15 +50,23 @@ class _Outbox:
             self._send_some()
             if self._unsent:
                 await trio.lowlevel.wait_writable(self._socket)
+            elif self._for_ring and self._rings:
+                await trio.lowlevel.wait_readable(self._rings.socket)
             elif not self._messages:
+                self._is_parked = True
                 await self._writer.park()
 
     def _send_some(self) -> None:
         unsent = self._unsent
-        if self._messages and not unsent:
-            unsent += framing.encode(self._messages)
+        if self._messages and not (unsent or self._for_ring):
+            frame, *tensors = framing.encode(self._messages)
             self._messages = []
+            unsent.append(frame)
+            if tensors:
+                (unsent if self._rings is None else self._for_ring).extend(tensors)
         try:
+            if self._for_ring and self._rings and (counts := self._rings.put(self._for_ring)):
+                unsent.append(bytes(unsent.pop()) + counts if unsent else counts)
             while unsent:
                 piece = unsent[0]
                 sent = self._socket.send(
@@ -67,18 +80,19 @@ class _Outbox:
             pass
         except ConnectionError:  # The reader reports it.
             unsent.clear()
+            self._for_ring.clear()
 
 
 class HostProcess:
     on_child_call: Callable[[link.ChildCallMessage], None]  # Its owner sets this before the load.
 
-    def __init__(self, process: ForkedProcess, *sockets: socket.socket) -> None:
+    def __init__(self, process: ForkedProcess, rings: Rings, *sockets: socket.socket) -> None:
         work, signals, replies = sockets
         self.concurrency = 1
         self.terminated = False
         self.wait_for_space: Callable[[], Awaitable[None]] | None = None
         self.pid = process.pid
-        self.commands = _Outbox(work)
+        self.commands = _Outbox(work, rings)
         self.signals = _Outbox(signals)
         self.replies = _Outbox(replies)
         self._early_gauges: dict[str, link.Measured] = {}  # These came while it was loading.
@@ -86,7 +100,7 @@ class HostProcess:
         self._unfinished = 0
         self._process = process
         self._socket = work
-        self._reader = framing.Reader[link.Report](link.Report)
+        self._reader = framing.Reader[link.Report](link.Report, rings=rings)
         self._reports: deque[link.Report] = deque()
 
     def submit(self, batch: list[Job]) -> None:
@@ -156,7 +170,8 @@ class HostProcess:
         self._socket.shutdown(socket.SHUT_RD)
 
     async def _read(self) -> None:
-        await trio.lowlevel.wait_readable(self._socket)
+        if not self._reader.can_read:
+            await trio.lowlevel.wait_readable(self._socket)
         try:
             self._reports += self._reader.read(self._socket)
         except (EOFError, msgspec.DecodeError):
@@ -165,13 +180,15 @@ class HostProcess:
 
     def _deliver_all(self, reports: Reports) -> None:
         try:
-            while self._reports:
-                if isinstance(report := self._reports.popleft(), link.Progress):
+            for report in self._reports:
+                if isinstance(report, link.Progress):
                     report.deliver(reports)
                 elif isinstance(report, link.ChildCallMessage):
                     self.on_child_call(report)
         except KeyError:
             raise HostGone("its process reported on work that it did not have") from None
+        finally:
+            self._reports.clear()
 
     async def _exit_reason(self) -> str:
         with trio.move_on_after(1):  # It may be running its exit handlers.

@@ -33,7 +33,7 @@ def new_memory() -> int:
 
 class Rings:
     def __init__(self, memory: int, freed: socket.socket, *, is_host: bool) -> None:
-        """Map the memory, whose descriptor the caller may then close. `freed` carries the counts."""
+        """The caller may close `memory` afterwards. `freed` carries the counts."""
         self.socket = freed
         self._map = mmap.mmap(memory, 2 * RING_SIZE)
         self._out, self._in = (0, RING_SIZE) if is_host else (RING_SIZE, 0)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
@@ -29,6 +30,7 @@ _BULK = (
 _SHORT_FIELDS = 256
 _SHORT_UNCOUNTED = 16 << 10  # The fields in this many bytes need no counting.
 _SHORT_DESCRIPTION = 256 << 10
+_USUAL_DESCRIPTION = 1024
 _SHORT_COPY = 1 << 20
 _INPUT_EFFORT = 1024
 
@@ -39,6 +41,8 @@ def decode_if_short(payload: Data) -> "Decoded | None":
     if size < LARGE:
         message = ModelInferRequest.FromString(payload)
         raw = message.raw_input_contents[:_MAX_ENTRIES]
+        if raw and size - sum(map(len, raw)) <= _USUAL_DESCRIPTION:
+            return _decode_usual(message, raw, size)
         if size <= 4 * _SHORT_FIELDS or (
             len(message.inputs) <= _SHORT_FIELDS and size - sum(map(len, raw)) <= _SHORT_UNCOUNTED
         ):
@@ -60,6 +64,35 @@ def decode(payload: Data) -> "Decoded":
     message = splitter.parse(ModelInferRequest, payload)
     raw = [splitter.views[key] for key in message.raw_input_contents]
     return Decoded(message, raw, len(payload), splitter.views)
+
+
+def _decode_usual(message: Any, raw: list[bytes], size: int) -> "Decoded":
+    """A client's requests mostly differ only in their ids and data, so the rest is decoded once."""
+    if request_id := message.id:
+        message.ClearField("id")
+    message.ClearField("raw_input_contents")
+    if layout := _layout(message.SerializeToString(), len(raw)):
+        template, columns, outputs, parameters = layout
+        request = Request([*map(Tensor, *columns, raw)], outputs, request_id, parameters.copy())
+        return template.with_request(request, size)
+    message.id = request_id
+    return Decoded(message, raw, size)
+
+
+@lru_cache(256)
+def _layout(
+    description: bytes, count: int
+) -> "tuple[Decoded, list[tuple[Any, ...]], tuple[str, ...], Parameters] | None":
+    """Decode a request without its data, unless it is wrong or has more than plain tensors."""
+    template = Decoded(ModelInferRequest.FromString(description), [b""] * count, 0)
+    try:
+        request = template.take_request()
+    except InferenceError:
+        return None
+    if template.options is not None or not request.inputs:
+        return None
+    columns = zip(*((t.name, t.datatype, t.shape) for t in request.inputs), strict=True)
+    return template, list(columns), request.outputs, request.parameters
 
 
 class _Typed(NamedTuple):
@@ -100,10 +133,22 @@ class Decoded:
         except InferenceError as error:
             self._request, self._typed, self.growth = error.message, [], None
 
+    def with_request(self, request: Request, size: int) -> "Decoded":
+        other = Decoded.__new__(Decoded)
+        other.id, other.model_name, other.model_version = (
+            request.id,
+            self.model_name,
+            self.model_version,
+        )
+        other.size, other.growth = size, None
+        other.wants_empty_final, other.options = self.wants_empty_final, None
+        other._typed, other._request = [], request
+        return other
+
     def take_request(self) -> Request:
         """Return the request, and keep none of it. Raises `InferenceError` or `DecodeError`."""
         request, typed = self._request, self._typed
-        self.drop_request()
+        self._request, self._typed = "", []
         if isinstance(request, str):
             raise InferenceError(request)
         for position, messages, where, most in typed:

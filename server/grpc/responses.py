@@ -10,7 +10,7 @@ from tritonclient.grpc.service_pb2 import ModelInferResponse, ModelStreamInferRe
 
 from tercet.scheduler.messages import Parameters, Response
 from tercet.scheduler.spec import ModelSpec
-from tercet.scheduler.tensors import Data, Shape
+from tercet.scheduler.tensors import Data, Shape, description_of
 from tercet.server.grpc.wire import opening
 
 _INT64_MAX = 2**63 - 1
@@ -35,8 +35,7 @@ def encode(spec: ModelSpec | None, request_id: str, response: Response) -> list[
     parts = _text(_ID, request_id) if request_id else []
     if spec is not None:
         outputs = (response.outputs or ()) if response.error is None else ()
-        layout = tuple([(tensor.name, tensor.datatype, tensor.shape) for tensor in outputs])
-        parts.append(_description(spec.name, spec.version, layout))
+        parts.append(_description(spec.name, spec.version, *map(description_of, outputs)))
         for tensor in outputs:
             parts += opening(_RAW_OUTPUT, len(tensor.data)), tensor.data
     if response.parameters:
@@ -45,7 +44,7 @@ def encode(spec: ModelSpec | None, request_id: str, response: Response) -> list[
 
 
 @lru_cache(1024)
-def _description(model: str, version: int, layout: tuple[tuple[str, str, Shape], ...]) -> bytes:
+def _description(model: str, version: int, *layout: tuple[str, str, Shape]) -> bytes:
     message = ModelInferResponse(model_name=model, model_version=str(version))
     for name, datatype, shape in layout:
         message.outputs.add(name=name, datatype=datatype, shape=shape)

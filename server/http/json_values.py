@@ -11,6 +11,7 @@ import reprlib
 import struct
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -168,14 +169,15 @@ def pack(values: list[Any], datatype: str) -> bytes:
         raise ValueError(f"element {index} is {shown}, which does not fit {datatype}") from None
 
 
-def pack_plain(data: Any, datatype: str, count: int) -> bytes | None:
-    """Pack in one pass what `parse_plain` read from text with no booleans, or return None."""
-    if type(data) is list and len(data) == count and datatype in _PLAIN:
-        try:
-            return struct.pack(f"<{count}{_PLAIN[datatype]}", *data)
-        except (OverflowError, struct.error):
-            pass
-    return None
+@lru_cache(256)
+def packer(datatype: str, shape: tuple[int, ...]) -> Callable[..., bytes]:
+    """Return a function that packs what `parse_plain` read from text with no booleans.
+
+    It refuses any wrong value. A type or shape that needs `pack` raises `KeyError`.
+    """
+    if not (count := math.prod(shape)):  # Data that is no list might pass for an empty one.
+        raise KeyError(shape)
+    return struct.Struct(f"<{count}{_PLAIN[datatype]}").pack
 
 
 def unpack(tensor: Tensor, *, bare_scalar: bool = False) -> object:

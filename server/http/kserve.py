@@ -2,6 +2,7 @@
 
 import math
 import re
+import struct
 from collections.abc import Iterator
 from typing import Annotated, Any, Generic, TypeVar
 
@@ -9,7 +10,7 @@ import msgspec
 
 from tercet.scheduler.conversions import check_cancelled
 from tercet.scheduler.errors import InferenceError
-from tercet.scheduler.messages import Request, Response
+from tercet.scheduler.messages import Parameters, Request, Response
 from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.tensors import (
     DATATYPES,
@@ -17,6 +18,7 @@ from tercet.scheduler.tensors import (
     LARGE,
     Data,
     Tensor,
+    data_of,
     format_shape,
     joined,
     portion,
@@ -76,6 +78,22 @@ class InferenceRequest(_Body[Input, RequestedOutput]):
     """A request that lists no `outputs` gets all of them."""
 
 
+class _Output(msgspec.Struct, omit_defaults=True, gc=False):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    parameters: dict[str, int] | None = None
+    data: object = None
+
+
+class _Answer(msgspec.Struct, omit_defaults=True, gc=False):
+    id: str = ""
+    model_name: str = ""
+    model_version: str = ""
+    parameters: Parameters = {}
+    outputs: list[_Output] | None = None
+
+
 _decoder = msgspec.json.Decoder(InferenceRequest)
 
 
@@ -117,10 +135,8 @@ def decode(spec: ModelSpec, body: Data, length: int | None) -> Decoded:
 
 def _fewest_keys(request: InferenceRequest) -> int:
     """Count the keys that the request's JSON must have had. In most requests those are all."""
-    count = 1 + (request.id is not None)
-    for entry in request.inputs:
-        count += 3 + (entry.data is not None)
-    return count
+    count = 1 + (request.id is not None) + 4 * len(request.inputs)
+    return count - [*map(data_of, request.inputs)].count(None)
 
 
 def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[Data]:
@@ -128,23 +144,17 @@ def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[Data]:
     outputs, binary = [], []
     aside: json_values.Aside = []
     for tensor in response.outputs or ():
-        entry: dict[str, Any] = {
-            "name": tensor.name,
-            "datatype": tensor.datatype,
-            "shape": tensor.shape,
-        }
+        outputs.append(entry := _Output(tensor.name, tensor.datatype, tensor.shape))
         if decoded.options is not None and tensor.name in decoded.options.targets:
             pass
-        elif decoded.is_binary(tensor.name):
-            entry["parameters"] = {"binary_data_size": len(tensor.data)}
+        elif decoded.all_binary or tensor.name in decoded.binary_outputs:
+            entry.parameters = {"binary_data_size": len(tensor.data)}
             binary.append(tensor.data)
         else:
-            entry["data"] = output_values(spec, tensor, aside)
-        outputs.append(entry)
-    message = envelope(spec, decoded.request)
-    if response.parameters:
-        message["parameters"] = response.parameters
-    message["outputs"] = outputs
+            entry.data = output_values(spec, tensor, aside)
+    message = _Answer(
+        decoded.request.id, spec.name, str(spec.version), response.parameters, outputs
+    )
     return [json_values.write(message, aside), *binary]
 
 
@@ -196,9 +206,17 @@ def _decode(
     inputs = []
     options: TensorOptions | None = None
     for entry in given.inputs:
+        if is_plain and entry.parameters is None and entry.name in spec.inputs:
+            try:
+                data = json_values.packer(entry.datatype, entry.shape)(*entry.data)
+            except (KeyError, OverflowError, TypeError, struct.error):
+                pass  # `_input` takes what is unusual, and explains what is wrong.
+            else:
+                inputs.append(Tensor(entry.name, entry.datatype, entry.shape, data))
+                continue
         if len(body) > LARGE:
             check_cancelled()
-        tensor, offset = _input(spec, entry, body, offset, is_plain)
+        tensor, offset = _input(spec, entry, body, offset)
         inputs.append(tensor)
         if entry.parameters and entry.parameters.shared_memory_region is not None:
             options = options or TensorOptions()
@@ -206,6 +224,9 @@ def _decode(
     if offset < len(body):
         raise ValueError("unexpected additional input data")
 
+    request_id = "" if given.id is None else json_values.text(given.id, "'id'")
+    if not (given.parameters or given.outputs):
+        return Decoded(Request(inputs, (), request_id), options=options)
     parameters = json_values.parameters(given.parameters) if given.parameters else {}
     all_binary = parameters.pop("binary_data_output", False)
     if not isinstance(all_binary, bool):
@@ -217,7 +238,6 @@ def _decode(
             options = options or TensorOptions()
             options.note_output(output.name, msgspec.structs.asdict(wanted))
         outputs[output.name] = bool(wanted.binary_data)
-    request_id = "" if given.id is None else json_values.text(given.id, "'id'")
     request = Request(inputs, tuple(outputs), request_id, parameters)
     if outputs:  # As in Triton, `binary_data_output` is only for a request that lists none.
         binary_outputs = frozenset(name for name, binary in outputs.items() if binary)
@@ -235,15 +255,9 @@ def _convert(value: dict[str, Any], kind: type[S], what: str) -> S:
         raise ValueError(f"Unable to parse{field}: {error}, in {what}{name}") from None
 
 
-def _input(
-    spec: ModelSpec, given: Input, body: Data, offset: int, is_plain: bool
-) -> tuple[Tensor, int]:
+def _input(spec: ModelSpec, given: Input, body: Data, offset: int) -> tuple[Tensor, int]:
     """Return the tensor, and where in the body the next binary one starts."""
     name, size, region = input_spec(spec, given.name, given.datatype).name, None, None
-    if is_plain and given.parameters is None:
-        data = json_values.pack_plain(given.data, given.datatype, math.prod(given.shape))
-        if data is not None:
-            return Tensor(name, given.datatype, given.shape, data), offset
     if given.datatype not in ITEM_SIZES and given.datatype != "BYTES":
         raise ValueError(f"invalid datatype for input {name}: use one of {', '.join(DATATYPES)}")
     if given.parameters is not None:

@@ -61,7 +61,7 @@ class Model:
         rows, most = sum(p.batch_size for p in prepared), self._spec.max_batch_size or 1
         if not 1 <= rows <= most:
             raise ValueError(f"a batch of '{self._spec.name}' has 1 to {most} rows; got {rows}")
-        responses = dict(self._thread.run([request for request, _ in prepared]))
+        responses = dict(self._thread.run([each.request for each in prepared]))
         return [self._arrays(responses[index]) for index in range(len(prepared))]
 
     @contextmanager

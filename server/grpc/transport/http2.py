@@ -19,12 +19,14 @@ from tercet.server.grpc.transport.frames import (
     ErrorCode,
     Http2Error,
 )
+from tercet.server.grpc.transport.limits import MAX_FRAME
 from tercet.server.grpc.transport.status import Headers
 
 _FRAMES_PER_TURN = 128
 _HEADER_BYTES = 32  # This many bytes take as long to decode as a frame does.
 _HEADER_FRAMES = 4  # Starting or refusing a call takes as long as this many frames.
-_LONG_KINDS = (frames.HEADERS, frames.CONTINUATION, frames.SETTINGS)
+_LONG_KINDS = {frames.HEADERS, frames.CONTINUATION, frames.SETTINGS}
+_HEAD_SIZE, _unpack_head = HEAD.size, HEAD.unpack_from
 _TYPE_OFFSET, _DATA_TYPE = 3, bytes([frames.DATA])
 _OURS = {
     frames.MAX_CONCURRENT_STREAMS: limits.MAX_STREAMS,
@@ -83,14 +85,15 @@ class Http2:
         flags = END_HEADERS | END_STREAM if last else END_HEADERS
         self.unsent += HEAD.pack(len(block) << 8 | frames.HEADERS, flags, stream_id) + block
 
-    def send_data(self, stream_id: int, data: memoryview) -> None:
+    def send_data(self, stream_id: int, data: bytes | memoryview) -> None:
         """Queue data, which must fit in the stream's window and the connection's."""
-        self.send_window -= len(data)
-        self.streams[stream_id].send_window -= len(data)
-        while data:
-            part, data = data[: self._frame_size], data[self._frame_size :]
-            self.unsent += HEAD.pack(len(part) << 8 | frames.DATA, 0, stream_id)
-            self.unsent += part
+        size, unsent, most = len(data), self.unsent, self._frame_size
+        self.send_window -= size
+        self.streams[stream_id].send_window -= size
+        for start in range(0, size, most):
+            part = data[start : start + most]
+            unsent += HEAD.pack(len(part) << 8 | frames.DATA, 0, stream_id)
+            unsent += part
 
     def grant(self, stream_id: int, size: int) -> None:
         self.streams[stream_id].receive_window += size
@@ -123,24 +126,25 @@ class Http2:
         unread, start, count = self._unread, 0, 0
         unread += data
         size = len(unread)
-        while (middle := start + HEAD.size) <= size:
-            word, flags, stream_id = HEAD.unpack_from(unread, start)
+        while (middle := start + _HEAD_SIZE) <= size:
+            word, flags, stream_id = _unpack_head(unread, start)
             length, kind = word >> 8, word & 0xFF
-            if length > limits.MAX_FRAME:
-                message = f"a frame has {length} bytes; the limit is {limits.MAX_FRAME}"
+            if length > MAX_FRAME:
+                message = f"a frame has {length} bytes; the limit is {MAX_FRAME}"
                 raise Http2Error(message, ErrorCode.FRAME_SIZE)
-            if middle + length > size:
+            if (end := middle + length) > size:
                 break
             if self._due is not None and kind != self._due:
                 raise Http2Error(
                     f"a frame of type {kind} came when one of type {self._due} was due"
                 )
-            start = middle + length
-            if kind in _HANDLERS:
-                _HANDLERS[kind](self, flags, stream_id & LARGEST, unread[middle:start])
-            count += _HEADER_FRAMES + length // _HEADER_BYTES if kind in _LONG_KINDS else 1
-            if kind == frames.SETTINGS:
-                count += len(self.streams)  # It may have changed the window of each.
+            start = end
+            _HANDLERS[kind](self, flags, stream_id & LARGEST, unread[middle:end])
+            count += 1
+            if kind in _LONG_KINDS:
+                count += _HEADER_FRAMES - 1 + length // _HEADER_BYTES
+                if kind == frames.SETTINGS:
+                    count += len(self.streams)  # It may have changed the window of each.
             # A call that had to wait for its message could be overtaken by the next call.
             if count >= _FRAMES_PER_TURN and not (
                 kind == frames.HEADERS and unread.startswith(_DATA_TYPE, start + _TYPE_OFFSET)
@@ -200,7 +204,8 @@ class Http2:
             self._on_headers(first_flags & END_STREAM | END_HEADERS, stream_id, block)
 
     def _on_window_update(self, flags: int, stream_id: int, body: bytearray) -> None:
-        _check_size("WINDOW_UPDATE", fits=len(body) == 4)
+        if len(body) != 4:
+            raise _wrong_size("WINDOW_UPDATE")
         if not (size := int.from_bytes(body) & LARGEST):
             raise Http2Error("a WINDOW_UPDATE grants nothing")
         if stream_id == 0:
@@ -213,7 +218,8 @@ class Http2:
             self._check_was_open("WINDOW_UPDATE", stream_id)
 
     def _on_reset(self, flags: int, stream_id: int, body: bytearray) -> None:
-        _check_size("RST_STREAM", fits=len(body) == 4)
+        if len(body) != 4:
+            raise _wrong_size("RST_STREAM")
         # The RFC forbids the reset of a stream that was never opened. But many releases of gRPC's C
         # core send one, for a call that is cancelled before its headers have left.
         if stream_id % 2 == 0:
@@ -250,7 +256,8 @@ class Http2:
         self._listener.on_settings()
 
     def _on_priority(self, flags: int, stream_id: int, body: bytearray) -> None:
-        _check_size("PRIORITY", fits=len(body) == 5)
+        if len(body) != 5:
+            raise _wrong_size("PRIORITY")
         if stream_id == 0:
             raise Http2Error("a PRIORITY frame needs a stream")
 
@@ -261,12 +268,15 @@ class Http2:
     def _on_push(self, flags: int, stream_id: int, body: bytearray) -> None:
         raise Http2Error("a client cannot push")
 
+    def _on_unknown(self, flags: int, stream_id: int, body: bytearray) -> None:
+        pass
+
     def _check_was_open(self, frame: str, stream_id: int) -> None:
         if stream_id % 2 == 0 or stream_id > self.newest:
             raise Http2Error(f"a {frame} frame names stream {stream_id}, which was never opened")
 
 
-_HANDLERS = {
+_HANDLERS = dict.fromkeys(range(256), Http2._on_unknown) | {
     frames.DATA: Http2._on_data,
     frames.HEADERS: Http2._on_headers,
     frames.PRIORITY: Http2._on_priority,
@@ -293,12 +303,12 @@ def _widened(window: int, size: int) -> int:
     return window + size
 
 
-def _check_size(frame: str, *, fits: bool) -> None:
-    if not fits:
-        raise Http2Error(f"a {frame} frame has the wrong length", ErrorCode.FRAME_SIZE)
+def _wrong_size(frame: str) -> Http2Error:
+    return Http2Error(f"a {frame} frame has the wrong length", ErrorCode.FRAME_SIZE)
 
 
 def _check_shared(frame: str, stream_id: int, *, fits: bool) -> None:
-    _check_size(frame, fits=fits)
+    if not fits:
+        raise _wrong_size(frame)
     if stream_id:
         raise Http2Error(f"a {frame} frame is for the connection, not for stream {stream_id}")

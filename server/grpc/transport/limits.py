@@ -54,3 +54,6 @@ class Limits:
     max_message: int
     send_timeout: float
     receive_timeout: float = 60
+
+
+MAX_SPARE_TASKS = 256  # On all connections, this many tasks may wait for another call to serve.

@@ -14,6 +14,7 @@ class Resources:
         self.metadata = RequestBudget(limits.MAX_ALL_METADATA, whole=memory.requests)
         self.pacer = Pacer()
         self.streams = 0  # This counts the open ModelStreamInfer calls.
+        self.spare_tasks = 0
         self.idle_calls = 0
         self.idle_connections = 0  # This counts the connections that have an idle call.
 
@@ -42,7 +43,9 @@ class Quota:
                 )
 
     def count_idle(self, change: int) -> None:
+        """`change` is 1 or -1."""
         before = self._idle_calls
         self._idle_calls = after = before + change
         self.resources.idle_calls += change
-        self.resources.idle_connections += (after > 0) - (before > 0)
+        if not (before and after):
+            self.resources.idle_connections += change

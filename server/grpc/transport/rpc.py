@@ -34,7 +34,7 @@ T = TypeVar("T")
 Handler = Callable[["Rpc"], Awaitable[None]]
 
 # A message, and a byte of gzip, cost the event loop this much besides the steps that are timed.
-_MESSAGE_SECONDS = 50e-6
+_MESSAGE_SECONDS = 40e-6
 _COMPRESSED_BYTE_SECONDS = 0.1e-6
 _METADATA_OVERHEAD = 4  # A small field's objects take this many times the size that HTTP/2 counts.
 UNPARSABLE = "Unable to parse request"
@@ -66,38 +66,39 @@ class Rpc:
         self.head = head
         self.deadline = math.inf if head.timeout == math.inf else trio.current_time() + head.timeout
         self.calls: dict[Call, None] = {}
-        # The session cancels it, so that a connection's calls need not all end in one turn.
-        self._scope = trio.CancelScope(deadline=self.deadline, shield=True)
+        self._scope: trio.CancelScope | None = None
         # A client that compresses is answered in kind.
         self._encoding = head.encoding
         if head.encoding and (accepted := head.metadata.get(b"grpc-accept-encoding")):
             self._encoding = head.encoding if head.encoding.encode() in accepted else None
 
-    async def run(self, handler: Handler) -> None:
-        failure: RpcError | InferenceError | None = None
-        cause = Cause.CLIENT_LEFT
-        try:
-            with self._scope:
-                await handler(self)
-            if self._scope.cancelled_caught:
-                cause = Cause.DEADLINE  # A reset has ended the calls and the stream already.
-                failure = RpcError(Status.DEADLINE_EXCEEDED, "Deadline Exceeded")
-        except Exception as error:
-            failure = self._explain(error)
-            cause = Cause.SLOW_READER if isinstance(failure, SlowReaderError) else Cause.ERROR
-        finally:
-            self._end_calls(Cause.STREAM_FAILED if cause is Cause.ERROR else cause)
-            self.stream.release_message()
-        if failure is None:
-            self.stream.end(_OK)
-        elif not self.stream.closed:
-            trailers = trailers_of(failure)
-            self.stream.end(header_block(trailers if self._has_begun else _HEADERS + trailers))
+    def enter(self, scope: trio.CancelScope) -> None:
+        """Run in this scope, until one of `succeed`, `expire` and `fail`."""
+        self._scope = scope
+        if self.deadline != math.inf:
+            scope.deadline = self.deadline
+
+    def succeed(self) -> None:
+        if self.deadline != math.inf and self._scope is not None:
+            self._scope.deadline = math.inf
+        if self.calls:
+            self._end_calls(Cause.CLIENT_LEFT)
+        self.stream.end(_OK)
+
+    def expire(self) -> None:
+        """Its scope was cancelled. If a reset did that, the calls and the stream have ended."""
+        self._end_with(RpcError(Status.DEADLINE_EXCEEDED, "Deadline Exceeded"), Cause.DEADLINE)
+
+    def fail(self, error: Exception) -> None:
+        failure = self._explain(error)
+        is_slow = isinstance(failure, SlowReaderError)
+        self._end_with(failure, Cause.SLOW_READER if is_slow else Cause.STREAM_FAILED)
 
     def cancel(self) -> None:
         """The client has reset the stream. Its models are told before this returns."""
         self._end_calls(Cause.CLIENT_LEFT)
-        self._scope.cancel()
+        if self._scope is not None:
+            self._scope.cancel()
 
     def close(self) -> None:
         """Free what the call holds. The session does this once, when it has ended or is reset."""
@@ -173,7 +174,8 @@ class Rpc:
         """
         self.begin()
         if self._encoding is None or (size := sum(map(len, parts))) < _WORTH_COMPRESSING:
-            await self.stream.send(framing.frame(parts), is_counted=is_counted)
+            if not self.stream.send_whole(pieces := framing.frame(parts)):
+                await self.stream.send(pieces, is_counted=is_counted)
         elif size <= SHORT:
             pieces = await offload(size, framing.frame, parts, self._encoding)
             await self.stream.send(pieces, is_counted=is_counted)
@@ -195,6 +197,12 @@ class Rpc:
         frame.payload = b""
         stream.charge(len(plain))
         return plain
+
+    def _end_with(self, failure: RpcError | InferenceError, cause: Cause) -> None:
+        self._end_calls(cause)
+        if not self.stream.closed:
+            trailers = trailers_of(failure)
+            self.stream.end(header_block(trailers if self._has_begun else _HEADERS + trailers))
 
     def _end_calls(self, cause: Cause) -> None:
         if self.calls:

@@ -1,6 +1,7 @@
-"""One HTTP/2 connection: a reader, a writer, and a task for each call.
+"""One HTTP/2 connection: a reader, a writer, and a task for each open call.
 
-The reader never waits for a call, so pings and cancels pass whatever the calls are doing.
+The reader never waits for a call, so pings and cancels pass whatever the calls are doing. A task
+that has ended one call well takes the next, since a new task and scope cost a third of a call.
 """
 
 import logging
@@ -9,12 +10,13 @@ from collections import OrderedDict
 from time import perf_counter
 
 import trio
+from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
 
 from tercet.scheduler.errors import InferenceError
 from tercet.server.grpc.transport.frames import LARGEST, ErrorCode, Http2Error
 from tercet.server.grpc.transport.framing import Head, parse_head
 from tercet.server.grpc.transport.http2 import Http2
-from tercet.server.grpc.transport.limits import MAX_STREAMS, UNCOUNTED
+from tercet.server.grpc.transport.limits import MAX_SPARE_TASKS, MAX_STREAMS, UNCOUNTED
 from tercet.server.grpc.transport.quota import Quota, Resources
 from tercet.server.grpc.transport.rpc import Handler, Rpc, refuse
 from tercet.server.grpc.transport.status import Headers, RpcError
@@ -27,7 +29,7 @@ log = logging.getLogger("tercet")
 _CHUNK = 256 << 10
 _CROWDED_CHUNK = 32 << 10  # A connection holds its chunk while it waits for its turn.
 # Starting and ending a call's task cost the event loop this much, in a later turn.
-_START_SECONDS = 30e-6
+_START_SECONDS = 20e-6
 _END_SECONDS = 100e-6
 _CALL_BYTES = 100  # This much input takes as long as starting or ending a call.
 _ROUND_TRIP = 0.5  # A drain waits this long for the answer to its ping.
@@ -50,8 +52,10 @@ class Session:
         self._quota = Quota(resources)
         self._http2 = Http2(self)
         self._writer = Writer(self._http2, transport, self._note_use)
+        self.on_window = self._writer.wake_senders
         self._open: dict[int, Rpc] = {}
         self._unstarted: OrderedDict[int, Rpc] = OrderedDict()
+        self._spare_tasks: list[Task] = []
         self._last_id = LARGEST  # No stream after this one will be served.
         self._handshake = trio.move_on_after(resources.limits.receive_timeout)
         self._last_head: tuple[Headers, Head] | None = None
@@ -89,7 +93,10 @@ class Session:
             return
         self._open[stream_id] = self._unstarted[stream_id] = rpc
         self._quota.time.spend(_START_SECONDS)
-        self._tasks.start_soon(self._serve_next, name="gRPC call")
+        if self._spare_tasks:
+            reschedule(self._spare_tasks.pop())
+        else:
+            self._tasks.start_soon(self._serve_calls, name="gRPC call")
 
     def on_reset(self, stream_id: int) -> None:
         rpc = self._open[stream_id]
@@ -99,9 +106,6 @@ class Session:
 
     def on_settings(self) -> None:
         self._has_settings, self._handshake.deadline = True, math.inf
-
-    def on_window(self) -> None:
-        self._writer.wake_senders()
 
     def on_pong(self, data: bytearray) -> None:
         if data == _DRAIN_PING:
@@ -146,22 +150,47 @@ class Session:
             log.debug("closing a gRPC connection: %r", error)
             http2.go_away(min(self._last_id, http2.newest), str(error), error.code)
 
-    async def _serve_next(self) -> None:
-        time = self._quota.time
-        if time.must_wait:
-            await time.wait(_CALL_BYTES * len(self._unstarted))
-        # Trio starts tasks in any order. Each takes the oldest call, so calls start in theirs.
-        if self._unstarted:
-            _, rpc = self._unstarted.popitem(last=False)
-            try:
-                await rpc.run(self._handler)
-            finally:
+    async def _serve_calls(self) -> None:
+        """Serve one call after another, until one fails or is cancelled."""
+        time, resources, rpc = self._quota.time, self._quota.resources, None
+        try:
+            # The session cancels it, so that a connection's calls need not all end in one turn.
+            with trio.CancelScope(shield=True) as scope:
+                while True:
+                    if time.must_wait:
+                        await time.wait(_CALL_BYTES * len(self._unstarted))
+                    # Trio runs tasks in any order. Each takes the oldest call, to keep theirs.
+                    if self._unstarted:
+                        _, rpc = self._unstarted.popitem(last=False)
+                        rpc.enter(scope)
+                        await self._handler(rpc)
+                        rpc.stream.release_message()
+                        rpc.succeed()
+                        self._close(rpc)
+                        rpc = None
+                    is_done = scope.cancel_called or self._quota.has_left
+                    if is_done or resources.spare_tasks >= MAX_SPARE_TASKS:
+                        return
+                    self._spare_tasks.append(current_task())
+                    resources.spare_tasks += 1
+                    await wait_task_rescheduled(_never_abort)
+                    resources.spare_tasks -= 1
+            if rpc is not None:
+                rpc.expire()
+        except Exception as error:
+            assert rpc is not None
+            rpc.fail(error)
+        finally:
+            if rpc is not None:
+                rpc.stream.release_message()
                 self._close(rpc)
 
     async def _end_calls(self) -> None:
         """End the newest calls first, so that no queued request replaces a running one."""
         self._quota.has_left = True
         self._unstarted.clear()
+        while self._spare_tasks:
+            reschedule(self._spare_tasks.pop())
         with trio.CancelScope(shield=True):
             while self._open:
                 if self._quota.time.must_wait:
@@ -174,7 +203,8 @@ class Session:
             self._unstarted.pop(rpc.stream.id, None)
             rpc.close()
             if not self._open:
-                self._has_no_calls.unpark_all()
+                if self._has_no_calls:
+                    self._has_no_calls.unpark_all()
                 self._note_use()
 
     def _note_use(self) -> None:
@@ -200,3 +230,8 @@ class Session:
         while self._open:
             await self._has_no_calls.park()
         self._tasks.cancel_scope.cancel()
+
+
+def _never_abort(_: object) -> Abort:
+    """A spare task's scope is shielded and has no deadline, so only the session wakes it."""
+    return Abort.FAILED

@@ -27,12 +27,8 @@ class SlowReaderError(RpcError):
 
 
 class Stream:
-    closed = False
     _cutoff = math.inf  # Messages that start from here on came after a drain, and are not read.
-    refusal: RpcError | None = None  # It says why the client's data was dropped.
-    _claim: Claim | None = None
     _converting = 0  # This is the size of the message that the handler holds.
-    receive_window = CALL_WINDOW  # The client may send this far ahead of the handler.
     _has_data: trio.Event | None = None
     _has_window: trio.Event | None = None
 
@@ -43,6 +39,10 @@ class Stream:
         self.quota = quota
         self.limits = quota.resources.limits
         self.ended = ended
+        self.closed = False
+        self.refusal: RpcError | None = None  # It says why the client's data was dropped.
+        self.receive_window = CALL_WINDOW  # The client may send this far ahead of the handler.
+        self._claim: Claim | None = None
         self.send_window = http2.first_send_window
         self._http2 = http2
         self._writer = writer
@@ -131,6 +131,19 @@ class Stream:
     def send_headers(self, block: bytes) -> None:
         if not self.closed:
             self._http2.send_headers(self.id, block)
+
+    def send_whole(self, pieces: Sequence[Data]) -> bool:
+        """Queue a message that is in one piece, if all of it fits now."""
+        size, writer = len(pieces[0]), self._writer
+        if (
+            len(pieces) > 1
+            or size > self.send_window
+            or size > writer.capacity
+            or writer.has_waiters
+        ):
+            return False
+        self._http2.send_data(self.id, pieces[0])
+        return True
 
     async def send(self, pieces: Sequence[Data], *, is_counted: bool) -> None:
         """Return once all of it is queued, within the window. Call `flush` or `end` next."""

@@ -71,7 +71,7 @@ def test_a_tensor_survives_a_request_and_a_response(array, form, binary_output):
     body = {"inputs": [entry], "parameters": {"binary_data_output": binary_output}}
     head = json.dumps(body, default=bytes.decode).encode()
     decoded = kserve.decode(spec, head + tensor.data * (form == "binary"), len(head))
-    request, _ = prepare(spec, decoded.request)
+    request = prepare(spec, decoded.request).request
     assert same(request.inputs[0].to_numpy(), array)
 
     text, *binary = kserve.encode(spec, decoded, Response(request.inputs))
@@ -138,7 +138,7 @@ def test_any_body_is_either_usable_or_refused(datatype, in_tensor, in_body, tail
         lambda: generate.decode(spec, json.dumps(in_body).encode(), None),
     ):
         with suppress(InferenceError):
-            request, _ = prepare(spec, decode().request)
+            request = prepare(spec, decode().request).request
             [frame] = framing.encode([link.Submit([Job(1, request)])])
             [received] = framing.Reader(link.Submit).feed(frame)
             [tensor] = received.jobs[0].request.inputs
