@@ -69,7 +69,7 @@ class Model:
         self, inputs: Given, *, outputs: Sequence[str] = (), parameters: Parameters | None = None
     ) -> Iterator[Iterator[Arrays]]:
         """Stream the responses. Leaving the block cancels the request, and waits until it stops."""
-        request, _ = prepare(self._spec, request_of(inputs, outputs, parameters))
+        request = prepare(self._spec, request_of(inputs, outputs, parameters)).request
         with closing(self._thread.run([request])) as responses:
             yield (self._arrays(response) for _, response in responses if not response.empty)
 
