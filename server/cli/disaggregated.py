@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tercet.server.cli.common import new_parser, run_server
+from tercet.server.openai.api_key import add_api_key_flag, requiring_key, take_api_key
 from tercet.server.settings.fields import Settings
 from tercet.server.settings.parser import add_settings, take_settings
 
@@ -16,11 +17,18 @@ def main(arguments: list[str]) -> int:
     parser = _parser()
     options = vars(parser.parse_args(arguments))
     overrides = {name: options[name] for name in _ADDRESS if name in options}
-    settings = take_settings(parser, options)
-    return run_server(settings, lambda: _run(settings, overrides, **options))
+    key = take_api_key(parser, options)
+    settings = requiring_key(take_settings(parser, options), key)
+    return run_server(settings, lambda: _run(settings, overrides, key, **options))
 
 
-def _run(settings: Settings, overrides: dict[str, Any], config: Path, start_servers: bool) -> int:
+def _run(
+    settings: Settings,
+    overrides: dict[str, Any],
+    key: str | None,
+    config: Path,
+    start_servers: bool,
+) -> int:
     from tercet.model_repo.backends.llm import require
 
     require()
@@ -31,7 +39,7 @@ def _run(settings: Settings, overrides: dict[str, Any], config: Path, start_serv
     from tercet.server.llm.proxy.launch import commands
     from tercet.server.llm.proxy.lifecycle import serve_proxy
 
-    yaml = read_config(config)
+    yaml = read_config(config, key)
     servers = commands(yaml) if start_servers else {}
     address: dict[str, Any] = {"http_address": yaml.hostname, "http_port": yaml.port}
     settings = replace(settings, **address | overrides)
@@ -50,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("-c", "--config", required=True, type=Path, metavar="FILE", help="TensorRT-LLM's YAML")
     add("--start-servers", action="store_true", help="also run each server that the YAML lists")
+    add_api_key_flag(parser)
     flags = add_settings(
         parser,
         *(*_ADDRESS, "tls_cert", "tls_key", "cors_origin", "exit_timeout_secs"),

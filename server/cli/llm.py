@@ -10,6 +10,7 @@ from typing import Any
 from tercet.model_repo.backends.llm.request import INDEX_FILE, Sizes
 from tercet.server.cli.common import new_parser, run_server
 from tercet.server.net.addresses import normal_url
+from tercet.server.openai.api_key import add_api_key_flag, requiring_key, take_api_key
 from tercet.server.settings.fields import LIMITS, PORTS, PROCESS, Settings
 from tercet.server.settings.parser import add_settings, take_settings
 from tercet.server.settings.values import number, parsed
@@ -25,7 +26,7 @@ def main(arguments: list[str]) -> int:
     for name in _SIDE_PORTS:
         is_named = f"{name}_port" in options or f"{name}_address" in options
         options.setdefault(f"allow_{name}", is_named)
-    settings = take_settings(parser, options)
+    settings = requiring_key(take_settings(parser, options), take_api_key(parser, options))
     if not (settings.allow_http or settings.allow_grpc):
         parser.error("--allow-http=false needs --grpc-port, or no port would take requests")
     with tempfile.TemporaryDirectory(prefix="tercet-") as root:
@@ -80,6 +81,7 @@ def _parser() -> argparse.ArgumentParser:
         argument_default=argparse.SUPPRESS,
     )
     parser.add_argument("model", metavar="MODEL", help="a folder, or a name on Hugging Face")
+    add_api_key_flag(parser)
     add = parser.add_argument_group("the model").add_argument
     add("--served-model-name", metavar="NAME", help="what clients call it (default: MODEL)")
     sizes = Sizes()

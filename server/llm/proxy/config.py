@@ -1,6 +1,7 @@
 """Reads the config of a disaggregated deployment, which is TensorRT-LLM's YAML."""
 
 import difflib
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -13,11 +14,16 @@ from msgspec import Meta
 from tercet.model_repo.backends.llm.request import Sizes
 from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.server.net.addresses import normal_url
+from tercet.server.openai.api_key import clean_key
 
 S = TypeVar("S", bound=msgspec.Struct)
+Engine = Literal["tercet", "tensorrt-llm", "vllm", "llama.cpp"]
+SERVER_KEY_VARIABLE = "TERCET_SERVER_API_KEY"
+
 _Count = Annotated[int, Meta(ge=1, le=999_999_999)]
 _Whole = Annotated[int, Meta(ge=0, le=999_999_999)]
 _THIS_MACHINE = {"localhost", "127.0.0.1", "0.0.0.0", "::1", "::"}
+_KEYS_OF_ONE_ENGINE = {"internal_request_auth_key": "tensorrt-llm", "slot_save_path": "llama.cpp"}
 
 
 class RouterConfig(msgspec.Struct, frozen=True):
@@ -41,6 +47,10 @@ class PhaseConfig(ServerConfig, frozen=True):
     urls: Annotated[list[str], Meta(min_length=1)]
     num_instances: int | None = None
     router: RouterConfig = RouterConfig()
+    engine: Engine = "tercet"
+    server_api_key: str | None = None
+    internal_request_auth_key: str | None = None
+    slot_save_path: str | None = None
 
     @property
     def batch_size(self) -> int:
@@ -76,6 +86,11 @@ class Config:
     generation: PhaseConfig
     unused: list[str]  # These keys have no effect.
 
+    def server_keys(self) -> dict[str, str | None]:
+        """Return each server's API key, by its URL."""
+        phases = self.context, self.generation
+        return {url: phase.server_api_key for phase in phases for url in phase.urls}
+
     def check_apart(self, host: str, port: int) -> None:
         """Raise `LoadError` if the proxy is one of its own servers, and would call itself."""
         for url in (*self.context.urls, *self.generation.urls):
@@ -86,11 +101,14 @@ class Config:
                 raise LoadError(Problem(f"server {url} has the proxy's own address", hint))
 
 
-def read_config(file: Path) -> Config:
-    """Read and check the file. Raises `LoadError`."""
+def read_config(file: Path, proxy_key: str | None = None) -> Config:
+    """Read and check the file. Raises `LoadError`.
+
+    Servers for which neither the file nor the environment gives a key are sent `proxy_key`.
+    """
     line = None
     try:
-        return _Reader().read(yaml.safe_load(file.read_bytes()))
+        return _Reader(proxy_key).read(yaml.safe_load(file.read_bytes()))
     except OSError as error:
         message = f"cannot read the file: {error.strerror}"
     except yaml.MarkedYAMLError as error:
@@ -102,7 +120,8 @@ def read_config(file: Path) -> Config:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, proxy_key: str | None) -> None:
+        self._proxy_key = proxy_key
         self._unused: dict[str, str] = {}
 
     def read(self, given: object) -> Config:
@@ -114,23 +133,31 @@ class _Reader:
         shared = {key: value for key, value in given.items() if key not in _Top.__struct_fields__}
         context = self._phase("context_servers", top.context_servers, shared)
         generation = self._phase("generation_servers", top.generation_servers, shared)
+        _check_engine(context, generation)
         most = None
         if conditional := top.conditional_disagg_config:
             self._note_unused(conditional, _Conditional, "conditional_disagg_config.")
             read = _convert(conditional, _Conditional, ".conditional_disagg_config")
             most = read.max_local_prefill_length
+        if context.engine != "tercet":  # Only Tercet's servers tell what they know of a prompt.
+            self._note_unprobed(context.router, generation.router, is_conditional=most is not None)
         unused = list(self._unused.values())
         return Config(top.hostname, top.port, top.max_retries, most, context, generation, unused)
 
     def _phase(self, name: str, own: dict[str, Any], shared: dict[str, Any]) -> PhaseConfig:
         for key, value in shared.items():
             if own.get(key, value) != value:
+                if str(key).endswith("_key"):
+                    raise ValueError(f"'{key}' differs between the top level and {name}")
                 problem = f"'{key}' is {value!r} at the top level, but {own[key]!r} in {name}"
                 raise ValueError(problem)
         given = shared | own
         phase = _convert(given, PhaseConfig, f".{name}")
         self._note_unused(given, PhaseConfig)
         self._note_unused(given.get("router", {}), RouterConfig, "router.")
+        for key, engine in _KEYS_OF_ONE_ENGINE.items():
+            if key in given and phase.engine != engine:
+                self._unused[key] = f"{key} (it is for 'engine: {engine}')"
         try:
             urls = [normal_url(url) for url in phase.urls]
         except ValueError as error:
@@ -140,7 +167,23 @@ class _Reader:
         if phase.num_instances not in (None, len(urls)):
             count = phase.num_instances
             raise ValueError(f"{name}.num_instances is {count}, but its 'urls' list {len(urls)}")
-        return msgspec.structs.replace(phase, urls=urls)
+        return msgspec.structs.replace(phase, urls=urls, server_api_key=self._server_key(phase))
+
+    def _server_key(self, phase: PhaseConfig) -> str | None:
+        if phase.server_api_key is not None:
+            return clean_key(phase.server_api_key, "'server_api_key'")
+        if SERVER_KEY_VARIABLE in os.environ:
+            return clean_key(os.environ[SERVER_KEY_VARIABLE], SERVER_KEY_VARIABLE)
+        return self._proxy_key
+
+    def _note_unprobed(self, *routers: RouterConfig, is_conditional: bool) -> None:
+        for key, is_set in {
+            "conditional_disagg_config": is_conditional,
+            "router.use_tokens": any(router.use_tokens for router in routers),
+            "kv_cache_aware": any(router.type == "kv_cache_aware" for router in routers),
+        }.items():
+            if is_set:
+                self._unused[key] = f"{key} (it is for 'engine: tercet')"
 
     def _note_unused(self, given: dict[str, Any], kind: type[S], prefix: str = "") -> None:
         for key in given:
@@ -149,6 +192,16 @@ class _Reader:
                 close = difflib.get_close_matches(key, known, 1, 0.85)
                 guess = f" (did you mean {close[0]}?)" if close else ""
                 self._unused[prefix + key] = prefix + key + guess
+
+
+def _check_engine(context: PhaseConfig, generation: PhaseConfig) -> None:
+    if context.engine != generation.engine:
+        raise ValueError("KV cannot pass between engines: set 'engine' once, at the top level")
+    if context.engine == "llama.cpp":
+        if (folder := context.slot_save_path) is None:
+            raise ValueError("llama.cpp needs 'slot_save_path', the servers' --slot-save-path")
+        if not (os.access(folder, os.W_OK | os.X_OK) and Path(folder).is_dir()):
+            raise ValueError(f"slot_save_path: {folder!r} is not a folder that the proxy can write")
 
 
 def _convert(given: dict[str, Any], kind: type[S], where: str) -> S:

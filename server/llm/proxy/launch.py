@@ -14,6 +14,7 @@ import trio
 from tercet.model_repo.instances.lifeline import kill_group_on_close
 from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.server.llm.proxy.config import Config
+from tercet.server.openai.api_key import KEY_VARIABLE
 
 log = logging.getLogger("tercet")
 
@@ -22,6 +23,8 @@ _READY = b" tercet: ready"
 
 def commands(config: Config) -> dict[str, list[str]]:
     """Return each server's command, by its URL. Raises `LoadError`."""
+    if (engine := config.context.engine) != "tercet":
+        raise LoadError(Problem(f"--start-servers cannot start {engine}", "start it yourself"))
     found: dict[str, list[str]] = {}
     for phase in (config.context, config.generation):
         flags = phase.server
@@ -39,18 +42,22 @@ def commands(config: Config) -> dict[str, list[str]]:
     return found
 
 
-async def run_servers(servers: dict[str, list[str]], task_status: trio.TaskStatus[None]) -> None:
+async def run_servers(
+    servers: dict[str, list[str]], keys: dict[str, str | None], task_status: trio.TaskStatus[None]
+) -> None:
     """Run the servers until cancelled. Start when all are ready, or raise `LoadError`."""
     async with trio.open_nursery() as running:
         async with trio.open_nursery() as starting:
             for url, command in servers.items():
-                starting.start_soon(running.start, _run, url, command)
+                starting.start_soon(running.start, _run, url, command, keys[url])
         task_status.started()
 
 
-async def _run(url: str, command: list[str], task_status: trio.TaskStatus[None]) -> None:
+async def _run(
+    url: str, command: list[str], key: str | None, task_status: trio.TaskStatus[None]
+) -> None:
     is_ready, rest = False, b""
-    async with _open_server(command) as process:
+    async with _open_server(command, key) as process:
         assert process.stdout is not None
         async for data in process.stdout:
             *lines, rest = (rest + data).split(b"\n")
@@ -67,7 +74,10 @@ async def _run(url: str, command: list[str], task_status: trio.TaskStatus[None])
 
 
 @asynccontextmanager
-async def _open_server(command: list[str]) -> AsyncIterator[trio.Process]:
+async def _open_server(command: list[str], key: str | None) -> AsyncIterator[trio.Process]:
+    variables = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    if key:  # Every user of the machine could read it on a command line.
+        variables[KEY_VARIABLE] = key
     with ExitStack() as resources:
         their_end, our_end = os.pipe()
         resources.callback(os.close, their_end)
@@ -78,7 +88,7 @@ async def _open_server(command: list[str]) -> AsyncIterator[trio.Process]:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+            env=os.environ | variables,
             check=False,
             pass_fds=[their_end],
             start_new_session=True,  # Ctrl-C is for the proxy, which must drain first.

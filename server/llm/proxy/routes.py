@@ -7,15 +7,22 @@ from typing import Any
 import httpx2
 import msgspec
 import trio
+from quart import request
 
 from tercet.scheduler.errors import InferenceError
 from tercet.server.http.replies import EventStream, Reply
+from tercet.server.http.routes import App
+from tercet.server.http.views import current_exchange
+from tercet.server.llm.bodies import BodyReader
+from tercet.server.llm.proxy.adapters.table import ADAPTERS
+from tercet.server.llm.proxy.completion import Completion, parse
 from tercet.server.llm.proxy.config import Config
 from tercet.server.llm.proxy.request import Deployment, ProxyRequest, ReplyStatus
 from tercet.server.llm.proxy.routers import Router
-from tercet.server.llm.proxy.upstream import Refused, Upstream
+from tercet.server.llm.proxy.upstream import Refused, Unavailable, Upstream
 from tercet.server.openai.errors import ApiError
-from tercet.server.openai.requests import CompletionRequest, parse
+from tercet.server.openai.requests import decode_fields
+from tercet.server.openai.routes import OpenAiRoutes
 from tercet.server.settings.fields import Settings
 
 log = logging.getLogger("tercet")
@@ -32,10 +39,15 @@ class Proxy:
         self, config: Config, settings: Settings, client: httpx2.AsyncClient, nursery: trio.Nursery
     ) -> None:
         phases = config.context, config.generation
-        self._upstream = Upstream([url for phase in phases for url in phase.urls], client)
+        self._upstream = Upstream(config.server_keys(), client)
+        adapter = ADAPTERS[config.context.engine](config, self._upstream)
         self._routers = Router("context", phases[0]), Router("generation", phases[1])
         self._deployment = Deployment(
-            self._upstream, *self._routers, config.max_retries, config.max_local_prefill_length
+            self._upstream,
+            adapter,
+            *self._routers,
+            config.max_retries,
+            config.max_local_prefill_length,
         )
         self._nursery = nursery
         self._max_requests = settings.max_requests
@@ -54,12 +66,22 @@ class Proxy:
         return None
 
     async def models(self) -> list[dict[str, Any]]:
+        reply = await self.forward("/v1/models")
+        try:
+            return msgspec.json.decode(reply.body, type=_Models).data
+        except msgspec.DecodeError:
+            raise ApiError(f"a server listed no models, with status {reply.status}", 502) from None
+
+    async def forward(self, path: str, body: object = None) -> Reply:
+        """Pass on a request that any server can answer."""
         alive = self._upstream.alive
         for url in sorted(alive, key=lambda url: not alive[url]):
-            with suppress(ApiError, Refused, msgspec.DecodeError):
-                async with self._upstream.call(url, "/v1/models") as response:
-                    return msgspec.json.decode(await response.aread(), type=_Models).data
-        raise ApiError("no server is alive to say which model it has", 503)
+            try:
+                with suppress(Unavailable):
+                    return Reply(200, await self._upstream.read(url, path, body))
+            except Refused as refusal:
+                return refusal.reply
+        raise ApiError(f"no server is alive to answer {path}", 503)
 
     def metrics(self) -> str:
         up: dict[str, int] = {}
@@ -81,10 +103,10 @@ class Proxy:
         return "".join(lines)
 
     async def complete(
-        self, completion: CompletionRequest, origin: str, lifetime: ExitStack
+        self, completion: Completion, origin: str, lifetime: ExitStack
     ) -> Reply | EventStream:
-        for name in ("disaggregated_params", "prompt_token_ids"):
-            if name in completion.fields:
+        for name in self._deployment.adapter.own_fields:
+            if completion.fields.get(name) is not None:
                 message = f"parameter '{name}' is for the proxy to set, and not its clients"
                 raise ApiError(message, param=name, code="unsupported_parameter")
         if len(self._live) >= self._max_requests:
@@ -99,7 +121,7 @@ class Proxy:
         return answer
 
     async def _run_request(
-        self, completion: CompletionRequest, scope: trio.CancelScope, task_status: ReplyStatus
+        self, completion: Completion, scope: trio.CancelScope, task_status: ReplyStatus
     ) -> None:
         try:
             with scope:
@@ -111,3 +133,14 @@ class Proxy:
             log.exception("error on a request")
         finally:
             self._live.remove(scope)
+
+
+def add_tokenizer_routes(app: App, proxy: Proxy, settings: Settings) -> None:
+    reader, routes = BodyReader(settings), OpenAiRoutes(app)
+
+    @routes.post("/tokenize", "A text's tokens, in the engine's own shape", name="tokenize")
+    @routes.post("/detokenize", "The text of tokens, in the engine's own shape", name="detokenize")
+    async def forward() -> Reply:
+        path = request.path
+        fields = await reader.read(path, current_exchange(), lambda _, data: decode_fields(data))
+        return await proxy.forward(path, fields)

@@ -1,24 +1,23 @@
 """Calls the servers behind the proxy, and checks their health."""
 
 import logging
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager
 
 import httpx2
 import msgspec
 import trio
 
 from tercet.server.http.replies import JSON, Reply
-from tercet.server.llm.client import LEASES, PROBE, describe
-from tercet.server.llm.proxy.routers import Probe
+from tercet.server.llm.client import describe
+from tercet.server.openai.api_key import KEY_HEADER
 from tercet.server.openai.errors import ApiError
-from tercet.server.openai.requests import CompletionRequest
 
 log = logging.getLogger("tercet")
 
 FROZEN_AFTER = 10  # A server that leaves a health check open this long is dead, sockets or not.
 _CHECK_PERIOD = 1
-_SIDE_CALL_TIMEOUT = 2  # The proxy waits this many seconds for a probe or a lease's cancel.
+_MAX_EVENT_SIZE = 64 << 20  # One event may have the logprobs of a whole prompt.
 _RETRIED = (502, 503)
 
 
@@ -39,22 +38,33 @@ class Refused(Exception):
 
 
 class Upstream:
-    def __init__(self, urls: Iterable[str], client: httpx2.AsyncClient) -> None:
-        self.alive = dict.fromkeys(urls, True)
+    def __init__(self, keys: Mapping[str, str | None], client: httpx2.AsyncClient) -> None:
+        """`keys` has each server's URL, and its API key if it needs one."""
+        self.alive = dict.fromkeys(keys, True)
+        self._credentials = {
+            url: {KEY_HEADER: f"Bearer {key}"} if key else {} for url, key in keys.items()
+        }
         self._client = client
         self._calls: dict[str, set[trio.CancelScope]] = {url: set() for url in self.alive}
 
     @asynccontextmanager
     async def call(
-        self, url: str, path: str, body: object = None
+        self,
+        url: str,
+        path: str,
+        body: object = None,
+        headers: Mapping[str, str] | None = None,
+        *,
+        method: str = "GET",
     ) -> AsyncIterator[httpx2.Response]:
         """Yield an unread reply of status 200, or raise `ApiError` or `Refused`. Exit hangs up."""
-        method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+        method, content = (method, None) if body is None else ("POST", msgspec.json.encode(body))
+        headers = {**dict(JSON), **self._credentials[url], **(headers or {})}
         self._calls[url].add(scope := trio.CancelScope())
         try:
             with scope:
                 async with self._client.stream(
-                    method, url + path, content=content, headers=JSON
+                    method, url + path, content=content, headers=headers
                 ) as response:
                     if response.status_code != 200:
                         await response.aread()
@@ -71,26 +81,11 @@ class Upstream:
         if scope.cancelled_caught:
             raise Unavailable(url, f"has answered nothing for {FROZEN_AFTER} seconds")
 
-    async def probe(self, urls: Iterable[str], completion: CompletionRequest) -> dict[str, Probe]:
-        """Ask each live server how much of the prompt it has cached. A slow one is left out."""
-        probes = {}
-
-        async def probe_one(url: str) -> None:
-            with suppress(ApiError, Refused, msgspec.DecodeError):
-                async with self.call(url, PROBE + completion.path, completion.fields) as response:
-                    probes[url] = msgspec.json.decode(await response.aread(), type=Probe)
-
-        with trio.move_on_after(_SIDE_CALL_TIMEOUT):
-            async with trio.open_nursery() as nursery:
-                for url in urls:
-                    if self.alive[url]:
-                        nursery.start_soon(probe_one, url)
-        return probes
-
-    async def cancel_lease(self, url: str, number: int) -> None:
-        """Cancel a lease, even from a cancelled task. If this fails, the lease times out."""
-        with trio.move_on_after(_SIDE_CALL_TIMEOUT, shield=True), suppress(httpx2.HTTPError):
-            await self._client.delete(f"{url}{LEASES}/{number}")
+    async def read(
+        self, url: str, path: str, body: object = None, headers: Mapping[str, str] | None = None
+    ) -> bytes:
+        async with self.call(url, path, body, headers) as response:
+            return await response.aread()
 
     async def any_alive(self, urls: Iterable[str]) -> bool:
         """Check the servers' health now, and return as soon as one is alive."""
@@ -120,7 +115,9 @@ class Upstream:
 
     async def _check(self, url: str) -> bool:
         try:
-            status = (await self._client.get(f"{url}/health", timeout=None)).status_code
+            headers = self._credentials[url]
+            response = await self._client.get(f"{url}/health", headers=headers, timeout=None)
+            status = response.status_code
             self._note(url, None if status == 200 else f"/health gives {status}")
         except httpx2.HTTPError as error:
             self._note(url, describe(error))
@@ -134,6 +131,24 @@ class Upstream:
         self.alive[url] = not problem
 
 
+async def read_events(
+    url: str, response: httpx2.Response, take: Callable[[str], Awaitable[None]]
+) -> None:
+    """Give `take` the data of each event. Raises `Unavailable` if the stream stops short."""
+    last = ""
+    source = aiter(httpx2.EventSource(response, _MAX_EVENT_SIZE))
+    try:
+        async for item in source:
+            await take(last := item.data)
+    finally:
+        # `aclose` would leave httpx2's inner generators open. A cancelled read unwinds all.
+        with trio.move_on_after(0):
+            async for _ in source:
+                pass
+    if last != "[DONE]" and not last.startswith('{"error"'):
+        raise Unavailable(url, "ended its stream early")
+
+
 class _Detail(msgspec.Struct):
     message: str
 
@@ -144,6 +159,8 @@ class _Error(msgspec.Struct):
 
 def _failure(url: str, response: httpx2.Response) -> Exception:
     status = response.status_code
+    if status == 401:  # The client's key was right, and the server's words might quote the proxy's.
+        return ApiError(f"server {url} wants another API key: set 'server_api_key'", 502)
     if 400 <= status < 500:
         kind = response.headers.get("content-type", "application/json")
         return Refused(Reply(status, response.content, (("Content-Type", kind),)))

@@ -12,7 +12,8 @@ from tests.support.tiny_llm import write_tiny
 def _no_shared_token(tmp_path_factory):
     """The servers sign with the key that they make for themselves."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("TERCET_WORKER_TOKEN", raising=False)
+        for name in ("TERCET_WORKER_TOKEN", "TERCET_API_KEY", "TERCET_SERVER_API_KEY"):
+            patch.delenv(name, raising=False)
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 

@@ -81,7 +81,7 @@ def llm(model, *flags, env=None):
     return started("llm", model, *defaults, *flags, env=env)
 
 
-def proxy(contexts, generators, router=None, *flags, show_output=True, **keys):
+def proxy(contexts, generators, router=None, *flags, show_output=True, env=None, **keys):
     config = {
         "hostname": "127.0.0.1",
         "port": 0,
@@ -89,9 +89,8 @@ def proxy(contexts, generators, router=None, *flags, show_output=True, **keys):
         "generation_servers": {"urls": [server.url for server in generators]},
         "router": router or {},
     }
-    return started(
-        "disaggregated", "-c", "config.yaml", *flags, config=config | keys, show_output=show_output
-    )
+    arguments = "disaggregated", "-c", "config.yaml", *flags
+    return started(*arguments, config=config | keys, env=env, show_output=show_output)
 
 
 def events_of(body):

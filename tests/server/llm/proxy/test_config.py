@@ -42,6 +42,12 @@ def test_the_example(tmp_path):
     assert read(tmp_path, EXAMPLE.replace("\n", "\r\n"), "utf-8-sig") == config
 
 
+def test_the_example_for_llama_cpp(tmp_path):
+    text = (ROOT / "docs/examples/disaggregated-llama-cpp.yaml").read_text()
+    config = read(tmp_path, text.replace("/dev/shm/kv", str(tmp_path)))
+    assert (config.generation.engine, config.unused) == ("llama.cpp", [])
+
+
 def test_keys_are_inherited_and_those_without_effect_are_told_once(tmp_path):
     config = read(tmp_path, GPU_KEYS + EXAMPLE)
     assert config.context.router == config.generation.router
@@ -69,6 +75,11 @@ def test_keys_are_inherited_and_those_without_effect_are_told_once(tmp_path):
         ("port: 8000", "\tport: 8000", "config.yaml:3: "),
         (EXAMPLE, "", "expected keys such as"),
         ("model:", "# model:", "must name their 'model'"),
+        ("max_retries: 1", "engine: sglang", "context_servers.engine: .*'sglang'"),
+        ("max_retries: 1", "engine: vllm", "--start-servers cannot start vllm"),
+        ("max_num_tokens: 256", "engine: vllm", "set 'engine' once"),
+        ("max_retries: 1", "engine: llama.cpp", "needs 'slot_save_path'"),
+        ("max_retries: 1", "engine: llama.cpp\nslot_save_path: absent", "'absent' is not a folder"),
         ("8002", "8001", "localhost:8001 is in both phases"),
     ],
     ids=lambda text: text[:30],
@@ -76,6 +87,43 @@ def test_keys_are_inherited_and_those_without_effect_are_told_once(tmp_path):
 def test_a_mistake_is_named(tmp_path, old, new, words):
     with pytest.raises(LoadError, match=words):
         commands(read(tmp_path, EXAMPLE.replace(old, new)))
+
+
+def test_keys_of_another_engine_are_told(tmp_path):
+    keys = """\
+engine: vllm
+internal_request_auth_key: secret
+router: {type: kv_cache_aware}
+conditional_disagg_config: {max_local_prefill_length: 1}
+"""
+    assert read(tmp_path, keys + EXAMPLE).unused == [
+        "internal_request_auth_key (it is for 'engine: tensorrt-llm')",
+        "conditional_disagg_config (it is for 'engine: tercet')",
+        "kv_cache_aware (it is for 'engine: tercet')",
+    ]
+
+
+def test_a_servers_key_comes_from_the_file_or_the_environment_or_the_proxy(tmp_path, monkeypatch):
+    file = tmp_path / "config.yaml"
+    file.write_text(EXAMPLE + "  server_api_key: own\n")
+    assert list(read_config(file).server_keys().values()) == [None, "own"]
+    assert list(read_config(file, "proxy's").server_keys().values()) == ["proxy's", "own"]
+    monkeypatch.setenv("TERCET_SERVER_API_KEY", "shared\r\n")
+    assert list(read_config(file, "proxy's").server_keys().values()) == ["shared", "own"]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "server_api_key: secret é",
+        "  server_api_key: secret\nserver_api_key: secret2",
+        "  internal_request_auth_key: secret\ninternal_request_auth_key: secret2",
+    ],
+)
+def test_an_error_never_quotes_a_key(tmp_path, lines):
+    with pytest.raises(LoadError, match="_key'") as caught:
+        read(tmp_path, EXAMPLE + lines)
+    assert "secret" not in str(caught.value)
 
 
 def test_the_proxy_may_not_be_one_of_its_servers(tmp_path):

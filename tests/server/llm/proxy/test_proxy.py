@@ -107,6 +107,64 @@ def test_it_speaks_tensorrt_llms_flow(stand_ins):
     assert (second["prompt"], second["stream"]) == ([1, 2], True)
 
 
+def test_what_the_proxy_does_not_know_passes_both_ways(stand_ins):
+    front, context, generation = stand_ins
+    unknown = {"frequency_penalty": 0.5, "made_up": {"a": [None]}, "logprobs": 3, "suffix": None}
+    whole = {"choices": [{"text": "a", "logprobs": {"tokens": ["a"]}}], "timings": {"n": 1}}
+    context.script, generation.script = [GOOD], [(200, whole)]
+    assert front.post(prompt="Hi", **unknown).json == whole
+    for fields in (*context.asked, *generation.asked):
+        assert {name: fields[name] for name in unknown} == unknown
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{"n": 2}, {"best_of": 2}, {"prompt": ["a", "b"]}, {"prompt": [[1], [2]]}, {"echo": True}],
+)
+def test_what_one_transfer_cannot_serve_runs_whole_on_a_generation_server(stand_ins, more):
+    front, context, generation = stand_ins
+    whole = {"choices": [{"index": 0, "text": "a"}, {"index": 1, "text": "b"}]}
+    generation.script = [(200, whole)]
+    fields = {"prompt": "Hi"} | more
+    assert front.http.send("POST", "/v1/completions", fields).answer().json == whole
+    assert (context.asked, generation.asked) == ([], [fields])
+
+
+def test_an_answer_that_ends_in_prefill_keeps_all_its_fields(stand_ins):
+    front, context, _ = stand_ins
+    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    message = {"role": "assistant", "content": None, "tool_calls": [call]}
+    choice = {"index": 0, "logprobs": {"content": [{"token": "a"}]}, "finish_reason": "tool_calls"}
+    head = {"id": "chatcmpl-1", "object": "chat.completion", "usage": {"total_tokens": 3}}
+    private = {"message": message, "disaggregated_params": PARAMS}
+    context.script = [(200, head | {"choices": [choice | private], "prompt_token_ids": [1]})] * 2
+
+    answer = front.post("/v1/chat/completions", messages=[])
+    assert answer.json == head | {"choices": [choice | {"message": message}]}
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+    first, last, done = events_of(front.post("/v1/chat/completions", messages=[], **streaming).body)
+    assert first["choices"] == [choice | {"delta": message | {"tool_calls": [call | {"index": 0}]}}]
+    assert (last, done) == (head | {"object": "chat.completion.chunk", "choices": []}, "[DONE]")
+
+
+@pytest.mark.parametrize("path", ["/tokenize", "/detokenize"])
+def test_the_tokenizer_is_the_servers(stand_ins, path):
+    front, context, _ = stand_ins
+    context.script = replies = [(200, {"tokens": [1], "count": 1}), (400, {"error": "no"})]
+    for reply in list(replies):
+        answer = front.http.send("POST", path, {"prompt": "Hi"}).answer()
+        assert (answer.status, answer.json) == reply
+    assert context.asked == [{"prompt": "Hi"}] * 2
+
+
+def test_a_server_that_wants_another_key_is_not_the_clients_fault(stand_ins):
+    front, context, _ = stand_ins
+    context.script = [(401, {"error": {"message": "the key 'secret' is wrong"}})]
+    answer = front.post(prompt="Hi")
+    assert (answer.status, b"server_api_key" in answer.body) == (502, True)
+    assert b"secret" not in answer.body
+
+
 @pytest.mark.parametrize(
     ("reply", "word"),
     [
@@ -192,7 +250,7 @@ async def test_a_frozen_server_loses_its_requests(autojump_clock):
 
     url = "http://127.0.0.1:1"  # The transport below is all that is reached.
     async with httpx2.AsyncClient(transport=httpx2.MockTransport(never)) as client:
-        servers = upstream.Upstream([url], client)
+        servers = upstream.Upstream({url: None}, client)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(servers.watch, url)
             with pytest.raises(upstream.Unavailable, match="answered nothing"):
@@ -210,7 +268,7 @@ async def test_a_private_authority_is_trusted_once_it_is_named(tmp_path, monkeyp
     async def status_of(url):
         async with (
             new_client() as client,
-            upstream.Upstream([url], client).call(url, "/health") as response,
+            upstream.Upstream({url: None}, client).call(url, "/health") as response,
         ):
             return response.status_code
 
