@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from tercet.model_repo.backends.native.batching import batch
     from tercet.model_repo.backends.native.context import Context
     from tercet.scheduler.errors import Code, InferenceError
     from tercet.scheduler.policies import CancelPolicy, Moment, QueueOrder, RequestView
@@ -31,12 +32,14 @@ __all__ = [
     "Server",
     "Worker",
     "WorkerError",
+    "batch",
     "connect",
     "open_engine",
     "open_server",
 ]
 
 _MODULES = {
+    "model_repo.backends.native.batching": ["batch"],
     "model_repo.backends.native.context": ["Context"],
     "scheduler.errors": ["Code", "InferenceError"],
     "scheduler.policies": ["CancelPolicy", "Moment", "QueueOrder", "RequestView"],

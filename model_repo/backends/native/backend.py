@@ -4,7 +4,6 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import aclosing
 from typing import Any
 
 import trio
@@ -12,8 +11,8 @@ import trio
 from tercet.model_repo.backends.arrays import join_inputs, response_for, split_outputs
 from tercet.model_repo.backends.native.child_calls import TrioCaller, is_shielded
 from tercet.model_repo.backends.native.context import Context
+from tercet.model_repo.backends.native.plain import signature_of
 from tercet.model_repo.backends.native.sequence_rows import SequenceRows
-from tercet.model_repo.backends.native.signature import Signature
 from tercet.model_repo.backends.parameters import max_concurrency
 from tercet.model_repo.backends.splitting import split_failed
 from tercet.model_repo.host.backend import (
@@ -23,7 +22,6 @@ from tercet.model_repo.host.backend import (
     when_all_cancelled,
 )
 from tercet.model_repo.host.calls import ModelCall, serving
-from tercet.model_repo.host.interrupts import await_model
 from tercet.model_repo.host.session import Batch, Session, Work
 from tercet.model_repo.ipc import link
 from tercet.scheduler.messages import Parameters, Response
@@ -66,12 +64,14 @@ class _TrioCall(ModelCall):
 class NativeBackend(Backend):
     def __init__(self, load: link.Load, infer: Callable[..., Any]) -> None:
         super().__init__(load)
-        self._infer = infer
-        self._signature = Signature(infer, str(model_file(load)))
+        self._signature = signature_of(infer, str(model_file(load)), self.config)
+        self._infer = calling(infer)
 
     def describe(self) -> link.Described:
         any_shape = self._signature.complete(self.config)
-        default = STREAM_CONCURRENCY if self._signature.streams else 1
+        # Code that runs in threads takes one call at a time, since it may not be thread-safe.
+        is_async_stream = self._signature.streams and not self._signature.blocks
+        default = STREAM_CONCURRENCY if is_async_stream else 1
         self.concurrency = max_concurrency(self.config, default)
         calls = self._signature.context is not None
         return link.Described(self.config, self.concurrency, any_shape, calls_models=calls)
@@ -132,12 +132,15 @@ class NativeBackend(Backend):
             await self._call(part)
 
     async def _answer(self, works: list[Work]) -> None:
-        returned = await await_model(self._infer(**self._arguments(works)))
+        returned = await self._infer.call(self._arguments(works))
         if self._signature.context is not None:
             self._rows.note_answered(works)
-        outputs = self._signature.outputs(returned)
-        for work, response in zip(works, split_outputs(works, outputs, self.config), strict=True):
-            self._session.respond(work, response)
+        responses = self._signature.responses(works, returned, self.config)
+        for work, response in zip(works, responses, strict=True):
+            if isinstance(response, Exception):
+                self.fail(self._session, [work], response)
+            else:
+                self._session.respond(work, response)
 
     async def _stream(self, work: Work) -> None:
         session, scope, credit = self._session, trio.CancelScope(), trio.lowlevel.ParkingLot()
@@ -161,14 +164,17 @@ class NativeBackend(Backend):
         session.flush()
 
     async def _produce(self, work: Work, credit: trio.lowlevel.ParkingLot) -> None:
-        async with aclosing(self._infer(**self._arguments([work]))) as stream:
-            while not work.cancelled:
-                outputs = self._signature.outputs(await await_model(anext(stream)))
-                self._session.respond(work, response_for(work, outputs, final=False))
-                self._session.flush()
-                await trio.lowlevel.checkpoint()
-                while work.must_wait:
-                    await credit.park()
+        async def send(item: object) -> bool:
+            outputs = self._signature.outputs(item)
+            self._session.respond(work, response_for(work, outputs, final=False))
+            self._session.flush()
+            await trio.lowlevel.checkpoint()
+            while work.must_wait:
+                await credit.park()
+            return not work.cancelled
+
+        if not work.cancelled:
+            await self._infer.stream(self._arguments([work]), send)
 
     def _groups(self, works: list[Work]) -> Iterable[list[Work]]:
         """Split a batch by its requests' parameters, if the model can see those in a `Context`.
@@ -187,7 +193,7 @@ class NativeBackend(Backend):
 
     def _arguments(self, works: list[Work]) -> dict[str, Any]:
         signature = self._signature
-        arguments = signature.arguments(join_inputs(works, self.config, signature.text))
+        arguments = signature.inputs(works, self.config)
         if signature.context is not None:
             real = [work for work in works if not work.filler]
             ids = tuple(work.request.id for work in real)
