@@ -1,4 +1,4 @@
-"""Native models: an `async def infer` on Trio, for which a cancel is an ordinary `Cancelled`."""
+"""Native models: an `infer` that runs under Trio, where a cancel is an ordinary `Cancelled`."""
 
 import math
 import threading
@@ -8,7 +8,8 @@ from typing import Any
 
 import trio
 
-from tercet.model_repo.backends.arrays import join_inputs, response_for, split_outputs
+from tercet.model_repo.backends.arrays import response_for
+from tercet.model_repo.backends.native.calling import calling
 from tercet.model_repo.backends.native.child_calls import TrioCaller, is_shielded
 from tercet.model_repo.backends.native.context import Context
 from tercet.model_repo.backends.native.plain import signature_of
