@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tercet.model_repo.backends.native.batching import batch
     from tercet.model_repo.backends.native.context import Context
+    from tercet.model_repo.host.calls import raise_if_cancelled
     from tercet.scheduler.errors import Code, InferenceError
     from tercet.scheduler.policies import CancelPolicy, Moment, QueueOrder, RequestView
     from tercet.server.client.base import Client
@@ -36,11 +37,13 @@ __all__ = [
     "connect",
     "open_engine",
     "open_server",
+    "raise_if_cancelled",
 ]
 
 _MODULES = {
     "model_repo.backends.native.batching": ["batch"],
     "model_repo.backends.native.context": ["Context"],
+    "model_repo.host.calls": ["raise_if_cancelled"],
     "scheduler.errors": ["Code", "InferenceError"],
     "scheduler.policies": ["CancelPolicy", "Moment", "QueueOrder", "RequestView"],
     "server.client.base": ["Client"],
