@@ -9,10 +9,10 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
+from tercet.model_repo.backends.stopping import enable_stopping
 from tercet.model_repo.backends.triton import importable, pb_utils
-from tercet.model_repo.backends.triton.origin import follow_threads
 from tercet.model_repo.host.backend import Backend, is_models_own, model_file
-from tercet.model_repo.host.session import Session
+from tercet.model_repo.host.inspection import follow_model
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError, Problem, config_error
 
@@ -23,9 +23,9 @@ def open_python_model(load: link.Load) -> Backend:
         raise config_error("a Python model's file must end with '.py'", "default_model_filename")
     version_folder = Path(load.folder, str(load.version))
     pb_utils._model_dir = str(version_folder if load.backend_file else path.parent)
-    if Session.current is not None:  # A unit test's process is not ours to patch.
-        follow_threads(Session.current)
+    enable_stopping(load.config)
     module = import_model_file(load, path)
+    follow_model(module)
     if hasattr(module, "TritonPythonModel"):
         from tercet.model_repo.backends.triton.backend import TritonBackend
 
