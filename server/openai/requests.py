@@ -104,7 +104,6 @@ class Chat(_Shared):
 @dataclass(frozen=True, slots=True)
 class CompletionRequest:
     path: str
-    fields: dict[str, Any]  # These are as they were sent, for a proxy to pass on.
     body: Completion | Chat
     prompt: str | list[int] | None  # It is None if `messages` make the prompt.
     options: request.Options
@@ -159,7 +158,7 @@ def parse(path: str, data: bytes) -> CompletionRequest:
         ignore_eos=body.ignore_eos,
         stream=body.stream,
     )
-    return CompletionRequest(path, fields, body, prompt, options)
+    return CompletionRequest(path, body, prompt, options)
 
 
 def is_called(model: str, name: str) -> bool:
