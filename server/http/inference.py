@@ -59,11 +59,8 @@ class Inference:
         decoded, call = await self._start(kserve.decode, model, sent)
         with call:
             response = await call.result()
-        if decoded.options is None and (size := response.size + len(decoded.request.id)) <= SHORT:
-            spec = call.model.spec
-            if size <= BRIEF:
-                return _reply(kserve.encode, spec, decoded, response, sent.headers)
-            return await convert(size, _reply, kserve.encode, spec, decoded, response, sent.headers)
+        if decoded.options is None and response.size + len(decoded.request.id) <= BRIEF:
+            return _reply(kserve.encode, call.model.spec, decoded, response, sent.headers)
         return await self._encode(kserve.encode, call.model, decoded, response, sent.headers)
 
     async def generate(self, name: str, version: int | None, sent: Received) -> Reply:
@@ -74,7 +71,7 @@ class Inference:
             async for response in call:
                 response.raise_error()
                 responses += [] if response.empty else [response]
-                if len(responses) > 1:
+                if response.final or len(responses) > 1:
                     break
         if len(responses) != 1:
             raise InferenceError(
@@ -109,8 +106,9 @@ class Inference:
         spec, bodies = model.spec, self._bodies
         if b"content-encoding" in sent.headers:
             await bodies.decompress(sent)
-        length = kserve.json_size(spec, sent.body, sent.headers.get(_HEADER_LENGTH))
-        size = len(sent.body) if length is None else length
+        length, size = None, len(sent.body)
+        if _HEADER_LENGTH in sent.headers:
+            length = size = kserve.json_size(spec, sent.body, sent.headers[_HEADER_LENGTH])
         is_upload = decode is generate.decode and uploads.is_upload(spec, sent.headers)
         json_values.check_size(0 if is_upload else size, bodies.max_json_size)
         if is_upload:
@@ -144,8 +142,11 @@ class Inference:
     async def _encode(
         self, encode: Encode, model: Model, decoded: Decoded, response: Response, headers: Headers
     ) -> Reply:
-        """Encode a large response within the budget. The reply's sender must release its claim."""
-        claim = self._bodies.responses.claim(model, response.size + len(decoded.request.id))
+        """Encode a response within the budget. The reply's sender must release any claim."""
+        size = response.size + len(decoded.request.id)
+        if decoded.options is None and size <= SHORT:
+            return await convert(size, _reply, encode, model.spec, decoded, response, headers)
+        claim = self._bodies.responses.claim(model, size)
         try:
             if decoded.options is not None:
                 response = await decoded.options.deliver(model, response)

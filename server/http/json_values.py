@@ -180,7 +180,7 @@ def packer(datatype: str, shape: tuple[int, ...]) -> Callable[..., bytes]:
     return struct.Struct(f"<{count}{_PLAIN[datatype]}").pack
 
 
-def unpack(tensor: Tensor, *, bare_scalar: bool = False) -> object:
+def unpack(tensor: Tensor, bare_scalar: bool = False) -> object:
     """Return a tensor's elements, flat, ready for msgspec."""
     if len(tensor.data) > RUN:
         return msgspec.Raw(joined(long_text(tensor, bare_scalar=bare_scalar)))

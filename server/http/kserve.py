@@ -32,6 +32,7 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _Parameters = Annotated[dict[str, Any], msgspec.Meta(extra_json_schema=schemas.REQUEST_PARAMETERS)]
+_NONE: frozenset[str] = frozenset()
 _FIELD = re.compile(r"(?:field `|at `\$\.)(\w+)")  # It finds what a msgspec error blames.
 
 
@@ -99,7 +100,7 @@ _decoder = msgspec.json.Decoder(InferenceRequest)
 
 class Decoded(msgspec.Struct):
     request: Request
-    binary_outputs: frozenset[str] = frozenset()
+    binary_outputs: frozenset[str] = _NONE
     all_binary: bool = False  # This also covers outputs that the config does not list.
     options: TensorOptions | None = None
 
@@ -107,10 +108,8 @@ class Decoded(msgspec.Struct):
         return self.all_binary or output in self.binary_outputs
 
 
-def json_size(spec: ModelSpec, body: Data, header_length: bytes | None) -> int | None:
-    """Parse Inference-Header-Content-Length, if it was sent. Raises `InferenceError`."""
-    if header_length is None:
-        return None
+def json_size(spec: ModelSpec, body: Data, header_length: bytes) -> int:
+    """Parse Inference-Header-Content-Length. Raises `InferenceError`."""
     value = header_length.strip()
     if not (value.isdigit() and len(value) < 20 and int(value) <= len(body)):
         raise InferenceError(
@@ -164,12 +163,12 @@ def envelope(spec: ModelSpec, request: Request) -> dict[str, Any]:
 
 
 def output_values(
-    spec: ModelSpec, tensor: Tensor, aside: json_values.Aside, *, bare_scalar: bool = False
+    spec: ModelSpec, tensor: Tensor, aside: json_values.Aside, bare_scalar: bool = False
 ) -> object:
     if len(tensor.data) > json_values.RUN:
         return json_values.put_aside(_long_text(spec, tensor, bare_scalar), aside)
     try:
-        return json_values.unpack(tensor, bare_scalar=bare_scalar)
+        return json_values.unpack(tensor, bare_scalar)
     except UnicodeDecodeError:
         raise _not_text(spec, tensor) from None
 
@@ -226,7 +225,7 @@ def _decode(
 
     request_id = "" if given.id is None else json_values.text(given.id, "'id'")
     if not (given.parameters or given.outputs):
-        return Decoded(Request(inputs, (), request_id), options=options)
+        return Decoded(Request(inputs, (), request_id), _NONE, False, options)
     parameters = json_values.parameters(given.parameters) if given.parameters else {}
     all_binary = parameters.pop("binary_data_output", False)
     if not isinstance(all_binary, bool):
