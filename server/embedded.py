@@ -11,7 +11,6 @@ from contextlib import (
     asynccontextmanager,
     nullcontext,
 )
-from pathlib import Path
 from typing import NoReturn, TypeAlias
 
 import trio
@@ -154,7 +153,7 @@ def _parse(repositories: Sequence[StrPath], settings: Mapping[str, Flag]) -> Set
     """Spell the keywords as flags for the command line's own parser, so the two cannot differ."""
     parser = _Parser(allow_abbrev=False, add_help=False)
     add_serve_flags(parser)
-    words = [f"--model-repository={Path(root)}" for root in repositories]
+    words = [f"--model-repository={os.fspath(root)}" for root in repositories]
     for name, value in settings.items():
         if name.startswith("log_"):
             raise ValueError(f"{name}: logging is the program's own; configure the logger 'tercet'")

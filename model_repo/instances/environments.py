@@ -2,11 +2,9 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -16,6 +14,7 @@ from pathlib import Path
 import trio
 
 from tercet.model_repo.config.folder import ENVIRONMENT, ModelFolder
+from tercet.model_repo.instances.scratch import Scratch, remove_leftovers
 from tercet.model_repo.ipc.forks import TRIO_AND_ITS_NEEDS
 from tercet.model_repo.ipc.problems import LoadError, Problem
 
@@ -52,7 +51,7 @@ SERVERS_OWN = Interpreter()
 
 @dataclass(slots=True)
 class _Shared:
-    scratch: Path
+    scratch: Scratch
     users: int = 0
     lock: trio.Lock = field(default_factory=trio.Lock)
     interpreter: Interpreter | None = None
@@ -73,7 +72,7 @@ async def open_environment(folder: ModelFolder) -> AsyncIterator[Interpreter]:
         # A folder's packages may have changed, so each load looks at it afresh.
         key = object() if path.is_dir() else (found.st_dev, found.st_ino, found.st_ctime_ns)
         if key not in table:
-            table[key] = _Shared(Path(tempfile.mkdtemp(prefix="tercet-environment-")))
+            table[key] = _Shared(Scratch("environment"))
     except (OSError, ValueError) as error:
         raise _located(folder, Problem(f"cannot open its environment: {error}")) from None
     shared = table[key]
@@ -81,7 +80,7 @@ async def open_environment(folder: ModelFolder) -> AsyncIterator[Interpreter]:
     try:
         async with shared.lock:
             try:
-                shared.interpreter = shared.interpreter or await _prepare(path, shared.scratch)
+                shared.interpreter = shared.interpreter or await _prepare(path, shared.scratch.path)
             except LoadError as error:
                 raise _located(folder, error.problem) from None
             except OSError as error:
@@ -92,7 +91,7 @@ async def open_environment(folder: ModelFolder) -> AsyncIterator[Interpreter]:
         if not shared.users:
             del table[key]
             with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(shutil.rmtree, shared.scratch, True)
+                await trio.to_thread.run_sync(shared.scratch.remove)
 
 
 def _located(folder: ModelFolder, problem: Problem) -> LoadError:
@@ -103,6 +102,7 @@ def _located(folder: ModelFolder, problem: Problem) -> LoadError:
 async def _prepare(path: Path, scratch: Path) -> Interpreter:
     root, borrowed, report = path, scratch / "lent", scratch / "report.json"
     if not await trio.Path(path).is_dir():
+        await trio.to_thread.run_sync(remove_leftovers)  # They may have taken the room for it.
         (root := scratch / "unpacked").mkdir(exist_ok=True)
         hint = "check that the archive is whole, and not a Git LFS pointer"
         await _run(

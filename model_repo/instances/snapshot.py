@@ -20,7 +20,15 @@ from zipfile import ZipFile
 import trio
 
 from tercet.model_repo.config.folder import ModelFolder
-from tercet.model_repo.instances.stamps import Stamp, stamp_model, stamp_of_version, without
+from tercet.model_repo.instances.scratch import Scratch
+from tercet.model_repo.instances.stamps import (
+    Stamp,
+    is_config,
+    stamp_model,
+    stamp_of_version,
+    without,
+    without_configs,
+)
 from tercet.model_repo.ipc.linux import memfd_create
 from tercet.model_repo.ipc.problems import LoadError, Problem
 
@@ -86,6 +94,11 @@ class Snapshot:
         changed = (p for p, marks in self._stamp_now().items() if marks != self._stamp.get(p))
         self._made_by_load = {path for path in changed if path.suffix != ".py"}
 
+    def note_config(self) -> None:
+        """Take the config as it is now for that of the load."""
+        configs = {path: marks for path, marks in self._stamp_now().items() if is_config(path)}
+        self._stamp = without_configs(self._stamp) | configs
+
     def folder(self, own: Set[Path]) -> Path:
         """Return a folder that now holds the files of the load, or raise `LoadError`.
 
@@ -142,7 +155,9 @@ class Snapshot:
         archive.flush()
 
     def _rebuild(self, stamp: Stamp, sources: dict[Path, Path], own: Set[Path]) -> Path:
-        root = Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="tercet-")))
+        scratch = Scratch("snapshot")
+        self._resources.callback(lambda: scratch.remove())
+        root = scratch.path
         folder = root / self._folder.name
         folders = [Path(), *(path for path, marks in stamp.items() if not marks)]
         for path in folders:

@@ -1,7 +1,6 @@
 """Tell whether a model's files have changed, by their sizes and times."""
 
 import os
-import stat
 from collections.abc import Iterable, Set
 from contextlib import suppress
 from pathlib import Path
@@ -54,15 +53,16 @@ def stamp_of_version(stamp: Stamp, version: int) -> Stamp:
     }
 
 
-def files_open_for_writing(process: int, folder: Path) -> set[Path]:
-    """List the files in the folder that a process has open for writing, as relative paths."""
-    files = set()
-    with suppress(OSError):  # The process may have ended.
-        for link in Path(f"/proc/{process}/fd").iterdir():
-            with suppress(OSError, ValueError):
-                if link.lstat().st_mode & stat.S_IWUSR:
-                    files.add(link.readlink().relative_to(folder))
-    return files
+def is_ignored(name: str) -> bool:
+    return name.startswith(IGNORED_PREFIXES) or name.endswith(_EDITOR_SUFFIXES)
+
+
+def is_config(path: Path) -> bool:
+    return path.suffix == ".pbtxt" and path.parent in (Path(), Path("configs"))
+
+
+def without_configs(stamp: Stamp) -> Stamp:
+    return {path: marks for path, marks in stamp.items() if not is_config(path)}
 
 
 def _stamp_folder(root: Path, folder: Path, stamp: Stamp, above: tuple[object, ...]) -> None:
@@ -74,7 +74,7 @@ def _stamp_folder(root: Path, folder: Path, stamp: Stamp, above: tuple[object, .
     except OSError:
         return
     for path in entries:
-        if path.name.startswith(IGNORED_PREFIXES) or path.name.endswith(_EDITOR_SUFFIXES):
+        if is_ignored(path.name):
             continue
         try:
             found = path.stat()

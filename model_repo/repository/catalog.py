@@ -6,16 +6,20 @@ import signal
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import trio
 
 from tercet.model_repo.config.folder import ModelFolder, looks_like_model, read_file, read_folder
 from tercet.model_repo.config.options import DEFAULT_OPTIONS, LoadOptions
-from tercet.model_repo.instances.stamps import IGNORED_PREFIXES, Stamp, stamp_model
+from tercet.model_repo.instances.stamps import IGNORED_PREFIXES, Stamp, is_config, stamp_model
 from tercet.model_repo.ipc.problems import LoadError, Problem
+from tercet.model_repo.repository.mirror import Listing, Mirror, stamp_listing, versions_in
+from tercet.model_repo.repository.urls import Root, StorageUrl
 
 NO_SUCH_MODEL = Problem("no repository holds such a model")
+_NOT_A_MODEL = "it has no config.pbtxt and no version folder"
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +29,25 @@ class Catalog:
     paths: dict[str, list[Path]]
     notes: list[Problem]
     versions: dict[str, int] = field(default_factory=dict)  # A root has named these versions.
+    remote: dict[str, tuple[Mirror, Listing]] = field(default_factory=dict)
+
+    async def fetch(
+        self,
+        name: str,
+        config: str | None = None,
+        options: LoadOptions = DEFAULT_OPTIONS,
+        limiter: trio.CapacityLimiter | None = None,
+    ) -> ModelFolder:
+        """Call `read` in a thread. From cloud storage, download the versions to serve first."""
+        read = partial(trio.to_thread.run_sync, self.read, name, config, options, limiter=limiter)
+        if name not in self.remote or len(self.paths[name]) > 1:
+            return await read()
+        mirror, listing = self.remote[name]
+        # The newest version's files may be all that says which backend the model needs.
+        await mirror.fetch(name, listing, versions_in(listing)[-1:])
+        folder = await read()
+        await mirror.fetch(name, listing, folder.versions)
+        return folder
 
     def read(
         self, name: str, config: str | None = None, options: LoadOptions = DEFAULT_OPTIONS
@@ -46,7 +69,10 @@ class Catalog:
         stamp: Stamp = {}
         for root in self.paths.get(name, ()):
             stamp[Path()] = (*stamp.get(Path(), ()), hash(root))
-            stamp |= stamp_model(root, imported)
+            is_remote = name in self.remote
+            stamp |= (
+                stamp_listing(self.remote[name][1]) if is_remote else stamp_model(root, imported)
+            )
         return stamp
 
     def file_being_written(self, name: str, files: Sequence[Path]) -> Path | None:
@@ -61,8 +87,8 @@ class Catalog:
 class Scanner:
     """A scanner lists the roots in a thread. Callers that come together share one listing."""
 
-    def __init__(self, roots: Sequence[Path]) -> None:
-        self._roots = roots
+    def __init__(self, roots: Sequence[Root]) -> None:
+        self._roots = [Mirror(r) if isinstance(r, StorageUrl) else r for r in dict.fromkeys(roots)]
         self._lock = trio.Lock()
         self._begun = 0
         self._latest = (0, Catalog({}, []))  # Listings are numbered as they begin.
@@ -73,17 +99,28 @@ class Scanner:
         async with self._lock:
             if self._latest[0] <= too_early:
                 self._begun += 1
-                self._latest = self._begun, await trio.to_thread.run_sync(find_models, self._roots)
+                find = partial(find_models, self._roots)
+                found = await trio.to_thread.run_sync(find, abandon_on_cancel=True)
+                self._latest = self._begun, found
             return self._latest[1]
 
+    def close(self) -> None:
+        """Remove the copies of what is in cloud storage. This blocks."""
+        for root in self._roots:
+            if isinstance(root, Mirror):
+                root.close()
 
-def find_models(roots: Sequence[Path]) -> Catalog:
+
+def find_models(roots: Sequence[Path | Mirror]) -> Catalog:
     """List the models in the roots, each of which is a repository or one model's file.
 
     A root that is neither raises `LoadError`.
     """
     catalog = Catalog({}, [])
-    for root in dict.fromkeys(map(_real_path, roots)):
+    for root in dict.fromkeys(r if isinstance(r, Mirror) else _real_path(r) for r in roots):
+        if isinstance(root, Mirror):
+            _add_remote(catalog, root)
+            continue
         if os.path.isfile(root):  # noqa: PTH113 (This one never raises.)
             _add_file(catalog, root)
             continue
@@ -94,11 +131,28 @@ def find_models(roots: Sequence[Path]) -> Catalog:
                 if looks_like_model(path):
                     catalog.paths.setdefault(path.name, []).append(path)
                     continue
-                reason = "it has no config.pbtxt and no version folder"
+                reason = _NOT_A_MODEL
             except OSError as error:
                 reason = str(error.strerror)
             catalog.notes.append(Problem(f"skipped: {reason}", file=str(path)))
     return catalog
+
+
+def _add_remote(catalog: Catalog, mirror: Mirror) -> None:
+    for path, listing in sorted(mirror.list_folders().items()):
+        if path.name.isdecimal() and any(str(file).startswith("model.") for file in listing):
+            raise _own_folder(str(mirror.url), str(mirror.url).rpartition("/")[0])
+        if versions_in(listing) or any(map(is_config, listing)):
+            catalog.paths.setdefault(path.name, []).append(path)
+            catalog.remote[path.name] = mirror, listing
+        else:
+            place = f"{mirror.url}/{path.name}"
+            catalog.notes.append(Problem(f"skipped: {_NOT_A_MODEL}", file=place))
+
+
+def _own_folder(root: str, parent: str) -> LoadError:
+    hint = f"a repository holds one folder for each model: try {parent}"
+    return LoadError(Problem("this is a model's own folder", hint, root))
 
 
 def _add_file(catalog: Catalog, file: Path) -> None:
@@ -132,8 +186,7 @@ def _entries(root: Path) -> list[Path]:
     # Unlike `Path.is_dir`, this does not raise for a link that cannot be followed.
     versions = (entry for entry in entries if entry.name.isdecimal() and os.path.isdir(entry))  # noqa: PTH112
     if any(any(version.glob("model.*")) for version in versions):
-        hint = f"a repository holds one folder for each model: try {root.parent}"
-        raise LoadError(Problem("this is a model's own folder", hint, str(root)))
+        raise _own_folder(str(root), str(root.parent))
     return entries
 
 

@@ -58,7 +58,7 @@ class Control:
             raise InferenceError("parameter 'force' must be true or false")
         override = await self._override(name, parameters)
         catalog, repository = await self._catalog(), self._repository
-        if name not in catalog.paths and not (override and override.folder):
+        if name not in catalog.paths and not (override and override.files):
             message = f"failed to load '{name}', failed to poll from model repository"
             raise InferenceError(f"{message}: no repository holds such a model", Code.INVALID_ARG)
         try:

@@ -1,12 +1,12 @@
 """The sentence embedding pipeline: the bundled models in `embedding/`, plus downloaded weights."""
 
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
+from tercet.model_repo.instances.scratch import Scratch
 from tercet.model_repo.ipc.problems import LoadError, Problem
 
 HUB_MODEL = "Xenova/all-MiniLM-L6-v2"
@@ -25,12 +25,15 @@ def embedding_repository() -> Iterator[Path]:
             hint = "in Tercet's checkout: pip install '.[onnx]'"
             raise LoadError(Problem(f"the embedding pipeline needs {package}", hint))
     downloads = {target: _download(name) for name, target in _FILES.items()}
-    with tempfile.TemporaryDirectory(prefix="tercet-") as folder:
-        root = shutil.copytree(_TEMPLATE, Path(folder, "embedding"))
+    scratch = Scratch("embedding")
+    try:
+        root = shutil.copytree(_TEMPLATE, scratch.path / "embedding")
         for target, file in downloads.items():
             (root / target).parent.mkdir(exist_ok=True)
             (root / target).symlink_to(file)
         yield root
+    finally:
+        scratch.remove()
 
 
 def _download(name: str) -> Path:

@@ -10,6 +10,7 @@ from tercet.model_repo.instances.loading import Loaded
 from tercet.model_repo.instances.stamps import Stamp, without
 from tercet.model_repo.instances.supervisor import Supervisor
 from tercet.model_repo.ipc.problems import Problem
+from tercet.model_repo.repository.outputs import Outputs
 from tercet.model_repo.repository.overrides import Override
 from tercet.scheduler.dynamic_batcher import DynamicBatcher
 
@@ -34,6 +35,7 @@ class Version:
     """A version that is served. It needs no reload while its override and stamp stay the same."""
 
     model: DynamicBatcher
+    supervisor: Supervisor
     loaded: Loaded
     override: Override | None
     stamp: Stamp
@@ -59,6 +61,19 @@ class Entry:
     written: set[Path] = field(default_factory=set)  # The model wrote these in its own folder.
     changed_by_load: set[Path] = field(default_factory=set)  # Only poll mode fills this.
     imported: Stamp = field(default_factory=dict)  # See `Supervisor.imported`.
+    outputs: Outputs = field(default_factory=Outputs)  # Only poll mode looks for these.
+    past_bytes: int = 0  # The hosts of earlier loads wrote this many.
+
+    def bytes_written(self) -> int:
+        return self.past_bytes + sum(each.bytes_written() for each in self.supervisors)
+
+    def find_outputs(self, now: Stamp, bytes_before: int) -> None:
+        """Take note of new files that the model has made, though no host has reported them."""
+        if self.stamp and self.versions:
+            now = without(now, self.written)
+            for path in self.outputs.look(self.stamp, now, bytes_before, self.bytes_written()):
+                for stamp in (self.stamp, *(version.stamp for version in self.versions.values())):
+                    stamp.pop(path, None)
 
     def learn_from(self, supervisor: Supervisor) -> None:
         self.written |= supervisor.written()
@@ -72,7 +87,9 @@ class Entry:
         for supervisor in self.supervisors:
             self.learn_from(supervisor)
         unchanged = {path for path, marks in self.imported.items() if stamp.get(path) == marks}
-        return without(stamp, self.written | unchanged)
+        stamp = without(stamp, self.written | unchanged)
+        known = self.outputs.known
+        return {path: marks for path, marks in stamp.items() if marks != known.get(path)}
 
     def is_same(self, one: Stamp, other: Stamp) -> bool:
         return one == other or self.sources(one) == self.sources(other)

@@ -5,8 +5,9 @@ The repository owns each load, so a load goes on when its caller leaves.
 
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -14,13 +15,16 @@ import trio
 from tercet.model_repo.config.folder import ModelFolder
 from tercet.model_repo.config.options import DEFAULT_OPTIONS, LoadOptions
 from tercet.model_repo.config.spec import ensemble_specs
+from tercet.model_repo.instances.scratch import remove_leftovers
 from tercet.model_repo.instances.stamps import Stamp
 from tercet.model_repo.ipc.problems import LoadError, Problem
-from tercet.model_repo.repository.catalog import NO_SUCH_MODEL, Catalog, Scanner, find_models
+from tercet.model_repo.repository.catalog import NO_SUCH_MODEL, Catalog, Scanner
 from tercet.model_repo.repository.control import Control, Mode
 from tercet.model_repo.repository.ensembles import Definition, Ensembles, find_path
 from tercet.model_repo.repository.entry import Entry, QueuedLoad, Reload
+from tercet.model_repo.repository.mirror import DownloadError
 from tercet.model_repo.repository.overrides import Override
+from tercet.model_repo.repository.urls import Root
 from tercet.model_repo.repository.versions import Versions
 from tercet.scheduler.call import Call
 from tercet.scheduler.dynamic_batcher import DynamicBatcher
@@ -55,7 +59,7 @@ class Repository:
         allow_upload: bool,
     ) -> None:
         self.engine = engine
-        self.roots: Sequence[Path] = ()
+        self.roots: Sequence[Root] = ()
         self.entries: dict[str, Entry] = {}
         self.ensembles = Ensembles(engine)
         self.control = Control(self, mode, allow_upload=allow_upload)
@@ -100,10 +104,10 @@ class Repository:
                     states.append(LoadState(name, spec.version, ensemble.problem))
         return sorted(states, key=lambda state: state.version or 0)
 
-    async def load(self, roots: Sequence[Path], names: Sequence[str] | None = None) -> None:
+    async def load(self, roots: Sequence[Root], names: Sequence[str] | None = None) -> None:
         """Load these, or all. A failure is recorded in `states`. A bad root raises `LoadError`."""
         self.roots, self._scanner = roots, Scanner(roots)
-        catalog = find_models(roots)
+        catalog = await self.scan()
         self._notes = [*self._options.notes, *catalog.notes]
         async with trio.open_nursery() as loads:
             for name in dict.fromkeys(catalog.paths if names is None else names):
@@ -216,6 +220,9 @@ class Repository:
                 scope.cancel()
         self._versions.stop()
 
+    def close(self) -> None:
+        self._scanner.close()
+
     async def _run_load(
         self, name: str, catalog: Catalog, key: tuple[Override | None, Reload], load: QueuedLoad
     ) -> None:
@@ -263,15 +270,15 @@ class Repository:
             if any(self.engine.model(name, n).spec.remote for n in self.engine.versions(name)):
                 raise LoadError(Problem("workers serve a model of this name", "rename one of them"))
             config = override.config if override else None
-            folder = await trio.to_thread.run_sync(
-                catalog_of_model.read, name, config, self._options, limiter=self._readers
-            )
+            folder = await catalog_of_model.fetch(name, config, self._options, self._readers)
             if folder.is_ensemble:
                 await self._load_ensemble(name, entry, folder, catalog, reload)
             else:
                 await self._versions.load(entry, folder, stamp, override, reload)
         except LoadError as error:
             entry.problems = {None: error.problem}
+            if isinstance(error, DownloadError):
+                stamp[Path()] = ()  # No files match this stamp, so a poll tries again.
         entry.stamp, entry.unloaded = stamp, []
         self._relink()
 
@@ -315,8 +322,11 @@ async def open_repository(
 
     A cancel or an error kills them. With `remote`, an ensemble may wait for steps from workers.
     """
-    async with trio.open_nursery() as nursery:
-        repository = Repository(engine, nursery, options, remote, mode, allow_upload)
-        yield repository
-        engine.shut_down()
-        repository.stop()
+    with ExitStack() as resources:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(partial(trio.to_thread.run_sync, remove_leftovers))
+            repository = Repository(engine, nursery, options, remote, mode, allow_upload)
+            resources.callback(repository.close)
+            yield repository
+            engine.shut_down()
+            repository.stop()

@@ -1,13 +1,10 @@
 """What a load request may bring in place of a model's own config and files."""
 
-import tempfile
-import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from shutil import rmtree
 
 from tercet.model_repo.config.folder import is_inside
+from tercet.model_repo.instances.scratch import Scratch
 from tercet.model_repo.repository.catalog import Catalog
 from tercet.scheduler.errors import Code, InferenceError
 
@@ -15,10 +12,10 @@ from tercet.scheduler.errors import Code, InferenceError
 @dataclass(frozen=True)
 class Override:
     config: str  # This is JSON text.
-    folder: Path | None = None  # It holds uploaded files, and is removed with this object.
+    files: Scratch | None = None  # It holds the uploaded folder, and is removed with this object.
 
     def catalog(self, name: str, on_disk: Catalog) -> Catalog:
-        return on_disk if self.folder is None else Catalog({name: [self.folder]}, [])
+        return on_disk if self.files is None else Catalog({name: [self.files.path / name]}, [])
 
 
 def upload(name: str, config: str, files: Mapping[str, bytes | memoryview]) -> Override:
@@ -28,16 +25,14 @@ def upload(name: str, config: str, files: Mapping[str, bytes | memoryview]) -> O
     for file in files:
         if not is_inside(file):
             raise InferenceError(f"file {file!r} must be a relative path inside the model's folder")
-    root = tempfile.mkdtemp(prefix="tercet-upload-")
-    override = Override(config, Path(root, name))
-    weakref.finalize(override, rmtree, root, ignore_errors=True)
+    scratch = Scratch("upload")
     for file, content in files.items():
         try:
-            path = Path(root, name, file)
+            path = scratch.path / name / file
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
         except OSError as error:
             raise InferenceError(
                 f"cannot store {file!r}: {error.strerror}", Code.INTERNAL
             ) from None
-    return override
+    return Override(config, scratch)

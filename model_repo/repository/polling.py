@@ -6,22 +6,27 @@ from typing import NoReturn
 
 import trio
 
-from tercet.model_repo.backends.table import model_filenames
 from tercet.model_repo.instances.stamps import Stamp
 from tercet.model_repo.ipc.problems import LoadError
 from tercet.model_repo.repository.catalog import Catalog
 from tercet.model_repo.repository.manager import Repository
+from tercet.model_repo.repository.outputs import may_be_output
 
 log = logging.getLogger("tercet")
 
 QUIET = 1  # By default, a model's files must not change for this many seconds.
-_NEVER_OUTPUT = ("*.py", "*.pbtxt", *model_filenames())
 
 
 async def poll(repository: Repository, period: float, quiet: float = QUIET) -> NoReturn:
-    seen: dict[str, tuple[Stamp, trio.CancelScope]] = {}
+    seen: dict[str, tuple[Stamp, trio.CancelScope]] = {}  # These changes are being applied.
     repository.settle = partial(_settle_step, repository, quiet)
     last_error = ""
+
+    async def apply(name: str, stamp: Stamp, scope: trio.CancelScope) -> None:
+        await _apply_change(repository, quiet, name, stamp, scope)
+        if name in seen and seen[name][1] is scope:
+            del seen[name]
+
     async with trio.open_nursery() as nursery:
         while True:
             await trio.sleep(period)
@@ -37,17 +42,16 @@ async def poll(repository: Repository, period: float, quiet: float = QUIET) -> N
                 if name in seen:
                     if _sources(repository, name, seen[name][0]) == stamp:
                         continue
-                    seen[name][1].cancel()  # That load is of files that have changed since.
-                seen[name] = stamp, trio.CancelScope()
-                nursery.start_soon(_apply_change, repository, quiet, name, *seen[name])
+                    seen.pop(name)[1].cancel()  # That load is of files that have changed since.
+                if stamp != _loaded(repository, name):
+                    seen[name] = stamp, trio.CancelScope()
+                    nursery.start_soon(apply, name, *seen[name])
     raise AssertionError
 
 
 async def _apply_change(
     repository: Repository, quiet: float, name: str, stamp: Stamp, scope: trio.CancelScope
 ) -> None:
-    if stamp == _loaded(repository, name):
-        return
     with scope:
         now = None
         # If the files have changed, the next poll starts afresh.
@@ -77,9 +81,7 @@ def _note_changes(repository: Repository, name: str, before: Stamp, after: Stamp
     """
     entry = repository.entries[name]
     changed = {
-        path
-        for path, marks in after.items()
-        if path.name and marks != before.get(path) and not any(map(path.match, _NEVER_OUTPUT))
+        path for path, marks in after.items() if marks != before.get(path) and may_be_output(path)
     }
     for path in sorted(changed & entry.changed_by_load):
         log.warning("model %r writes %r at each load, so it is no longer watched", name, str(path))
@@ -118,8 +120,13 @@ async def _wait_until_quiet(
 
 
 async def _stamp(repository: Repository, catalog: Catalog, name: str) -> Stamp:
-    imported = [*entry.imported] if (entry := repository.entries.get(name)) else []
-    return _sources(repository, name, await trio.to_thread.run_sync(catalog.stamp, name, imported))
+    if (entry := repository.entries.get(name)) is None:
+        return await trio.to_thread.run_sync(catalog.stamp, name)
+    bytes_before = entry.bytes_written()
+    stamp = await trio.to_thread.run_sync(catalog.stamp, name, [*entry.imported])
+    if name not in catalog.remote:
+        entry.find_outputs(stamp, bytes_before)
+    return entry.sources(stamp)
 
 
 def _loaded(repository: Repository, name: str) -> Stamp:

@@ -1,7 +1,8 @@
 """Start the versions of a model, swap them for those that are served, and stop the old ones.
 
 A new version is ready before the old one stops admitting requests, and both change in one turn of
-the event loop. A load that fails or is cancelled changes nothing that was being served.
+the event loop. A load that fails or is cancelled changes nothing that was being served. If only
+the counts of instances have changed, each version is resized in place instead.
 """
 
 from collections.abc import Sequence
@@ -12,19 +13,18 @@ import trio
 from tercet.model_repo.config.folder import ModelFolder
 from tercet.model_repo.instances.child_calls import ModelControl, open_child_calls
 from tercet.model_repo.instances.loading import Loaded
-from tercet.model_repo.instances.stamps import Stamp, stamp_of_version
-from tercet.model_repo.instances.supervisor import Supervisor
+from tercet.model_repo.instances.stamps import Stamp, stamp_of_version, without_configs
+from tercet.model_repo.instances.supervisor import FINALIZE_TIMEOUT, Supervisor
 from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.model_repo.repository.ensembles import Ensembles
 from tercet.model_repo.repository.entry import Entry, Reload, Version
 from tercet.model_repo.repository.overrides import Override
+from tercet.model_repo.repository.resizing import only_counts_differ, resized
 from tercet.scheduler.call import Call
 from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.scheduler.model import Model
 from tercet.scheduler.rate_limiter import ResourceError
 from tercet.scheduler.spec import ModelSpec
-
-_FINALIZE_TIMEOUT = 30  # A retired model that is still finalizing after this long is killed.
 
 
 class Versions:
@@ -57,12 +57,15 @@ class Versions:
                 versions[number] = old
                 return
             try:
-                started = await self._nursery.start(self._run, entry, folder, number, override)
+                if old and _can_resize(entry, old, folder, own_stamp, override):
+                    await old.supervisor.resize(folder, partial(_resize_model, old.model, folder))
+                    started = old.model, old.supervisor, old.loaded
+                else:
+                    started = await self._nursery.start(self._run, entry, folder, number, override)
             except LoadError as error:
                 problems[number] = error.problem
             else:
-                model, loaded = started
-                versions[number] = Version(model, loaded, override, own_stamp)
+                versions[number] = Version(*started, override, own_stamp)
 
         try:
             async with trio.open_nursery() as nursery:
@@ -76,8 +79,9 @@ class Versions:
                 notes = [note for version in versions.values() for note in version.loaded.notes]
                 entry.notes = folder.notes + notes
         finally:
-            for number, version in versions.items():
-                if entry.versions.get(number) is not version:
+            served = [version.model for version in entry.versions.values()]
+            for version in versions.values():
+                if version.model not in served:
                     self._engine.retire(version.model)
 
     def replace(
@@ -104,7 +108,7 @@ class Versions:
         folder: ModelFolder,
         version: int,
         override: Override | None,  # The task holds it so that its uploaded files are not removed.
-        task_status: trio.TaskStatus[tuple[DynamicBatcher, Loaded]],
+        task_status: trio.TaskStatus[tuple[DynamicBatcher, Supervisor, Loaded]],
     ) -> None:
         """Own one version's processes, from its load until nothing needs it."""
         created: list[DynamicBatcher] = []
@@ -129,16 +133,32 @@ class Versions:
                     problem = error.problem
                 else:
                     self._running.add(supervisor)
-                    task_status.started((created[0], loaded))
+                    task_status.started((created[0], supervisor, loaded))
                     await supervisor.stop_after(created[0].closed)
                     if not self.stopped:  # Otherwise the exit timeout applies.
-                        nursery.cancel_scope.relative_deadline = _FINALIZE_TIMEOUT
+                        nursery.cancel_scope.relative_deadline = FINALIZE_TIMEOUT
         finally:
             self._running.discard(supervisor)
             entry.supervisors.remove(supervisor)
             entry.learn_from(supervisor)
+            entry.past_bytes += supervisor.bytes_written()
             self.killed |= self.stopped and supervisor.killed
             for model in created:
                 self._engine.retire(model)
         if problem is not None:
             raise LoadError(problem)
+
+
+def _can_resize(
+    entry: Entry, old: Version, folder: ModelFolder, stamp: Stamp, override: Override | None
+) -> bool:
+    is_uploaded = any(each and each.files for each in (old.override, override))
+    return (
+        not is_uploaded
+        and only_counts_differ(old.supervisor.folder, folder)
+        and entry.is_same(without_configs(old.stamp), without_configs(stamp))
+    )
+
+
+def _resize_model(model: DynamicBatcher, folder: ModelFolder) -> None:
+    model.spec = resized(model.spec, folder)

@@ -1,11 +1,12 @@
 """`tercet serve` serves model repositories until it gets a signal."""
 
 from contextlib import ExitStack
-from pathlib import Path
 
+from tercet.model_repo.repository.urls import parse_root
 from tercet.server.cli.common import new_parser, run_server
 from tercet.server.settings.fields import Settings
 from tercet.server.settings.parser import add_serve_flags, parse_with_paths, take_settings
+from tercet.server.settings.values import parsed
 
 
 def main(arguments: list[str]) -> int:
@@ -17,7 +18,7 @@ def parse(arguments: list[str]) -> Settings:
     description = "Serve model repositories or single files, or else the bundled examples."
     parser = new_parser("serve", description, "model.py --reload --http-port=9000")
     text = "a folder of models, or one model's file, as for --model-repository"
-    parser.add_argument("paths", metavar="PATH", nargs="*", type=Path, help=text)
+    parser.add_argument("paths", metavar="PATH", nargs="*", type=parsed(parse_root), help=text)
     add_serve_flags(parser)
     options = parse_with_paths(parser, arguments)
     if paths := options.pop("paths"):

@@ -4,7 +4,6 @@ import logging
 import signal
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack, nullcontext
-from pathlib import Path
 
 import trio
 
@@ -14,6 +13,7 @@ from tercet.model_repo.ipc.malloc import tune_malloc
 from tercet.model_repo.repository.control import Mode
 from tercet.model_repo.repository.manager import EXAMPLES, Repository, open_repository
 from tercet.model_repo.repository.polling import poll
+from tercet.model_repo.repository.urls import Root
 from tercet.scheduler.engine import Engine, open_engine
 from tercet.scheduler.policies import AdaptiveOrder
 from tercet.scheduler.routing import Routing
@@ -69,14 +69,14 @@ class ProcessHooks:
 _COMMAND_HOOKS = ProcessHooks()
 
 
-def repositories_of(settings: Settings) -> list[Path]:
+def repositories_of(settings: Settings) -> list[Root]:
     """Return the repositories to load. With none, and no worker port, they are the examples."""
     return list(settings.model_repository or ([EXAMPLES] if settings.worker_port is None else []))
 
 
 async def serve(
     settings: Settings,
-    roots: Sequence[Path],
+    roots: Sequence[Root],
     *,
     add_routes: AddRoutes | None = None,
     hooks: ProcessHooks = _COMMAND_HOOKS,
@@ -136,7 +136,7 @@ def _open_tracer(
 
 async def _run(
     settings: Settings,
-    roots: Sequence[Path],
+    roots: Sequence[Root],
     engine: Engine,
     state: ServerState,
     endpoints: list[Endpoint],

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from tercet.model_repo.repository.urls import Root, parse_root
 from tercet.server.net.addresses import Address
 from tercet.server.net.etcd_url import Cluster
 from tercet.server.settings import values
@@ -36,11 +37,12 @@ def _memory_limit(mib: int, divisor: int, text: str) -> Any:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
-    model_repository: Sequence[Path] = option(
+    model_repository: Sequence[Root] = option(
         (),
         MODELS,
-        "a folder of models, or one model's file",
+        "a folder of models, which may be in cloud storage, or one model's file",
         "PATH",
+        parse=parse_root,
         aliases=("--model-store",),
         default_text="the bundled examples",
     )

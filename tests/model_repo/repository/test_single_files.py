@@ -46,7 +46,7 @@ def project(tmp_path):
     files = {"model.py": MODEL, "config.pbtxt": X_TO_Y, "data.txt": "4", "train.py": "1 / 0"}
     files |= {"helper.py": "from lib.deep import VALUE", "lib/deep.py": "VALUE = 2"}
     files |= {"plugin.py": "VALUE = 3", ".git/HEAD": "", "venv/lib/site-packages/a.py": ""}
-    write(tmp_path, files | {"2024/notes.txt": ""})
+    write(tmp_path, files | {"2024/notes.txt": "", "README.md": ""})
     return tmp_path
 
 
@@ -134,7 +134,7 @@ def test_check_takes_files_of_any_name_beside_a_repository(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "said"), [("data.txt", "no backend serves such a file"), ("modle.py", "No such file")]
+    ("name", "said"), [("README.md", "no backend serves such a file"), ("modle.py", "No such file")]
 )
 def test_a_wrong_file_is_named(project, name, said):
     status, output = check(project / name)
