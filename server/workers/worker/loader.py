@@ -1,7 +1,6 @@
 """Loads a repository in a worker. Its instances run here, and the front ends schedule them."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import trio
 
@@ -10,8 +9,9 @@ from tercet.model_repo.config.options import LoadOptions
 from tercet.model_repo.config.spec import ensemble_specs
 from tercet.model_repo.instances.supervisor import Supervisor
 from tercet.model_repo.ipc.problems import LoadError, Problem
-from tercet.model_repo.repository.catalog import find_models
+from tercet.model_repo.repository.catalog import Scanner
 from tercet.model_repo.repository.manager import LoadState
+from tercet.model_repo.repository.urls import Root
 from tercet.scheduler.spec import ModelSpec
 from tercet.server.workers.protocol.offers import offer_of
 from tercet.server.workers.worker.catalog import Catalog, OfferedModel
@@ -29,17 +29,19 @@ class Loader:
         self._options = options
         self._supervisors: list[Supervisor] = []
 
-    async def load(self, roots: Sequence[Path], names: Sequence[str]) -> None:
+    async def load(self, roots: Sequence[Root], names: Sequence[str]) -> None:
         """Load the named models, or all, into `states`. A bad root raises `LoadError`."""
-        folders = find_models(roots)
+        self._scanner = Scanner(roots)  # Its downloads last as long as it does.
+        folders = await self._scanner.scan()
         self.notes += folders.notes
+        found = {}
+        for name in dict.fromkeys(names or folders.paths):
+            try:
+                found[name] = await folders.fetch(name, options=self._options)
+            except LoadError as error:
+                self.states.append(LoadState(name, None, error.problem))
         async with trio.open_nursery() as loads:
-            for name in dict.fromkeys(names or folders.paths):
-                try:
-                    folder = folders.read(name, options=self._options)
-                except LoadError as error:
-                    self.states.append(LoadState(name, None, error.problem))
-                    continue
+            for name, folder in found.items():
                 self.notes += folder.notes
                 self._startup_calls.loading[name] = len(folder.versions)
                 self._startup_calls.needs[name] = [
