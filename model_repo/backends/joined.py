@@ -19,7 +19,7 @@ class JoinedBackend(Backend):
         parts: Iterable[list[Work]] = ()
         try:
             self._answer(session, works)
-        except Exception as error:
+        except BaseException as error:  # Stopping one part must not fail the parts after it.
             parts = split_failed(self, session, works, error)
         for part in parts:
             self.execute(session, part)

@@ -18,6 +18,7 @@ from statistics import median
 import numpy as np
 import torch
 
+from tercet.model_repo.ipc.malloc import tune_malloc
 from tests.benchmarks.harness import TERCET, running
 from tests.model_repo.backends.pytorch.models import save_export, save_script
 from tests.support.http import Client
@@ -125,9 +126,10 @@ def main():
     forms = ["script", "exported", "eager"]
     parser.add_argument("--forms", nargs="+", choices=forms, default=forms)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--images", type=int, default=48)
+    parser.add_argument("--images", type=int, default=32)
     parser.add_argument("--stops", action="store_true")
     options = parser.parse_args()
+    tune_malloc(bounded=False)  # A host does this, which would otherwise favour the server.
     for form in options.forms:
         with tempfile.TemporaryDirectory() as root:
             model = save(Path(root), form)

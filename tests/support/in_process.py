@@ -28,8 +28,11 @@ class Loaded:
         inputs = {name: np.asarray(value) for name, value in inputs.items()}
         tensors = [Tensor.from_numpy(name, array) for name, array in inputs.items()]
         request = Request(inputs=tensors, outputs=list(self.spec.outputs))
-        self._work = SimpleNamespace(request=request, cancelled=False)
+        self._work = SimpleNamespace(request=request, cancelled=False, filler=False)
         return self.backend.compute(self, [self._work], inputs)
+
+    def _on_signal(self):
+        pass
 
     def watch(self, works, callback):
         self._on_signal = callback

@@ -1,4 +1,4 @@
-"""The two kinds of `model.pt2`: a graph from `torch.export`, and code from AOTInductor."""
+"""Open a `model.pt2`, and run it if it is a graph from `torch.export`."""
 
 import os
 import warnings
@@ -12,9 +12,10 @@ from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
 from tercet.model_repo.backends.pytorch.binding import Arguments, Slot
+from tercet.model_repo.backends.pytorch.compiled import Compiled
 from tercet.model_repo.backends.pytorch.program import Program, reading
 from tercet.model_repo.backends.pytorch.tensors import datatype_of
-from tercet.model_repo.ipc.problems import config_error
+from tercet.model_repo.ipc import link
 
 _HINT = (
     "save it with torch.export.save or aoti_compile_and_package, in this version of PyTorch, from "
@@ -22,13 +23,13 @@ _HINT = (
 )
 
 
-def open_archive(path: Path, device: torch.device | None, kind: str) -> Program:
+def open_archive(load: link.Load, path: Path, device: torch.device | None) -> Program:
     # Otherwise PyTorch unpickles any object that it finds among the weights and sample inputs.
     os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
     with reading(path, _HINT), warnings.catch_warnings(action="ignore"):
         with ZipFile(path) as archive:
             is_compiled = any("data/aotinductor/" in name for name in archive.namelist())
-        return Compiled(path, device, kind) if is_compiled else Exported(path, device)
+        return Compiled(load, path) if is_compiled else Exported(path, device)
 
 
 class Exported(Program):
@@ -71,33 +72,3 @@ def _slot(argument: Any, values: dict[str, Any]) -> Slot:
         return Slot(datatype=datatype_of(value.dtype), shape=shape)
     # A number or a string was fixed when the model was exported.
     return Slot(argument.value, ()) if hasattr(argument, "value") else Slot(takes=())
-
-
-class Compiled(Program):
-    """Its call is one native function, which never looks at `cancelled`."""
-
-    def __init__(self, path: Path, device: torch.device | None, kind: str) -> None:
-        super().__init__()
-        # Otherwise the code reads an input of any type or shape as if it were the expected one.
-        os.environ["AOTI_RUNTIME_CHECK_INPUTS"] = "1"
-        index = device.index if device is not None and device.type == "cuda" else -1
-        package = torch._C._aoti.AOTIModelPackageLoader
-        built_for = package.load_metadata_from_package(str(path), "model")["AOTI_DEVICE_KEY"]  # type: ignore[attr-defined]
-        if kind in ("CPU", "GPU") and (kind == "CPU") != (built_for == "cpu"):
-            message = f"{path.name} was compiled for {built_for}, so it cannot run as KIND_{kind}"
-            raise config_error(message, "instance_group", hint="leave `kind` out")
-        self.device = torch.device("cpu" if built_for == "cpu" else f"{built_for}:{max(index, 0)}")
-        loader: Any = package(str(path), "model", False, 1, -1 if built_for == "cpu" else index)
-        in_spec, out_spec = map(pytree.treespec_loads, loader.get_call_spec())
-        self.arguments = Arguments(*_slots(in_spec))
-        self.results = _slots(out_spec)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            outputs = loader.boxed_run(pytree.tree_leaves((args, kwargs)))
-            return pytree.tree_unflatten(outputs, out_spec)
-
-        self.call = call
-
-
-def _slots(spec: pytree.TreeSpec) -> Any:
-    return pytree.tree_unflatten([Slot() for _ in range(spec.num_leaves)], spec)

@@ -21,7 +21,9 @@ from tercet.model_repo.backends.pytorch.eager import COMPILE, Eager
 from tercet.model_repo.backends.pytorch.program import Program
 from tercet.model_repo.backends.pytorch.tensors import datatype_of, to_numpy, to_torch
 from tercet.model_repo.backends.pytorch.torchscript import TorchScript
+from tercet.model_repo.backends.stopping import enable_stopping, is_interruptible
 from tercet.model_repo.host.backend import model_dims, model_file, when_all_cancelled
+from tercet.model_repo.host.calls import ModelCall
 from tercet.model_repo.host.interrupts import call_model
 from tercet.model_repo.host.session import Session, Work
 from tercet.model_repo.ipc import link
@@ -33,6 +35,8 @@ class PyTorchBackend(JoinedBackend):
     def describe(self) -> link.Described:
         config = self.config
         settings.apply(config)
+        enable_stopping(config)
+        self._interruptible = is_interruptible(config)
         given = settings.INFERENCE_MODE in config["parameters"]
         inference_mode = not given or boolean_parameter(config, settings.INFERENCE_MODE)
         self._no_gradients = torch.inference_mode if inference_mode else torch.no_grad
@@ -56,9 +60,11 @@ class PyTorchBackend(JoinedBackend):
         if missing := [name for name in self._required if name not in inputs]:
             raise InferenceError(f"model '{model}' needs the input '{missing[0]}'")
         program.cancelled[0] = False
-        when_all_cancelled(session, works, lambda: program.cancelled.__setitem__(0, True))
+        if self._interruptible:
+            when_all_cancelled(session, works, lambda: program.cancelled.__setitem__(0, True))
         try:
-            found = binding.bind("output", list(self._outputs), self._call(inputs))
+            with ModelCall(self, session, works):
+                found = binding.bind("output", list(self._outputs), self._call(inputs))
             rows = [sum(map(batch_size, works))] if self.config["max_batch_size"] else []
             return {y: self._array(y, found[y].value, rows) for y in requested_outputs(works)}
         except InferenceError:
@@ -110,7 +116,7 @@ class PyTorchBackend(JoinedBackend):
         if path.suffix == ".py":
             return Eager(load, path, device, self._input_names())
         if path.suffix == ".pt2" or self.config["platform"] == "torch_aoti":
-            return open_archive(path, device, load.instance_kind)
+            return open_archive(load, path, device)
         return TorchScript(path, device, self._input_names())
 
     def _input_names(self) -> list[str]:

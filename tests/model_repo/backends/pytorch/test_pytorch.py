@@ -303,8 +303,19 @@ def test_a_cancel_stops_a_graph_at_its_next_operator(tmp_path, form):
         assert lists(model({"x": TWO})) == {"y": [7]}
 
 
+def test_a_model_that_is_not_interruptible_runs_to_its_end(tmp_path):
+    class Model(nn.Module):
+        def forward(self, x):
+            return torch.ops.tercet_test.step(torch.ops.tercet_test.step(x))
+
+    model = scripted(tmp_path, Model(), tensors("x", "y") + parameter("interruptible", "false"))
+    steps[:] = [int, model.cancel]
+    assert lists(model({"x": TWO})) == {"y": [4]}
+
+
 @pytest.mark.skipif(
-    not os.environ.get("TERCET_TEST_AOTI"), reason="it compiles for 30 s; set TERCET_TEST_AOTI=1"
+    not os.environ.get("TERCET_TEST_AOTI"),
+    reason="its compile takes 15 to 30 s; set TERCET_TEST_AOTI=1",
 )
 def test_aotinductor(tmp_path):
     config = 'platform: "torch_aoti"\n' + tensors("scale ARGS[0][1] INPUT__0", "scaled OUTPUT__0")
@@ -312,10 +323,18 @@ def test_aotinductor(tmp_path):
     folder = models.save_compiled(tmp_path, "m", config, Nested(), example)
     model = Loaded(folder)
     inputs = {"INPUT__0": FIVE, "ARGS[0][1]": TWO, "scale": TWO}
-    assert lists(model(inputs)) == {"scaled": [10], "OUTPUT__0": [3]}
-    for wrong in (np.int32([2]), X[0]):
-        with pytest.raises(InferenceError, match=r"unmatched dtype|expected size"):
-            model(inputs | {"scale": wrong})
+    pairs = {name: array.repeat(2) for name, array in inputs.items()}
+    assert lists(model(pairs)) == {"scaled": [10, 10], "OUTPUT__0": [3, 3]}
+    for wrong, expected in (
+        ({"scale": np.int32([2, 2])}, "unmatched dtype"),
+        ({"scale": X[0]}, "expected size"),
+        (inputs, "check_lowerbound"),
+    ):
+        with pytest.raises(InferenceError, match=expected):
+            model(pairs | wrong)
+    batched = config.replace("[-1]", "[1] reshape { shape: [] }") + "max_batch_size: 4"
+    (folder / "config.pbtxt").write_text(batched)
+    assert lists(Loaded(folder)(inputs)) == {"scaled": [10], "OUTPUT__0": [3]}
 
 
 ENDLESS_CODE = """
