@@ -8,7 +8,6 @@ import trio
 
 from tercet.model_repo.instances.environments import SERVERS_OWN, Interpreter
 from tercet.model_repo.instances.forks import open_fork_server
-from tercet.model_repo.instances.lifeline import kill_group_on_close as kill_group_on_close
 from tercet.model_repo.instances.process import HostProcess
 from tercet.model_repo.ipc import framing
 from tercet.model_repo.ipc.rings import Rings, new_memory

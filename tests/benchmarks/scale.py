@@ -90,13 +90,18 @@ def idle(server, count, timed):
             infer_all(server, ["m"] * 2000)
 
 
-def models(server, count, timed):
+def models(server, count, timed, prefix="m"):
     """Models, loaded and each called"""
     with timed():
-        names = [f"m{number}" for number in range(count)]
+        names = [f"{prefix}{number}" for number in range(count)]
         loads = [server.http.send("POST", f"/v2/repository/models/{n}/load") for n in names]
         assert all(load.answer().status == 200 for load in loads)
         infer_all(server, names)
+
+
+def native_models(server, count, timed):
+    """The same with native models"""
+    models(server, count, timed, "native")
 
 
 def steps(server, count, timed):
@@ -136,7 +141,7 @@ def infer_all(server, names):
     connection.close()
 
 
-SIZES = {cancels: 10_000, idle: 5000, models: 100, steps: 50}
+SIZES = {cancels: 10_000, idle: 5000, models: 100, native_models: 100, steps: 50}
 SIZES |= {http_tensor: 256, grpc_tensor: 256, large_json: 100}
 
 
@@ -152,6 +157,8 @@ def main():
         root = Path(name)
         for model in ["m", *(f"m{number}" for number in range(SIZES[models]))]:
             write_probe(root, model)
+        for number in range(SIZES[native_models]):
+            write_probe(root, f"native{number}", "native")
         for count in (SIZES[steps] // 10, SIZES[steps]):
             write_chain(root, f"e{count}", *["m"] * count)
         for case in (case for case in SIZES if case.__name__ in wanted or not wanted):
