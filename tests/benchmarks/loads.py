@@ -53,7 +53,9 @@ def write_repository(root):
         f'output_map {{ key: "y" value: "{b}" }} }}\n'
         for a, b in pairwise(["x", "first", "second", "y"])
     )
-    write_model(root, "large_chain", f'platform: "ensemble"\n{raw}ensemble_scheduling {{ {steps} }}')
+    write_model(
+        root, "large_chain", f'platform: "ensemble"\n{raw}ensemble_scheduling {{ {steps} }}'
+    )
 
 
 def json_script(body=BODY):
