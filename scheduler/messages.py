@@ -31,7 +31,7 @@ class Request(msgspec.Struct, array_like=True, gc=False):
         size = self.size
         if not (self.id or self.parameters):
             return size
-        size += _text_size(self.id)
+        size += 2 * _text_size(self.id)  # Its response will hold it too.
         for name, value in self.parameters.items():
             size += _PARAMETER_BYTES + _text_size(name)
             size += _text_size(value) if type(value) is str else 0
