@@ -17,6 +17,7 @@ import select
 import signal
 import socket
 import sys
+import sysconfig
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -37,6 +38,8 @@ def fork_hosts(requests: socket.socket) -> list[int]:
     for name in _BACKENDS:
         with suppress(Exception):  # A host that needs the module reports what is wrong.
             importlib.import_module(f"tercet.model_repo.backends.{name}")
+    importlib.import_module("encodings.cp437")  # A snapshot's archive needs this.
+    sysconfig.get_config_vars()
     gc.collect()
     gc.freeze()  # A host's collector would otherwise copy every page that it looks at.
     hosts: dict[int, socket.socket] = {}
@@ -77,7 +80,8 @@ def fork_hosts(requests: socket.socket) -> list[int]:
     _set_title(b"tercet host " + title)
     if random := sys.modules.get("numpy.random"):  # Python's own `random` sees to this itself.
         random.seed()
-    importlib.invalidate_caches()
+    for entry in [entry for entry, finder in sys.path_importer_cache.items() if finder is None]:
+        del sys.path_importer_cache[entry]  # The folder may have been made since.
     _report(status, Status.STARTED, os.getpid())
     return descriptors
 

@@ -1,5 +1,7 @@
 """What Linux says about the writes of a host, and of the processes that it has started."""
+# ruff: noqa: PTH  # Each poll reads these for each host, and `pathlib` would take most of the time.
 
+import os
 import stat
 from contextlib import suppress
 from pathlib import Path
@@ -7,13 +9,13 @@ from pathlib import Path
 
 def files_open_for_writing(host: int, folder: Path) -> set[Path]:
     """List the files in the folder that they have open for writing, as relative paths."""
-    files = set()
+    files, prefix = set(), f"{str(folder).rstrip('/')}/"
     for process in _family(host):
-        with suppress(OSError):  # The process may have ended.
-            for link in (process / "fd").iterdir():
-                with suppress(OSError, ValueError):
-                    if link.lstat().st_mode & stat.S_IWUSR:
-                        files.add(link.readlink().relative_to(folder))
+        for name in _listed(f"/proc/{process}/fd"):
+            with suppress(OSError):
+                target = os.readlink(link := f"/proc/{process}/fd/{name}")
+                if target.startswith(prefix) and os.lstat(link).st_mode & stat.S_IWUSR:
+                    files.add(Path(target.removeprefix(prefix)))
     return files
 
 
@@ -21,16 +23,26 @@ def bytes_written(host: int) -> int:
     """Count what they have written to files and pipes. A parent takes over a dead child's count."""
     total = 0
     for process in reversed(_family(host)):
-        with suppress(OSError, IndexError):
-            total += int((process / "io").read_text().partition("wchar:")[2].split()[0])
+        if words := _words(f"/proc/{process}/io"):
+            total += int(words[words.index(b"wchar:") + 1])
     return total
 
 
-def _family(host: int) -> list[Path]:
-    family = [Path(f"/proc/{host}")]
+def _family(host: int) -> list[int]:
+    family = [host]
     for process in family:
-        with suppress(OSError):
-            for task in (process / "task").iterdir():
-                with suppress(OSError):
-                    family += (Path("/proc", n) for n in (task / "children").read_text().split())
+        for task in _listed(f"/proc/{process}/task"):
+            family += map(int, _words(f"/proc/{process}/task/{task}/children"))
     return family
+
+
+def _listed(folder: str) -> list[str]:
+    with suppress(OSError):  # The process may have ended.
+        return os.listdir(folder)
+    return []
+
+
+def _words(path: str) -> list[bytes]:
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        return file.read().split()
+    return []

@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.server.workers.support import need
+import pytest
+
 from tests.support.http import Client
 from tests.support.ports import free_ports
 from tests.support.server import wait_for
@@ -31,7 +32,10 @@ def isolate(monkeypatch, home):
 @contextmanager
 def seaweedfs():
     """Its bucket `private` needs `KEYS`, and anyone may read its bucket `public`."""
-    need(shutil.which("weed"), "needs seaweedfs on the PATH, which conda-forge has")
+    if shutil.which("weed") is None:
+        # `.ci/run` installs it wherever it has micromamba.
+        assert not (os.environ.get("TERCET_TEST_NO_SKIPS") and shutil.which("micromamba"))
+        pytest.skip("needs seaweedfs on the PATH, which conda-forge has")
     keys = dict(zip(["accessKey", "secretKey"], KEYS.values(), strict=True))
     identities = [
         {"name": "tester", "credentials": [keys], "actions": ["Admin", "Read", "List", "Write"]},
