@@ -98,7 +98,7 @@ class Reader(Generic[M]):
         self._decoder = msgspec.msgpack.Decoder(list[messages])  # type: ignore[valid-type]
         self._writable = writable
         self._rings = rings
-        self._chunk = memoryview(bytearray(chunk_size))
+        self._chunk = new_buffer(chunk_size)
         self._buffer = bytearray()
         self._waiting: list[M] = []  # These wait for the rest of their tensors.
         self._unfilled: deque[memoryview] = deque()
