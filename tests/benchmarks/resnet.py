@@ -3,6 +3,7 @@
 python -m tests.benchmarks.resnet [--forms script exported eager]
 
 `--stops` measures instead how long an instance stays busy after the caller of 8 images hangs up.
+On a shared machine, set OMP_NUM_THREADS=1 and go by the figures for CPU time.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+import psutil
 import torch
 
 from tercet.model_repo.ipc.malloc import tune_malloc
@@ -86,20 +88,29 @@ def direct(model, batches):
     return time.perf_counter() - began
 
 
-def compare(client, form, model, options):
-    expected = model(IMAGES[:1])[0].numpy()
+def cpu_seconds(pid):
+    server = psutil.Process(pid)
+    return sum(sum(p.cpu_times()[:2]) for p in [server, *server.children(recursive=True)])
+
+
+def compare(server, form, model, options):
+    client, expected = Client(server.http_port), model(IMAGES[:1])[0].numpy()
     np.testing.assert_allclose(start(client, form).answer().data(), expected, atol=1e-4)
     direct(model, served(client, form, 24)[1])  # TorchScript optimizes after its first runs.
-    rounds = []
+    by_clock, by_cpu = [], []
     for _ in range(options.rounds):
+        used = cpu_seconds(server.pid)
         seconds, batches = served(client, form, options.images)
-        rounds.append((options.images / seconds, options.images / direct(model, batches)))
-    ours, theirs = map(median, zip(*rounds, strict=True))
-    ratios = [a / b for a, b in rounds]
-    print(
-        f"{form}: served {ours:.1f} images/s, direct {theirs:.1f}, ratio {median(ratios):.2f} "
-        f"({min(ratios):.2f} to {max(ratios):.2f}), last batches {dict(batches)}"
-    )
+        used, began = cpu_seconds(server.pid) - used, time.process_time()
+        by_clock.append((seconds, direct(model, batches)))
+        by_cpu.append((used, time.process_time() - began))
+    for unit, rounds in (("second", by_clock), ("CPU second", by_cpu)):
+        ours, theirs = (options.images / median(times) for times in zip(*rounds, strict=True))
+        ratios = [b / a for a, b in rounds]
+        print(
+            f"{form}, images a {unit}: served {ours:.1f}, direct {theirs:.1f}, "
+            f"ratio {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        )
 
 
 def stops(client, form):
@@ -137,7 +148,7 @@ def main():
                 if options.stops:
                     stops(Client(server.http_port), form)
                 else:
-                    compare(Client(server.http_port), form, model, options)
+                    compare(server, form, model, options)
 
 
 if __name__ == "__main__":
