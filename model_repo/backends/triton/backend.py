@@ -74,6 +74,7 @@ class TritonBackend(Backend):
                     "model_version": str(self.load.version),
                     "model_name": config["name"],
                 }
+                | (_backend_config(self.load) if self.load.backend_file else {})
             )
             self._complete(returned)
 
@@ -212,3 +213,9 @@ def _sources(folder: Path) -> Iterator[bytes]:
 
 def _sequence(work: Work) -> object:
     return work.request.parameters.get("sequence_id")
+
+
+def _backend_config(load: link.Load) -> dict[str, str]:
+    """Return a Python-based backend's settings, in the form that Triton gives a compiled one."""
+    settings = {name: str(value) for name, value in load.settings.items()}
+    return {"backend_config": json.dumps({"cmdline": settings})}

@@ -11,7 +11,9 @@ from tercet.model_repo.config.folder import read_folder
 from tercet.model_repo.config.options import LoadOptions
 from tercet.model_repo.instances.loading import plan_instances
 from tercet.model_repo.ipc.problems import LoadError
-from tests.support.repos import X_TO_Y, write_model
+from tests.support.http import probe_body
+from tests.support.repos import X_TO_Y, parameter, write_model
+from tests.support.server import serve
 
 SCALE = """
 from tercet.model_repo.backends.arrays import join_inputs, split_outputs
@@ -83,6 +85,85 @@ def test_the_row_says_which_devices_it_has(tmp_path):
     folder = write_scale(tmp_path, "model", "factor.txt", "instance_group { kind: KIND_GPU }")
     with pytest.raises(LoadError, match="KIND_GPU is not supported by the backend 'scale'"):
         read_folder(folder)
+
+
+@pytest.mark.parametrize(
+    ("config", "files", "expected"),
+    [
+        ("", "model.pt", ("pytorch", "model.pt")),
+        ("", "model.pt model.py", ("python", "model.py")),
+        ('backend: "pytorch"', "model.pt model.pt2 model.py", ("pytorch", "model.pt")),
+        ('backend: "pytorch" runtime: "model.py"', "model.pt model.py", ("pytorch", "model.py")),
+        ('backend: "pytorch" runtime: "model.py"', "model.pt", ("pytorch", "model.pt")),
+        ('platform: "pytorch_libtorch"', "model.pt2", ("pytorch", "model.pt2")),
+        ('platform: "torch_aoti"', "model.pt", ("pytorch", "model.pt2")),
+        ("", "xgboost.ubj", ("fil", "xgboost.ubj")),
+        (
+            'backend: "fil"' + parameter("model_type", "lightgbm"),
+            "xgboost.json",
+            ("fil", "model.txt"),
+        ),
+    ],
+)
+def test_the_file_of_a_pytorch_or_tree_model(tmp_path, config, files, expected):
+    folder = write_model(tmp_path, "model", config)
+    for file in files.split():
+        (folder / file).touch()
+    read = read_folder(folder.parent).config
+    assert (read.backend, read.default_model_filename) == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "file", "expected"),
+    [
+        ('platform: "tensorrt_plan"', "x", "platform 'tensorrt_plan' .*\n.*name: \"tensorrt\""),
+        ("", "model.plan", "backend 'tensorrt' .*\n.*model.onnx"),
+        ('platform: "tensorflow_savedmodel"', "x", "\n.*tf2onnx.*DIR/tensorflow/model.py"),
+        ('backend: "vllm"', "x", "\n.*tercet llm"),
+        ('platform: "caffe2_netdef"', "x", "platform 'caffe2_netdef' .*\n.*the backends are"),
+    ],
+)
+def test_a_backend_that_is_lacking_is_refused_with_the_way_forward(
+    tmp_path, config, file, expected
+):
+    with pytest.raises(LoadError, match=expected):
+        read_folder(write_scale(tmp_path, "model", file, config))
+
+
+ADDED = """
+import json, numpy as np, triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def initialize(self, args):
+        self.y = np.float32(json.loads(args["backend_config"])["cmdline"]["y"].split(","))
+
+    def execute(self, requests):
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("y", self.y)]) for _ in requests]
+"""
+
+
+def test_an_added_backend_serves_its_platform_with_its_settings(tmp_path):
+    flags = [f"--backend-directory={tmp_path / 'backends'}"]
+    for number, platform in enumerate(["tensorflow_savedmodel", "pytorch_libtorch"]):
+        name = platform.partition("_")[0]
+        (folder := tmp_path / "backends" / name).mkdir(parents=True)
+        (folder / "model.py").write_text(ADDED)
+        write_scale(tmp_path, name, "weights", f'platform: "{platform}"')
+        flags.append(f"--backend-config={name},y={number},0.5")
+    with serve(tmp_path / "models", *flags) as server:
+        assert server.http.infer("tensorflow", probe_body()).data() == [0, 0.5]
+        assert server.http.infer("pytorch", probe_body()).data() == [1, 0.5]
+        assert "has no effect" not in server.output
+
+
+def test_tritons_own_backend_directory_does_not_replace_our_pytorch(tmp_path):
+    (folder := tmp_path / "backends/pytorch").mkdir(parents=True)
+    for file in ("model.py", "libtriton_pytorch.so"):
+        (folder / file).touch()
+    model = write_scale(tmp_path, "model", "model.py", 'backend: "pytorch" runtime: "model.py"')
+    read = read_folder(model, options=LoadOptions(backend_directory=folder.parent))
+    assert plan_instances(read, 1)[0].factory == BACKENDS["pytorch"].factory
+    assert read.backend_file is None
 
 
 def test_the_row_says_which_settings_reach_its_hosts(tmp_path):
