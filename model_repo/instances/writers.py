@@ -1,5 +1,6 @@
 """What Linux says about the writes of a host, and of the processes that it has started."""
-# ruff: noqa: PTH  # Each poll reads these for each host, and `pathlib` would take most of the time.
+# Each poll reads these files for each host, and `pathlib` would take most of the time.
+# ruff: noqa: PTH115, PTH123, PTH208
 
 import os
 import stat
