@@ -127,9 +127,8 @@ def stops(client, form):
         while sum(batches_so_far(client, form).values()) == done:
             time.sleep(0.002)
         waits.append(1000 * (time.perf_counter() - began))
-    print(
-        f"{form}: a run takes {1000 * whole:.0f} ms, and stops in {median(waits):.0f} ms (at most {max(waits):.0f})"
-    )
+    stop = f"stops in {median(waits):.0f} ms (at most {max(waits):.0f})"
+    print(f"{form}: a run takes {1000 * whole:.0f} ms, and {stop}")
 
 
 def main():
