@@ -20,6 +20,7 @@ CURL_BLOCKS = [each for each in BLOCKS if each.startswith("curl")]
 # What the output of each block of commands holds, by the model that it calls.
 EXPECTED = {
     "shout": '"loud":["HELLO?","THERE?"],"length":[6,6]',
+    "average": "2.5",
     "doubles": '"doubled":4.0}\n\n',
     "add_sub": '"data":[2.0,3.0,4.0,NaN]',
     "tally": '"total":7',

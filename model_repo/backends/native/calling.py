@@ -10,7 +10,7 @@ from typing import Any
 import trio
 
 from tercet.model_repo.host.backend import is_async, undecorated
-from tercet.model_repo.host.interrupts import await_model, call_model
+from tercet.model_repo.host.interrupts import await_model
 
 Send = Callable[[Any], Awaitable[bool]]  # It takes an item, and says whether more are wanted.
 
@@ -52,7 +52,7 @@ class ThreadedInfer:
             self._needs_no_grad
         ):  # The model's file set this, but only for the thread that loaded it.
             self._torch.set_grad_enabled(False)
-        return call_model(lambda: self._function(**arguments))
+        return self._function(**arguments)
 
     def _stream(self, arguments: dict[str, Any], send: Send) -> None:
         items = self._call(arguments)

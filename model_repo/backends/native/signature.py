@@ -78,7 +78,7 @@ class Signature:
             )
             for name, parameter in self.parameters.items()
         }
-        self.text = [name for name, declared in self._inputs.items() if declared.is_text]
+        self._text = [name for name, declared in self._inputs.items() if declared.is_text]
         self.returned = hints.get("return")
         self.streams = inspect.isasyncgenfunction(inner) or inspect.isgeneratorfunction(inner)
         self.streams |= self.blocks and get_origin(self.returned) in (Iterator, Generator)
@@ -121,9 +121,7 @@ class Signature:
 
     def inputs(self, works: list[Work], config: link.Config) -> dict[str, Any]:
         """Return the arguments for one call of `infer`. Raises `BadInputs`."""
-        return self.arguments(join_inputs(works, config, self.text))
-
-    def arguments(self, arrays: Arrays) -> dict[str, Any]:
+        arrays = join_inputs(works, config, self._text)
         for name in self._unused:
             del arrays[name]
         return arrays
