@@ -34,6 +34,12 @@ TRITON = """
             pdb.set_trace()
             return [pb_utils.InferenceResponse([pb_utils.Tensor("y", x)])]
 """
+PLAIN = """
+    def infer(x):
+        breakpoint()
+        y = x + 1
+        return {"y": y}
+"""
 PROMPT = r"\(Pdb \w+\) "
 
 
@@ -84,6 +90,7 @@ def on_terminal(root, *launcher):
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     write_model(root, "native", X_TO_Y, NATIVE)
+    write_model(root, "plain", X_TO_Y, PLAIN)
     write_model(root, "triton", X_TO_Y + "instance_group { count: 2 }", TRITON)
     return root
 
@@ -105,6 +112,18 @@ def test_one_can_look_step_and_change_a_value(terminal):
     assert '-> return {"y": y}' in terminal.command("next")
     terminal.type("continue\n")
     assert pending.answer().data() == [63]
+
+
+def test_a_caller_may_leave_while_its_plain_function_is_at_the_prompt(terminal):
+    pending = terminal.http.start("plain", probe_body(x=[4]))
+    terminal.expect(PROMPT)
+    pending.hang_up()
+    pending = terminal.http.start("plain", probe_body(x=[6]))
+    assert "104" in terminal.command("p int(x[0]) + 100")
+    terminal.command("continue")
+    assert "106" in terminal.command("p int(x[0]) + 100")
+    terminal.type("continue\n")
+    assert pending.answer().data() == [7]
 
 
 @pytest.mark.parametrize("step", ["next", "step"])

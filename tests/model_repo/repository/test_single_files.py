@@ -1,6 +1,7 @@
 """`tercet serve model.py`, and `--reload`."""
 
 import os
+import shutil
 import signal
 import subprocess
 import textwrap
@@ -8,6 +9,7 @@ from pathlib import Path
 from zipfile import ZipFile
 
 import pytest
+from onnxruntime.datasets import get_example
 
 from tercet.model_repo.instances.imports import local_imports
 from tercet.model_repo.instances.snapshot import Snapshot
@@ -131,6 +133,13 @@ def test_check_takes_files_of_any_name_beside_a_repository(tmp_path):
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     rows = [line.replace("│", "").split() for line in result.stdout.split("\n") if "READY" in line]
     assert rows == [[name, "1", "READY"] for name in ("my-model.v2", "old", "tokenize")]
+
+
+def test_a_file_of_another_backend(tmp_path):
+    shutil.copy(get_example("sigmoid.onnx"), tmp_path)
+    with serve(str(tmp_path / "sigmoid.onnx")) as server:
+        body = probe_body(x=[0] * 60, shape=[3, 4, 5])
+        assert server.http.infer("sigmoid", body).data() == [0.5] * 60
 
 
 @pytest.mark.parametrize(
