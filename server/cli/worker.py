@@ -10,6 +10,7 @@ from typing import Any
 import trio
 
 from tercet.model_repo.config.options import LoadOptions
+from tercet.model_repo.instances.terminal import release_debuggers
 from tercet.model_repo.ipc.malloc import tune_malloc
 from tercet.model_repo.ipc.problems import Problem
 from tercet.model_repo.repository.manager import LoadState
@@ -118,6 +119,7 @@ async def _serve(
             tune_gc()
             with stop.cancels(trio.CancelScope()):
                 await trio.sleep_forever()
+            release_debuggers()
         else:
             status = 1
         if catalog.is_open:  # A model that calls out opens it, even if a load then fails.
