@@ -3,6 +3,8 @@
 import openai
 import psutil
 import pytest
+from openapi_spec_validator import validate
+from tritonclient import grpc
 
 from tercet.server.cli import disaggregated, llm
 from tests.server.llm.servers import started
@@ -64,12 +66,32 @@ def test_no_other_route_leads_to_the_model(guarded):
     assert context.infer("tiny", body, bearer(PROXY_KEY), "generate").status == 200
 
 
+def test_the_proxy_describes_its_routes_to_a_client_with_the_key(guarded):
+    assert guarded[0].http.get("/openapi.json").status == 403
+    document = guarded[0].http.get("/openapi.json", bearer(PROXY_KEY)).json
+    validate(document)
+    assert "/tokenize" in document["paths"]
+
+
 def test_openais_client_understands_the_refusal(guarded):
     with guarded[0].client() as client:
         with pytest.raises(openai.AuthenticationError) as caught:
             client.models.list()
         assert caught.value.code == "invalid_api_key"
         assert client.with_options(api_key=PROXY_KEY).models.retrieve("tiny").id == "tiny"
+
+
+def test_the_variable_guards_grpc_too(model):
+    flags = "--http-port=0", "--grpc-port=0"
+    with (
+        started("llm", model, *flags, env={"TERCET_API_KEY": SERVER_KEY}) as server,
+        grpc.InferenceServerClient(f"127.0.0.1:{server.ready().ports['grpc']}") as client,
+    ):
+        assert client.is_server_ready()
+        with pytest.raises(grpc.InferenceServerException, match="restricted"):
+            client.get_model_metadata("tiny")
+        headers = {"triton-grpc-protocol-authorization": f"Bearer {SERVER_KEY}"}
+        assert client.get_model_metadata("tiny", headers=headers).name == "tiny"
 
 
 def test_no_child_has_a_key_on_its_command_line(guarded):

@@ -30,19 +30,26 @@ def choice_of(path, text, reason):
     return {"index": 0, "finish_reason": reason} | (content or {"text": text})
 
 
-class StandIn(ThreadingHTTPServer):
-    """A request's `user` can say that it must go on "prefilling" or "decoding" until it is left."""
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.held, self.running, self.asked = set(), [], []
-        self.numbers = itertools.count(1)
+class BackgroundServer(ThreadingHTTPServer):
+    def __init__(self, handler, tls=None):
+        super().__init__(("127.0.0.1", 0), handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def close(self):
         self.shutdown()
         self.server_close()
+
+
+class StandIn(BackgroundServer):
+    """A request's `user` can say that it must go on "prefilling" or "decoding" until it is left."""
+
+    def __init__(self):
+        self.held, self.running, self.asked = set(), [], []
+        self.numbers = itertools.count(1)
+        super().__init__(_Handler)
 
 
 class _Handler(BaseHTTPRequestHandler):

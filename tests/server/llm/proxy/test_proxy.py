@@ -2,9 +2,8 @@
 
 import json
 import ssl
-import threading
 from contextlib import ExitStack, closing
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
 
 import httpx2
@@ -16,6 +15,7 @@ from tercet.server.llm.client import new_client
 from tercet.server.llm.proxy import upstream
 from tercet.server.llm.proxy.config import PhaseConfig, RouterConfig
 from tercet.server.llm.proxy.routers import Probe, Router
+from tests.server.llm.proxy.stand_ins import BackgroundServer
 from tests.server.llm.servers import events_of, proxy
 from tests.support.ports import free_ports
 from tests.support.tiny_llm import prompt_of
@@ -26,20 +26,12 @@ GOOD = 200, {"choices": [CHOICE], "prompt_token_ids": [1, 2]}
 TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
 
 
-class StandIn(ThreadingHTTPServer):
+class StandIn(BackgroundServer):
     """It gives the replies in `script`, in turn. `None` closes the connection unanswered."""
 
     def __init__(self, tls=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        if tls:
-            self.socket = tls.wrap_socket(self.socket, server_side=True)
-        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.health, self.script, self.asked, self.deleted = 200, [], [], []
-        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
-
-    def close(self):
-        self.shutdown()
-        self.server_close()
+        super().__init__(_Handler, tls)
 
 
 class _Handler(BaseHTTPRequestHandler):
