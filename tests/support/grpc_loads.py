@@ -85,7 +85,7 @@ def compressed_messages(server, copies=60):
         assert {wire.status(n)[0] for n in streams} <= {0, 14}
 
 
-def long_ids(server, copies=14):
+def long_ids(server, copies=30):
     expect(ask(server, "ModelInfer", swell(id="i" * 7 * MIB), copies), "OK", "UNAVAILABLE")
 
 

@@ -102,8 +102,7 @@ def test_sixty_large_bodies(server, path, encoding):
     with growth(server) as grown, ThreadPoolExecutor(60) as pool:
         answers = list(pool.map(send, range(60)))
     assert grown.mib < MOST_GROWTH
-    # Bodies that grow side by side may all be refused, so one is sent again alone.
-    assert {answer.status for answer in [*answers, send(0)]} == {200, 503}
+    assert {answer.status for answer in answers} == {200, 503}
     assert all("try again" in a.error or "queue" in a.error for a in answers if a.status == 503)
 
 
