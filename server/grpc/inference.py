@@ -44,6 +44,7 @@ class Inference:
             if decoded.options is not None:
                 response = await decoded.options.deliver(model, response)
             parts = responses.encode(model.spec, decoded.id, response)
+            del decoded  # A long id now waits for the reader only as bytes.
             await rpc.send(*parts, is_counted=True, model=model)
 
     async def infer_stream(self, rpc: Rpc) -> None:
