@@ -20,7 +20,6 @@ import numpy as np
 import psutil
 import torch
 
-from tercet.model_repo.ipc.malloc import tune_malloc
 from tests.benchmarks.harness import TERCET, running
 from tests.model_repo.backends.pytorch.models import save_export, save_script
 from tests.support.http import Client
@@ -139,7 +138,6 @@ def main():
     parser.add_argument("--images", type=int, default=32)
     parser.add_argument("--stops", action="store_true")
     options = parser.parse_args()
-    tune_malloc(bounded=False)  # A host does this, which would otherwise favour the server.
     for form in options.forms:
         with tempfile.TemporaryDirectory() as root:
             model = save(Path(root), form)

@@ -55,6 +55,10 @@ class PyTorchBackend(JoinedBackend):
         remark = f"on {program.device}" if on_gpu else ""
         return link.Described(config, notes=unused_parameters(config, known), remark=remark)
 
+    def serve(self, session: Session) -> None:
+        settings.keep_freed_memory()
+        super().serve(session)
+
     def compute(self, session: Session, works: list[Work], inputs: Arrays) -> Arrays:
         program, model = self._program, self.config["name"]
         if missing := [name for name in self._required if name not in inputs]:

@@ -1,5 +1,6 @@
 """Triton's parameters and instance kinds for a PyTorch model."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ _THREADS: dict[tuple[str, str], Callable[[int], object]] = {
     ("INTRA_OP_THREAD_COUNT", "NUM_THREADS"): torch.set_num_threads,
     ("INTER_OP_THREAD_COUNT", "NUM_INTEROP_THREADS"): torch.set_num_interop_threads,
 }
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _C: Any = torch._C
 _SWITCHES: dict[str, Callable[[bool], object]] = {
     "DISABLE_OPTIMIZED_EXECUTION": lambda off: _C._set_graph_executor_optimize(not off),
@@ -40,6 +42,17 @@ def apply(config: link.Config) -> None:
     for name, switch in _SWITCHES.items():
         if name in config["parameters"]:
             switch(boolean_parameter(config, name))
+
+
+def keep_freed_memory() -> None:
+    """Have glibc keep one run's freed tensors for the next.
+
+    PyTorch has no allocator of its own on the CPU, and faulting in fresh pages takes a tenth or
+    more of ResNet-50's time.
+    """
+    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # This is the most that glibc allows.
+        libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
 def choose_device(load: link.Load) -> torch.device | None:
