@@ -41,7 +41,7 @@ def read_warmups(config: Any, spec: ModelSpec, folder: Path) -> list[Warmup]:
             for name in sorted(sample.inputs)
         ]
         try:
-            request, _ = prepare(spec, Request([t for t in inputs if t.name not in own]))
+            request = prepare(spec, Request([t for t in inputs if t.name not in own])).request
         except InferenceError as error:
             raise config_error(f"warmup sample '{sample.name}': {error}", *field) from None
         request.inputs += (states | {t.name: t for t in inputs if t.name in own}).values()
