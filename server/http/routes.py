@@ -107,4 +107,6 @@ class Routes:
             with clearing_frames():
                 return as_response(await view(**arguments))
         except InferenceError as error:
+            # Until its claim is freed, others that are growing beside it would be refused too.
+            current_exchange().drop_body()
             return as_response(self.error_reply(error))
