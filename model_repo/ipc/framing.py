@@ -14,11 +14,11 @@ from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 import msgspec
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from tercet.model_repo.ipc.link import Invoke, Message, Reply, Responded, Submit
 from tercet.model_repo.ipc.rings import COUNT, Rings
-from tercet.scheduler.messages import Job, Request, Response
+from tercet.scheduler.messages import Job
 from tercet.scheduler.tensors import LARGE, STRIDE, Data, Tensor, new_buffer, size_of
 
 M = TypeVar("M")
@@ -35,7 +35,6 @@ _TENSOR_LISTS: dict[type, Callable[[Any], Iterable[list[Tensor]]]] = {
     Responded: lambda message: [message.response.outputs or []],
     Reply: lambda message: [message.response.outputs or []],
 }
-_CONTAINERS = {list, Job, Request, Response, *_TENSOR_LISTS}
 _encoder = msgspec.msgpack.Encoder()
 
 
@@ -214,7 +213,7 @@ def _encode(messages: list[Message]) -> bytes:
 
 
 def _encode_large(messages: list[Message]) -> list[Data]:
-    messages, headers, pieces = _copy(messages), [], []
+    messages, headers, pieces = [*map(_copy, messages)], [], []
     for number, (tensors, index) in enumerate(_slots(messages)):
         if len(data := tensors[index].data) >= LARGE:
             tensors[index] = replace(tensors[index], data=b"")
@@ -235,8 +234,13 @@ def _slots(messages: Sequence[object]) -> list[tuple[list[Tensor], int]]:
     ]
 
 
-def _copy(value: Any) -> Any:
-    """Copy messages down to their lists of tensors, which others hold and must not see change."""
-    parts = value if type(value) is list else astuple(value)
-    copies = [_copy(part) if type(part) in _CONTAINERS else part for part in parts]
-    return copies if type(value) is list else type(value)(*copies)
+def _copy(message: Any) -> Any:
+    """Copy a message down to its lists of tensors, which others hold and must not see change."""
+    kind = type(message)
+    if kind is Submit:
+        return Submit([*map(_copy, message.jobs)])
+    if kind is Job or kind is Invoke:
+        return replace(message, request=replace(message.request, inputs=[*message.request.inputs]))
+    if kind in _TENSOR_LISTS and (outputs := message.response.outputs):
+        return replace(message, response=replace(message.response, outputs=[*outputs]))
+    return message

@@ -19,7 +19,7 @@ from tercet.server.net.batched_io import CHUNK
 from tercet.server.net.connection import LARGE_SEND, Connection
 from tercet.server.net.memory import Claim
 from tercet.server.net.pacing import Pacer, TimeShare
-from tercet.server.net.tls import Stream
+from tercet.server.net.tls import Stream, TlsStream
 from tercet.server.settings.restricted_apis import Api
 from tercet.server.state import ServerState
 
@@ -46,9 +46,9 @@ class FastPath:
         """
         claim = self._bodies.requests.claim()  # It is reused, since each request frees it.
         time, data = TimeShare(self._pacer), b""
-        batched = connection.batched if stream is connection else None
-        if not isinstance(stream, Connection):
-            await _shake_hands(connection, stream)
+        batched, tls = connection.batched, stream if isinstance(stream, TlsStream) else None
+        if tls is not None:
+            await _shake_hands(connection, tls)
         while True:
             if not (found := HEAD_END.search(data, 0, MAX_HEAD_SIZE)) or data[0] in b"\r\n":
                 data = await self._read_head(connection, stream, data)
@@ -90,13 +90,20 @@ class FastPath:
                 del sent
             close = close or self._state.draining
             is_small = reply.claim is None and not reply.rest and len(reply.body) < LARGE_SEND
-            if batched and self._in_flight >= _BUSY and is_small and not (close or data):
+            is_busy = batched is not None and (batched.unsent or self._in_flight >= _BUSY)
+            if (
+                batched
+                and is_busy
+                and is_small
+                and not (close or data or (tls and tls.holds_input))
+            ):
                 connection.survives_eof, connection.close_at = True, math.inf
-                unsent, data = await batched.exchange(
-                    connection, head_of(reply, False) + reply.body
-                )
-                if unsent:
-                    await connection.send_now(unsent)
+                text = head_of(reply, False) + reply.body
+                text, data = await batched.exchange(connection, tls.encrypt(text) if tls else text)
+                if text:
+                    await connection.send_now(text)
+                elif tls:
+                    data = tls.decrypt(data)
             else:
                 await _send(stream, reply, close)
                 connection.survives_eof = True
@@ -146,11 +153,7 @@ class FastPath:
             nonlocal filled
             if filled == length:
                 return None
-            if isinstance(stream, Connection):
-                count = await stream.receive_into(body[filled:])
-            else:
-                count = len(piece := await stream.receive_some(min(length - filled, CHUNK)))
-                body[filled : filled + count] = piece
+            count = await stream.receive_into(body[filled:])
             if not count:
                 raise trio.BrokenResourceError
             filled += count
@@ -161,7 +164,7 @@ class FastPath:
         return body.toreadonly()
 
 
-async def _shake_hands(connection: Connection, stream: trio.SSLStream[Connection]) -> None:
+async def _shake_hands(connection: Connection, stream: TlsStream) -> None:
     connection.idle_since = now = trio.current_time()
     connection.close_at = now + READ_TIMEOUT
     await stream.do_handshake()
@@ -169,20 +172,14 @@ async def _shake_hands(connection: Connection, stream: trio.SSLStream[Connection
 
 
 async def _send(stream: Stream, reply: Reply, close: bool) -> None:
-    send = stream.send_now if isinstance(stream, Connection) else stream.send_all
     try:
         if len(reply.body) < CHUNK:
-            await send(head_of(reply, close) + reply.body)
-            parts = reply.rest
+            first, parts = head_of(reply, close) + reply.body, reply.rest
         else:
-            await send(head_of(reply, close))
-            parts = (reply.body, *reply.rest)
+            first, parts = head_of(reply, close), (reply.body, *reply.rest)
+        await stream.send_now(first, more=any(parts))
         for number, part in enumerate(parts):
-            if isinstance(stream, Connection):
-                await (stream.send_all if number else send)(part)
-            else:  # TLS would encrypt a whole part at once, and keep the copy.
-                for start in range(0, len(part), CHUNK):
-                    await send(memoryview(part)[start : start + CHUNK])
+            await (stream.send_all if number else stream.send_now)(part)
     finally:
         if reply.claim is not None:
             reply.claim.release()

@@ -15,7 +15,7 @@ from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Response
 from tercet.scheduler.model import Model
 from tercet.scheduler.spec import ModelSpec
-from tercet.scheduler.tensors import LARGE, Data
+from tercet.scheduler.tensors import LARGE, STRIDE, Data
 from tercet.scheduler.validation import is_slow_to_prepare, prepare
 from tercet.server.extensions.headers import HeaderRules
 from tercet.server.extensions.shared_memory import Regions
@@ -113,7 +113,7 @@ class Inference:
         json_values.check_size(0 if is_upload else size, bodies.max_json_size)
         if is_upload:
             decoded = await uploads.read(spec, sent, bodies)
-        elif size <= BRIEF and len(sent.body) <= SHORT:
+        elif size <= BRIEF and len(sent.body) <= STRIDE:  # Binary data is at most copied.
             decoded = decode(spec, sent.body, length)
         elif len(sent.body) <= SHORT:
             sent.claim.resize(len(sent.body))  # It may have to wait.

@@ -23,7 +23,7 @@ class BatchedIO:
     def __init__(self, epoll: select.epoll) -> None:
         self._epoll = epoll
         self._waiting: dict[int, tuple[Task, Connection]] = {}
-        self._unsent: dict[int, bytes] = {}
+        self.unsent: dict[int, bytes] = {}
         self._writer = trio.lowlevel.ParkingLot()
 
     async def exchange(self, peer: "Connection", reply: bytes) -> tuple[bytes, bytes]:
@@ -33,21 +33,21 @@ class BatchedIO:
         error or the end of the input is left for the caller's own next call on the socket to find.
         """
         fd = peer.socket.fileno()
-        if not self._unsent:
+        if not self.unsent:
             self._writer.unpark()
-        self._unsent[fd] = reply
+        self.unsent[fd] = reply
         self._waiting[fd] = current_task(), peer
 
         def abort(_: object) -> Abort:
             del self._waiting[fd]
-            self._unsent.pop(fd, None)
+            self.unsent.pop(fd, None)
             return Abort.SUCCEEDED
 
         result: tuple[bytes, bytes] = await wait_task_rescheduled(abort)
         return result
 
     def flush(self) -> None:
-        unsent, self._unsent, now = self._unsent, {}, trio.current_time()
+        unsent, self.unsent, now = self.unsent, {}, trio.current_time()
         for fd, reply in unsent.items():
             task, peer = self._waiting[fd]
             try:
@@ -74,7 +74,7 @@ class BatchedIO:
         received = []
         for fd, _ in self._epoll.poll(0):
             # The event may be for a wait that was cancelled.
-            if fd in self._waiting and fd not in self._unsent:
+            if fd in self._waiting and fd not in self.unsent:
                 task, peer = self._waiting.pop(fd)
                 peer.idle_since, peer.is_unused = None, False
                 try:

@@ -17,6 +17,7 @@ SendTimer = Callable[[float], AbstractContextManager[trio.CancelScope]]
 
 IDLE_TIMEOUT = 600  # A connection may wait this long for its next request.
 LARGE_SEND = 16 << 10  # A large response may be written in such pieces.
+_MORE = int(socket.MSG_MORE)
 _AFTER_EOF = 10
 _LINGER = 10
 _LINGER_IDLE = 0.5
@@ -68,12 +69,16 @@ class Connection(trio.abc.HalfCloseableStream):
         await trio.lowlevel.checkpoint()
         await self.send_now(data)
 
-    async def send_now(self, data: bytes | bytearray | memoryview) -> None:
-        """Send all of the data. Unlike `send_all`, this is a checkpoint only if it has to wait."""
+    async def send_now(self, data: bytes | bytearray | memoryview, *, more: bool = False) -> None:
+        """Send all of the data. Unlike `send_all`, this is a checkpoint only if it has to wait.
+
+        With `more`, the kernel keeps a short piece for the packet that the next send fills.
+        """
         timer = self._timer if len(data) >= LARGE_SEND else trio.move_on_after
         while not self._closed:
+            piece = data if len(data) <= STRIDE else memoryview(data)[:STRIDE]
             try:
-                sent = self.socket.send(data if len(data) <= STRIDE else memoryview(data)[:STRIDE])
+                sent = self.socket.send(piece, _MORE if more else 0)
             except BlockingIOError:
                 sent = 0
             except OSError as error:

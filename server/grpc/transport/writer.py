@@ -12,6 +12,7 @@ import trio
 from tercet.server.grpc.transport.http2 import Http2
 from tercet.server.grpc.transport.limits import MAX_UNSENT, MAX_UNSENT_DATA
 from tercet.server.net.connection import Connection
+from tercet.server.net.tls import Stream
 
 
 class Writer:
@@ -22,9 +23,7 @@ class Writer:
         self._http2 = http2
         self._unsent = http2.unsent
         self._socket = transport.socket if isinstance(transport, Connection) else None
-        self._send_all = (
-            transport.send_now if isinstance(transport, Connection) else transport.send_all
-        )
+        self._send_all = transport.send_now if isinstance(transport, Stream) else transport.send_all
         self._writing = 0
         self._closing = False
         self._idle = trio.lowlevel.ParkingLot()

@@ -102,3 +102,24 @@ def test_a_drain_closes_connections_that_were_answered_while_the_port_was_busy(r
         server.let_go(name)
         assert [each.answer().status for each in held] == [200] * 6
         assert server.process.wait(60) == 0
+
+
+def test_requests_that_come_together_are_all_answered_while_the_port_is_busy(server, name):
+    body = json.dumps(probe_body(x=[3], padding="x" * 9000)).encode()
+    head = b"POST /v2/models/first/infer HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n"
+    with ExitStack() as stack:
+        held = [stack.enter_context(closing(server.client.connect())) for _ in range(6)]
+        for each in held:
+            each.request(
+                "POST", "/v2/models/probe/infer", json.dumps(probe_body(name, probe="hold"))
+            )
+        server.wait_live(6)
+        connection = stack.enter_context(closing(server.client.connect()))
+        connection.connect()
+        connection.sock.sendall(20 * (head % len(body) + body))  # These span several TLS records.
+        received = b""
+        while received.count(b"HTTP/1.1 200") < 20:
+            assert (more := connection.sock.recv(65536))
+            received += more
+        server.let_go(name)
+        assert [read_answer(each).status for each in held] == [200] * 6
