@@ -13,6 +13,7 @@ from tercet.model_repo.backends.llm.request import (
     GenerationRequest,
     check_prompt,
 )
+from tercet.model_repo.backends.llm.sampling import Sampler
 from tercet.model_repo.backends.llm.scheduler import Sequence
 from tercet.model_repo.backends.llm.step_loop import Callbacks
 from tercet.model_repo.host.session import Session, Work
@@ -54,6 +55,7 @@ class Generation:
         """Return the final response, once the blocks have been given back."""
         self._begin(generation := await self._read_request())
         if generation.first_token is not None:
+            self._sequence.sampler.accept(generation.first_token)
             self._on_token(generation.first_token)
         if not self._ended.is_set():
             callbacks = Callbacks(self._on_token, self._on_error)
@@ -87,7 +89,7 @@ class Generation:
         self._sequence = Sequence(
             list(generation.prompt),
             len(generation.prompt),
-            options,
+            Sampler(generation, backend.checkpoint.end_tokens),
             is_paused=lambda: work.cancelled or (options.stream and work.must_wait),
             received=next((t.data for t in work.request.inputs if t.name == KV_TENSOR), None),
         )

@@ -13,9 +13,9 @@ as B sequences, padded to S rows and T positions each, which it gathers from the
 | padded | [B, S] | The row for each position in the padded batch |
 | unpadded | [1, N] | The position in that batch for each row |
 | mask | [B, 1, S, T] | Zero where a row may attend, and minus infinity elsewhere |
-| last | [B] | Each sequence's last row |
+| last | [L] | The rows that need logits: one or more at the end of each sequence |
 
-The outputs are `logits` [1, B, vocabulary] and the new rows' `kv` [N, layers x 2 x KV heads, head].
+The outputs are `logits` [1, L, vocabulary] and the new rows' `kv` [N, layers x 2 x KV heads, head].
 """
 
 from typing import Any
@@ -48,7 +48,7 @@ class Graph:
             name = f"model.layers.{layer}"
             normed = self._norm(x, f"{name}.input_layernorm", shape.hidden_size)
             x = self._op("Add", x, self._attention(normed, f"{name}.self_attn", layer))
-            if layer == shape.num_hidden_layers - 1:  # Only each sequence's last row needs logits.
+            if layer == shape.num_hidden_layers - 1:  # Most rows need no logits.
                 x = self._op("Gather", x, "last", axis=1)
             normed = self._norm(x, f"{name}.post_attention_layernorm", shape.hidden_size)
             x = self._op("Add", x, self._mlp(normed, f"{name}.mlp"))

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from tercet.model_repo.backends.llm.blocks import BLOCK_TOKENS, blocks_for
 from tercet.model_repo.backends.llm.checkpoint import Architecture, Checkpoint
 from tercet.model_repo.backends.llm.graph import Graph
-from tercet.model_repo.backends.llm.sampling import sample
 from tercet.model_repo.backends.llm.scheduler import Chunk, Sequence
 from tercet.model_repo.backends.llm.weights import Weights
 
@@ -93,12 +92,12 @@ class ModelRunner:
                 if options.terminate:
                     continue
                 raise
-            for chunk, row in zip(group, logits, strict=True):
+            for chunk in group:
                 numbers, offsets = np.divmod(np.arange(chunk.start, chunk.end), BLOCK_TOKENS)
                 self._pool[np.array(chunk.blocks)[numbers], :, offsets] = kv[: len(offsets)]
                 kv = kv[len(offsets) :]
-                token = sample(row, chunk.sequence.options, chunk.end) if chunk.is_last else None
-                yield chunk, token
+                rows, logits = logits[: chunk.logit_rows], logits[chunk.logit_rows :]
+                yield chunk, chunk.sequence.sampler.read(rows, chunk.end)
 
     def _feed(self, chunks: list[Chunk]) -> dict[str, NDArray[Any]]:
         """Build the inputs of one pass. The docstring of `graph` has their shapes and meanings."""
@@ -116,6 +115,7 @@ class ModelRunner:
         visible = (behind >= 0) & (behind < (self._shape.window or math.inf))
         angles = positions.astype(np.float32)[None, :, None] * self._frequencies
         scatter = np.broadcast_arrays(owners[:, None], heads, positions[:, None])
+        last = [np.arange(end - c.logit_rows, end) for c, end in zip(chunks, ends, strict=True)]
         return {
             "hidden": self._embeddings[[t for chunk in chunks for t in chunk.tokens]][None],
             "cos": np.cos(angles),
@@ -126,7 +126,7 @@ class ModelRunner:
             "padded": padded,
             "unpadded": unpadded[None],
             "mask": np.where(visible, np.float32(0), np.float32(-np.inf)),
-            "last": ends - 1,
+            "last": np.concatenate(last),
         }
 
 

@@ -18,7 +18,10 @@ INDEX_FILE = ".tercet-kv-index"
 MaxTokens = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 TopP = Annotated[float, Meta(ge=0, le=1)]
-TopK = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+TopK = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # Both 0 and -1 keep every token.
+MinTokens = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Meta(ge=1e-6, le=1e6)]
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Stop = Annotated[str, Meta(min_length=1, max_length=256)]
 Stops = Annotated[list[Stop], Meta(max_length=16)]
@@ -29,6 +32,11 @@ class Options(msgspec.Struct, kw_only=True):
     temperature: Temperature = 0
     top_p: TopP = 1
     top_k: TopK = 0
+    min_p: TopP = 0
+    min_tokens: MinTokens = 0
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    repetition_penalty: RepetitionPenalty = 1
     seed: Seed | None = None
     stop: Stops = []
     ignore_eos: bool = False
@@ -42,6 +50,9 @@ class GenerationRequest(msgspec.Struct):
     # until the stream is given credit, and then sends them.
     context_only: bool = False
     first_token: int | None = None  # The generation phase starts with the context phase's token.
+    logit_bias: dict[int, float] = {}
+    logprobs: int | None = None  # Score each token, and this many of the likeliest in its place.
+    scores_prompt: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tercet.model_repo.backends.llm.blocks import BLOCK_TOKENS, BlockManager, blocks_for, digests
-from tercet.model_repo.backends.llm.request import Options
+from tercet.model_repo.backends.llm.sampling import Sampler
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     tokens: list[int]  # This holds the prompt, and then what has been generated.
     prompt_length: int
-    options: Options
+    sampler: Sampler
     is_paused: Callable[[], bool]
     # If another server computed the prompt, this is the KV of all but the last token.
     received: bytes | memoryview | None = None
@@ -39,7 +39,7 @@ class Chunk:
     start: int
     tokens: list[int]
     blocks: list[int]
-    is_last: bool  # If so, its logits choose the next token.
+    logit_rows: int  # The sampler gets the logits of this many of its last tokens.
 
     @property
     def end(self) -> int:
@@ -89,7 +89,8 @@ class Scheduler:
                 tokens = sequence.tokens[start : start + budget]
                 end = start + len(tokens)
                 blocks = sequence.blocks[: blocks_for(end)]
-                chunks.append(Chunk(sequence, start, tokens, blocks, end == len(sequence.tokens)))
+                rows = max(1, end - max(start, sequence.sampler.next_position))
+                chunks.append(Chunk(sequence, start, tokens, blocks, rows))
                 budget -= len(tokens)
         return chunks
 
@@ -116,7 +117,7 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._max_batch_size:
             return None
         sequence = self.waiting[0]
-        known = len(sequence.tokens) - 1  # The last is always computed, for its logits.
+        known = sequence.sampler.next_position  # The cache has no logits, so the rest is computed.
         shared = self._blocks.find(sequence.digests(known))
         blocks = self._blocks.allocate(blocks_for(len(sequence.tokens)) - len(shared), shared)
         if blocks is None:

@@ -12,7 +12,8 @@ from tercet.model_repo.backends.llm.blocks import BlockManager
 from tercet.model_repo.backends.llm.checkpoint import Checkpoint
 from tercet.model_repo.backends.llm.model_runner import ModelRunner
 from tercet.model_repo.backends.llm.prompts import Prompts
-from tercet.model_repo.backends.llm.request import Options
+from tercet.model_repo.backends.llm.request import GenerationRequest, Options
+from tercet.model_repo.backends.llm.sampling import Sampler
 from tercet.model_repo.backends.llm.scheduler import Scheduler, Sequence
 from tercet.model_repo.ipc.problems import LoadError
 from tercet.scheduler.errors import InferenceError
@@ -23,7 +24,8 @@ REFERENCE = json.loads(Path(__file__).with_name("tiny-greedy.json").read_text())
 
 
 def sequence_of(length):
-    return Sequence(tiny_llm.prompt_of(length), length, Options(), lambda: False)
+    request = GenerationRequest(tiny_llm.prompt_of(length), Options())
+    return Sequence(list(request.prompt), length, Sampler(request), lambda: False)
 
 
 async def greedy(folder, lengths, count=16, max_num_tokens=300):

@@ -19,7 +19,8 @@ from tercet.model_repo.backends.llm.blocks import (
     digests,
     indexed_tokens,
 )
-from tercet.model_repo.backends.llm.request import Options
+from tercet.model_repo.backends.llm.request import GenerationRequest, Options
+from tercet.model_repo.backends.llm.sampling import Sampler
 from tercet.model_repo.backends.llm.scheduler import Scheduler, Sequence
 from tercet.model_repo.backends.llm.step_loop import Callbacks, StepLoop
 
@@ -58,12 +59,13 @@ class FakeRunner:
         sequence = Sequence(
             list(prompt),
             len(prompt),
-            Options(),
+            Sampler(GenerationRequest(prompt, Options())),
             lambda: bool(made) and trio.current_time() < resume_at,
         )
 
         def on_token(token):
             made.append(token)
+            sequence.sampler.accept(token)
             sequence.tokens.append(token)
             if len(made) == count:
                 self.scheduler.finish(sequence)
@@ -91,7 +93,7 @@ class FakeRunner:
             kv = kv_of(chunk.sequence.tokens[: chunk.end])
             assert self._read(chunk.blocks, chunk.start) == kv[: chunk.start]
             self._write(chunk.blocks, chunk.start, kv)
-            results.append((chunk, kv[-1] % 3 if chunk.is_last else None))
+            results.append((chunk, kv[-1] % 3 if chunk.end == len(chunk.sequence.tokens) else None))
         return results
 
     def drop(self, sequence):
