@@ -134,7 +134,8 @@ class Spawned(Runner):
     parent: Runner
     handle: Any = None  # This is its thread, future or task.
     joined = False  # Its call waits for it to end, so it is no background loop.
-    has_result = False  # A future or a task tells whoever waits for it that it was stopped.
+    has_result = False  # A future or a task passes its exception to whoever waits for it.
+    _source: object = None  # It last took from this queue.
     clock: int | None = None  # This clock counts its thread's CPU time.
 
     def __init__(self, parent: Runner, function: object, arguments: Iterable[object] = ()) -> None:
@@ -177,15 +178,19 @@ class Spawned(Runner):
         if call is None or not call.cancelled:
             return False
         # A parent that polls for this thread's result would wait for ever.
-        noticed = self.has_result or parent.ended or parent.waiting or parent.on_asyncio
+        noticed = self.joined or parent.ended or parent.waiting or parent.on_asyncio
         feeds_others = any(id(item) in call.shared_queues for item in self._given)
         return bool(noticed) and not feeds_others and self.model_call() is not None
 
     def take_from(self, source: object) -> None:
         """Note that it takes from a queue, as a loop does that serves one request after another."""
-        if (call := self.call) is None or self.joined or self.cleanup:
+        if (call := self.call) is None or self.joined or self.cleanup or source is self._source:
             return
-        if not any(map(inspection.is_streamer, self._given)) and not self._works():
+        self._source = source
+        if works := self._works():
+            self.job_ids = [work.job_id for work in works]  # Its child calls stay theirs.
+        is_calls_own = works or any(map(inspection.is_streamer, self._given))
+        if not is_calls_own or id(source) in inspection.kept_by_model(1):
             call.shared_queues = {*call.shared_queues, id(source)}
             self.let_go()
 
@@ -220,7 +225,7 @@ class Spawned(Runner):
         with call.session.lock:
             if self.call is None:
                 return
-            self.call = self.handle = self._function = self.wake = None
+            self.call = self.handle = self._function = self._source = self.wake = None
             self._given = []
             call.spawned = {*call.spawned} - {self}
             holding.remove(self)

@@ -1,7 +1,8 @@
 """Look at what a thread or task was given, to tell a request's work from a background loop."""
 
 import dis
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections import UserDict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from graphlib import CycleError, TopologicalSorter
@@ -57,9 +58,12 @@ def split_call(function: Any, arguments: Iterable[object]) -> tuple[CodeType | N
         function = function.func
     if getattr(function, "__qualname__", "") == "Context.run" and given:  # asyncio.to_thread
         return split_call(given[0], given[1:])
-    function = unwrap(getattr(function, "__func__", function))
-    closure = _fields(function) if isinstance(function, FunctionType) else ()
-    return getattr(function, "__code__", None), [*given, *closure]
+    if isinstance(function, MethodType):
+        function = function.__func__
+    if not isinstance(function, FunctionType):
+        return None, given
+    function = unwrap(function, stop=lambda each: not isinstance(each.__wrapped__, FunctionType))  # type: ignore[attr-defined]
+    return function.__code__, [*given, *_fields(function)]
 
 
 def is_streamer(item: object) -> bool:
@@ -67,11 +71,11 @@ def is_streamer(item: object) -> bool:
     return hasattr(type(item), "put") and hasattr(type(item), "end")
 
 
-def is_data(item: object) -> bool:
+def is_data(item: Any) -> bool:
     """Whether the item is what a request's thread is given: tensors, or a way to send results."""
-    values = list(item.values()) if isinstance(item, Mapping) else [item]
+    values = list(item.values()) if issubclass(type(item), dict | UserDict) else [item]
     return any(
-        hasattr(type(value), "__dlpack__") or isinstance(value, QUEUES) or is_streamer(value)
+        hasattr(type(value), "__dlpack__") or issubclass(type(value), QUEUES) or is_streamer(value)
         for value in values[:_MAX_FIELDS]
     )
 
@@ -118,8 +122,9 @@ def _reachable(items: Iterable[object], depth: int, skipped: Collection[int] = (
         for item in level:
             if id(item) not in skipped:
                 yield item
-                if left and len(below) + len(fields := _fields(item)) <= _MAX_FIELDS:
-                    below += fields
+                with suppress(Exception):  # A proxy object may raise when it is looked at.
+                    if left and len(below) + len(fields := _fields(item)) <= _MAX_FIELDS:
+                        below += fields
         level = below
 
 

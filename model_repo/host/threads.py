@@ -1,6 +1,7 @@
 """Follow a call's work into other threads, by wrapping the usual ways to hand it on and to wait."""
 
 import math
+import os
 import queue
 import threading
 import time
@@ -55,6 +56,13 @@ def follow_threads() -> None:
         setattr(owner, name, wraps(getattr(owner, name))(wrapper))  # type: ignore[arg-type]
     queue.SimpleQueue = SimpleQueue  # type: ignore[misc]
     when_imported("trio.to_thread", _follow_trio)
+    os.register_at_fork(after_in_child=_leave_call)
+
+
+def _leave_call() -> None:
+    """Detach a forked process from its call, whose session it must neither lock nor write to."""
+    serving.set(None)
+    local.runner = None
 
 
 def spawn(parent: Runner, function: object, *arguments: object) -> Spawned:
@@ -170,14 +178,15 @@ def _wait_for_result(future: Future[Any], timeout: float | None = None) -> Any:
 
 
 def _wait_for_end(handle: Any, wait: Callable[[Any, float | None], T], timeout: float | None) -> T:
-    spawned, runner = getattr(handle, _SPAWNED, None), current_runner()
-    if spawned is None or runner is None or (call := spawned.call) is None:
+    if (runner := current_runner()) is None or (call := runner.model_call()) is None:
         return wait(handle, timeout)
-    if timeout is None and call is runner.model_call():
+    spawned = getattr(handle, _SPAWNED, None)
+    if timeout is None and spawned is not None and spawned.call is call:
         spawned.joined = True
     runner.waiting += 1
     try:
-        call.settle()
+        if call.cancelled:
+            call.session.check_stops()
         return wait(handle, timeout)
     finally:
         runner.waiting -= 1

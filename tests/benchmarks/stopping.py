@@ -54,7 +54,7 @@ def infer(name: str, size: int, ended: str = "", profile: bool = False) -> float
 def ask(client, model, **body):
     answer = client.infer(model, body, route="generate")
     assert answer.status == 200, answer.body
-    return json.loads(answer.body)["output"]
+    return json.loads(answer.body)
 
 
 def hang_up(client, model, name, after, folder):

@@ -49,6 +49,8 @@ def stream(server, name, body):
         ("triton", "pool.submit(work).result()"),
         ("triton", "list(pool.map(work, [1]))"),
         ("triton", "pool.submit(work); results.get()"),
+        ("triton", "concurrent.futures.wait([pool.submit(work)])"),
+        ("triton", "with type(pool)() as own: own.submit(work)"),
         ("triton", "pool.submit(lambda: Thread(target=work).start()); results.get()"),
         ("asyncio", "await asyncio.to_thread(work)"),
         ("asyncio", "async def task(): work()\nawait asyncio.gather(task())"),
@@ -131,6 +133,7 @@ def wrapped():
         ("triton", "Thread(target=wrapped, daemon=True).start()"),
         ("triton", "self.thread = Thread(target=wrapped); self.thread.start()"),
         ("triton", "Thread(target=consume, args=[x]).start()"),
+        ("triton", "Thread(target=consume, args=[request]).start()"),
         ("triton", "pool.submit(loop)"),
         ("triton", "pool.submit(consume)"),
         ("asyncio", "asyncio.get_running_loop().run_in_executor(None, consume)"),
@@ -159,15 +162,16 @@ def test_a_pools_thread_goes_on_to_another_requests_job(server, name):
     assert run(server, "trio", WORK + body) == 1
 
 
-def test_a_thread_is_not_stopped_while_its_call_polls_for_its_result(server, name):
-    how = """
+@pytest.mark.parametrize("begin", ["Thread(target=job).start()", "pool.submit(job)"])
+def test_a_thread_is_not_stopped_while_its_call_polls_for_its_result(server, name, begin):
+    how = f"""{WORK}
 done = []
 def job():
     note('start', name)
     for _ in iter(request.is_cancelled, True): time.sleep(0.001)
     tercet.raise_if_cancelled()
     done.append(1)
-Thread(target=job).start()
+{begin}
 while not done: time.sleep(0.001)
 note('done', name)
 """
