@@ -65,12 +65,12 @@ def test_pytorch_stops_and_later_answers_are_identical(server, name, model, how)
 
 
 def test_no_module_starts_after_the_cancel_except_in_a_finally_block(server, name):
-    body = """
+    body = f"""
 net = layers()
 net[0].register_forward_hook(lambda *_: wait())
 def wait():
     note('start', name)
-    while not request.is_cancelled(): time.sleep(0.001)
+    while not {HOOKS}: time.sleep(0.001)
 try:
     forward(name, net)
 finally:
