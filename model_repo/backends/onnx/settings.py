@@ -1,5 +1,6 @@
 """Triton's settings for an ONNX model, as ONNX Runtime's options and execution providers."""
 
+import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -65,6 +66,9 @@ def session_options(onnxruntime: Any, load: link.Load) -> Any:
         setattr(
             options, option, load.settings.get(name, 0) if SHARED_POOL in load.settings else own
         )
+    # The server puts this instance's share of the cores here, which only recent releases read.
+    share = int(os.environ.get("ORT_INTRA_OP_NUM_THREADS") or 0)
+    options.intra_op_num_threads = options.intra_op_num_threads or share
     if _choice(config, "execution_mode", 2):
         options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
     for name, option in _SWITCHES.items():
