@@ -135,6 +135,7 @@ class Supervisor:
         """
         assert self._snapshot is not None
         await trio.to_thread.run_sync(self._snapshot.note_config)
+        await trio.lowlevel.checkpoint_if_cancelled()  # An unload may have ended `run` meanwhile.
         loads = {load.instance_name: load for load in plan_instances(folder, self._version)}
         kept = {i.load.instance_name: i for i in self._instances if not i.leaving.is_set()}
         log.info("%s goes from %d instances to %d", self._title, len(kept), len(loads))
