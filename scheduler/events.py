@@ -1,5 +1,6 @@
 """What happens to each request, as the event log stores it. No event holds tensor data."""
 
+from datetime import datetime
 from enum import StrEnum
 
 import msgspec
@@ -46,3 +47,5 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     batch: int | None = None
     # On `cancelled` and `answered`:
     cause: Cause | None = None
+    # On `admitted`, in a server's log. The log's writer sets it, so a simulated run has none.
+    wall_time: datetime | None = None

@@ -105,10 +105,10 @@ def _statistics(model: ModelStatistics) -> dict[str, Any]:
     counters = model.counters
     done = counters.outcomes[Cause.DONE]
     durations = {
-        "success": (done, counters.request_seconds),
+        "success": (done, counters.request.sum),
         "fail": (counters.failures.total(), counters.failure_seconds),
-        "queue": (done, counters.queue_seconds),
-        **_computing(done - counters.cache_hits, counters.compute_seconds),
+        "queue": (done, counters.queue.sum),
+        **_computing(done - counters.cache_hits, counters.compute.sum),
         "cache_hit": (counters.cache_hits, counters.cache_hit_seconds),
         "cache_miss": (counters.cache_misses, counters.cache_miss_seconds),
     }

@@ -9,6 +9,7 @@ import logging
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime
 from io import FileIO
 from itertools import count
 from pathlib import Path
@@ -16,7 +17,7 @@ from pathlib import Path
 import msgspec
 import trio
 
-from tercet.scheduler.events import Event
+from tercet.scheduler.events import Event, Kind
 
 log = logging.getLogger("tercet")
 
@@ -70,6 +71,8 @@ class _Writer:
             return
         if not self._buffer:
             self._wake.set()
+        if event.event is Kind.ADMITTED:
+            event = msgspec.structs.replace(event, wall_time=datetime.now(UTC))
         self._buffer += event_line(event)
         self._events += 1
 
