@@ -9,9 +9,10 @@ from itertools import chain
 from pathlib import Path
 
 from tercet.server.lab.trace.invariants import Checker, Invariant, Violation
+from tercet.server.lab.trace.latency import LatencyMeasures
 from tercet.server.lab.trace.measures import Measures
 from tercet.server.lab.trace.reader import Reader
-from tercet.server.lab.trace.report import describe, summary, verdict
+from tercet.server.lab.trace.report import describe, latency_tables, summary, verdict
 from tercet.server.lab.trace.timeline import Timeline
 from tercet.server.system.exit_status import run_quietly
 from tercet.server.telemetry.event_log import EventLogError
@@ -22,7 +23,7 @@ _SHOWN = 20
 def main(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
     try:
-        return run_quietly(lambda: _trace(options.log, options.perfetto, show_all=options.all))
+        return run_quietly(lambda: _trace(options.log, options.perfetto, options.slowest, show_all=options.all))
     except EventLogError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -49,13 +50,22 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--all", action="store_true", help=f"print every violation, not only the first {_SHOWN}"
     )
+    parser.add_argument(
+        "--slowest", type=_count, default=5, metavar="N", help="list the N slowest requests (5)"
+    )
     return parser
 
 
-def _trace(log: str, export: Path | None, *, show_all: bool) -> int:
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, 0 or more; got {text!r}")
+    return int(text)
+
+
+def _trace(log: str, export: Path | None, slowest: int, *, show_all: bool) -> int:
     name = "<stdin>" if log == "-" else log
-    checker, measures = Checker(), Measures()
-    observers: list[Measures | Timeline] = [measures]
+    checker, measures, latency = Checker(), Measures(), LatencyMeasures(slowest)
+    observers: list[Measures | LatencyMeasures | Timeline] = [measures, latency]
     broken: Counter[Invariant] = Counter()
 
     def show(violations: list[Violation]) -> None:
@@ -89,6 +99,6 @@ def _trace(log: str, export: Path | None, *, show_all: bool) -> int:
         show(checker.finish())
     if not show_all and broken.total() > _SHOWN:
         print(f"{broken.total() - _SHOWN:,} more violations: --all prints them\n")
-    lines = [*reader.flaws, *summary(reader, measures, checker.live), verdict(reader, broken)]
-    print("\n".join(lines))
+    lines = [*reader.flaws, *latency_tables(latency), *summary(reader, measures, checker.live)]
+    print("\n".join([*lines, verdict(reader, broken)]))
     return 1 if broken or reader.flaw_count else 0

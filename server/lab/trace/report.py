@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from datetime import datetime
 
 from tercet.scheduler.events import Event
 from tercet.server.lab.trace.invariants import Invariant, Violation
+from tercet.server.lab.trace.latency import LatencyMeasures, Timing
 from tercet.server.lab.trace.measures import Measures
 from tercet.server.lab.trace.reader import Reader
 from tercet.server.lab.trace.timeline import details
@@ -18,6 +20,61 @@ def _describe_event(event: Event) -> str:
     step = "" if event.parent is None else f", a step of {event.parent}"
     more = "".join(f" {name}={value!r}" for name, value in details(event).items())
     return f"  {event.time:12.6f}  {event.event:<11} {event.request} {event.model!r}{step}{more}"
+
+
+def latency_tables(latency: LatencyMeasures) -> Iterator[str]:
+    rows = [["latency in ms", "", "count", "p50", "p90", "p99", "max"]]
+    for name, model in sorted(latency.models.items()):
+        parts = {"request": model.request, "queue": model.queue, "compute": model.compute}
+        for part, times in (parts | {"first response": model.first_response}).items():
+            if times.count and (part in parts or model.streams):
+                quantiles = (_ms(times.quantile(q)) for q in (0.5, 0.9, 0.99, 1))
+                shown = repr(name) if part == "request" else ""
+                rows.append([shown, part, f"{times.count:,}", *quantiles])
+    yield from _table(rows, "<<>>>>>")
+    rows = [["slowest, in ms", "queued", "admitted", "request", "model", "outcome", "id", ""]]
+    yield from _table([*rows, *map(_slow_row, latency.slowest)], ">><><<<<")
+    if latency.first_admission and latency.last_admission:
+        first, last = _clock(latency.first_admission), _clock(latency.last_admission)
+        yield f"admitted        from {first} to {last}"
+
+
+def _slow_row(timing: Timing) -> list[str]:
+    event, note = timing.admitted, ""
+    if (step := timing.slowest_step) is not None:
+        note = f"slowest step: {step.admitted.model!r}, {_ms(step.total)} ({_queued(step)} queued)"
+    return [
+        _ms(timing.total),
+        _queued(timing),
+        _clock(event.wall_time) if event.wall_time else f"at {event.time:.3f} s",
+        str(event.request),
+        repr(event.model),
+        str(timing.cause),
+        repr(event.id) if event.id else "",
+        note,
+    ]
+
+
+def _queued(timing: Timing) -> str:
+    return _ms(timing.total if timing.queue is None else timing.queue)
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1000:,.2f}"
+
+
+def _clock(moment: datetime) -> str:
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def _table(rows: list[list[str]], alignments: str) -> Iterator[str]:
+    """Yield nothing for a heading alone. Lines never wrap, so that `grep` finds a whole row."""
+    if len(rows) > 1:
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            cells = zip(row, alignments, widths, strict=True)
+            yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()
+        yield ""
 
 
 def summary(reader: Reader, measures: Measures, live: int) -> Iterator[str]:
