@@ -91,6 +91,12 @@ class Counters:
     def cancel_seconds(self) -> float:
         return self.cancel.sum
 
+    def set_triton_buckets(self, bounds: tuple[float, ...]) -> None:
+        """Begin `first_response_ms` anew if its bounds differ. With none, they are Triton's."""
+        if (bounds := bounds or _TRITON_BUCKETS) != self.first_response_ms.bounds:
+            self.fold()
+            self.first_response_ms = Histogram.empty(bounds)
+
     def observe_answer(self, call: "Call", cause: Cause, reason: Reason, now: float) -> None:
         if cause is _DONE:
             rows = self._successes
