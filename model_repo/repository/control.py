@@ -47,6 +47,11 @@ class Control:
         rows = [row for name in sorted(names) if name.isprintable() for row in self._rows(name)]
         return [row for row in rows if not ready or row.get("state") == "READY"]
 
+    def known_rows(self) -> list[dict[str, str]]:
+        """The index's rows for the models that were ever asked for. This reads no files."""
+        names = {*self._repository.entries, *self.engine.names}
+        return [row for name in sorted(names) if name.isprintable() for row in self._rows(name)]
+
     async def load(self, name: str, parameters: Mapping[str, object], waiter: str = "") -> None:
         """Load a model, and return once it is served. The load goes on if this is cancelled.
 
