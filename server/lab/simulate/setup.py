@@ -29,7 +29,12 @@ class Setup:
 def load_setup(path: Path) -> Setup:
     """Read and check a scenario file. Raises `LoadError`."""
     source = Source.read(path)
-    return _Builder(source, source.parse()).build()
+    return build_setup(source, source.parse(Scenario))
+
+
+def build_setup(source: Source, scenario: Scenario) -> Setup:
+    """Check a scenario as a whole. Raises `LoadError`, which names a line of the source."""
+    return _Builder(source, scenario).build()
 
 
 class _Builder:

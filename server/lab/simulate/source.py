@@ -7,16 +7,18 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import inspect
 
 from tercet.model_repo.ipc.problems import FieldPath, LoadError, Problem
-from tercet.server.lab.simulate.scenario import FORMAT, Scenario
+from tercet.server.lab.simulate.scenario import FORMAT
 
 BUILT_IN = Path(__file__).with_name("built_in.toml")
 MAX_BYTES = 1 << 18
+
+T = TypeVar("T")
 
 _STATEMENT = re.compile(r"^[ \t]*(?:\[+[ \t]*[A-Za-z]|[\w.\"' -]+=)", re.MULTILINE)
 
@@ -41,7 +43,7 @@ class Source:
             message, hint = "the file is not UTF-8 text", "save it as UTF-8"
         raise LoadError(Problem(message, hint, str(path)))
 
-    def parse(self) -> Scenario:
+    def parse(self, table: type[T]) -> T:
         """Parse the text and check each value. Raises `LoadError`."""
         try:
             values = tomllib.loads(self.text)
@@ -53,23 +55,23 @@ class Source:
             message = f"this release reads format {FORMAT}; got {values['format']!r}"
             raise self.error(message, "format")
         try:
-            return msgspec.convert(values, Scenario)
+            return msgspec.convert(values, table)
         except msgspec.ValidationError as error:
-            raise self._explain(str(error), values) from None
+            raise self._explain(str(error), table, values) from None
 
     def error(self, message: str, *field: str | int, hint: str = "") -> LoadError:
         return LoadError(Problem(message, hint, str(self.path), self._line(field)))
 
-    def _explain(self, text: str, values: dict[str, Any]) -> LoadError:
+    def _explain(self, text: str, table: type, values: dict[str, Any]) -> LoadError:
         message, _, where = text.partition(" - at `$")
         field = [int(key) if key.isdigit() else key for key in re.findall(r"\w+", where)]
         hint = ""
         if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", message, re.DOTALL):
-            message, hint = "unknown key", suggestion(unknown[1], _choices(field, values))
+            message, hint = "unknown key", suggestion(unknown[1], _choices(table, field, values))
             field.append(unknown[1])
         elif invalid := re.fullmatch(r"Invalid (?:enum )?value '(.*)'", message, re.DOTALL):
             message = f"unknown value {invalid[1]!r}"
-            hint = suggestion(invalid[1], _choices(field, values))
+            hint = suggestion(invalid[1], _choices(table, field, values))
         message = message.replace("Object missing required field", "missing").replace(" | null", "")
         message = message[0].lower() + message[1:].replace("object", "table")
         keys = ".".join(key for key in field if isinstance(key, str))
@@ -101,9 +103,9 @@ def _has(text: str, field: FieldPath) -> bool:
     return True
 
 
-def _choices(field: list[str | int], value: Any) -> list[str]:
+def _choices(root: type, field: list[str | int], value: Any) -> list[str]:
     """List the keys of the table at this field, or the words that its value may be."""
-    kind = inspect.type_info(Scenario)
+    kind = inspect.type_info(root)
     for key in field:
         if key == "kind":
             return [str(table.tag) for table in _tables(kind)]
