@@ -26,7 +26,7 @@ from tercet.scheduler.responses import ResponseQueue
 from tercet.scheduler.state import NEXT, State
 from tercet.scheduler.statistics import Cause, Reason, RecentCancel
 from tercet.scheduler.validation import Prepared, reshape_outputs
-from tercet.scheduler.window import WINDOW
+from tercet.scheduler.window import WINDOW_BYTES, Window
 
 if TYPE_CHECKING:
     from tercet.scheduler.instance_state import InstanceState
@@ -73,8 +73,8 @@ class Call:
         footprint: int,
         parent: Call | None,
         deadline: float,
-        window: int = WINDOW,
-        ordered: bool = False,
+        window: int,
+        ordered: bool,
     ) -> None:
         """Until its release it holds one of `tokens`, and `footprint` bytes of the budget."""
         self.runtime = runtime = model.runtime
@@ -97,7 +97,7 @@ class Call:
         # It is part of a sequence or a stream, so no queue order may move it.
         self.ordered = ordered or bool(self.request.parameters.get("sequence_id"))
         # An ensemble's steps have windows of their own, so its own holds just one response.
-        self.responses = ResponseQueue(1 if model.spec.steps else window)
+        self.responses = ResponseQueue(Window(1 if model.spec.steps else window, WINDOW_BYTES))
         self._waiters: list[Task] = []
 
     @property
@@ -227,9 +227,9 @@ class Call:
     async def result(self) -> Response:
         """Return the call's only response. Raises `InferenceError`, also if a stream has more."""
         response = await self.__anext__()
-        response.raise_error()
-        if response.final and not (self.model.spec.decoupled and response.empty):
+        if response.final and response.error is None and not self.model.spec.decoupled:
             return response
+        response.raise_error()
         found = [] if response.empty else [response]
         while len(found) < 2 and not self.responses.has_ended:
             (response := await self.__anext__()).raise_error()

@@ -98,17 +98,17 @@ class Ensemble(Model):
     # A request's life.
 
     def _enqueue(self, call: Call) -> None:
+        first = call
         if key := self._sequence_id(call):
             self._sequences.setdefault(key, deque()).append(call)
-        first = self._sequences[key][0] if key else call
-        if first is not call or not self._try_gate(call):
+            first = self._sequences[key][0]
+        if first is not call or not self._try_gate(call, key):
             call.move(State.QUEUED)
             if first is not call and call.depth:
                 fail_if_behind_ancestor(call, [first])
 
-    def _try_gate(self, call: Call) -> bool:
+    def _try_gate(self, call: Call, key: SequenceId | None) -> bool:
         """Start the request, or else put it in the gate's queue. Return whether it has started."""
-        key = self._sequence_id(call)
         holds_slot = key and any(model.is_open(key) for model in self._models_of_sequence(key))
         if holds_slot or (call.depth and self.may_call(self)):
             self._exempt.add(call)
@@ -215,7 +215,7 @@ class Ensemble(Model):
         if not calls:
             del self._sequences[key]
         elif not position and _is_outside(calls[0]):
-            self._try_gate(calls[0])
+            self._try_gate(calls[0], key)
 
     # Who waits for whom.
 

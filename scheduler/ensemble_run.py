@@ -37,12 +37,13 @@ class Step:
     tokens: Tokens
     inputs: Sequence[tuple[str, str, Shape | None]]  # Each has its source, name and declared shape.
     outputs: tuple[str, ...]
+    window: int
 
     @classmethod
     def of(cls, spec: StepSpec, model: Model, tokens: Tokens) -> "Step":
-        declared = model.spec.inputs
+        declared, window = model.spec.inputs, max(1, min(WINDOW, tokens.limit // 2))
         inputs = [(source, name, declared[name].shape) for name, source in spec.inputs.items()]
-        return cls(spec, model, tokens, inputs, tuple(spec.outputs))
+        return cls(spec, model, tokens, inputs, tuple(spec.outputs), window)
 
 
 class EnsembleRun:
@@ -76,25 +77,20 @@ class EnsembleRun:
             absent = missing.left_out("the request", call.model.spec.inputs.keys() - tensors.keys())
             self._fail_if_hopeless(absent)
         inputs = StepResult(tensors, {}, absent)
-        if self._route.spent is not None:
-            await self._run_in_turn({CALLER: inputs}, self._route.spent)
+        if (spent := self._route.spent) is None:
+            async with trio.open_nursery() as self._nursery:
+                await self._run_together(inputs)
+            call.respond(Response())  # The end of a stream, unless its last response was final.
             return
-        async with trio.open_nursery() as self._nursery:
-            await self._run_together(inputs)
-        call.respond(Response())  # The end of a stream, unless its last response was final.
-
-    async def _run_in_turn(
-        self, made: dict[int, StepResult], spent: Mapping[int, Sequence[int]]
-    ) -> None:
-        sources = self._route.sources
+        made, sources = {CALLER: inputs}, self._route.sources
         for index in self._route.steps:
-            child = await self._start(index, merge([*map(made.__getitem__, sources[index])]))
+            child = await self._start(index, merge(made, sources[index]))
             for source in spent[index]:
                 del made[source]
             if isinstance(child, Call):
                 child = self._result(index, await anext(child), single=True) or _NOTHING
             made[index] = child
-        self._respond(merge([made[source] for source in sources[CALLER]]), final=True)
+        self._respond(merge(made, sources[CALLER]), final=True)
 
     async def _run_together(self, inputs: StepResult) -> None:
         self._joins = {reader: Join(sources) for reader, sources in self._route.sources.items()}
@@ -212,10 +208,9 @@ class EnsembleRun:
         if call.cause is not None:  # The request was cancelled while this step waited.
             step.tokens.give_back()
             return _NOTHING
-        window = max(1, min(WINDOW, step.tokens.limit // 2))
         is_streamed, model = index in self._graph.streamed, step.model.model_for(request)
         ordered = call.ordered or is_streamed
-        child = Call(model, prepared, step.tokens, 0, call, call.deadline, window, ordered)
+        child = Call(model, prepared, step.tokens, 0, call, call.deadline, step.window, ordered)
         if call.depth:
             child.depth = call.depth
         if self._time_after:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import count, islice
+from itertools import islice
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import trio
@@ -26,6 +27,7 @@ SHORT_CALL = 0.001
 MAX_AHEAD = 32
 # An interrupted model has at least this long to unwind before its process is replaced.
 MIN_UNWIND = 0.25
+_batch_size, _cancelled_at = attrgetter("batch_size"), attrgetter("cancelled_at")
 
 
 class InstanceState:
@@ -44,7 +46,7 @@ class InstanceState:
         self.limiter: RateLimiter | None = None
         self.rate_limit = RateLimit()
         self._calls: dict[int, Call] = {}
-        self._next_job_id = count(1)
+        self._last_job_id = 0
         self._drained = trio.Event()
         self._awaited_child: Call | None = None  # Its only thread waits for this child call.
         self._blocked_stream: Call | None = None  # Its only thread waits to send on this stream.
@@ -97,22 +99,18 @@ class InstanceState:
     # What the scheduler sends to the instance.
 
     def submit(self, batch: list[Call], now: float, slots: Sequence[int] = ()) -> None:
-        jobs = []
+        jobs, first = [], self._last_job_id + 1
         for call in batch:
-            job_id = self.job_ids[call] = next(self._next_job_id)
+            self._last_job_id = self.job_ids[call] = job_id = self._last_job_id + 1
             self._calls[job_id] = call
             call.instance = self
+            call.move(State.SUBMITTED, self.number, first)
             credit, credit_bytes = call.responses.window.credit
-            jobs.append(Job(job_id, call.request, credit, credit_bytes, call.deadline - now))
-        if slots:
-            for job, slot in zip(jobs, slots, strict=True):
-                job.slot = slot
-        first = jobs[0].job_id
+            slot = slots[job_id - first] if slots else None
+            jobs.append(Job(job_id, call.request, credit, credit_bytes, call.deadline - now, slot))
         self.batches[first] = batch
         if self.limiter is not None:
             self.limiter.take(self, first, batch)
-        for call in batch:
-            call.move(State.SUBMITTED, self.number, first)
         self.instance.submit(jobs)
 
     def cancel(self, call: Call) -> None:
@@ -180,7 +178,7 @@ class InstanceState:
         if child is None:
             self.batcher.dispatch()
 
-    def released(self, job_id: int, *, rescheduled: bool = False) -> None:
+    def released(self, job_id: int, rescheduled: bool = False) -> None:
         call = self._calls.pop(job_id)
         del self.job_ids[call]
         self.batcher.work_stopped(call, rescheduled=rescheduled)
@@ -199,13 +197,11 @@ class InstanceState:
         batch = self.batches.pop(first_job_id)
         if seconds is not None:
             self._short_calls = seconds < SHORT_CALL and not self._large_responses
-            size, cut_short = 0, True
-            for call in batch:
-                size += call.batch_size
-                cut_short &= call.cancelled_at is not None
-            self.batcher.counters.observe_batch(size, seconds)
+            self.batcher.counters.observe_batch(sum(map(_batch_size, batch)), seconds)
             if not self.batcher.spec.decoupled:  # A stream's length says little of the next.
-                self.batcher.shedder.observe(seconds, cut_short=cut_short)
+                self.batcher.shedder.observe(
+                    seconds, cut_short=None not in map(_cancelled_at, batch)
+                )
         self.batcher.batch_finished(batch)
         if self.limiter is not None:  # If it has more work, it now competes with those that wait.
             self.limiter.give_back(self, first_job_id)

@@ -23,9 +23,10 @@ class StepResult(msgspec.Struct, frozen=True, gc=False):
     single: bool = True  # No other follows from its source, which is not a stream.
 
 
-def merge(results: Sequence[StepResult]) -> StepResult:
-    if len(results) == 1:
-        return results[0]
+def merge(made: Mapping[int, StepResult], sources: Sequence[int]) -> StepResult:
+    if len(sources) == 1:
+        return made[sources[0]]
+    results = [made[source] for source in sources]
     return StepResult(
         {name: tensor for result in results for name, tensor in result.tensors.items()},
         {name: value for result in results for name, value in result.parameters.items()},
@@ -83,7 +84,7 @@ class Join:
             results = self._singles | streamed
             if not streamed:  # The reader alone holds the tensors from here on.
                 self._singles = dict.fromkeys(results, StepResult({}, {}, {}))
-            return merge([results[source] for source in self._channels])
+            return merge(results, [*self._channels])
         for _, channel in self._channels.values():
             channel.close()
         if streamed:

@@ -3,23 +3,22 @@
 from collections import deque
 from collections.abc import Callable
 
+import msgspec
 import trio
 
 from tercet.scheduler.messages import Response
-from tercet.scheduler.window import WINDOW_BYTES, Window
+from tercet.scheduler.window import Window
 
 
-class ResponseQueue:
+class ResponseQueue(msgspec.Struct):
+    window: Window
+    unread: deque[Response] = msgspec.field(default_factory=deque)
     on_response: Callable[[Response], None] | None = None  # It sees each one before it is read.
-    has_streamed = False  # The model has sent a response that was not final.
-    has_failed = False  # The model has sent an error.
-    has_ended = False  # The caller has read the final response.
-    spilled = False  # The window has been widened, which happens at most once.
+    has_streamed: bool = False  # The model has sent a response that was not final.
+    has_failed: bool = False  # The model has sent an error.
+    has_ended: bool = False  # The caller has read the final response.
+    spilled: bool = False  # The window has been widened, which happens at most once.
     _arrived: trio.Event | None = None
-
-    def __init__(self, credit: int) -> None:
-        self.window = Window(credit, WINDOW_BYTES)
-        self.unread: deque[Response] = deque()
 
     @property
     def awaited(self) -> bool:

@@ -116,5 +116,7 @@ class ModelSpec:
     remote: bool = False  # Workers serve it, so the server is ready with or without it.
     schema: ModelSchema | None = None  # It has one if it takes or gives plain Python values.
     config: object = field(default=None, compare=False)  # Front ends publish this.
-    # Validation keeps the names, types, shapes and sizes that passed, with their batch size.
-    layouts: dict[object, int] = field(default_factory=dict, init=False, compare=False, repr=False)
+    # For each layout that passed validation: its batch size, its outputs, and if it named them.
+    layouts: dict[object, tuple[int, tuple[str, ...], bool]] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )

@@ -37,22 +37,23 @@ class Prepared(msgspec.Struct, gc=False):
 
 def prepare(spec: ModelSpec, request: Request) -> Prepared:
     """Validate a request, or raise `InferenceError`. Any thread may call this."""
-    for name in request.outputs:
-        if name not in spec.outputs and not spec.open_ended:
-            raise InferenceError(f"unexpected inference output '{name}' for model '{spec.name}'")
     if request.parameters:
         _check_parameters(spec, request.parameters)
-    inputs = request.inputs
-    layout = (*map(description_of, inputs), *map(len, map(data_of, inputs)))
-    if (batch_size := spec.layouts.get(layout)) is None:
+    inputs, named = request.inputs, request.outputs
+    layout = (named, *map(description_of, inputs), *map(len, map(data_of, inputs)))
+    if (known := spec.layouts.get(layout)) is None:
+        for name in named:
+            if name not in spec.outputs and not spec.open_ended:
+                message = f"unexpected inference output '{name}' for model '{spec.name}'"
+                raise InferenceError(message)
         inputs, batch_size = _check_inputs(spec, request)
-        if spec.schema is None and _is_plain(spec, inputs):
+        known = batch_size, named or (() if spec.open_ended else tuple(spec.outputs)), bool(named)
+        if spec.schema is None and spec.outputs.keys() >= {*named} and _is_plain(spec, inputs):
             if len(spec.layouts) >= _LAYOUTS:
                 spec.layouts.clear()
-            spec.layouts[layout] = batch_size
-    outputs = request.outputs or (() if spec.open_ended else tuple(spec.outputs))
-    named_outputs, trace = bool(request.outputs), request.trace
-    prepared = Request(inputs, outputs, request.id, request.parameters, named_outputs, trace)
+            spec.layouts[layout] = known
+    batch_size, outputs, is_named = known
+    prepared = Request(inputs, outputs, request.id, request.parameters, is_named, request.trace)
     return Prepared(prepared, batch_size)
 
 

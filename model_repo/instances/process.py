@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 import trio
+from msgspec.structs import astuple
 
 from tercet.model_repo.instances.forks import ForkedProcess
 from tercet.model_repo.ipc import framing, link
@@ -147,14 +148,15 @@ class HostProcess:
     def report_early(self, reports: Reports) -> None:
         """Deliver the metrics that the host reported while it was loading."""
         for gauge in self._early_gauges.values():
-            gauge.deliver(reports)
+            reports.measured(*astuple(gauge))
         for series in self._early_series.values():
             reports.recorded(series)
 
     async def report_to(self, reports: Reports) -> None:
         """Deliver the host's reports until it ends, and then raise `HostGone`."""
+        handlers = link.handlers(reports)
         while True:
-            self._deliver_all(reports)
+            self._deliver_all(handlers)
             if self.wait_for_space is not None and self._reader.expects_tensors:
                 await self.wait_for_space()  # The host keeps the response until it is read.
             await self._read()
@@ -178,11 +180,11 @@ class HostProcess:
             raise HostGone(await self._exit_reason()) from None
         self._unfinished -= [*map(type, self._reports)].count(link.Finished)
 
-    def _deliver_all(self, reports: Reports) -> None:
+    def _deliver_all(self, handlers: dict[type, Callable[..., None]]) -> None:
         try:
             for report in self._reports:
-                if isinstance(report, link.Progress):
-                    report.deliver(reports)
+                if handle := handlers.get(type(report)):
+                    handle(*astuple(report))
                 elif isinstance(report, link.ChildCallMessage):
                     self.on_child_call(report)
         except KeyError:

@@ -6,6 +6,7 @@ for a busy model. A signal can therefore overtake its own job, which the host se
 id, since ids rise. The reply socket answers child calls, since a busy host reads no commands.
 """
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import msgspec
@@ -96,39 +97,24 @@ class LoadFailed(Message):
 class Started(Message):
     job_ids: list[int]
 
-    def deliver(self, reports: Reports) -> None:
-        reports.started(self.job_ids)
-
 
 class Responded(Message):
     job_id: int
     response: Response
 
-    def deliver(self, reports: Reports) -> None:
-        reports.responded(self.job_id, self.response)
-
 
 class SendBlocked(Message):
     job_id: int
-
-    def deliver(self, reports: Reports) -> None:
-        reports.send_blocked(self.job_id)
 
 
 class Released(Message):
     job_id: int
     rescheduled: bool = False
 
-    def deliver(self, reports: Reports) -> None:
-        reports.released(self.job_id, rescheduled=self.rescheduled)
-
 
 class Finished(Message):
     first_job_id: int
     seconds: float | None
-
-    def deliver(self, reports: Reports) -> None:
-        reports.finished(self.first_job_id, self.seconds)
 
 
 class Measured(Message):
@@ -138,17 +124,11 @@ class Measured(Message):
     description: str
     value: int | float
 
-    def deliver(self, reports: Reports) -> None:
-        reports.measured(self.name, self.description, self.value)
-
 
 class Recorded(Message):
     """The running total of a metric that the model has defined."""
 
     series: Series
-
-    def deliver(self, reports: Reports) -> None:
-        reports.recorded(self.series)
 
 
 class Invoke(Message):
@@ -198,6 +178,19 @@ Progress = Started | Responded | SendBlocked | Released | Finished | Measured | 
 Report = Described | Ready | LoadFailed | Progress | ChildCallMessage
 
 _encoder = msgspec.msgpack.Encoder()
+
+
+def handlers(reports: Reports) -> dict[type, Callable[..., None]]:
+    """Map each kind of `Progress` to the method that takes its fields."""
+    return {
+        Started: reports.started,
+        Responded: reports.responded,
+        SendBlocked: reports.send_blocked,
+        Released: reports.released,
+        Finished: reports.finished,
+        Measured: reports.measured,
+        Recorded: reports.recorded,
+    }
 
 
 def check(message: Message) -> None:

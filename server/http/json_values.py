@@ -59,7 +59,7 @@ _FORMS = {
     "BYTES": ("", frozenset([str]), "string"),
 }
 # `struct` refuses a wrong value of these, unless it is a boolean, and `memoryview` can read them.
-_PLAIN = {
+PLAIN = {
     name: form[0] for name, form in _FORMS.items() if name not in ("BOOL", "FP16", "BF16", "BYTES")
 }
 
@@ -177,18 +177,14 @@ def packer(datatype: str, shape: tuple[int, ...]) -> Callable[..., bytes]:
     """
     if not (count := math.prod(shape)):  # Data that is no list might pass for an empty one.
         raise KeyError(shape)
-    return struct.Struct(f"<{count}{_PLAIN[datatype]}").pack
+    return struct.Struct(f"<{count}{PLAIN[datatype]}").pack
 
 
 def unpack(tensor: Tensor, bare_scalar: bool = False) -> object:
     """Return a tensor's elements, flat, ready for msgspec."""
     if len(tensor.data) > RUN:
         return msgspec.Raw(joined(long_text(tensor, bare_scalar=bare_scalar)))
-    if tensor.datatype in _PLAIN:
-        values = memoryview(tensor.data).cast(_PLAIN[tensor.datatype]).tolist()  # type: ignore[call-overload]
-        if not bare_scalar and tensor.datatype[0] != "F":  # Only a float may need spelling out.
-            return values
-    elif tensor.datatype == "BYTES":
+    if tensor.datatype == "BYTES":
         values = [str(string, "utf-8") for string in split_strings(tensor.data)]
     else:
         values = np.frombuffer(tensor.data, dtype_of(tensor.datatype)).tolist()

@@ -139,7 +139,7 @@ def _fewest_keys(request: InferenceRequest) -> int:
 
 
 def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[Data]:
-    """Return the JSON, followed by each output that was wanted for in binary."""
+    """Return the JSON, followed by each output that was wanted in binary."""
     outputs, binary = [], []
     aside: json_values.Aside = []
     for tensor in response.outputs or ():
@@ -165,8 +165,12 @@ def envelope(spec: ModelSpec, request: Request) -> dict[str, Any]:
 def output_values(
     spec: ModelSpec, tensor: Tensor, aside: json_values.Aside, bare_scalar: bool = False
 ) -> object:
-    if len(tensor.data) > json_values.RUN:
+    if len(data := tensor.data) > json_values.RUN:
         return json_values.put_aside(_long_text(spec, tensor, bare_scalar), aside)
+    if code := json_values.PLAIN.get(tensor.datatype):
+        values = memoryview(data).cast(code).tolist()  # type: ignore[call-overload]
+        if math.isfinite(sum(values)):  # Otherwise some must be spelt out.
+            return values[0] if bare_scalar and len(values) == 1 else values
     try:
         return json_values.unpack(tensor, bare_scalar)
     except UnicodeDecodeError:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 import trio
+from msgspec.structs import astuple
 
 from tercet.model_repo.instances.child_calls import ChildCallServer
 from tercet.model_repo.ipc import link
@@ -144,7 +145,7 @@ class RemoteInstance:
         else:
             if isinstance(report, link.Measured):
                 self._check_gauge(report)
-            report.deliver(self.state)
+            link.handlers(self.state)[type(report)](*astuple(report))
 
     def _check_gauge(self, gauge: link.Measured) -> None:
         if not _GAUGE_NAME.fullmatch(gauge.name):

@@ -228,7 +228,7 @@ class Relay:
         remote_job = self._remote_jobs[job_id]
         remote_job.session.send(link.SendBlocked(remote_job.front_end_job_id))
 
-    def released(self, job_id: int, *, rescheduled: bool = False) -> None:
+    def released(self, job_id: int, rescheduled: bool = False) -> None:
         remote_job = self._remote_jobs.pop(job_id)
         del remote_job.session.remote_jobs[remote_job.front_end_job_id]
         remote_job.session.send(link.Released(remote_job.front_end_job_id, rescheduled))

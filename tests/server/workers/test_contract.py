@@ -120,7 +120,7 @@ class Recorder:
         assert not any(earlier.final for earlier in self.responses[job_id])
         self.responses[job_id].append(response)
 
-    def released(self, job_id, *, rescheduled=False):
+    def released(self, job_id, rescheduled=False):
         self._note()
         assert job_id in self.responses.keys() - self.gone
         self.gone.add(job_id)
