@@ -316,10 +316,14 @@ class Call:
                 runtime.cache.put(self.cache_key, response)
             self._answer(response, cause, Reason.BACKEND)
             return
-        self.responses.put(response)
+        responses = self.responses
+        if not responses.has_streamed:
+            responses.has_streamed = True
+            self.model.counters.observe_first_response(runtime.now() - self.admitted_at)
+        responses.put(response)
         if self.deserted:
             self.discard_responses()
-        elif len(self.responses.unread) == 1:
+        elif len(responses.unread) == 1:
             runtime.stalls.update(self)
 
     def fail(self, message: str, code: Code, reason: Reason = Reason.OTHER) -> None:

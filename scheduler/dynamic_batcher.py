@@ -65,6 +65,11 @@ class DynamicBatcher(Model):
         return self._outage is None and any(not each.draining for each in self._instances)
 
     @property
+    def outage(self) -> str | None:
+        """The error that new requests get while no instance can be started."""
+        return self._outage
+
+    @property
     def waiting(self) -> int:
         return len(self._queue)
 

@@ -114,6 +114,10 @@ class Engine(ModelRegistry):
         for call in list(self.live_calls()):
             call.root.cancel(Cause.SHUTDOWN)
 
+    def set_tracer(self, tracer: Tracer | None) -> None:
+        """A tracer that is set while calls are live sees their releases too."""
+        self._runtime.tracer = tracer
+
     def statistics(self) -> EngineStatistics:
         """A version that is still draining counts with the one that replaced it."""
         merged: dict[tuple[str, int], ModelStatistics] = {}
@@ -157,7 +161,7 @@ class Engine(ModelRegistry):
             limit = f"{model.budget.limit} bytes of inputs (--max-request-bytes)"
         else:
             return Call(model, prepared, model.tokens, size, parent, deadline, window, ordered)
-        model.counters.failures[Reason.REJECTED] += 1
+        model.counters.observe_failure(Reason.REJECTED, trio.current_time())
         raise InferenceError(
             f"Exceeds maximum queue size: model '{model.spec.name}' holds at most {limit}",
             Code.UNAVAILABLE,

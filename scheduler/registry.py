@@ -142,6 +142,7 @@ class ModelRegistry:
                 model.counters = old.counters
                 if isinstance(old, DynamicBatcher) and isinstance(model, DynamicBatcher):
                     model.instance_numbers = old.instance_numbers
+        model.counters.set_triton_buckets(model.spec.first_response_buckets)
 
     async def _run_timer(self, model: DynamicBatcher) -> None:
         async with trio.open_nursery() as nursery:

@@ -31,7 +31,6 @@ class ResponseQueue(msgspec.Struct):
 
     def put(self, response: Response) -> None:
         if not response.final:
-            self.has_streamed = True
             self.window.spend(response)
         self.unread.append(response)
         if self.on_response is not None:

@@ -115,6 +115,7 @@ class ModelSpec:
     open_ended: bool = False  # The model checks its own requests, so unlisted tensors pass.
     remote: bool = False  # Workers serve it, so the server is ready with or without it.
     schema: ModelSchema | None = None  # It has one if it takes or gives plain Python values.
+    first_response_buckets: tuple[float, ...] = ()  # For Triton's histogram, in milliseconds.
     config: object = field(default=None, compare=False)  # Front ends publish this.
     # For each layout that passed validation: its batch size, its outputs, and if it named them.
     layouts: dict[object, tuple[int, tuple[str, ...], bool]] = field(

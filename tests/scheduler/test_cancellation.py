@@ -51,7 +51,7 @@ async def test_a_token_is_held_until_the_work_has_really_stopped(autojump_clock,
     assert (model.statistics().live, model.statistics().tokens_held) == (1, 1)
     await trio.sleep(2)
     assert model.statistics().live == 0
-    assert model.statistics().counters.cancel_seconds == 8
+    assert model.statistics().counters.cancel.sum == 8
     assert model.statistics().counters.outcomes == {Cause.DEADLINE: 1}
 
 
