@@ -17,11 +17,11 @@ import trio
 from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
 
 from tercet.scheduler.children import leave_children
+from tercet.scheduler.desertion import desert
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.events import Event, Kind
 from tercet.scheduler.limits import Tokens
 from tercet.scheduler.messages import Response
-from tercet.scheduler.policies import Moment
 from tercet.scheduler.responses import ResponseQueue
 from tercet.scheduler.state import NEXT, State
 from tercet.scheduler.statistics import Cause, Reason, RecentCancel
@@ -54,6 +54,8 @@ class Call:
     cancelled_at: float | None = None
     in_callers_task = False
     deserted = False  # Nothing reads its responses, but its work goes on.
+    left_at: float | None = None  # When its caller left, if the engine has a cancel policy.
+    ask_at: float | None = None  # When that policy wants to be asked again.
     attempts = 1
     # A model made it to undo its work, so of its parent's cancels only a shutdown reaches it.
     cleanup = False
@@ -200,11 +202,14 @@ class Call:
 
     def __exit__(self, *exc_info: object) -> None:
         if self.cause is None:
-            self.deserted = True
-            self.apply_cancel_policy(Moment.LEFT)
-        if self.cause is None:
-            self.record(Kind.DESERTED)
-            self.discard_responses()
+            self.leave()
+
+    def leave(self) -> None:
+        """Its caller has left. Cancel it, unless a cancel policy lets its work go on."""
+        if self.runtime.cancel_policy is None or self.parent is not None:
+            self.cancel(Cause.CLIENT_LEFT)
+        else:
+            desert(self)
 
     def __aiter__(self) -> Self:
         return self
@@ -290,12 +295,6 @@ class Call:
             call.cancel(Cause.CLIENT_LEFT)
         else:  # The only scopes above it are the engine's.
             call.root.cancel(Cause.SHUTDOWN)
-
-    def apply_cancel_policy(self, moment: Moment) -> None:
-        """If the caller has left, cancel the request now, unless a simulator's policy says no."""
-        policy = self.runtime.cancel_policy
-        if self.deserted and (policy is None or policy.stops(moment, self, trio.current_time())):
-            self.cancel(Cause.CLIENT_LEFT)
 
     # The model's side.
 

@@ -17,6 +17,7 @@ from tercet.scheduler.call import Call
 from tercet.scheduler.children import leave_children
 from tercet.scheduler.custom_metrics import UNREADY, Series, carry_over
 from tercet.scheduler.deadlocks import fail_if_deadlocked
+from tercet.scheduler.desertion import ask_policy
 from tercet.scheduler.errors import Code
 from tercet.scheduler.instance import Instance
 from tercet.scheduler.instance_state import InstanceState
@@ -187,7 +188,7 @@ class DynamicBatcher(Model):
         elif self.shedder.should_shed(call, now) and not self._is_among_newest(call):
             call.miss_deadline(": shed, since it could not have finished in time")
         elif self.runtime.cancel_policy is not None:
-            call.root.apply_cancel_policy(Moment.BATCHING)
+            ask_policy(call.root, Moment.BATCHING)
 
     def _is_among_newest(self, call: Call) -> bool:
         """The newest batch is never shed, so that a wrong estimate gets corrected."""

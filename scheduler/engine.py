@@ -9,19 +9,21 @@ import math
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from typing import Any
 
 import msgspec
 import trio
 
 from tercet.scheduler.call import Call
 from tercet.scheduler.children import MAX_DEPTH
+from tercet.scheduler.desertion import cancel_deserted
 from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.events import Event
 from tercet.scheduler.instance_state import InstanceState
 from tercet.scheduler.messages import Request
 from tercet.scheduler.model import Model
-from tercet.scheduler.policies import CancelPolicy, QueueOrder
+from tercet.scheduler.policies import CallOrder, CancelPolicy
 from tercet.scheduler.registry import ModelRegistry
 from tercet.scheduler.routing import Routing
 from tercet.scheduler.runtime import Limits, Runtime, Tracer
@@ -108,6 +110,11 @@ class Engine(ModelRegistry):
             self._runtime.rate_limiter.wake()
         return call
 
+    def end_cancel_policy(self) -> None:
+        """Cancel the requests whose callers have left, and each later one as its caller leaves."""
+        self._runtime.cancel_policy = None
+        cancel_deserted(self.live_calls())
+
     def shut_down(self) -> None:
         """Cancel every request, and refuse any more."""
         self._stopping = True
@@ -181,6 +188,15 @@ class Engine(ModelRegistry):
         return model, request
 
 
+class _EngineWithPolicy(Engine):
+    """A request may outlive its caller's task here, so each has a task of its own."""
+
+    def infer(self, *arguments: Any, **options: Any) -> Call:
+        call = super().infer(*arguments, **options)
+        call.start_task()
+        return call
+
+
 def _snapshot(call: Call) -> LiveRequest:
     now, spec, waits = trio.current_time(), call.model.spec, call.state in WAITING
     state = "queued" if waits else "blocked" if call.full else "running"
@@ -206,7 +222,7 @@ async def open_engine(
     record: Callable[[Event], object] | None = None,
     tracer: Tracer | None = None,
     cancel_policy: CancelPolicy | None = None,
-    queue_order: QueueOrder | None = None,
+    queue_order: CallOrder | None = None,
     routing: Routing = Routing.LEAST_LOADED,
 ) -> AsyncIterator[Engine]:
     """Leaving the block cancels every request, and waits until each is released.
@@ -219,7 +235,7 @@ async def open_engine(
             nursery, limits or Limits(), record, cancel_policy, queue_order, routing, tracer
         )
         nursery.start_soon(runtime.stalls.sweep)
-        engine = Engine(runtime)
+        engine = Engine(runtime) if cancel_policy is None else _EngineWithPolicy(runtime)
         try:
             yield engine
         finally:

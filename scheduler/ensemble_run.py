@@ -14,6 +14,7 @@ import trio
 from tercet.scheduler import missing
 from tercet.scheduler.call import Call
 from tercet.scheduler.deadlocks import fail_if_deadlocked
+from tercet.scheduler.desertion import ask_policy
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.graph import CALLER, Graph, Route
 from tercet.scheduler.join import Join, StepResult, UnequalStreams, merge
@@ -204,7 +205,7 @@ class EnsembleRun:
         if call.overdue:
             call.miss_deadline()
         if call.runtime.cancel_policy is not None:
-            call.root.apply_cancel_policy(Moment.NEXT_STEP)
+            ask_policy(call.root, Moment.NEXT_STEP)
         if call.cause is not None:  # The request was cancelled while this step waited.
             step.tokens.give_back()
             return _NOTHING

@@ -12,13 +12,13 @@ import trio
 
 from tercet.scheduler.call import Call
 from tercet.scheduler.errors import Code
-from tercet.scheduler.policies import QueueOrder
+from tercet.scheduler.policies import CallOrder
 from tercet.scheduler.spec import Batching, ModelSpec
 from tercet.scheduler.statistics import Reason
 
 
 class RequestQueue:
-    def __init__(self, order: QueueOrder | None) -> None:
+    def __init__(self, order: CallOrder | None) -> None:
         self._order = order
         self._ordered_calls = 0
         # Each priority level has its calls that are on time, and then those past their timeout.

@@ -10,6 +10,7 @@ from dataclasses import replace
 import trio
 
 from tercet.scheduler.call import Call
+from tercet.scheduler.desertion import cancel_deserted
 from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.scheduler.ensemble import Ensemble
 from tercet.scheduler.errors import Code, InferenceError
@@ -66,6 +67,9 @@ class ModelRegistry:
 
         Raises `ResourceError` if the rate limiter could never let it execute.
         """
+        grace = self._runtime.limits.cancel_grace
+        if grace is not None and spec.cancel_grace is None and not spec.remote:
+            spec = replace(spec, cancel_grace=grace)
         model = (SequenceBatcher if spec.sequencing else DynamicBatcher)(spec, self._runtime)
         if model.limiter is not None:
             model.limiter.add_model(model)
@@ -98,6 +102,7 @@ class ModelRegistry:
         model.retired_at = self._runtime.admitted + 1
         model.unloaded_by = asked_by
         self._runtime.retired[model] = None
+        cancel_deserted(model.live)
         self._nursery.start_soon(self._close_when_unused, model)
 
     def set_failed(self, name: str, *, failed: bool) -> None:

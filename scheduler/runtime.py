@@ -10,7 +10,7 @@ import trio
 
 from tercet.scheduler.cache import ResponseCache
 from tercet.scheduler.events import Event
-from tercet.scheduler.policies import CancelPolicy, QueueOrder
+from tercet.scheduler.policies import CallOrder, CancelPolicy
 from tercet.scheduler.rate_limiter import RateLimiter
 from tercet.scheduler.routing import Routing
 from tercet.scheduler.spec import Resource
@@ -34,6 +34,7 @@ class Limits:
     spill_bytes: int = 256 << 20  # For all the streams that run ahead of stalled readers.
     # The counts that the operator set for the rate limiter. None turns the rate limiter off.
     resources: Mapping[Resource, int] | None = None
+    cancel_grace: float | None = None  # This is for local models that set none of their own.
 
 
 class Tracer(Protocol):
@@ -50,7 +51,7 @@ class Runtime:
     limits: Limits
     record: Callable[[Event], object] | None
     cancel_policy: CancelPolicy | None
-    queue_order: QueueOrder | None
+    queue_order: CallOrder | None
     routing: Routing
     tracer: Tracer | None
 

@@ -17,6 +17,7 @@ import trio
 from tercet.scheduler.batching import WaitUntil, plan, plan_rows
 from tercet.scheduler.call import Call
 from tercet.scheduler.deadlocks import fail_if_behind_ancestor
+from tercet.scheduler.desertion import ask_policy
 from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.instance_state import InstanceState
@@ -188,7 +189,7 @@ class SequenceBatcher(DynamicBatcher):
                 if sequence.queue and sequence.queue[0].deadline <= now:
                     sequence.queue[0].miss_deadline()
                 elif sequence.queue and not sequence.running and self.runtime.cancel_policy:
-                    sequence.queue[0].root.apply_cancel_policy(Moment.BATCHING)
+                    ask_policy(sequence.queue[0].root, Moment.BATCHING)
             ready = [s for s in slots.values() if s.queue and not s.running]
             # A rescheduled stream waits here for its reader, so that the model need not.
             ready = [

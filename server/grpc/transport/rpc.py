@@ -207,7 +207,10 @@ class Rpc:
     def _end_calls(self, cause: Cause) -> None:
         if self.calls:
             for call in self.calls:
-                call.cancel(cause)
+                if cause is Cause.CLIENT_LEFT:
+                    call.leave()
+                else:
+                    call.cancel(cause)
             self.calls.clear()
             self.stream.quota.count_idle(1)
 
