@@ -119,7 +119,8 @@ def test_requests_that_come_together_are_all_answered_while_the_port_is_busy(ser
         connection.sock.sendall(20 * (head % len(body) + body))  # These span several TLS records.
         received = b""
         while received.count(b"HTTP/1.1 200") < 20:
-            assert (more := connection.sock.recv(65536))
+            more = connection.sock.recv(65536)
+            assert more
             received += more
         server.let_go(name)
         assert [read_answer(each).status for each in held] == [200] * 6
