@@ -84,6 +84,7 @@ class Described(Message):
     notes: list[Problem] = []
     remark: str = ""  # The start-up table shows this.
     calls_models: bool = False
+    details: dict[str, Any] = {}  # These become `ModelSpec.details`.
 
 
 class Ready(Message):
