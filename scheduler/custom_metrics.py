@@ -11,6 +11,9 @@ MAX_SERIES = 1000  # For each instance.
 RESERVED = ("tercet_", "nv_inference_", "nv_cache_")  # How the server's own names begin.
 # The gauge by which an instance says that its model's `is_ready` has failed.
 UNREADY = ("tercet_instances_unready", "Instances whose is_ready does not return True")
+# A language model's instances report these histograms, although their names are reserved.
+FIRST_TOKEN = ("tercet_llm_time_to_first_token_seconds", "Time from arrival to the first token")
+INTER_TOKEN = ("tercet_llm_inter_token_seconds", "Time from one token of an answer to the next")
 
 Kind = Literal["counter", "gauge", "histogram"]
 MetricName = Annotated[str, msgspec.Meta(pattern=r"\A[a-zA-Z_:][\w:]*\Z", max_length=256)]
