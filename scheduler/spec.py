@@ -114,6 +114,8 @@ class ModelSpec:
     calls_models: bool = False  # Its code looks as if it makes child calls.
     open_ended: bool = False  # The model checks its own requests, so unlisted tensors pass.
     remote: bool = False  # Workers serve it, so the server is ready with or without it.
+    # Its backend tells these to the front ends on this machine. Clients and peers never get them.
+    details: Mapping[str, object] = field(default_factory=dict, compare=False)
     schema: ModelSchema | None = None  # It has one if it takes or gives plain Python values.
     first_response_buckets: tuple[float, ...] = ()  # For Triton's histogram, in milliseconds.
     config: object = field(default=None, compare=False)  # Front ends publish this.
