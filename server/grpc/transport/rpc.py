@@ -67,6 +67,7 @@ class Rpc:
         self.deadline = math.inf if head.timeout == math.inf else trio.current_time() + head.timeout
         self.calls: dict[Call, None] = {}
         self._scope: trio.CancelScope | None = None
+        self._is_stopped = False
         # A client that compresses is answered in kind.
         self._encoding = head.encoding
         if head.encoding and (accepted := head.metadata.get(b"grpc-accept-encoding")):
@@ -75,12 +76,10 @@ class Rpc:
     def enter(self, scope: trio.CancelScope) -> None:
         """Run in this scope, until one of `succeed`, `expire` and `fail`."""
         self._scope = scope
-        if self.deadline != math.inf:
-            scope.deadline = self.deadline
+        if self._is_stopped:
+            scope.cancel()
 
     def succeed(self) -> None:
-        if self.deadline != math.inf and self._scope is not None:
-            self._scope.deadline = math.inf
         if self.calls:
             self._end_calls(Cause.CLIENT_LEFT)
         self.stream.end(_OK)
@@ -91,12 +90,20 @@ class Rpc:
 
     def fail(self, error: Exception) -> None:
         failure = self._explain(error)
-        is_slow = isinstance(failure, SlowReaderError)
-        self._end_with(failure, Cause.SLOW_READER if is_slow else Cause.STREAM_FAILED)
+        if self.deadline <= trio.current_time():  # Its request may wake before the session's timer.
+            self.expire()
+        else:
+            is_slow = isinstance(failure, SlowReaderError)
+            self._end_with(failure, Cause.SLOW_READER if is_slow else Cause.STREAM_FAILED)
 
     def cancel(self) -> None:
         """The client has reset the stream. Its models are told before this returns."""
         self._end_calls(Cause.CLIENT_LEFT)
+        self.stop()
+
+    def stop(self) -> None:
+        """Cancel its scope, now or when it has one."""
+        self._is_stopped = True
         if self._scope is not None:
             self._scope.cancel()
 

@@ -59,6 +59,9 @@ class Session:
         self._last_id = LARGEST  # No stream after this one will be served.
         self._handshake = trio.move_on_after(resources.limits.receive_timeout)
         self._last_head: tuple[Headers, Head] | None = None
+        # One timer serves all the calls' deadlines, since most end long before theirs.
+        self._timer = trio.CancelScope()
+        self._next_deadline = math.inf
         self._has_settings = False
         self._has_pong = trio.Event()
         self._has_no_calls = trio.lowlevel.ParkingLot()
@@ -93,6 +96,10 @@ class Session:
             return
         self._open[stream_id] = self._unstarted[stream_id] = rpc
         self._quota.time.spend(_START_SECONDS)
+        if rpc.deadline < self._next_deadline:
+            if self._next_deadline == math.inf:
+                self._tasks.start_soon(self._expire_calls)
+            self._next_deadline = self._timer.deadline = rpc.deadline
         if self._spare_tasks:
             reschedule(self._spare_tasks.pop())
         else:
@@ -184,6 +191,18 @@ class Session:
             if rpc is not None:
                 rpc.stream.release_message()
                 self._close(rpc)
+
+    async def _expire_calls(self) -> None:
+        while self._next_deadline != math.inf:
+            with self._timer:
+                await trio.sleep_forever()
+            now, self._next_deadline = trio.current_time(), math.inf
+            for rpc in self._open.values():
+                if rpc.deadline <= now:
+                    rpc.stop()
+                elif rpc.deadline < self._next_deadline:
+                    self._next_deadline = rpc.deadline
+            self._timer = trio.CancelScope(deadline=self._next_deadline)
 
     async def _end_calls(self) -> None:
         """End the newest calls first, so that no queued request replaces a running one."""

@@ -87,6 +87,15 @@ def test_the_server_keeps_the_deadline_itself(server, wire, method, name):
     assert server.metric("tercet_request_outcomes_total", cause="deadline") == before + 1
 
 
+def test_each_call_on_a_connection_keeps_its_own_deadline(server, wire, name):
+    timeouts = {1: "1H", 3: "400m", 5: "1n", 7: "100m"}
+    held = {n: request("first", f"{name}-{n}", first="hold") for n in timeouts}
+    wire.send(b"".join(call(n, "ModelInfer", held[n], {"grpc-timeout": timeouts[n]}) for n in held))
+    assert [wire.status(n) for n in (3, 5, 7)] == [(4, "Deadline Exceeded")] * 3
+    server.let_go(f"{name}-1")
+    assert wire.status(1) == OK
+
+
 def test_calls_are_admitted_in_order(server, wire, name):
     names = [f"{name}-{n}" for n in range(20)]
     wire.send(
