@@ -51,7 +51,7 @@ class DynamicBatcher(Model):
         # To preserve order: the calls as they were submitted, each with its response if it is held.
         self._in_order: OrderedDict[Call, Response | None] = OrderedDict()
         self._queue = RequestQueue(None if self._preserves_order else runtime.queue_order)
-        self.shedder = Shedder(self._queue)
+        self.shedder = Shedder(self._queue.calls)
         self._has_policies = batching is not None and batching.has_policies
         # A busy instance is sent work ahead only if the work would gain nothing by waiting.
         self.sends_ahead = spec.instances == 1 and not (
@@ -72,7 +72,7 @@ class DynamicBatcher(Model):
 
     @property
     def waiting(self) -> int:
-        return len(self._queue)
+        return len(self._queue.calls)
 
     @property
     def capacity(self) -> int:
@@ -126,7 +126,7 @@ class DynamicBatcher(Model):
         return math.inf if self.spec.batching is None else timeout_at(call, self.spec.batching)
 
     def _time_out(self, call: Call) -> None:
-        if call in self._queue and (batching := self.spec.batching):
+        if call in self._queue.calls and (batching := self.spec.batching):
             level = priority_level(call, batching)
             if batching.policy(level).delay_late:
                 self._queue.remove(call)
@@ -209,7 +209,7 @@ class DynamicBatcher(Model):
             self._respond_in_order()
         if call.instance is not None:
             call.instance.cancel(call)
-        elif call in self._queue:
+        elif call in self._queue.calls:
             self._queue.remove(call)
             if call.cancelled_at is not None and call.deadline != math.inf:
                 self.shedder.watch(call, call.cancelled_at)

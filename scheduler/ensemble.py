@@ -147,7 +147,7 @@ class Ensemble(Model):
             with trio.move_on_at(timeout):
                 while _is_outside(call):
                     await call.wait_for_change()
-            if call in self._queue:
+            if call in self._queue.calls:
                 at_step = sum(run.is_at(model) for run in self._runs.values())
                 if 2 * at_step > self._gate.limit:
                     expire(call, model.spec)
@@ -158,7 +158,7 @@ class Ensemble(Model):
         key = self._sequence_id(call)
         if key and _ends_sequence(call) and self._sequences[key][0] is call:
             self._end_sequence(key)
-        if call in self._queue:  # Once it has started, its scope and its children are enough.
+        if call in self._queue.calls:  # For a started one, its scope and children are enough.
             self._queue.remove(call)
 
     def _release(self, call: Call) -> None:
@@ -167,7 +167,7 @@ class Ensemble(Model):
             self.counters.observe_batch(call.batch_size, self.runtime.now() - call.started_at)
         if call in self._exempt:
             self._exempt.remove(call)
-        elif had_started and self._queue:  # Its token passes to the first request in the queue.
+        elif had_started and self._queue.calls:  # Its token passes to the first in the queue.
             first = next(iter(self._queue))
             self._queue.remove(first)
             self._start(first)
@@ -227,7 +227,7 @@ class Ensemble(Model):
 
     def obstacles(self, call: Call) -> list[Call] | None:
         if _is_outside(call):
-            if call not in self._queue and (key := self._sequence_id(call)):
+            if call not in self._queue.calls and (key := self._sequence_id(call)):
                 return [self._sequences[key][0]]
             return self._token_holders() if self.spec.decoupled or self.may_call(self) else None
         if (run := self._runs.get(call)) is None:

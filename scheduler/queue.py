@@ -25,12 +25,6 @@ class RequestQueue:
         self._levels: dict[tuple[int, bool], OrderedDict[Call, None]] = {}
         self.calls: dict[Call, tuple[int, bool]] = {}  # Each has its key in `_levels`.
 
-    def __len__(self) -> int:
-        return len(self.calls)
-
-    def __contains__(self, call: Call) -> bool:
-        return call in self.calls
-
     def __iter__(self) -> Iterator[Call]:
         if (order := self._order) is None or self._ordered_calls:
             return chain.from_iterable(self._levels.values())

@@ -119,8 +119,6 @@ class ModelSpec:
     schema: ModelSchema | None = None  # It has one if it takes or gives plain Python values.
     first_response_buckets: tuple[float, ...] = ()  # For Triton's histogram, in milliseconds.
     config: object = field(default=None, compare=False)  # Front ends publish this.
-    # Its backend tells the front ends on this machine these. Neither clients nor peers get them.
-    details: Mapping[str, object] = field(default_factory=dict, compare=False)
     # For each layout that passed validation: its batch size, its outputs, and if it named them.
     layouts: dict[object, tuple[int, tuple[str, ...], bool]] = field(
         default_factory=dict, init=False, compare=False, repr=False

@@ -97,18 +97,9 @@ class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
         return Tensor(name, self.datatype, shape, self.data)
 
 
-def size_of(tensors: Iterable[Tensor]) -> int:
-    return sum(map(len, map(data_of, tensors)))
-
-
 def new_buffer(size: int) -> memoryview:
     """Unlike a bytearray it is not filled, so it takes memory only as it is written."""
     return np.empty(size, np.uint8).data
-
-
-def portion(data: Data, start: int, end: int) -> Data:
-    """A small part is copied, so that it does not keep a large whole."""
-    return memoryview(data)[start:end] if end - start >= LARGE else bytes(data[start:end])
 
 
 def joined(parts: Iterable[Data]) -> bytes:

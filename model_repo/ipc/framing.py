@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from tercet.model_repo.ipc.link import Invoke, Message, Reply, Responded, Submit
 from tercet.model_repo.ipc.rings import COUNT, Rings
 from tercet.scheduler.messages import Job
-from tercet.scheduler.tensors import LARGE, STRIDE, Data, Tensor, new_buffer, size_of
+from tercet.scheduler.tensors import LARGE, STRIDE, Data, Tensor, data_of, new_buffer
 
 M = TypeVar("M")
 
@@ -203,7 +203,8 @@ def _tensor_bytes(messages: list[Message]) -> int:
     size = 0
     for message in messages:
         if type(message) in _TENSOR_LISTS:
-            size += size_of(chain.from_iterable(_TENSOR_LISTS[type(message)](message)))
+            tensors = chain.from_iterable(_TENSOR_LISTS[type(message)](message))
+            size += sum(map(len, map(data_of, tensors)))
     return size
 
 

@@ -21,7 +21,6 @@ from tercet.scheduler.tensors import (
     data_of,
     format_shape,
     joined,
-    portion,
 )
 from tercet.scheduler.validation import MAX_RANK, input_spec
 from tercet.server.extensions.options import TensorOptions
@@ -279,7 +278,9 @@ def _input(spec: ModelSpec, given: Input, body: Data, offset: int) -> tuple[Tens
                 f"unexpected size for input '{name}', expecting {lacking} additional bytes"
             )
         end = offset + size
-        return Tensor(name, given.datatype, given.shape, portion(body, offset, end)), end
+        # A small part is copied, so that it does not keep a large whole.
+        part = memoryview(body)[offset:end] if size >= LARGE else bytes(body[offset:end])
+        return Tensor(name, given.datatype, given.shape, part), end
     try:
         values = json_values.flatten(given.data)
         if len(values) != math.prod(given.shape):

@@ -122,7 +122,7 @@ async def test_shutdown_answers_everyone_and_admits_no_more(autojump_clock, worl
     assert world.seen("submit") == ["a"]
 
 
-@pytest.mark.parametrize("limit", [{"max_requests": 2}, {"max_request_bytes": 25}])
+@pytest.mark.parametrize("limit", [{"max_requests": 2}, {"max_request_bytes": 41}])
 async def test_the_model_refuses_at_once_and_reopens(autojump_clock, limit):
     async with open_world(limit) as world:
         world.add_model("m")
