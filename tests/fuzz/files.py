@@ -8,13 +8,13 @@ from pathlib import Path
 
 from tercet.model_repo.ipc.problems import LoadError
 from tercet.server.cli import trace
-from tercet.server.lab.simulate.policies import find_order, find_policy
 from tercet.server.lab.simulate.run import Variant, simulate
 from tercet.server.lab.simulate.setup import load_setup
 from tercet.server.lab.simulate.source import BUILT_IN
 from tercet.server.lab.simulate.workload import check_size
 from tercet.server.lab.stress import saved
 from tercet.server.lab.stress.client import StressError
+from tercet.server.settings.policies import find_order, find_policy
 from tercet.server.telemetry.event_log import EventLogError, end_line, event_line, header_line
 from tests.fuzz.http import examples
 from tests.fuzz.support import Target, as_file
