@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 # A model whose calls are this short is sent work ahead, so that it never waits for the server.
 SHORT_CALL = 0.001
 MAX_AHEAD = 32
+_MAX_LARGE_AHEAD = 2  # What is sent ahead cannot be paused when responses fill the memory budget.
 # An interrupted model has at least this long to unwind before its process is replaced.
 MIN_UNWIND = 0.25
 _batch_size, _cancelled_at = attrgetter("batch_size"), attrgetter("cancelled_at")
@@ -51,7 +52,7 @@ class InstanceState:
         self._awaited_child: Call | None = None  # Its only thread waits for this child call.
         self._blocked_stream: Call | None = None  # Its only thread waits to send on this stream.
         self._short_calls = False
-        self._large_responses = False  # If so, no work is sent ahead, since it could not be paused.
+        self._most_ahead = MAX_AHEAD
         self._last_start = 0.0
         self._overdue: dict[Call, None] = {}  # Cancelled calls whose grace period has ended.
         self._interrupted_at: float | None = None
@@ -75,7 +76,7 @@ class InstanceState:
         if len(self.batches) < (slots := self.instance.concurrency):
             return self.limiter is None or self.limiter.allows(self)
         is_quick = self._short_calls and now - self._last_start < 10 * SHORT_CALL
-        return ahead and is_quick and slots == 1 and len(self.batches) <= MAX_AHEAD
+        return ahead and is_quick and slots == 1 and len(self.batches) <= self._most_ahead
 
     async def wait_for_space(self) -> None:
         """Return when the server has space for a large response of this instance."""
@@ -165,7 +166,7 @@ class InstanceState:
         if call is self._blocked_stream:
             self._blocked_stream = None
         if self.batcher.sends_ahead:
-            self._large_responses = response.size >= LARGE
+            self._most_ahead = MAX_AHEAD if response.size < LARGE else _MAX_LARGE_AHEAD
         self.batcher.deliver(call, response)
 
     def send_blocked(self, job_id: int) -> None:
@@ -196,7 +197,7 @@ class InstanceState:
         """`seconds` is how long the model ran, or None if the whole batch was cancelled first."""
         batch = self.batches.pop(first_job_id)
         if seconds is not None:
-            self._short_calls = seconds < SHORT_CALL and not self._large_responses
+            self._short_calls = seconds < SHORT_CALL
             self.batcher.counters.observe_batch(sum(map(_batch_size, batch)), seconds)
             if not self.batcher.spec.decoupled:  # A stream's length says little of the next.
                 self.batcher.shedder.observe(
