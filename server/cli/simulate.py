@@ -1,4 +1,4 @@
-"""`tercet simulate` compares cancellation policies on a scenario."""
+"""`tercet simulate` compares cancellation policies on a scenario, or on a served log."""
 
 import argparse
 import os
@@ -7,18 +7,22 @@ import sys
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
+from typing import TextIO
 
 from rich.console import Console
 from rich.progress import track
 
 from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.server.cli.common import new_parser
-from tercet.server.lab.simulate.policies import POLICIES, find_order, find_policy
-from tercet.server.lab.simulate.run import MAX_DRAIN, Result, Variant, simulate
+from tercet.server.lab.simulate import assumptions
+from tercet.server.lab.simulate.recorded import is_log
+from tercet.server.lab.simulate.replay import Replay
+from tercet.server.lab.simulate.run import MAX_DRAIN, SERVED, Result, Variant, served, simulate
 from tercet.server.lab.simulate.setup import Setup, load_setup
 from tercet.server.lab.simulate.source import BUILT_IN
 from tercet.server.lab.simulate.table import Results, print_csv, print_table
 from tercet.server.lab.simulate.workload import check_size
+from tercet.server.settings.policies import POLICIES, find_order, find_policy
 from tercet.server.settings.values import number
 from tercet.server.system.exit_status import discard_output
 from tercet.server.system.terminal import printable
@@ -52,9 +56,20 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _run(options: argparse.Namespace) -> None:
-    setup = load_setup(options.scenario or BUILT_IN)
+def _load(options: argparse.Namespace) -> Setup | Replay:
+    path = options.scenario or BUILT_IN
+    if is_log(path):
+        return Replay(path, options.model_repository)
+    if options.model_repository:
+        hint = "a scenario names its models' folder with the key `repository`"
+        raise LoadError(Problem("--model-repository is for replaying an event log", hint))
+    setup = load_setup(path)
     check_size(setup, max(options.load))
+    return setup
+
+
+def _run(options: argparse.Namespace) -> None:
+    setup = _load(options)
     names = options.policy or (["structured"] if options.json else POLICIES)
     policies = [find_policy(name) for name in dict.fromkeys(names)]
     orders = [find_order(name) for name in dict.fromkeys(options.queue_order or ["fifo"])]
@@ -68,6 +83,8 @@ def _run(options: argparse.Namespace) -> None:
 
     seeds = range(options.seed, options.seed + options.runs)
     results = _compare(setup, variants, seeds)
+    if isinstance(setup, Replay):
+        results = {SERVED: [served(setup)], **results}
     title = printable(options.scenario.name if options.scenario else "The built-in scenario")
     title += f": {setup.scenario.duration_s:g} s of arrivals, "
     title += f"seed {seeds[0]}" if len(seeds) == 1 else f"mean of seeds {seeds[0]} to {seeds[-1]}"
@@ -76,6 +93,8 @@ def _run(options: argparse.Namespace) -> None:
     else:
         print(title, end="\n\n")
         print_table(results)
+    if isinstance(setup, Replay):
+        _print_assumptions(setup, sys.stderr if options.csv else sys.stdout)
     _print_notes(results)
     for path in options.plot or ():
         from tercet.server.lab.simulate.plot import draw_plots
@@ -87,14 +106,14 @@ def _run(options: argparse.Namespace) -> None:
             raise LoadError(Problem(message, file=str(path))) from None
 
 
-def _print_log(setup: Setup, seed: int, variant: Variant) -> None:
+def _print_log(setup: Setup | Replay, seed: int, variant: Variant) -> None:
     write = sys.stdout.buffer.write
     write(header_line())
     result = simulate(setup, seed, variant, lambda event: write(event_line(event)))
     write(end_line(result.events.total()))
 
 
-def _compare(setup: Setup, variants: list[Variant], seeds: range) -> Results:
+def _compare(setup: Setup | Replay, variants: list[Variant], seeds: range) -> Results:
     results: dict[Variant, list[Result]] = {variant: [] for variant in variants}
     runs = list(product(variants, seeds))
     console = Console(stderr=True)
@@ -104,9 +123,17 @@ def _compare(setup: Setup, variants: list[Variant], seeds: range) -> Results:
     return results
 
 
+def _print_assumptions(replay: Replay, file: TextIO) -> None:
+    print("\nThe replay takes the models to be these:", file=file)
+    for line in assumptions.describe(replay):
+        print(f"  {printable(line)}", file=file)
+    for note in assumptions.notes(replay):
+        print(f"note: {printable(note)}", file=sys.stderr)
+
+
 def _print_notes(results: Results) -> None:
     runs = [run for runs in results.values() for run in runs]
-    if any(run.offered > run.measures.requests for run in runs):
+    if any(run.offered - run.cached > run.measures.requests for run in runs):
         note = "some callers were refused at the engine's limits on requests and bytes"
         print(f"note: {note}", file=sys.stderr)
     if not all(run.drained for run in runs):
@@ -117,14 +144,15 @@ def _print_notes(results: Results) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = new_parser(
         "simulate",
-        "Run the real scheduler on a scenario under a mock clock, and compare "
+        "Run the real scheduler on a scenario or an event log under a mock clock, and compare "
         "cancellation policies on the same arrivals and service times.",
         "--seed 1 --load 0.5,1,2 --plot policies.svg",
     )
     add = parser.add_argument
-    add(
-        "scenario", nargs="?", type=Path, metavar="SCENARIO", help="a TOML file (default: built in)"
-    )
+    text = "a TOML scenario, or a server's event log to replay (default: a built-in scenario)"
+    add("scenario", nargs="?", type=Path, metavar="FILE", help=text)
+    text = "for a log, take instances and batching from these models' configs"
+    add("--model-repository", type=Path, metavar="PATH", help=text)
     add("--seed", type=number(int, 0, 2**63), default=0, metavar="N", help="the seed (default: 0)")
     text = "use N seeds, from --seed up (default: 1)"
     add("--runs", type=number(int, 1, 1000), default=1, metavar="N", help=text)
@@ -132,6 +160,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--load", type=_loads, default=[1.0], metavar="X,...", help=text)
     add(
         "--policy",
+        "--cancel-policy",
         action="append",
         metavar="NAME",
         help=f"{', '.join(POLICIES)} or FILE.py:CLASS; may be repeated "

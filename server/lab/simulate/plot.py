@@ -9,16 +9,17 @@ from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import SymmetricalLogLocator
 
 from tercet.server.lab.simulate.run import Variant
-from tercet.server.lab.simulate.table import FIGURES, Figure, Results, label
+from tercet.server.lab.simulate.table import Figure, Results, label, memory_unit, shown_figures
 
-# Each panel has a heading, and says whether its values need a logarithmic scale.
+# Each panel has a heading, and says whether its values may need a logarithmic scale.
 _PANELS = {
     "goodput": ("Goodput (requests/s answered in time)", False),
     "wasted_percent": ("Wasted work (% of all work)", False),
     # A percentile would mislead: under load, instant cancels of queued requests outnumber hangs.
     "cancel_max_ms": ("Cancel latency (ms, the worst of a run)", True),
-    "peak_mib": ("Peak memory (MiB of inputs held)", True),
+    "peak_mib": ("Peak memory ({unit} of inputs held)", True),
 }
+_WIDE = 30  # Values that differ by this factor get a logarithmic scale.
 _COLOURS = ("#d55e00", "#e69f00", "#0072b2", "#009e73", "#cc79a7", "#56b4e9", "#000000")
 _MARKERS = "os^Dv<>"
 _DASHES = ("-", "--", ":", "-.")
@@ -34,12 +35,12 @@ def draw_plots(results: Results, title: str, path: Path) -> None:
         canvas.suptitle(title)
         panels = zip(canvas.subplots(2, 2).flat, _PANELS.items(), strict=True)
         for axes, (key, (heading, wide)) in panels:
-            axes.set_title(heading, fontsize=11)
+            axes.set_title(heading.format(unit=memory_unit(results)), fontsize=11)
             axes.spines[["top", "right"]].set_visible(False)
             if sweep:
-                _lines(axes, FIGURES[key], results, wide=wide)
+                _lines(axes, shown_figures(results)[key], results, wide=wide)
             else:
-                _bars(axes, FIGURES[key], results)
+                _bars(axes, shown_figures(results)[key], results)
         if sweep:
             handles, labels = canvas.axes[0].get_legend_handles_labels()
             canvas.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False)
@@ -66,6 +67,8 @@ def _lines(axes: Any, figure: Figure, results: Results, *, wide: bool) -> None:
         )
         least, most = ([pick(values) for values in points.values()] for pick in (min, max))
         axes.fill_between(list(points), least, most, color=colour, alpha=0.15, linewidth=0)
+    values = [value for runs in results.values() for value in figure.values(runs)]
+    wide = wide and max(values, default=0) > _WIDE * max(1, min(values, default=0))
     if wide:
         axes.set_yscale("symlog", linthresh=1, linscale=0.3)
         axes.yaxis.set_major_locator(SymmetricalLogLocator(base=10, linthresh=1, subs=(1, 3)))

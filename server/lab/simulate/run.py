@@ -15,13 +15,15 @@ from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.events import Event, Kind
 from tercet.scheduler.messages import Parameters, Request
 from tercet.scheduler.spec import ModelSpec
+from tercet.scheduler.statistics import Cause
 from tercet.server.lab.determinism import deterministic
-from tercet.server.lab.simulate.policies import ORDERS, POLICIES, Order, PluginGuard, Policy
+from tercet.server.lab.simulate.replay import Replay, ReplayedWorkload
 from tercet.server.lab.simulate.scenario import Crash, Reload
 from tercet.server.lab.simulate.setup import Setup, sequencings
 from tercet.server.lab.simulate.timed import TimedInstance
 from tercet.server.lab.simulate.workload import Arrival, Workload, blobs
 from tercet.server.lab.trace.measures import Latencies, Measures
+from tercet.server.settings.policies import ORDERS, POLICIES, Order, Policy
 
 MAX_DRAIN = 3600  # The engine is shut down this many seconds after the last arrival.
 
@@ -33,10 +35,14 @@ class Variant:
     load: float = 1
 
 
+SERVED = Variant(Policy("served"), Order(""))  # This stands for what a log itself shows.
+
+
 @dataclass(slots=True)
 class Result:
     duration: float
     offered: int = 0
+    cached: int = 0  # These callers of a log were answered from the cache, and skip the engine.
     # This has the callers who got a whole answer in time.
     latency: Latencies = field(default_factory=Latencies)
     measures: Measures = field(default_factory=Measures)
@@ -49,7 +55,10 @@ class Result:
 
 
 def simulate(
-    setup: Setup, seed: int, variant: Variant, record: Callable[[Event], object] | None = None
+    setup: Setup | Replay,
+    seed: int,
+    variant: Variant,
+    record: Callable[[Event], object] | None = None,
 ) -> Result:
     """Run a scenario once. Raises what `record` raises, and `LoadError` if a plug-in fails."""
     run = _Run(setup, seed, variant, record)
@@ -60,17 +69,36 @@ def simulate(
     return run.result
 
 
+def served(replay: Replay) -> Result:
+    """Measure a log as a run is measured."""
+    result = Result(replay.scenario.duration_s, len(replay.requests), drained=True)
+    result.measures = replay.recording.measures
+    for request in replay.requests:
+        if request.cause is Cause.DONE and request.left is None:
+            result.latency.add(request.answered - request.admitted)
+    return result
+
+
 class _Run:
     def __init__(
-        self, setup: Setup, seed: int, variant: Variant, record: Callable[[Event], object] | None
+        self,
+        setup: Setup | Replay,
+        seed: int,
+        variant: Variant,
+        record: Callable[[Event], object] | None,
     ) -> None:
-        self.result = Result(setup.scenario.duration_s)
+        self._workload = (
+            ReplayedWorkload(setup, seed, variant.load)
+            if isinstance(setup, Replay)
+            else Workload(setup, seed, variant.load)
+        )
+        self.result = Result(self._workload.duration)
         self.error: Exception | None = None
         self._setup = setup
         self._variant = variant
         self._listener = record
-        self._workload = Workload(setup, seed, variant.load)
-        self._guard = PluginGuard(variant.policy, variant.order, self._fail)
+        self._policy = variant.policy.start(self._fail)
+        self._order = variant.order.start(self._fail)
         self._instances: dict[tuple[str, int], TimedInstance] = {}
         self._sequencings = {name: sequencings(setup.specs, name) for name in setup.specs}
         self._scope = trio.CancelScope()
@@ -80,8 +108,8 @@ class _Run:
         async with (
             open_engine(
                 record=self._record,
-                cancel_policy=self._guard if self._variant.policy.make else None,
-                queue_order=self._guard if self._variant.order.make else None,
+                cancel_policy=self._policy,
+                queue_order=self._order,
             ) as engine,
             trio.open_nursery() as instances,
         ):
@@ -94,7 +122,10 @@ class _Run:
                         await trio.sleep_until(arrival.time)
                         self.result.offered += 1
                         number = self.result.offered
-                        if call := self._send(engine, arrival, number, 0):
+                        if arrival.cached:
+                            self.result.cached += 1
+                            self.result.latency.add(0)
+                        elif call := self._send(engine, arrival, number, 0):
                             callers.start_soon(self._wait, engine, call, arrival, number)
                 # Work that outlives its caller is what is being measured, so it runs to its end.
                 while self.result.events[Kind.ADMITTED] > self.result.events[Kind.RELEASED]:
@@ -167,7 +198,7 @@ class _Run:
             parameters["sequence_end"] = turn == callers.sequence_length - 1
         request = Request(blobs(model.spec.inputs, callers.input_bytes), (), arrival.id, parameters)
         told = callers.sends_deadline and self._variant.policy.sees_deadlines
-        deadline = arrival.time + arrival.timeout if told else math.inf
+        deadline = arrival.time + (arrival.timeout if told else arrival.deadline)
         try:
             return engine.infer(model, request, deadline)
         except InferenceError:
@@ -190,8 +221,8 @@ class _Run:
     async def _read(self, call: Call, arrival: Arrival) -> bool:
         """Read a call, and return whether the whole answer came in time."""
         limit = arrival.time + arrival.timeout
-        # A caller who sent a deadline is answered by then. Leaving too would race with that.
-        with call, trio.move_on_at(limit if call.deadline == math.inf else math.inf):
+        # A caller is answered by the deadline that it sent. Leaving too would race with that.
+        with call, trio.move_on_at(limit if limit < call.deadline else math.inf):
             async for response in call:
                 if response.error is not None:
                     return False

@@ -6,7 +6,7 @@ Each draw is keyed by its request and not by its order, so every policy meets th
 import heapq
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from itertools import count
 from typing import NamedTuple
@@ -25,6 +25,8 @@ class Arrival(NamedTuple):
     id: str  # This is the group's index, and the caller's number in it.
     timeout: float
     callers: Callers
+    deadline: float = math.inf  # A log's caller sends this, whatever the policy and its patience.
+    cached: bool = False  # The response cache answered it, in a log.
 
 
 class Demand(NamedTuple):
@@ -33,10 +35,13 @@ class Demand(NamedTuple):
     seconds: float
     heeds: str
     fails: bool
+    size: int
+    lag: float = 0  # It takes this long to stop, once it heeds a cancel.
 
 
 class Workload:
     def __init__(self, setup: Setup, seed: int, load: float) -> None:
+        self.duration = setup.scenario.duration_s
         self._scenario = setup.scenario
         self._seed = seed
         self._load = load
@@ -51,6 +56,10 @@ class Workload:
         key = (model.name, request_id, self._calls[model.name, request_id])
         faults = [fault for fault in self._scenario.faults if fault.model == model.name]
         return Service(model, faults, self._seed, key)
+
+    def batch_seconds(self, model: Model, demands: Sequence[Demand]) -> float:
+        extra = (len(demands) - 1) * model.per_item_ms / 1000
+        return max(demand.seconds for demand in demands) + extra
 
     def _arrivals_of(self, index: int) -> Iterator[Arrival]:
         callers = self._scenario.callers[index]
@@ -69,6 +78,8 @@ class Workload:
 
 class Service:
     def __init__(self, model: Model, faults: Collection[object], seed: int, key: object) -> None:
+        self.calls: Sequence[Sequence[str]] = [[callee] for callee in model.calls]
+        self.responses = model.responses or 0
         self._model = model
         self._faults = faults
         self._times = stream(seed, "service", key)
@@ -88,7 +99,11 @@ class Service:
                     seconds, heeds = length, fault.heeds
             elif isinstance(fault, Slowdown) and fault.covers(now):
                 factor *= fault.factor
-        return Demand(seconds * factor, heeds, fails)
+        return Demand(seconds * factor, heeds, fails, self._model.output_bytes)
+
+    def end(self, now: float) -> Demand | None:
+        """The work that follows a stream's last response. A scenario has none."""
+        return None
 
 
 def blobs(names: Collection[str], size: int) -> list[Tensor]:

@@ -103,7 +103,7 @@ def test_plug_ins_that_mirror_built_ins_give_their_histories(simulate):
     ("flag", "body", "expected"),
     [
         ("--policy", "def stops(self, *_): return 1 / 0", "p.py:2: P failed: ZeroDivisionError"),
-        ("--policy", "def stops(self, *_): pass", "must return True or False; got None"),
+        ("--policy", "def stops(self, *_): pass", "must return True, False or AskAgain; got None"),
         ("--policy", "def stops(self): return True", "takes 1 positional argument"),
         ("--policy", "def stops(", "SyntaxError"),
         ("--policy", "stops = __init__ = lambda self, size: 0", "'size'"),

@@ -18,10 +18,10 @@ from tercet.server.lab.simulate.distributions import (
     draw,
     stream,
 )
-from tercet.server.lab.simulate.policies import ORDERS, POLICIES
 from tercet.server.lab.simulate.run import Variant, simulate
 from tercet.server.lab.simulate.setup import load_setup
 from tercet.server.lab.trace.invariants import Checker
+from tercet.server.settings.policies import ORDERS, POLICIES
 from tests.support import repos
 from tests.support.server import TERCET
 

@@ -1,0 +1,150 @@
+"""A served log as a workload: its arrivals, service times and hang-ups.
+
+Whatever the log shows is replayed as it was. The rest is drawn, keyed by its request, so that every
+policy meets the same workload.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+
+from tercet.scheduler.statistics import Cause
+from tercet.server.lab.simulate.distributions import stream
+from tercet.server.lab.simulate.inferred import infer_specs
+from tercet.server.lab.simulate.profile import Profile, Run, gaps
+from tercet.server.lab.simulate.recorded import Recorded, read_log
+from tercet.server.lab.simulate.scenario import FORMAT, Callers, Model, Scenario
+from tercet.server.lab.simulate.survival import Survival
+from tercet.server.lab.simulate.workload import Arrival, Demand
+
+_NEARLY_ALL = 0.9  # A caller who hangs up this late in its deadline was keeping to it.
+
+
+class Replay:
+    """What is learnt from one log. It stands in for a scenario's `Setup`."""
+
+    def __init__(self, path: Path, repository: Path | None = None) -> None:
+        """Raises `LoadError`."""
+        self.recording = read_log(path)
+        self.requests = requests = self.recording.requests
+        calls: dict[str, list[Recorded]] = defaultdict(list)
+        for call in (call for request in requests for call in request.tree()):
+            calls[call.model].append(call)
+        self.counts = {name: len(each) for name, each in calls.items()}
+        self.specs = infer_specs(calls, repository)
+        self.profiles = {n: Profile(s, calls[n]) for n, s in self.specs.items() if not s.steps}
+        self.models = {name: Model(name, 0) for name in self.profiles}
+        callees = [
+            child for name in self.profiles for call in calls[name] for child in call.children
+        ]
+        self.callees = {call.model for callee in callees for call in callee.tree()}
+        self.has_sequences = any(call.in_sequence for each in calls.values() for call in each)
+
+        groups: dict[tuple[str, bool], list[Recorded]] = defaultdict(list)
+        for request in requests:
+            groups[_group(request)].append(request)
+        self.patience = {key: _patience(group) for key, group in groups.items()}
+        self.scenario = Scenario(FORMAT, _duration(requests), (), tuple(self.models.values()))
+
+
+class ReplayedWorkload:
+    def __init__(self, replay: Replay, seed: int, load: float) -> None:
+        self.duration = replay.scenario.duration_s / load
+        self._replay = replay
+        self._seed = seed
+        self._load = load
+        self._calls: Counter[tuple[str, str]] = Counter()
+        self._trees: dict[str, dict[str, list[Recorded]]] = {}
+
+    def arrivals(self) -> Iterator[Arrival]:
+        requests = self._replay.requests
+        for index, request in enumerate(requests):
+            deadline = max(0, request.deadline - request.admitted)
+            yield Arrival(
+                time=(request.admitted - requests[0].admitted) / self._load,
+                id=str(index),
+                timeout=self._patience(request, index),
+                callers=Callers(request.model, 1, input_bytes=request.size),
+                deadline=deadline,
+                cached=request.cached,
+            )
+
+    def service(self, model: Model, request_id: str) -> "ReplayedService":
+        replay, number = self._replay, self._calls[model.name, request_id]
+        self._calls[model.name, request_id] += 1
+        request = replay.requests[int(request_id)]
+        if request_id not in self._trees:
+            self._trees[request_id] = defaultdict(list)
+            for call in sorted(request.tree(), key=lambda call: call.line):
+                self._trees[request_id][call.model].append(call)
+        seen, decoupled = self._trees[request_id][model.name], replay.specs[model.name].decoupled
+        is_missing = number >= len(seen)
+        if is_missing and request.cause is Cause.DONE and model.name not in replay.callees:
+            return ReplayedService(Run(0, [0]), decoupled)  # The request did not need this step.
+        random = stream(self._seed, "service", model.name, request_id, number)
+        run = replay.profiles[model.name].run(None if is_missing else seen[number], random)
+        return ReplayedService(run, decoupled)
+
+    def batch_seconds(self, model: Model, demands: Sequence[Demand]) -> float:
+        """Each member's time is already that of a whole batch, so the slowest would be too slow."""
+        extra = (len(demands) - 1) * self._replay.profiles[model.name].per_item
+        return fmean(demand.seconds for demand in demands) + extra
+
+    def _patience(self, request: Recorded, index: int) -> float:
+        waited = _waited(request)
+        if request.left is not None or request.cause is Cause.SHUTDOWN:
+            return waited
+        random = stream(self._seed, "patience", index)
+        drawn = self._replay.patience[_group(request)].draw(random, waited)
+        return math.inf if drawn is None else drawn
+
+
+class ReplayedService:
+    def __init__(self, run: Run, decoupled: bool) -> None:
+        self.calls = run.calls
+        self._run = run
+        *times, self._last = gaps(run) if decoupled else [run.seconds]
+        if decoupled and run.fails and times:  # The error is one of a log's responses.
+            self._last += times.pop()
+        self.responses = len(times)
+        self._times = iter(times)
+
+    def next(self, now: float) -> Demand:
+        run, seconds = self._run, next(self._times, None)
+        if seconds is None:
+            return Demand(self._last, run.heeds, run.fails, run.size, run.lag or 0)
+        return Demand(seconds, run.heeds, False, run.size, run.lag or 0)
+
+    def end(self, now: float) -> Demand | None:
+        return self.next(now)
+
+
+def _group(request: Recorded) -> tuple[str, bool]:
+    """Callers are taken to be alike if they call one model, and all or none send a deadline."""
+    return request.model, request.deadline == math.inf
+
+
+def _waited(request: Recorded) -> float:
+    return (request.answered if request.left is None else request.left) - request.admitted
+
+
+def _patience(requests: Sequence[Recorded]) -> Survival[float]:
+    hung_up, stayed = [], []
+    for request in requests:
+        waited = _waited(request)
+        if request.left is not None and waited < _NEARLY_ALL * (
+            request.deadline - request.admitted
+        ):
+            hung_up.append((waited, waited))
+        else:
+            stayed.append(waited)
+    return Survival(hung_up, stayed)
+
+
+def _duration(requests: Sequence[Recorded]) -> float:
+    """Count from the first arrival to one mean gap after the last."""
+    if span := requests[-1].admitted - requests[0].admitted:
+        return max(0.001, span * len(requests) / (len(requests) - 1))
+    return max(0.001, *map(_waited, requests))
