@@ -72,7 +72,7 @@ def described_spec(folder: ModelFolder, version: int, described: link.Described)
     except json_format.ParseError as error:
         raise config_error(f"the model completes its config wrongly: {error}") from None
     spec = build_spec(config, version, described.concurrency, described.any_shape, folder.path)
-    return replace(spec, calls_models=described.calls_models)
+    return replace(spec, calls_models=described.calls_models, details=described.details)
 
 
 async def _load(host: HostProcess, folder: ModelFolder, load: link.Load) -> Loaded:
