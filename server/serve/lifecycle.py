@@ -15,7 +15,6 @@ from tercet.model_repo.repository.manager import EXAMPLES, Repository, open_repo
 from tercet.model_repo.repository.polling import poll
 from tercet.model_repo.repository.urls import Root
 from tercet.scheduler.engine import Engine, open_engine
-from tercet.scheduler.policies import AdaptiveOrder
 from tercet.scheduler.routing import Routing
 from tercet.scheduler.runtime import Limits, Tracer
 from tercet.scheduler.spec import Resource
@@ -30,6 +29,7 @@ from tercet.server.serve.endpoints import (
 )
 from tercet.server.serve.report import print_report
 from tercet.server.settings.fields import Settings
+from tercet.server.settings.policies import ENFORCED_GRACE, FailureLog
 from tercet.server.settings.trace_config import TraceConfig
 from tercet.server.state import ServerState
 from tercet.server.system.signals import MIN_FINALIZE, StopSignals
@@ -91,19 +91,26 @@ async def serve(
         settings.response_cache_byte_size,
         spill_bytes=min(Limits().spill_bytes, memory.responses.limit),
         resources=None if settings.rate_limit == "off" else resources,
+        cancel_grace=ENFORCED_GRACE if settings.cancel_policy.enforces else None,
     )
     for note in settings.notes:
         log.warning("%s", note)
     regions = Regions(allowed=settings.allow_client_shm, max_input=settings.max_request_bytes)
     tracing = TraceSettings(traces := TraceConfig.parse(settings.trace_config))
-    order = AdaptiveOrder() if settings.queue_order == "adaptive" else None
+    policy = settings.cancel_policy.start(FailureLog("the request is cancelled"))
+    order = settings.queue_order.start(FailureLog("the queue is served first in, first out"))
     routing = Routing(settings.routing)
     with hooks.set_up() as signals, ExitStack() as ports:
         async with (
             open_event_log(settings.event_log) if settings.event_log else nullcontext() as record,
             _open_tracer(traces, tracing) as tracer,
             open_engine(
-                limits, record=record, tracer=tracer, queue_order=order, routing=routing
+                limits,
+                record=record,
+                tracer=tracer,
+                cancel_policy=policy,
+                queue_order=order,
+                routing=routing,
             ) as engine,
             trio.open_nursery() as nursery,
         ):
@@ -211,6 +218,7 @@ async def _serve_ports(
             await trio.sleep_forever()
         log.info("stopping: finishing accepted requests; a second signal cancels them")
         state.draining = True
+        engine.end_cancel_policy()
         hooks.stopping()
         for endpoint in draining:
             endpoint.port.drain()

@@ -17,6 +17,15 @@ from tercet.server.net.addresses import Address
 from tercet.server.net.etcd_url import Cluster
 from tercet.server.settings import values
 from tercet.server.settings.option import Group, option
+from tercet.server.settings.policies import (
+    ORDERS,
+    POLICIES,
+    Order,
+    Policy,
+    as_flag,
+    find_order,
+    find_policy,
+)
 from tercet.server.settings.restricted_apis import Rule
 from tercet.server.system.machine import usable_memory
 
@@ -60,8 +69,21 @@ class Settings:
     load_model: Sequence[str] = option((), MODELS, "in explicit mode, a model to load, or '*'")
     repository_poll_secs: float = option(15, MODELS, "in poll mode, how often to look for changes")
     allow_model_upload: bool = option(False, MODELS, "let a load request bring a model's files")
-    queue_order: Literal["fifo", "adaptive"] = option(
-        "fifo", MODELS, "adaptive serves the newest request first while a queue stands"
+    cancel_policy: Policy = option(
+        POLICIES["structured"],
+        MODELS,
+        f"when to stop work whose caller has left: {', '.join(POLICIES)} or FILE.py:CLASS",
+        "NAME",
+        parse=as_flag(find_policy),
+        default_text="structured",
+    )
+    queue_order: Order = option(
+        ORDERS["fifo"],
+        MODELS,
+        "fifo, adaptive (the newest request first while a queue stands) or FILE.py:CLASS",
+        "NAME",
+        parse=as_flag(find_order),
+        default_text="fifo",
     )
     routing: Literal["least_loaded", "round_robin", "random", "power_of_two"] = option(
         "least_loaded", MODELS, "which free instance or worker gets the next batch"

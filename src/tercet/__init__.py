@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from tercet.model_repo.backends.native.context import Context
     from tercet.model_repo.host.calls import raise_if_cancelled
     from tercet.scheduler.errors import Code, InferenceError
-    from tercet.scheduler.policies import CancelPolicy, Moment, QueueOrder, RequestView
+    from tercet.scheduler.policies import AskAgain, CancelPolicy, Moment, QueueOrder, RequestView
     from tercet.server.client.base import Client
     from tercet.server.client.remote import connect
     from tercet.server.embedded import Server, open_engine, open_server
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "AskAgain",
     "CancelPolicy",
     "Client",
     "Code",
@@ -45,7 +46,7 @@ _MODULES = {
     "model_repo.backends.native.context": ["Context"],
     "model_repo.host.calls": ["raise_if_cancelled"],
     "scheduler.errors": ["Code", "InferenceError"],
-    "scheduler.policies": ["CancelPolicy", "Moment", "QueueOrder", "RequestView"],
+    "scheduler.policies": ["AskAgain", "CancelPolicy", "Moment", "QueueOrder", "RequestView"],
     "server.client.base": ["Client"],
     "server.client.remote": ["connect"],
     "server.embedded": ["Server", "open_engine", "open_server"],
