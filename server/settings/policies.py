@@ -86,11 +86,11 @@ Choice = TypeVar("Choice", Policy, Order)
 
 def find_policy(text: str) -> Policy:
     """Find a policy by its built-in name, or load `FILE.py:CLASS`. Raises `LoadError`."""
-    return POLICIES.get(text) or Policy(*_load(text, "stops", list(POLICIES)))
+    return POLICIES.get(text.lower()) or Policy(*_load(text, "stops", list(POLICIES)))
 
 
 def find_order(text: str) -> Order:
-    return ORDERS.get(text) or Order(*_load(text, "arrange", list(ORDERS)))
+    return ORDERS.get(text.lower()) or Order(*_load(text, "arrange", list(ORDERS)))
 
 
 def as_flag(find: Callable[[str], Choice]) -> Callable[[str], Choice]:
