@@ -14,9 +14,9 @@ from pathlib import Path
 import trio
 
 from tercet.model_repo.config.folder import ENVIRONMENT, ModelFolder
-from tercet.model_repo.instances.scratch import Scratch, remove_leftovers
 from tercet.model_repo.ipc.forks import TRIO_AND_ITS_NEEDS
 from tercet.model_repo.ipc.problems import LoadError, Problem
+from tercet.model_repo.ipc.scratch import Scratch, remove_leftovers
 
 _OLDEST = [3, 11]
 # Hosts import these. An environment that lacks one borrows the server's, if it can load it.

@@ -20,7 +20,6 @@ from zipfile import ZipFile
 import trio
 
 from tercet.model_repo.config.folder import ModelFolder
-from tercet.model_repo.instances.scratch import Scratch
 from tercet.model_repo.instances.stamps import (
     Stamp,
     is_config,
@@ -31,6 +30,7 @@ from tercet.model_repo.instances.stamps import (
 )
 from tercet.model_repo.ipc.linux import memfd_create
 from tercet.model_repo.ipc.problems import LoadError, Problem
+from tercet.model_repo.ipc.scratch import Scratch
 
 _MAX_COPIED_BYTES = 256 << 20  # Modules are copied first, and then the smallest files.
 _MAX_COPIED_FILES = 4096  # This many files may be copied, besides modules.

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-from tercet.model_repo.instances.scratch import Scratch
 from tercet.model_repo.ipc.problems import LoadError, Problem
+from tercet.model_repo.ipc.scratch import Scratch
 
 HUB_MODEL = "Xenova/all-MiniLM-L6-v2"
 _TEMPLATE = Path(__file__).resolve().parents[1] / "embedding"

@@ -15,9 +15,9 @@ import trio
 from tercet.model_repo.config.folder import ModelFolder
 from tercet.model_repo.config.options import DEFAULT_OPTIONS, LoadOptions
 from tercet.model_repo.config.spec import ensemble_specs
-from tercet.model_repo.instances.scratch import remove_leftovers
 from tercet.model_repo.instances.stamps import Stamp
 from tercet.model_repo.ipc.problems import LoadError, Problem
+from tercet.model_repo.ipc.scratch import remove_leftovers
 from tercet.model_repo.repository.catalog import NO_SUCH_MODEL, Catalog, Scanner
 from tercet.model_repo.repository.control import Control, Mode
 from tercet.model_repo.repository.ensembles import Definition, Ensembles, find_path

@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import trio
 
-from tercet.model_repo.instances.scratch import Scratch, remove_leftovers
 from tercet.model_repo.instances.stamps import Stamp, is_ignored
 from tercet.model_repo.ipc.problems import LoadError, Problem
+from tercet.model_repo.ipc.scratch import Scratch, remove_leftovers
 from tercet.model_repo.repository.urls import StorageUrl
 from tercet.scheduler.exception_groups import unwrap_group
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tercet.model_repo.config.folder import is_inside
-from tercet.model_repo.instances.scratch import Scratch
+from tercet.model_repo.ipc.scratch import Scratch
 from tercet.model_repo.repository.catalog import Catalog
 from tercet.scheduler.errors import Code, InferenceError
 

@@ -3,7 +3,7 @@
 import tarfile
 import venv
 
-from tercet.model_repo.instances.scratch import Scratch, remove_leftovers
+from tercet.model_repo.ipc.scratch import Scratch, remove_leftovers
 from tests.support.repos import X_TO_Y, parameter, write_identity, write_model
 from tests.support.server import check, serve
 
