@@ -101,7 +101,7 @@ class _Index(msgspec.Struct):
 
 
 class Checkpoint:
-    def __init__(self, model: str, base: Path = Path()) -> None:
+    def __init__(self, model: str, base: Path = Path(), quantization: str = "none") -> None:
         """Open a folder, relative to `base`, or else download from the Hub. Raises `LoadError`."""
         folder = base / os.path.expanduser(model)  # noqa: PTH111 (`Path`'s can raise)
         if not folder.is_dir():
@@ -112,6 +112,7 @@ class Checkpoint:
             _read_architecture(_download(model, ["config.json"]))
             folder = _download(model, _FILES)
         self.folder = folder.absolute()
+        self.quantization = quantization  # The weights take this form when they are loaded.
         self.architecture = _read_architecture(self.folder)
         self.weight_files = _weight_files(self.folder)
         self.end_tokens: set[int] = set()
@@ -120,8 +121,8 @@ class Checkpoint:
             self.end_tokens.update([ends] if isinstance(ends, int) else ends or ())
 
     def fingerprint(self) -> str:
-        """Hash the architecture and a sample of the weights, to tell models apart."""
-        digest = hashlib.sha256(msgspec.json.encode(self.architecture))
+        """Hash the architecture, the quantization and a sample of the weights."""
+        digest = hashlib.sha256(msgspec.json.encode([self.architecture, self.quantization]))
         for path in self.weight_files:
             with path.open("rb") as file:
                 file.seek(max(0, path.stat().st_size - _SAMPLED_BYTES))

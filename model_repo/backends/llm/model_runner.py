@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +11,11 @@ from numpy.typing import NDArray
 
 from tercet.model_repo.backends.llm.blocks import BLOCK_TOKENS, blocks_for
 from tercet.model_repo.backends.llm.checkpoint import Architecture, Checkpoint
-from tercet.model_repo.backends.llm.graph import Graph
+from tercet.model_repo.backends.llm.graph import Embeddings, Graph
 from tercet.model_repo.backends.llm.scheduler import Chunk, Sequence
-from tercet.model_repo.backends.llm.weights import Weights
+from tercet.model_repo.ipc.malloc import trim_malloc
+from tercet.model_repo.ipc.problems import LoadError, Problem
+from tercet.model_repo.ipc.scratch import Scratch
 
 Floats = NDArray[np.float32]
 
@@ -32,22 +33,8 @@ class ModelRunner:
     def __init__(self, checkpoint: Checkpoint, blocks: int, threads: int) -> None:
         """Load the weights and allocate the blocks. Raises `LoadError`."""
         self._shape = shape = checkpoint.architecture
-        with ExitStack() as files:
-            weights = Weights(checkpoint, files)
-            graph = Graph(shape, weights)
-            model = graph.build()
-            self._embeddings = weights.read(
-                "model.embed_tokens.weight", shape.vocab_size, shape.hidden_size
-            )
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.enable_mem_pattern = False
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        values = [onnxruntime.OrtValue.ortvalue_from_numpy(a) for a in graph.arrays.values()]
-        options.add_external_initializers(list(graph.arrays), values)
-        onnxruntime.disable_telemetry_events()
-        self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        self._session, self._embeddings = _load(checkpoint, threads)
+        trim_malloc()
         self._frequencies = _frequencies(shape)
         self._slabs = shape.num_hidden_layers * 2 * shape.kv_heads
         self._pool = np.zeros((blocks, self._slabs, BLOCK_TOKENS, shape.head_size), np.float32)
@@ -94,7 +81,7 @@ class ModelRunner:
                 raise
             for chunk in group:
                 numbers, offsets = np.divmod(np.arange(chunk.start, chunk.end), BLOCK_TOKENS)
-                self._pool[np.array(chunk.blocks)[numbers], :, offsets] = kv[: len(offsets)]
+                self._pool[np.array(chunk.blocks)[numbers], :, offsets] = kv[: len(offsets), :, 0]
                 kv = kv[len(offsets) :]
                 rows, logits = logits[: chunk.logit_rows], logits[chunk.logit_rows :]
                 yield chunk, chunk.sequence.sampler.read(rows, chunk.end)
@@ -109,25 +96,55 @@ class ModelRunner:
         widest = max(len(chunk.blocks) for chunk in chunks)
         blocks = np.array([c.blocks + c.blocks[:1] * (widest - len(c.blocks)) for c in chunks])
         heads = np.arange(self._shape.kv_heads)
-        padded = np.minimum(starts[:, None] + np.arange(lengths.max()), ends[:, None] - 1)
-        unpadded = owners * lengths.max() + np.arange(ends[-1]) - starts[owners]
-        behind = positions[padded][:, None, :, None] - np.arange(widest * BLOCK_TOKENS)
+        sharing = self._shape.num_attention_heads // len(heads)
+        # A product with one row has a kernel of its own, whose last bits differ from the others'.
+        queries = max(lengths.max() * sharing, 2)
+        offsets, members = np.divmod(np.arange(queries), sharing)
+        rows = np.minimum(starts[:, None] + offsets, ends[:, None] - 1)
+        padded = (rows[:, None] * len(heads) + heads[:, None]) * sharing + members
+        firsts = (np.arange(ends[-1]) - starts[owners]) * sharing
+        places = (owners[:, None] * len(heads) + heads) * queries + firsts[:, None]
+        behind = positions[rows][:, None, :, None] - np.arange(widest * BLOCK_TOKENS)
         visible = (behind >= 0) & (behind < (self._shape.window or math.inf))
-        angles = positions.astype(np.float32)[None, :, None] * self._frequencies
+        angles = positions.astype(np.float32)[:, None, None] * self._frequencies
         scatter = np.broadcast_arrays(owners[:, None], heads, positions[:, None])
         last = [np.arange(end - c.logit_rows, end) for c, end in zip(chunks, ends, strict=True)]
         return {
-            "hidden": self._embeddings[[t for chunk in chunks for t in chunk.tokens]][None],
+            "hidden": self._embeddings.of([t for chunk in chunks for t in chunk.tokens])[None],
             "cos": np.cos(angles),
             "sin": np.sin(angles),
             "pool": self._pool.reshape(-1, BLOCK_TOKENS, self._shape.head_size),
             "slabs": blocks[:, None] * self._slabs + heads[:, None],
-            "scatter": np.stack(scatter, -1),
+            "scatter": np.stack(scatter, -1)[:, :, None],
             "padded": padded,
-            "unpadded": unpadded[None],
+            "unpadded": (places[:, :, None] + np.arange(sharing)).reshape(len(places), -1),
             "mask": np.where(visible, np.float32(0), np.float32(-np.inf)),
             "last": np.concatenate(last),
         }
+
+
+def _load(checkpoint: Checkpoint, threads: int) -> tuple[Any, Embeddings]:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_pattern = False
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    onnxruntime.disable_telemetry_events()
+    scratch = Scratch("weights")
+    try:
+        graph = Graph(checkpoint, scratch.path)
+        model = graph.build()
+        values = [onnxruntime.OrtValue.ortvalue_from_numpy(a) for a in graph.arrays.values()]
+        options.add_external_initializers(list(graph.arrays), values)
+        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    except OSError as error:
+        message = f"cannot write to {scratch.path.parent}: {error.strerror}"
+        raise LoadError(
+            Problem(message, "set TMPDIR to a folder with room for the model")
+        ) from None
+    finally:
+        scratch.remove()
+    return session, graph.embeddings()
 
 
 def _groups(chunks: list[Chunk]) -> Iterator[list[Chunk]]:

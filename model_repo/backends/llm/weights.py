@@ -1,6 +1,7 @@
 """Read a checkpoint's tensors as fp32, each checked against the shape that its config implies."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
@@ -12,32 +13,52 @@ from tercet.model_repo.backends.llm.checkpoint import Checkpoint
 from tercet.model_repo.ipc.problems import LoadError, Problem
 
 _TYPES = ("BF16", "F16", "F32")
+_SLICE_VALUES = 1 << 20
 
 
 class Weights:
-    """A checkpoint's files, which stay open until `stack` closes. Raises `LoadError`."""
+    """A checkpoint's tensors. Raises `LoadError`.
 
-    def __init__(self, checkpoint: Checkpoint, stack: ExitStack) -> None:
+    Each read opens its file again, since all that was read from an open file stays in memory.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
         self._folder = checkpoint.folder
-        self._files: dict[str, Any] = {}
+        self._paths: dict[str, Path] = {}
         for path in checkpoint.weight_files:
-            try:
-                file = stack.enter_context(safe_open(path, "numpy"))
-            except (SafetensorError, OSError) as error:
-                hint = "check that the file is whole, and not a Git LFS pointer"
-                raise LoadError(Problem(str(error), hint, str(path))) from None
-            self._files |= dict.fromkeys(file.keys(), file)
+            with _open(path) as file:
+                self._paths |= dict.fromkeys(file.keys(), path)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._paths
 
     def read(self, name: str, *shape: int) -> NDArray[np.float32]:
-        if name not in self._files:
-            problem = "is missing"
-        elif (found := self._files[name].get_slice(name)).get_dtype() not in _TYPES:
-            problem = f"is {found.get_dtype()}; the types supported are {', '.join(_TYPES)}"
-        elif tuple(found.get_shape()) != shape:
-            problem = f"has shape {found.get_shape()}, but config.json implies {list(shape)}"
-        else:
-            return np.asarray(self._files[name].get_tensor(name), np.float32)
+        return self._rows(name, shape, slice(0, shape[0]))
+
+    def slices(self, name: str, height: int, width: int) -> Iterator[NDArray[np.float32]]:
+        """Read a matrix a few rows at a time."""
+        step = max(1, _SLICE_VALUES // width)
+        for start in range(0, height, step):
+            yield self._rows(name, (height, width), slice(start, min(start + step, height)))
+
+    def _rows(self, name: str, shape: tuple[int, ...], rows: slice) -> NDArray[np.float32]:
+        problem = "is missing"
+        if name in self._paths:
+            with _open(self._paths[name]) as file:
+                found = file.get_slice(name)
+                kind, size = found.get_dtype(), found.get_shape()
+                if kind not in _TYPES:
+                    problem = f"is {kind}; the types supported are {', '.join(_TYPES)}"
+                elif tuple(size) != shape:
+                    problem = f"has shape {size}, but config.json implies {list(shape)}"
+                else:
+                    return np.asarray(found[rows], np.float32)
         raise LoadError(Problem(f"tensor '{name}' {problem}", file=str(self._folder)))
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, "numpy")
+    except (SafetensorError, OSError) as error:
+        hint = "check that the file is whole, and not a Git LFS pointer"
+        raise LoadError(Problem(str(error), hint, str(path))) from None
