@@ -4,12 +4,15 @@ import math
 import re
 from enum import StrEnum
 
+import numpy as np
+
 from tercet.scheduler.spec import TensorSpec
-from tercet.scheduler.tensors import ITEM_SIZES, format_shape, unpack_strings
+from tercet.scheduler.tensors import ITEM_SIZES, Tensor, dtype_of, format_shape, unpack_strings
 from tercet.server.client.answers import Answer, Output, Refused
 from tercet.server.http import json_values
 from tercet.server.lab.stress.client import Target
 from tercet.server.lab.stress.scenario import Behavior, Caller
+from tercet.server.lab.values import Array
 
 # A 503 alone may mean that a model has died, so it must say that the server is only busy.
 _OVERLOAD = re.compile(
@@ -38,6 +41,7 @@ class Kind(StrEnum):
     MALFORMED = "malformed response"
     METADATA = "response contradicts the metadata"
     WRONG_ID = "wrong id"
+    WRONG_ANSWER = "wrong answer"
     LEFT_ALIVE = "left alive"
 
 
@@ -88,6 +92,22 @@ def check_answer(target: Target, caller: Caller, request_id: str, answer: Answer
         for name in caller.outputs or specs:
             if name not in names and not (name in fields and fields[name].optional):
                 raise Fault(Kind.METADATA, f"output {name!r} is missing")
+
+
+def array_of(target: Target, output: Output) -> Array:
+    """Decode an output that `check_answer` has passed."""
+    specs = (spec for spec in target.interface.outputs if spec.name == output.name)
+    datatype, data = output.datatype or next(specs).datatype, output.data
+    shape = (-1,) if output.shape is None else output.shape
+    if isinstance(data, bytes):
+        return Tensor(output.name, datatype, output.shape or (), data).to_numpy()
+    if datatype == "BYTES":
+        data = [e.encode(errors="surrogatepass") if isinstance(e, str) else e for e in data]
+    elif "FP" in datatype or datatype == "BF16":
+        with np.errstate(all="ignore"):  # NumPy reads null as NaN, and huge numbers from text.
+            numbers = np.array([str(e) if type(e) is int else e for e in data], np.float64)
+            return numbers.astype(dtype_of(datatype)).reshape(shape)
+    return np.array(data, dtype_of(datatype)).reshape(shape)
 
 
 def _check_spec(target: Target, caller: Caller, spec: TensorSpec, output: Output) -> None:

@@ -62,6 +62,10 @@ class GrpcClient:
         request = service_pb2.ModelConfigRequest(name=model)
         return dict((await _describe(self._stub.ModelConfig, request)).get("config", {}))
 
+    async def is_ready(self, model: str) -> bool:
+        request = service_pb2.ModelReadyRequest(name=model)
+        return bool((await _describe(self._stub.ModelReady, request)).get("ready"))
+
     async def infer(self, target: Target, attempt: Attempt) -> None:
         caller, request = attempt.caller, _encode(target, attempt)
         timeout = caller.ms / 1000 if caller.behavior is Behavior.DEADLINE else None

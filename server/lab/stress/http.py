@@ -35,6 +35,10 @@ class HttpClient:
     async def model_config(self, model: str) -> dict[str, Any]:
         return parse(await self.get(f"{model_path(model)}/config"))
 
+    async def is_ready(self, model: str) -> bool:
+        await self.get(f"{model_path(model)}/ready")
+        return True
+
     async def infer(self, target: Target, attempt: Attempt) -> None:
         caller = attempt.caller
         parameters: Parameters = dict(attempt.parameters)

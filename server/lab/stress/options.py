@@ -2,6 +2,7 @@
 
 import argparse
 import secrets
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ Range = tuple[float, float]
 
 MAX_CALLERS = 256
 _TIMEOUT = 10
+_TOLERANCE = 0.01
+_SHRINK_TIME, _SHRINK_TIME_WITH_RESTARTS = 20, 120
 _LONGEST = 10**7  # Seconds.
 
 
@@ -32,12 +35,18 @@ class Options:
     metrics_url: SplitResult | None
     save_dir: Path
     replay: Path | None
+    tolerance: float
+    server_command: list[str] | None
 
     def target_flags(self) -> list[str]:
         """Return the flags that say what is tested, and how it is judged."""
         flags = [f"--url={self.url.geturl()}", f"--model={self.model}"]
         if self.metrics_url:
             flags.append(f"--metrics-url={self.metrics_url.geturl()}")
+        if self.server_command:
+            flags.append(f"--server-command={shlex.join(self.server_command)}")
+        if self.tolerance != _TOLERANCE:
+            flags.append(f"--tolerance={self.tolerance:g}")
         return flags + [f"--timeout={self.timeout:g}"] * (self.timeout != _TIMEOUT)
 
     def search_flags(self, ranges: Mapping[str | None, Range]) -> list[str]:
@@ -87,14 +96,22 @@ def parse(arguments: Sequence[str]) -> Options:
     add("--ragged", action="store_true", help="let inputs differ in their free dimensions")
     flag("--callers", number(int, 1, MAX_CALLERS), "N", "the most callers at once", 4)
     flag("--timeout", seconds, "SECONDS", "silence for this long is a hang", _TIMEOUT)
-    flag("--shrink-time", number(float, 0, _LONGEST), "SECONDS", "extra time to shrink a fault", 20)
+    text = "how far floats may be from a lone request's, as a share of their output's largest"
+    flag("--tolerance", number(float, 0, 1), "SHARE", text, _TOLERANCE)
+    text = "start the server with this command, and restart it to shrink a fault"
+    flag("--server-command", parsed(_command), "COMMAND", text, None)
+    text = f"extra time to shrink a fault (default: {_SHRINK_TIME}, or "
+    text += f"{_SHRINK_TIME_WITH_RESTARTS} with --server-command)"
+    flag("--shrink-time", number(float, 0, _LONGEST), "SECONDS", text, None)
     text = "Tercet's metrics port (default: the HTTP port plus 2, or the gRPC port plus 1)"
     flag("--metrics-url", parsed(parse_url), "URL", text, None)
     flag("--save-dir", Path, "DIR", "where to save a scenario that shows a fault", ".")
-    flag("--replay", Path, "FILE", "play a saved scenario once, and draw nothing", None)
+    flag("--replay", Path, "FILE", "play a saved scenario and its history, and draw nothing", None)
     given = parser.parse_args(arguments)
     if given.seed is None:
         given.seed = secrets.randbelow(10**9)
+    if given.shrink_time is None:
+        given.shrink_time = _SHRINK_TIME_WITH_RESTARTS if given.server_command else _SHRINK_TIME
     return Options(**vars(given))
 
 
@@ -102,6 +119,12 @@ def _name(text: str) -> str:
     if not text or not text.isprintable():
         raise argparse.ArgumentTypeError(f"expected a model's name, got {text!r}")
     return text
+
+
+def _command(text: str) -> list[str]:
+    if not (words := shlex.split(text)):
+        raise ValueError("expected a command")
+    return words
 
 
 def _range(text: str) -> tuple[str | None, Range]:

@@ -6,11 +6,12 @@ from collections import Counter
 
 from tercet.server.lab.stress.checks import Outcome
 from tercet.server.lab.stress.saved import request_json
-from tercet.server.lab.stress.scenario import SLOW_READS, Behavior
+from tercet.server.lab.stress.scenario import SLOW_READS, Behavior, Scenario
 from tercet.server.lab.stress.search import Finding
 from tercet.server.system.terminal import printable
 
 _LONGEST = 2000
+_HISTORY_SHOWN = 4
 _BEHAVIORS = {
     Behavior.WAIT: "waits for the answer",
     Behavior.HANG_UP: "hangs up after {ms} ms",
@@ -35,9 +36,19 @@ def counts(outcomes: Counter[Outcome]) -> str:
 def describe(finding: Finding) -> list[str]:
     first, *rest = str(finding.fault).strip().split("\n", 40)
     lines = [f"FAULT: {first}", *(f"  {line}" for line in rest)]
+    if len(finding.history) > _HISTORY_SHOWN:
+        lines.append(f"{len(finding.history)} scenarios came first, and the fault may need them")
+    else:
+        for scenario in finding.history:
+            lines += ["earlier scenario:", *_callers(scenario)]
     if finding.scenario:
-        lines.append(f"scenario ({finding.remark}):")
-    for number, caller in enumerate(finding.scenario, 1):
+        lines += [f"scenario ({finding.remark}):", *_callers(finding.scenario)]
+    return lines
+
+
+def _callers(scenario: Scenario) -> list[str]:
+    lines = []
+    for number, caller in enumerate(scenario, 1):
         lines.append(f"  caller {number} {_BEHAVIORS[caller.behavior].format(ms=caller.ms)}")
         lines.append(f"    {request_json(caller)}")
     return lines

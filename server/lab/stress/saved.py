@@ -2,9 +2,10 @@
 
 import json
 import math
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -15,7 +16,8 @@ from tercet.server.lab.stress.client import StressError
 from tercet.server.lab.stress.options import MAX_CALLERS
 from tercet.server.lab.stress.scenario import Behavior, Caller, Scenario
 
-FORMAT = 1
+FORMAT = 2  # Format 1 has only the callers, which are played once.
+ROUNDS = 20
 _MAX_FILE = 256 << 20
 
 
@@ -38,8 +40,21 @@ class _Head(msgspec.Struct):
     format: int
 
 
+_Scenario = Annotated[list[_Caller], msgspec.Meta(min_length=1, max_length=MAX_CALLERS)]
+
+
 class _File(msgspec.Struct):
-    callers: Annotated[list[_Caller], msgspec.Meta(min_length=1, max_length=MAX_CALLERS)]
+    callers: _Scenario
+    history: list[_Scenario] = []
+    probes: Annotated[list[_Caller], msgspec.Meta(max_length=MAX_CALLERS)] = []
+    rounds: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)] = 1
+
+
+class Saved(NamedTuple):
+    scenario: Scenario
+    history: Sequence[Scenario]  # These were played before it.
+    probes: Sequence[Caller]  # These lone requests showed what it had broken.
+    rounds: int = ROUNDS  # Timing differs from run to run, so it may take several to fail.
 
 
 def request_json(caller: Caller) -> str:
@@ -50,19 +65,18 @@ def request_json(caller: Caller) -> str:
     return msgspec.json.encode(body).decode()
 
 
-def save(folder: Path, scenario: Scenario, model: str, seed: int, fault: str) -> Path:
+def save(folder: Path, saved: Saved, model: str, seed: int, fault: str) -> Path:
     """Write a new file, never over an old one, and return its path. Raises `OSError`."""
-    callers = [
-        {
-            "manner": caller.behavior,
-            "ms": caller.ms,
-            "binary": caller.binary,
-            "outputs": caller.outputs,
-            "inputs": list(map(tensor_json, caller.inputs)),
-        }
-        for caller in scenario
-    ]
-    content = {"format": FORMAT, "model": model, "seed": seed, "fault": fault, "callers": callers}
+    content = {
+        "format": FORMAT,
+        "model": model,
+        "seed": seed,
+        "fault": fault,
+        "rounds": saved.rounds,
+        "callers": _written(saved.scenario),
+        "probes": _written(saved.probes),
+        "history": list(map(_written, saved.history)),
+    }
     folder.mkdir(parents=True, exist_ok=True)
     paths = (folder / f"stress-{seed}{f'-{n}' if n > 1 else ''}.json" for n in count(1))
     path = next(path for path in paths if not path.exists())
@@ -71,20 +85,37 @@ def save(folder: Path, scenario: Scenario, model: str, seed: int, fault: str) ->
     return path
 
 
-def load(path: Path) -> Scenario:
+def load(path: Path) -> Saved:
     """Read a saved scenario. Raises `StressError`."""
     try:
         with path.open("rb") as file:
             if len(text := file.read(_MAX_FILE + 1)) > _MAX_FILE:
                 raise ValueError(f"larger than {_MAX_FILE >> 20} MiB")
         content = json.loads(text)
-        if (version := msgspec.convert(content, _Head).format) != FORMAT:
-            raise ValueError(f"its format is {version!r}, and this release reads format {FORMAT}")
-        return tuple(map(_caller, msgspec.convert(content, _File).callers))
+        if (version := msgspec.convert(content, _Head).format) not in (1, FORMAT):
+            raise ValueError(f"its format is {version!r}, and this release reads format 1 and 2")
+        given = msgspec.convert(content, _File)
+        scenario, probes, *history = (
+            tuple(map(_caller, each)) for each in (given.callers, given.probes, *given.history)
+        )
+        return Saved(scenario, history, probes, given.rounds)
     except OSError as error:
         raise StressError(f"{path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise StressError(f"{path}: {error}") from None
+
+
+def _written(callers: Sequence[Caller]) -> list[dict[str, Any]]:
+    return [
+        {
+            "manner": caller.behavior,
+            "ms": caller.ms,
+            "binary": caller.binary,
+            "outputs": caller.outputs,
+            "inputs": list(map(tensor_json, caller.inputs)),
+        }
+        for caller in callers
+    ]
 
 
 def _caller(given: _Caller) -> Caller:

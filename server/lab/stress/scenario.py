@@ -1,13 +1,22 @@
-"""A scenario is a few callers who send at the same time. It is drawn, shrunk and saved."""
+"""A scenario is a few callers who each send without waiting for the last one's answer.
 
-from dataclasses import dataclass
+They send in the order in which they are listed. It is drawn, shrunk and saved.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from itertools import cycle, islice
+from random import Random
 
 import numpy as np
 from hypothesis import find, settings
 from hypothesis import strategies as st
+from hypothesis.errors import NoSuchExample
 
 from tercet.scheduler.tensors import Tensor, dtype_of
+from tercet.server.client.base import Arrays
 from tercet.server.client.interface import Interface
 from tercet.server.lab.strategies import Range, elements_of, fit, inputs_of, is_plain, within_length
 
@@ -25,6 +34,7 @@ SLOW_READS = 3
 # Most callers wait, since only an answer can be checked.
 _BEHAVIORS = (Behavior.WAIT, Behavior.WAIT, *Behavior)
 _MILLISECONDS = (1, 2, 5, 10, 20, 50, 100)
+_STRETCHES = (1, 1, 1, 2, 0.5, 4, 1, 8, 0.25, 16)
 _ONCE = settings(database=None, derandomize=True)
 
 
@@ -38,6 +48,21 @@ class Caller:
 
 
 Scenario = tuple[Caller, ...]
+
+
+def repeated(history: Sequence[Scenario], rounds: int) -> Iterator[list[Scenario]]:
+    """Yield a history that many times, with callers who leave sooner or later in some rounds.
+
+    On a server that is slower or faster than before, the same hang-up misses the line that it hit.
+    """
+
+    def stretched(caller: Caller, factor: float) -> Caller:
+        if caller.behavior not in LEAVING or factor == 1 or not caller.ms:
+            return caller
+        return replace(caller, ms=max(1, int(factor * caller.ms)))
+
+    for factor in islice(cycle(_STRETCHES), rounds):
+        yield [tuple(stretched(caller, factor) for caller in scenario) for scenario in history]
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +92,20 @@ class ScenarioSpace:
         # With `min_size=1`, Hypothesis sometimes fails to shrink away the first caller.
         lists = st.lists(callers(), max_size=self.callers)
         return lists.filter(lambda drawn: drawn != []).map(tuple)
+
+    def samples(self, count: int, seed: int) -> list[Caller]:
+        """Draw about that many callers who wait for every output, the simplest first."""
+        drawn: list[Caller] = []
+
+        def keep(arrays: Arrays) -> bool:
+            drawn.append(Caller(tuple(Tensor.from_numpy(*item) for item in arrays.items())))
+            return False
+
+        inputs = inputs_of(self.interface, self.ranges, self.sizes, ragged=self.ragged)
+        few = settings(database=None, deadline=None, derandomize=False, max_examples=count)
+        with suppress(NoSuchExample):
+            find(inputs, keep, settings=few, random=Random(seed))
+        return drawn
 
     def plain(self, near: float) -> Caller:
         """Make a caller who waits, with the smallest shapes and numbers closest to `near`."""

@@ -12,6 +12,7 @@ import trio
 from hypothesis.errors import NoSuchExample
 
 from tercet.server.lab.stress.checks import Fault, Kind
+from tercet.server.lab.stress.judge import Judge
 from tercet.server.lab.stress.player import Player
 from tercet.server.lab.stress.scenario import Scenario, ScenarioSpace
 
@@ -26,6 +27,7 @@ class Finding:
     scenario: Scenario
     fault: Fault
     remark: str = ""  # This says how far the scenario was shrunk.
+    history: tuple[Scenario, ...] = ()  # These were played before it, and it may need them.
 
 
 class _Stop(BaseException):
@@ -33,9 +35,12 @@ class _Stop(BaseException):
 
 
 class Search:
-    def __init__(self, player: Player, duration: float, shrink_time: float) -> None:
+    def __init__(self, judge: Judge, duration: float, shrink_time: float, recovery: float) -> None:
+        """After a fault, the server gets `recovery` seconds to be well again."""
+        self._recovery = recovery
         self.finding: Finding | None = None
-        self._player = player
+        self._judge = judge
+        self._player = judge.player
         self._end = time.monotonic() + duration
         self._least_time = duration / 2  # The search gets this long, however long the setup took.
         self._shrink_time = shrink_time
@@ -65,6 +70,8 @@ class Search:
             self._smallest.remark = "shrunk"
         if self.finding and self._smallest and self.finding is not self._smallest:
             self._confirm(self._smallest, self.finding)
+        if (found := self.finding) and found.history[-1:] == (found.scenario,):
+            found.history = found.history[:-1]
 
     def _fails(self, scenario: Scenario) -> bool:
         if self._smallest is not None:
@@ -74,14 +81,17 @@ class Search:
             self._least_time = 0
         if (left := self._end - time.monotonic()) <= 0:
             raise _Stop
-        if (fault := trio.run(self._player.play, scenario, left)) is None:
+        if (fault := trio.run(self._judge.play, scenario, left)) is None:
             return False
-        self.finding = self._smallest = Finding(scenario, fault, "shrinking was interrupted")
+        # Shrinking works on a server that is already harmed, so the history ends with this one.
+        history = tuple(self._judge.history)
+        self.finding = self._smallest = Finding(
+            scenario, fault, "shrinking was interrupted", history
+        )
         self._verdicts[_key(scenario)] = True
         self._just_failed = True
         self._end = time.monotonic() + self._shrink_time
-        short = max(_SHORTEST_TIMEOUT, 2 * self._player.longest_wait)
-        if fault.kind in (Kind.HANG, Kind.LEFT_ALIVE) and short < self._player.timeout:
+        if short := short_timeout(self._player, fault.kind):
             self._short_timeout, self._smallest = short, replace(self.finding)
         self._drop_callers(self._smallest)
         return True
@@ -121,12 +131,8 @@ class Search:
             first.remark = "no smaller one could be confirmed"
 
     def _play(self, scenario: Scenario, timeout: float | None) -> Fault | None:
-        player, whole = self._player, self._player.timeout
-        player.timeout = timeout or whole
-        try:
-            fault = trio.run(player.play, scenario, self._end - time.monotonic())
-        finally:
-            player.timeout = whole
+        with self._player.with_timeout(timeout):
+            fault = trio.run(self._judge.play, scenario, self._end - time.monotonic())
         self._just_failed = fault is not None
         return fault
 
@@ -137,12 +143,18 @@ class Search:
         return not self._down
 
     async def _recover(self) -> bool:
-        end = trio.current_time() + self._player.timeout
-        while not await self._player.is_healthy():
+        end = trio.current_time() + self._recovery
+        while not await self._judge.is_healthy():
             if trio.current_time() > end:
                 return False
             await trio.sleep(_RETRY)
         return True
+
+
+def short_timeout(player: Player, kind: Kind) -> float | None:
+    """Return a timeout with which to shrink this kind of fault, if it can be shorter."""
+    short = max(_SHORTEST_TIMEOUT, 2 * player.longest_wait)
+    return short if kind in (Kind.HANG, Kind.LEFT_ALIVE) and short < player.timeout else None
 
 
 def _key(scenario: Scenario) -> bytes:

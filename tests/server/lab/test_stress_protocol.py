@@ -160,7 +160,7 @@ def test_the_conventional_metrics_port_is_on_the_same_host():
     ("content", "message"),
     [
         ("{", "line 1"),
-        ('{"format": 2}', "reads format 1"),
+        ('{"format": 3}', "reads format 1"),
         ('{"format": 1, "callers": [{"inputs": [], "manner": "x"}]}', "callers[0].manner"),
     ],
 )
