@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -23,7 +23,7 @@ from tercet.scheduler.spec import ModelSpec
 from tercet.scheduler.validation import prepare, reshape_outputs
 from tercet.server.client.base import Arrays, Parameters, arrays_of, request_of
 from tercet.server.client.local import refuse_if_decoupled
-from tercet.server.testing.model_thread import ModelThread, open_model_thread
+from tercet.server.testing.model_thread import Around, ModelThread, open_model_thread
 
 Given: TypeAlias = Mapping[str, ArrayLike]
 StandIns: TypeAlias = Mapping[str, Callable[[Arrays], Given | Iterable[Given]]]
@@ -79,22 +79,34 @@ class Model:
         return arrays_of(response)
 
 
-@contextmanager
 def load_model(
     folder: str | os.PathLike[str], *, version: int | None = None, others: StandIns | None = None
-) -> Iterator[Model]:
+) -> AbstractContextManager[Model]:
     """Import and initialize the Python model in a folder such as `models/NAME`.
 
     `others` stands in for the models that it calls: a function from inputs to outputs for each
     name, or one that yields them. Raises `RuntimeError` for a wrong config.
     """
+    return open_model(folder, version, others, nullcontext, sequences=False)
+
+
+@contextmanager
+def open_model(
+    folder: str | os.PathLike[str],
+    version: int | None,
+    others: StandIns | None,
+    around: Around,
+    *,
+    sequences: bool,
+) -> Iterator[Model]:
+    """Load a model. `sequences` says that the caller will send only whole sequences."""
     try:
-        source = _read(Path(folder).resolve())
+        source = _read(Path(folder).resolve(), sequences=sequences)
         source.check_files(version := source.versions[-1] if version is None else version)
     except LoadError as error:
         raise RuntimeError(f"cannot load the model: {error}") from None
     load = plan_instances(source, version)[0]
-    with open_model_thread(load, partial(_stand_in, others or {})) as thread:
+    with open_model_thread(load, partial(_stand_in, others or {}), around) as thread:
         try:
             spec = described_spec(source, version, thread.describe())
             thread.initialize(to_json(spec.config))
@@ -104,13 +116,18 @@ def load_model(
         yield Model(thread, spec, import_model_file(load, model_file(load)))
 
 
-def _read(path: Path) -> ModelFolder:
+def _read(path: Path, *, sequences: bool) -> ModelFolder:
     if not path.is_dir() or (path / "model.py").exists():
         hint = "name the folder that holds config.pbtxt and 1/model.py"
         raise LoadError(Problem("not a model's folder", hint, str(path)))
     source = read_folder(path)
-    if not backend_of(source.config).is_python or source.config.HasField("sequence_batching"):
-        message = "only a Python model without sequence_batching runs on its own"
+    rules = source.config.sequence_batching
+    needs_scheduler = source.config.HasField("sequence_batching") and (
+        not sequences or rules.state or rules.iterative_sequence
+    )
+    if not backend_of(source.config).is_python or needs_scheduler:
+        feature = "implicit state or iterative sequences" if sequences else "sequence_batching"
+        message = f"only a Python model without {feature} runs on its own"
         raise LoadError(Problem(message, "use `tercet.testing.serve`", str(path)))
     return source
 

@@ -5,9 +5,12 @@ host would do to its whole process, such as to exit with the link, is left out.
 """
 
 import itertools
+import math
+import select
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,21 +21,28 @@ from tercet.model_repo.backends.python import open_python_model
 from tercet.model_repo.backends.triton import pb_utils
 from tercet.model_repo.host.backend import Backend, is_models_own, model_file
 from tercet.model_repo.host.child_calls import ChildCallClient
+from tercet.model_repo.host.controls import Controls
 from tercet.model_repo.host.session import Session, Work
 from tercet.model_repo.ipc import framing, link
 from tercet.scheduler.errors import Code, InferenceError
-from tercet.scheduler.messages import Job, Request, Response
+from tercet.scheduler.messages import Job, Request, Response, SequenceId
 
 StandIn = Callable[[link.Invoke], Iterator[Response]]
+Around = Callable[["ModelThread"], AbstractContextManager[object]]  # It spans the thread's life.
 
 _FINALIZE_TIMEOUT = 10
+_STUCK_TIMEOUT = 0.5  # A model that has already missed a time limit gets only this long to end.
 _job_ids = itertools.count(1)
 _open: list["ModelThread"] = []
 _before: list[list[Any]] = []  # This saves `sys.path` and `sys.path_hooks` while any model is open.
 
 
+class Stuck(BaseException):
+    """The model has missed a time limit. Unlike `TimeoutError`, this cannot be the model's own."""
+
+
 class ModelThread:
-    """Only one thread at a time may use it. It delivers signals and replies in that thread."""
+    """One thread at a time may use it, and delivers its signals and replies. Any may `cancel`."""
 
     backend: Backend
 
@@ -41,7 +51,7 @@ class ModelThread:
         self._stand_in = stand_in
         self._work, self._far_work = map(resources.enter_context, socket.socketpair())
         self._signals, far_signals = map(resources.enter_context, socket.socketpair())
-        self._session = Session(self._far_work, far_signals)
+        self.session = Session(self._far_work, far_signals)
         self._reader = framing.Reader[link.Report](link.Report)
         self._reports: list[link.Report] = []
         self._children: dict[int, Iterator[Response]] = {}
@@ -49,6 +59,24 @@ class ModelThread:
         self._raised: dict[int, BaseException] = {}
         self._thread = threading.Thread(target=self._run, name=load.instance_name, daemon=True)
         self._running = False
+        self._live: set[int] = set()
+        self._cancelled = False
+        self._cleanups: set[int] = set()  # A cancel does not reach these child calls.
+        self._sequence_ended = threading.Event()
+        self._deadline = math.inf
+        self._finalize_timeout: float = _FINALIZE_TIMEOUT
+
+    def is_own(self, file: Path) -> bool:
+        return is_models_own(self._load, file) and not _is_a_test(file)
+
+    @contextmanager
+    def time_limit(self, seconds: float) -> Iterator[None]:
+        """Make a wait for the model raise `Stuck`, once that time has passed."""
+        self._deadline = time.monotonic() + seconds
+        try:
+            yield
+        finally:
+            self._deadline = math.inf
 
     def describe(self) -> link.Described:
         self._make_current()
@@ -70,7 +98,8 @@ class ModelThread:
         self._make_current()
         jobs = [Job(next(_job_ids), request, 1, sys.maxsize) for request in requests]
         indices = {job.job_id: index for index, job in enumerate(jobs)}
-        live = set(indices)
+        live = self._live = set(indices)
+        self._cancelled = False
         framing.send(self._work, [link.Submit(jobs)])
         self._running = True
         try:
@@ -84,37 +113,67 @@ class ModelThread:
                     yield indices[report.job_id], report.response
                     self._signal(link.Credit(report.job_id, 1, 0))
         except (Exception, GeneratorExit):  # After Ctrl-C or a timeout, the model may be stuck.
-            self._cancel(live)
+            self._cancel_and_wait(requests)
             raise
+        else:
+            self._end_sequences(requests)
         finally:
             self._running = False
 
+    def cancel(self) -> None:
+        """Cancel the running batch. Its model has been told when this returns."""
+        self._cancelled = True
+        for job_id in list(self._live):
+            self._signal(link.Cancel(job_id))
+
     def stop(self) -> None:
         self._make_current()
-        with suppress(OSError):
+        with suppress(OSError, Stuck), self.time_limit(self._finalize_timeout):
+            self.cancel()
             framing.send(self._work, [link.Stop()])
-            self._work.settimeout(_FINALIZE_TIMEOUT)
             with suppress(EOFError):
                 while True:
                     self._receive()
 
-    def _cancel(self, live: set[int]) -> None:
-        """Cancel the jobs, and return when the model has stopped."""
-        for job_id in live:
-            self._signal(link.Cancel(job_id))
-        while live and self._thread.is_alive():
+    def _cancel_and_wait(self, requests: list[Request]) -> None:
+        self.cancel()
+        while self._live and self._thread.is_alive():
             if isinstance(report := self._receive(), link.Released):
-                live.discard(report.job_id)
+                self._live.discard(report.job_id)
         self._raised.clear()
+        self._end_sequences(requests)
+
+    def _end_sequences(self, requests: list[Request]) -> None:
+        """A cancel ends its request's sequence. Return once the model has been told."""
+        if self._cancelled and self.session.controls is not None:
+            for request in requests:
+                sequence: Any = request.parameters["sequence_id"]
+                self._sequence_ended.clear()
+                framing.send(self._work, [link.EndSequence(sequence, "cancelled")])
+                self._sequence_ended.wait(_FINALIZE_TIMEOUT)
+
+    def _on_sequence_end(self, sequence: SequenceId, why: str) -> None:
+        self.backend.end_sequence(sequence, why)
+        self._sequence_ended.set()
+
+    def _wait_for_report(self) -> None:
+        if self._deadline < math.inf:
+            poller, left = select.poll(), self._deadline - time.monotonic()
+            poller.register(self._work, select.POLLIN)
+            if left < 0 or not poller.poll(1000 * left):
+                self._finalize_timeout = _STUCK_TIMEOUT
+                raise Stuck
 
     def _signal(self, signal: link.Cancel | link.Credit) -> None:
-        framing.send(self._signals, [signal])
-        self._session.read_signals()
+        with self.session.lock:
+            framing.send(self._signals, [signal])
+            self.session.read_signals()
 
     def _receive(self) -> link.Report:
         """Run child calls until another report comes. If the thread has ended, raise the cause."""
         while True:
             while not self._reports:
+                self._wait_for_report()
                 try:
                     self._reports = self._reader.read(self._work)
                 except EOFError:
@@ -130,12 +189,16 @@ class ModelThread:
                 return report
 
     def _run_child_call(self, call: link.ChildCallMessage) -> None:
-        number, reply = call.number, self._session.child_calls.reply
+        number, reply = call.number, self.session.child_calls.reply
+        if isinstance(call, link.Invoke) and call.cleanup:
+            self._cleanups.add(number)
         if isinstance(call, link.Manage):
             message = "models cannot be loaded or unloaded here: use `tercet.testing.serve`"
             reply(link.Reply(number, Response.failure(message, Code.UNSUPPORTED)))
         elif isinstance(call, link.Abandon):
             self._children[number] = iter([Response.failure("cancelled", Code.CANCELLED)])
+        elif self._cancelled and self._live and number not in self._cleanups:
+            reply(link.Reply(number, Response.failure("cancelled", Code.CANCELLED)))
         else:
             if isinstance(call, link.Invoke):
                 self._children[number] = self._stand_in(call)
@@ -149,11 +212,15 @@ class ModelThread:
 
     def _make_current(self) -> None:
         """Point at this model the globals that a host, with its one model, sets only once."""
-        ChildCallClient.current = self._session.child_calls
+        ChildCallClient.current = self.session.child_calls
         pb_utils._model_dir = str(model_file(self._load).parent)
 
     def _run(self) -> None:
-        session = self._session
+        session = self.session
+        # A host's main thread is no daemon, and the threads that a model starts inherit that.
+        # Python has already noted that it need not wait for this thread.
+        if Session.current is session:
+            self._thread._daemonic = False  # type: ignore[attr-defined]
         try:
             backend = self.backend = open_python_model(self._load)
             backend.fail = self._fail  # type: ignore[method-assign]
@@ -161,6 +228,9 @@ class ModelThread:
             session.enqueue(backend.describe())
             if isinstance(command := session.receive(), link.Initialize):
                 backend.initialize(command.config)
+                if "sequence_batching" in command.config:
+                    session.controls = Controls(command.config)
+                    session.on_sequence_end = self._on_sequence_end
                 session.enqueue(link.Ready())
                 backend.serve(session)
                 backend.finalize()
@@ -172,12 +242,12 @@ class ModelThread:
 
     def _fail(self, session: Session, works: list[Work], error: BaseException) -> None:
         """Keep the exception itself, so that the test gets it with its traceback."""
-        self._raised |= dict.fromkeys([work.job_id for work in works], error)
+        self._raised |= dict.fromkeys([w.job_id for w in works if not w.cancelled], error)
         session.fail(works, repr(error))
 
 
 @contextmanager
-def open_model_thread(load: link.Load, stand_in: StandIn) -> Iterator[ModelThread]:
+def open_model_thread(load: link.Load, stand_in: StandIn, around: Around) -> Iterator[ModelThread]:
     """Open a model's thread, and hide other models' modules, whose names (`1.model`) collide."""
     with ExitStack() as resources:
         thread = ModelThread(load, stand_in, resources)
@@ -187,6 +257,7 @@ def open_model_thread(load: link.Load, stand_in: StandIn) -> Iterator[ModelThrea
             _before[:] = [list(sys.path), list(sys.path_hooks)]
         _open.append(thread)
         resources.callback(_close, thread)
+        resources.enter_context(around(thread))
         try:
             yield thread
         finally:
