@@ -52,7 +52,7 @@ def scenario_seeds():
 def check_replay(data):
     with as_file(data) as path:
         try:
-            callers = saved.load(path)
+            callers = saved.load(path).scenario
         except StressError:
             return False
     for caller in callers:
