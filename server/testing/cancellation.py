@@ -213,14 +213,13 @@ class _Trials:
         return values
 
     def _ask_in_time(self, index: int, cancel_at: Point | None = None) -> Values:
-        seconds, before = self._plan.within + 2 * self._plan.seconds, self._watcher.alive()
+        seconds = self._plan.within + 2 * self._plan.seconds
         try:
             with self._model._thread.time_limit(seconds):
                 return self.ask(index, cancel_at)
         except Stuck:
             what = "it had not stopped" if self._watcher.cancelled else "the next request hangs"
-            now = self._watcher.alive()
-            busy = [each for key, each in now.items() if each != before.get(key)]
+            busy = list(self._watcher.alive().values())
             raise _Harm(f"{what} after {seconds:.1f} s:{_listed(busy)}") from None
         except Exception as error:
             raise _Harm(f"the next request fails with {error!r}") from error

@@ -115,8 +115,10 @@ class Watcher(trio.abc.Instrument):
         del stacks[threading.get_ident()]
         found |= {ident: Alive("a thread", place) for ident, place in stacks.items() if place}
         for task, place in list(self._tasks.items()):
-            if place or not task.name.startswith(("tercet.", "<")):
+            if not task.name.startswith(("tercet.", "<")):
                 found[task] = Alive(f"the task {task.name.rpartition('.')[2]!r}", place)
+            elif place:
+                found[task] = Alive("the request's task", place)
         if (loop := getattr(self._thread.backend, "_loop", None)) is not None:
             for each in asyncio.all_tasks(loop._loop):
                 if place := self._places.of_suspended(coroutine := each.get_coro()):

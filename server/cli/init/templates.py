@@ -70,7 +70,7 @@ import numpy as np
 import pytest
 
 from tercet import InferenceError
-from tercet.testing import Model, load_model
+from tercet.testing import Model, check_cancellation, load_model
 
 
 @pytest.fixture(scope="module")
@@ -87,4 +87,11 @@ def test_a_row_is_scaled(model: Model) -> None:
 def test_a_row_of_zeros_is_refused(model: Model) -> None:
     with pytest.raises(InferenceError, match="sums to zero"):
         model.infer({"x": np.zeros((1, 2), np.float32)})
+
+
+def test_a_caller_may_leave_at_any_time() -> None:
+    # This cancels the first request at each line where the model can stop. After each cancel, both
+    # requests must still get their own answers, and no task or thread may be left.
+    first, second = np.array([[1, 3]], np.float32), np.array([[1, 1]], np.float32)
+    check_cancellation(Path(__file__).parent, {"x": first}, {"x": second})
 '''

@@ -167,5 +167,5 @@ def test_the_manuals_example_runs_in_a_users_own_folder(tmp_path):
     (tmp_path / "pytest.ini").write_text("[pytest]\ntrio_mode = true\n")
     command = [sys.executable, "-m", "pytest", "-q", "-W", "error", "--hypothesis-profile=ci"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert "2 passed" in result.stdout, result.stdout + result.stderr
+    assert "3 passed" in result.stdout, result.stdout + result.stderr
     assert result.returncode == 0
