@@ -66,7 +66,7 @@ def test_what_init_writes_passes_its_tests_and_mypy(tercet, tmp_path):
         command = [sys.executable, "-m", "pytest", "-q", "-W", "error"]
         tests = subprocess.run(command, capture_output=True, text=True)
         complaints = mypy.stdout.read()
-    assert "4 passed" in tests.stdout, tests.stdout + tests.stderr
+    assert "6 passed" in tests.stdout, tests.stdout + tests.stderr
     [complaint] = re.findall(r".*error:.*", complaints)
     assert re.match(r'wrong.py:\d+: error: .*"Tensor.* has no attribute "to_numpy"', complaint)
 
