@@ -16,7 +16,6 @@ from itertools import cycle, islice
 import numpy as np
 import trio
 
-from tercet.scheduler.tensors import size_of
 from tercet.server.lab.stress.checks import Fault, Kind
 from tercet.server.lab.stress.player import Heard, Player
 from tercet.server.lab.stress.scenario import LEAVING, Behavior, Caller, Scenario
@@ -254,4 +253,4 @@ def _unpadded(expected: list[Array], got: list[Array]) -> list[Array]:
 
 
 def _size(scenario: Scenario) -> int:
-    return sum(_CALLER_BYTES + size_of(caller.inputs) for caller in scenario)
+    return sum(_CALLER_BYTES + sum(len(t.data) for t in caller.inputs) for caller in scenario)
