@@ -135,6 +135,7 @@ class Spawned(Runner):
     handle: Any = None  # This is its thread, future or task.
     joined = False  # Its call waits for it to end, so it is no background loop.
     has_result = False  # A future or a task passes its exception to whoever waits for it.
+    for_asyncio = False  # Code on an asyncio loop submitted it, as `asyncio.to_thread` does.
     _source: object = None  # It last took from this queue.
     clock: int | None = None  # This clock counts its thread's CPU time.
 
@@ -179,6 +180,7 @@ class Spawned(Runner):
             return False
         # A parent that polls for this thread's result would wait for ever.
         noticed = self.joined or parent.ended or parent.waiting or parent.on_asyncio
+        noticed = noticed or (self.for_asyncio and self.is_awaited())
         feeds_others = any(id(item) in call.shared_queues for item in self._given)
         return bool(noticed) and not feeds_others and self.model_call() is not None
 

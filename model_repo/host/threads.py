@@ -3,6 +3,7 @@
 import math
 import os
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -56,6 +57,7 @@ def follow_threads() -> None:
         setattr(owner, name, wraps(getattr(owner, name))(wrapper))  # type: ignore[arg-type]
     queue.SimpleQueue = SimpleQueue  # type: ignore[misc]
     when_imported("trio.to_thread", _follow_trio)
+    when_imported("multiprocessing.pool", _follow_thread_pools)
     os.register_at_fork(after_in_child=_leave_call)
 
 
@@ -129,6 +131,8 @@ def _submit_job(pool: Any, function: Callable[..., Any], /, *args: Any, **kwargs
         return _submit(pool, _run_as, None, job)
     spawned = spawn(parent, job)
     spawned.has_result = True
+    asyncio = sys.modules.get("asyncio")
+    spawned.for_asyncio = asyncio is not None and asyncio._get_running_loop() is not None
     try:
         future = spawned.handle = _unowned(_submit, pool, _run_spawned, spawned, job)
     except Exception:
@@ -167,6 +171,35 @@ def _follow_trio(to_thread: Any) -> None:
                 spawned.end()
 
     to_thread.run_sync = run_sync
+
+
+class _StoppedJob(Stopped, Exception):
+    """A `ThreadPool` passes on only an `Exception`. Any other would end the pool's thread."""
+
+
+def _follow_thread_pools(module: Any) -> None:
+    """Follow the jobs of `multiprocessing`'s `ThreadPool` whose results the caller waits for."""
+
+    def run_job(parent: Runner, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        try:
+            return _run_as(parent, function, *args, **kwargs)
+        except Stopped:
+            raise _StoppedJob from None
+
+    def wrap(method: Callable[..., T]) -> Callable[..., T]:
+        @wraps(method)
+        def submit(pool: Any, func: Callable[..., Any], *args: Any, **kwargs: Any) -> T:
+            if (parent := current_runner()) is not None:
+                func = partial(run_job, parent, func)
+            try:
+                return method(pool, func, *args, **kwargs)
+            except _StoppedJob:
+                raise Stopped from None
+
+        return submit
+
+    for name in ("apply", "map", "starmap", "imap", "imap_unordered"):
+        setattr(module.ThreadPool, name, wrap(getattr(module.ThreadPool, name)))
 
 
 def _join_thread(thread: threading.Thread, timeout: float | None = None) -> None:

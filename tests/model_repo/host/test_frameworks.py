@@ -216,6 +216,13 @@ def test_onnx_runtime_stops_in_the_middle_of_a_run(server, name, model, how):
     assert run(server, model, "return count_to(7, name)") == 7
 
 
+@pytest.mark.parametrize("method", ["run_with_iobinding", "run_with_ort_values"])
+def test_onnx_runtimes_other_ways_to_run_stop_too(server, name, method):
+    body = f"return count_to({{}}, name, method={method!r})"
+    assert_stopped(server, name, start(server, "plain", name, body.format(FOREVER)))
+    assert run(server, "plain", body.format(7)) == 7
+
+
 OPTIONS = "import onnxruntime\nself.options = getattr(self, 'options', onnxruntime.RunOptions())\n"
 
 

@@ -10,6 +10,7 @@ from tests.support.stopping import assert_stopped, hang_up, run, script, start, 
 
 STYLES = ("triton", "asyncio", "trio", "plain")
 WORK = """
+from multiprocessing.pool import ThreadPool
 x, results = np.ones(1), queue.Queue()
 pool = self.pool = getattr(self, "pool", None) or concurrent.futures.ThreadPoolExecutor(1)
 def work(*_):
@@ -60,6 +61,10 @@ def stream(server, name, body):
         ("trio", "Thread(target=work).start(); await trio.sleep_forever()"),
         ("trio", "Thread(target=work).start(); await trio.to_thread.run_sync(results.get)"),
         ("plain", "Thread(target=work, args=[results], daemon=True).start(); results.get()"),
+        ("plain", "asyncio.run(asyncio.to_thread(work))"),
+        ("triton", "asyncio.run(asyncio.wait_for(asyncio.to_thread(work), 600))"),
+        ("plain", "with ThreadPool(1) as own: own.map(work, [1])"),
+        ("plain", "with ThreadPool(1) as own: list(own.imap_unordered(work, [1]))"),
     ],
 )
 def test_a_cancel_stops_the_calls_own_work(server, name, model, how):
@@ -160,6 +165,13 @@ def test_a_pools_thread_goes_on_to_another_requests_job(server, name):
     assert_stopped(server, name, start(server, "trio", name, WORK + "pool.submit(work).result()"))
     body = "return pool.submit(lambda: tercet.raise_if_cancelled() or 1).result()"
     assert run(server, "trio", WORK + body) == 1
+
+
+def test_a_thread_pool_of_multiprocessing_outlives_a_stop(server, name):
+    how = "self.kept_pool = ThreadPool(1); self.kept_pool.apply(work)"
+    assert_stopped(server, name, start(server, "plain", name, WORK + how))
+    body = "with self.kept_pool as p: return p.map(lambda n: tercet.raise_if_cancelled() or n, [1])"
+    assert run(server, "plain", body) == [1]
 
 
 @pytest.mark.parametrize("begin", ["Thread(target=job).start()", "pool.submit(job)"])

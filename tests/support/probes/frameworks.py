@@ -63,12 +63,21 @@ def onnx_session():
     return onnxruntime.InferenceSession(graph.SerializeToString())
 
 
-def count_to(n, name, *options, **named):
+def count_to(n, name, *options, method="run", **named):
     import numpy as np
+    from onnxruntime import OrtValue
 
-    session = onnx_session()
+    session, value = onnx_session(), OrtValue.ortvalue_from_numpy(np.array(n))
     note("start", name)
     try:
+        if method == "run_with_iobinding":
+            binding = session.io_binding()
+            binding.bind_ortvalue_input("n", value)
+            binding.bind_output("total")
+            session.run_with_iobinding(binding)
+            return int(binding.copy_outputs_to_cpu()[0])
+        if method == "run_with_ort_values":
+            return int(session.run_with_ort_values(None, {"n": value})[0].numpy())
         return int(session.run(None, {"n": np.array(n)}, *options, **named)[0])
     finally:
         note("finally", name, error=type(sys.exception()).__name__)
