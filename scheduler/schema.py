@@ -4,20 +4,22 @@ The server never imports a model's code. So the host derives a `ModelSchema` fro
 and stores it in the config's parameters, which reach front ends, workers and clients alike.
 """
 
+import math
 import re
-import struct
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import msgspec
+import numpy as np
 
-from tercet.scheduler.tensors import Shape, Tensor, pack_strings
+from tercet.scheduler.tensors import ITEM_SIZES, Shape, Tensor, pack_strings
 
 JsonSchema = dict[str, Any]
 
 PARAMETER = "tercet_schema"
 REFERENCES = "#/components/schemas/"
 MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(; ?[\w-]+=[\w.-]+)*", re.ASCII)
+_MAX_FITTED = 1 << 16  # Converting more elements than this would hold up the event loop.
 
 
 class Field(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -78,6 +80,19 @@ def fitted(tensor: Tensor, field: Field | None, datatype: str, shape: Shape) -> 
         given = datatype
         if field.form == "json":
             dims, data = (), pack_strings([b"[]"])
-    elif (given, datatype, len(data)) == ("INT64", "FP64", 8):
-        given, data = datatype, struct.pack("<d", *struct.unpack("<q", data))
+    elif given != datatype and _is_small_array(tensor):
+        if field.form == "json":
+            text = msgspec.json.encode(tensor.to_numpy().tolist())
+            given, dims, data = datatype, (), pack_strings([text])
+        elif (given, datatype) == ("INT64", "FP64"):
+            given, data = datatype, tensor.to_numpy().astype(np.float64).tobytes()
     return Tensor(name, given, (1,) * (len(shape) - len(dims)) + dims, data)
+
+
+def _is_small_array(tensor: Tensor) -> bool:
+    """Whether a tensor that nothing has checked yet is a few numbers, which fill its shape."""
+    if tensor.datatype not in ("BOOL", "INT64", "FP64") or len(tensor.shape) > 8:
+        return False
+    lists = math.prod(max(dim, 1) for dim in tensor.shape)  # Empty lists take time too.
+    size = math.prod(tensor.shape) * ITEM_SIZES[tensor.datatype]
+    return min(tensor.shape, default=0) >= 0 and lists <= _MAX_FITTED and len(tensor.data) == size

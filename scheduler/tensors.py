@@ -6,7 +6,9 @@ The scheduler never looks inside a tensor, so a request carries bytes from the s
 import io
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum
 from functools import cache
+from itertools import chain
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -75,8 +77,10 @@ class Tensor(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
     @classmethod
     def from_values(cls, name: str, values: ArrayLike) -> "Tensor":
-        """Make a tensor as NumPy would. A record, or a list of records, is one JSON text."""
-        if _is_record(values[0] if isinstance(values, list) and values else values):
+        """Make a tensor as NumPy would. What no array can hold, such as a record, is JSON."""
+        if isinstance(values, Enum):
+            values = values.value
+        if _needs_json(values):
             text = msgspec.json.encode(values, enc_hook=_as_builtin)
             return cls(name, "BYTES", (1,), pack_strings([text]))
         array = np.asarray(values)
@@ -183,6 +187,17 @@ def shapes_agree(one: Sequence[int], other: Sequence[int]) -> bool:
 def _as_bytes(value: object) -> bytes:
     # Triton sends any other object as its `str`.
     return value if isinstance(value, bytes) else str(value).encode()
+
+
+def _needs_json(values: Any) -> bool:
+    """Whether it is or holds a record or None, or is lists of different lengths."""
+    level = [values]
+    while level and all(isinstance(each, list | tuple) for each in level):
+        if len(set(map(len, level))) > 1:
+            return True
+        level = list(chain.from_iterable(level))
+    one_of_each_type = dict(zip(map(type, level), level, strict=True)).values()
+    return any(each is None or _is_record(each) for each in one_of_each_type)
 
 
 def _is_record(value: object) -> bool:

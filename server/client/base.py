@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Self, TypeAlias
 
 import trio
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Request, Response
@@ -23,7 +23,7 @@ class Client(ABC):
     async def infer(
         self,
         model: str,
-        inputs: Mapping[str, ArrayLike],
+        inputs: Mapping[str, Any],
         *,
         outputs: Sequence[str] = (),
         version: int | None = None,
@@ -36,7 +36,7 @@ class Client(ABC):
     async def stream(
         self,
         model: str,
-        inputs: Mapping[str, ArrayLike],
+        inputs: Mapping[str, Any],
         *,
         outputs: Sequence[str] = (),
         version: int | None = None,
@@ -87,7 +87,7 @@ class _Responses:
 
 
 def request_of(
-    inputs: Mapping[str, ArrayLike], outputs: Sequence[str], parameters: Parameters | None
+    inputs: Mapping[str, Any], outputs: Sequence[str], parameters: Parameters | None
 ) -> Request:
     if isinstance(outputs, str):
         raise TypeError(f"outputs must be a list of names, such as [{outputs!r}]")
@@ -97,7 +97,9 @@ def request_of(
         if type(value) is int and not -(2**63) <= value < 2**64:
             raise InferenceError(f"parameter '{name}' does not fit in 64 bits")
         f"{name}{value}".encode()  # Half a surrogate pair fails here, not on the way to the host.
-    tensors = [Tensor.from_values(name, given) for name, given in inputs.items()]
+    tensors = [
+        Tensor.from_values(name, given) for name, given in inputs.items() if given is not None
+    ]
     return Request(tensors, tuple(dict.fromkeys(outputs)), parameters=dict(parameters or {}))
 
 

@@ -109,7 +109,7 @@ class Inference:
         length, size = None, len(sent.body)
         if _HEADER_LENGTH in sent.headers:
             length = size = kserve.json_size(spec, sent.body, sent.headers[_HEADER_LENGTH])
-        is_upload = decode is generate.decode and uploads.is_upload(spec, sent.headers)
+        is_upload = decode is generate.decode and uploads.is_upload(spec, sent.headers, sent.body)
         json_values.check_size(0 if is_upload else size, bodies.max_json_size)
         if is_upload:
             decoded = await uploads.read(spec, sent, bodies)

@@ -27,16 +27,16 @@ def field_of(spec: ModelSpec, name: str) -> Field:
     return ARRAY if spec.schema is None else spec.schema.inputs.get(name, ARRAY)
 
 
-def input_tensor(spec: TensorSpec, field: Field, value: Any, *, strict: bool = True) -> Tensor:
-    """Convert a field that is not an array. Numbers may be text unless `strict`."""
+def input_tensor(spec: TensorSpec, field: Field, value: Any) -> Tensor:
+    """Convert a field that is not an array. As in FastAPI, `1.0` and `"1"` are integers too."""
     if field.form == "json":
         return shaped(spec, field, pack_strings([json.dumps(value).encode()]), 1)
     kind: Any = {"BOOL": bool, "BYTES": str}.get(spec.datatype)
     kind = kind or (int if "INT" in spec.datatype else float)
     if field.form == "list":
-        values = msgspec.convert(value, list[kind], strict=strict)
+        values = msgspec.convert(value, list[kind], strict=False)
     else:
-        values = [msgspec.convert(value, kind, strict=strict)]
+        values = [msgspec.convert(value, kind, strict=False)]
     if field.binary:
         return shaped(spec, field, from_base64(values), len(values))
     return shaped(spec, field, json_values.pack(values, spec.datatype), len(values))

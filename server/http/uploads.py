@@ -5,6 +5,7 @@ Like any request from a web page, these reach a model only if `browsers.py` has 
 
 import io
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from werkzeug.sansio import multipart
 from tercet.scheduler.conversions import check_cancelled
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.spec import ModelSpec, TensorSpec
-from tercet.scheduler.tensors import Data, Tensor, joined
+from tercet.scheduler.tensors import Data, Tensor, joined, pack_strings
 from tercet.server.http import generate, json_values, plain_json
 from tercet.server.http.bodies import Bodies, Received
 from tercet.server.http.kserve import Decoded
@@ -26,7 +27,9 @@ from tercet.server.net.offload import convert
 
 _FORM = b"multipart/form-data"
 _MEDIA = (b"image/", b"audio/", b"video/")
-_CURLS_DEFAULT = b"application/x-www-form-urlencoded"  # `curl -d` says this of its JSON.
+_URL_ENCODED = b"application/x-www-form-urlencoded"
+_FIRST_NAME = re.compile(rb"[\w%.~*+-]{1,256}=")  # No JSON begins so.
+_CHECKBOX = {"on": "true", "off": "false"}
 _MAX_PARTS = 1000
 _CHUNK = 64 << 10
 
@@ -45,9 +48,11 @@ class Part(NamedTuple):
         return str(memoryview(self.packed)[4:], "utf-8-sig")
 
 
-def is_upload(spec: ModelSpec, headers: Headers) -> bool:
+def is_upload(spec: ModelSpec, headers: Headers, body: Data = b"") -> bool:
     """Whether a request has more to it than a JSON body."""
     kind = _content_type(headers)
+    if _is_url_encoded(kind, body):
+        return True
     if spec.schema is None:  # Its clients' JSON may come with any other content type.
         return kind == _FORM or kind.startswith(_MEDIA)
     return bool(headers.query) or kind == _FORM or _is_file(spec, kind)
@@ -65,6 +70,8 @@ def file_inputs(spec: ModelSpec) -> list[str]:
 async def read(spec: ModelSpec, sent: Received, bodies: Bodies) -> Decoded:
     """Decode a request for which `is_upload` holds. Raises `InferenceError`."""
     sent.claim.resize(max(sent.claim.size, len(sent.body)))  # It may have to wait.
+    if _content_type(sent.headers) == _URL_ENCODED:
+        json_values.check_size(len(sent.body), bodies.max_json_size)
     try:
         parts, text = await convert(len(sent.body), _split, spec, sent)
     except ValueError as error:
@@ -78,8 +85,13 @@ def _content_type(headers: Headers) -> bytes:
     return headers.get(b"content-type", b"").partition(b";")[0].strip().lower()
 
 
+def _is_url_encoded(kind: bytes, body: Data) -> bool:
+    """Whether the body is the form that its type says. `curl -d` gives JSON that type too."""
+    return kind == _URL_ENCODED and _FIRST_NAME.match(body) is not None
+
+
 def _is_file(spec: ModelSpec, kind: bytes) -> bool:
-    is_json = kind in (b"", b"application/json", _CURLS_DEFAULT)
+    is_json = kind in (b"", b"application/json", _URL_ENCODED)
     return kind.startswith(_MEDIA) or (not is_json and bool(file_inputs(spec)))
 
 
@@ -93,10 +105,10 @@ def _is_bytes(spec: ModelSpec, part: Part) -> bool:
 
 def _split(spec: ModelSpec, sent: Received) -> tuple[list[Part], Data]:
     """Return the parts, and the body if that is JSON."""
-    query = sent.headers.query.decode()
-    pairs = parse_qsl(query, True, errors="strict", max_num_fields=_MAX_PARTS)
-    parts = [Part.of(name, value.encode(), is_file=False) for name, value in pairs]
-    if (kind := _content_type(sent.headers)) == _FORM:
+    parts, kind = _url_parts(sent.headers.query), _content_type(sent.headers)
+    if _is_url_encoded(kind, sent.body):
+        return parts + _url_parts(sent.body), b""
+    if kind == _FORM:
         _, options = parse_options_header(sent.headers[b"content-type"].decode("latin-1"))
         if not options.get("boundary"):
             raise ValueError("the form's Content-Type has no boundary")
@@ -114,6 +126,17 @@ def _split(spec: ModelSpec, sent: Received) -> tuple[list[Part], Data]:
         message = f"model '{spec.name}' does not take one bare file: {hint}"
         raise HttpError(message, 415)
     return [*parts, Part.of(names[0], sent.body, is_file=True)], b""
+
+
+def _url_parts(encoded: Data) -> list[Part]:
+    # Latin-1 keeps each byte as it is, since a value may be a file.
+    text = str(encoded, "latin-1")
+    if text.count("&") >= _MAX_PARTS:
+        raise HttpError(f"a form or a query may have {_MAX_PARTS} fields", 413)
+    return [
+        Part.of(name.encode("latin-1").decode(), value.encode("latin-1"), is_file=False)
+        for name, value in parse_qsl(text, keep_blank_values=True, encoding="latin-1")
+    ]
 
 
 def _form_parts(body: Data, boundary: bytes) -> Iterator[Part]:
@@ -148,7 +171,8 @@ def _events(body: Data, boundary: bytes) -> Iterator[multipart.Event]:
 def _decode(spec: ModelSpec, parts: list[Part], text: Data) -> Decoded:
     by_name: dict[str, list[Part]] = {}
     for part in parts:
-        by_name.setdefault(part.name, []).append(part)
+        if not _is_left_blank(spec, part):
+            by_name.setdefault(part.name, []).append(part)
     try:
         members = json_values.parse_object(bytes(text)) if text else {}
         for name, given in by_name.items():
@@ -165,6 +189,14 @@ def _decode(spec: ModelSpec, parts: list[Part], text: Data) -> Decoded:
     return decoded
 
 
+def _is_left_blank(spec: ModelSpec, part: Part) -> bool:
+    """Whether a part is an empty box of an HTML form, for an input that cannot be empty text."""
+    tensor, field = spec.inputs.get(part.name), plain_json.field_of(spec, part.name)
+    if tensor is None or len(part.packed) > 4:
+        return False
+    return tensor.datatype != "BYTES" or field.form == "json"
+
+
 def _member(spec: ModelSpec, name: str, parts: list[Part]) -> Any:
     """Return the tensor that the parts with one name make, or else their value as JSON has it."""
     field, tensor = plain_json.field_of(spec, name), spec.inputs.get(name)
@@ -177,12 +209,16 @@ def _member(spec: ModelSpec, name: str, parts: list[Part]) -> Any:
     if tensor is None and parts[0].is_file:
         raise ValueError(f"the inputs are {', '.join(spec.inputs)}")
     texts = [part.text for part in parts]
+    if tensor is not None and tensor.datatype == "BOOL":
+        texts = [_CHECKBOX.get(text, text) for text in texts]
     if tensor is not None and field.form == "list":
-        return plain_json.input_tensor(tensor, field, texts, strict=False)
+        return plain_json.input_tensor(tensor, field, texts)
     if len(texts) > 1:
         raise ValueError(f"it is given {len(texts)} times")
     if tensor is not None and field.form == "value":
-        return plain_json.input_tensor(tensor, field, texts[0], strict=False)
+        return plain_json.input_tensor(tensor, field, texts[0])
+    if tensor is not None and field.form == "json":  # The model's process reads it.
+        return plain_json.shaped(tensor, field, pack_strings([texts[0].encode()]), 1)
     if tensor is None and name == "id":
         return texts[0]
     try:

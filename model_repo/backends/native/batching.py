@@ -1,7 +1,7 @@
 """`tercet.batch`, which marks an `infer` that takes a list of requests."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, overload
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -13,13 +13,17 @@ class BatchLimits(NamedTuple):
     delay_ms: float
 
 
-def batch(max_size: int = 8, *, delay_ms: float = 0) -> Callable[[F], F]:
+@overload
+def batch(max_size: int = 8, *, delay_ms: float = 0) -> Callable[[F], F]: ...
+@overload
+def batch(max_size: F, /) -> F: ...
+def batch(max_size: int | F = 8, *, delay_ms: float = 0) -> F | Callable[[F], F]:
     """Make `infer` a function from a list of requests to a list with a result or error for each.
 
     A batch has up to `max_size` requests, and waits up to `delay_ms` to fill.
     """
-    if callable(max_size):
-        raise TypeError("write `@tercet.batch()`, with parentheses")
+    if callable(max_size):  # The decorator has no parentheses.
+        return batch()(max_size)
     if not (type(max_size) is int and 0 < max_size < 2**31):
         raise ValueError(f"`max_size` is a whole number, one or more; got {max_size!r}")
     if not (isinstance(delay_ms, int | float) and 0 <= delay_ms < 2**31):

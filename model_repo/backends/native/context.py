@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, asyn
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Request
@@ -43,7 +43,7 @@ class Context:
     async def infer(
         self,
         model: str,
-        inputs: Mapping[str, ArrayLike],
+        inputs: Mapping[str, Any],
         *,
         outputs: Sequence[str] = (),
         version: int | None = None,
@@ -56,7 +56,7 @@ class Context:
     def stream(
         self,
         model: str,
-        inputs: Mapping[str, ArrayLike],
+        inputs: Mapping[str, Any],
         *,
         outputs: Sequence[str] = (),
         version: int | None = None,
@@ -69,7 +69,7 @@ class Context:
     async def _call(
         self,
         model: str,
-        inputs: Mapping[str, ArrayLike],
+        inputs: Mapping[str, Any],
         outputs: Sequence[str],
         version: int | None,
         parameters: _Parameters | None,
@@ -78,7 +78,7 @@ class Context:
         if self._caller is None:
             raise InferenceError("a model can call another only while it is served", Code.INTERNAL)
         await self._caller.checkpoint()
-        tensors = [Tensor.from_values(name, value) for name, value in inputs.items()]
+        tensors = [Tensor.from_values(n, value) for n, value in inputs.items() if value is not None]
         request_id = self.request_ids[0] if len(self.request_ids) == 1 else ""
         request = Request(tensors, tuple(outputs), request_id, dict(parameters or {}))
         with self._caller.call(model, version, request, stream=stream) as responses:

@@ -3,8 +3,11 @@
 msgspec does both, unless the annotation uses Pydantic, which is then already imported.
 """
 
+import dataclasses
 import inspect
+from collections.abc import Collection, Mapping, MappingView, Sequence
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
@@ -14,6 +17,7 @@ from tercet.model_repo.backends.native.hints import is_pydantic, parts_of
 from tercet.scheduler.schema import REFERENCES, JsonSchema
 
 _KEPT = (bytes, bytearray, memoryview)
+_SCALARS = {bool, int, float, str, bytes, type(None)}
 
 
 class MsgspecConverter:
@@ -21,6 +25,7 @@ class MsgspecConverter:
         self._hint = hint
         # Checking a result makes it anew, which would run a `__post_init__` a second time.
         self._checks_results = not any(hasattr(part, "__post_init__") for part in parts_of(hint))
+        self._has_dataclasses = any(map(dataclasses.is_dataclass, parts_of(hint)))
 
     def describe(self, prefix: str, *, is_result: bool) -> tuple[JsonSchema, dict[str, JsonSchema]]:
         """Return the schema, and the definitions that it refers to, whose names get `prefix`."""
@@ -29,13 +34,21 @@ class MsgspecConverter:
         )
         return schema, {prefix + name: each for name, each in named.items()}
 
-    def load(self, value: Any) -> Any:
-        """Make the annotated type from JSON's types and `bytes`. Raises `ValueError`."""
-        return msgspec.convert(value, self._hint, dec_hook=_array, str_keys=True)
+    def load(self, value: Any, *, strict: bool = False) -> Any:
+        """Make the annotated type from JSON's types and `bytes`. Raises `ValueError`.
+
+        Like Pydantic, this takes `1.0` or `"1"` for an `int`, unless it is `strict`.
+        """
+        loaded = msgspec.convert(value, self._hint, strict=strict, dec_hook=_array, str_keys=True)
+        if self._has_dataclasses:
+            _set_defaults(loaded)
+        return loaded
 
     def dump(self, value: Any, binary: set[str]) -> Any:
         """Check a record, and return it in JSON's types. The `binary` fields stay `bytes`."""
-        return _builtins(self.load(_builtins(value)) if self._checks_results else value)
+        if self._checks_results:
+            value = self.load(_builtins(value), strict=True)
+        return _builtins(value)
 
 
 class PydanticConverter:
@@ -90,6 +103,27 @@ def converter_for(hint: Any) -> Converter:
     )
 
 
+def _set_defaults(value: Any) -> None:
+    """Give each dataclass inside the value its defaults.
+
+    msgspec leaves a default on the class, where neither `vars` nor its own encoder finds it.
+    """
+    inner: Collection[Any] = ()
+    if hasattr(value, "__dataclass_fields__"):
+        own = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        getattr(value, "__dict__", {}).update(own)
+        inner = own.values()
+    elif isinstance(value, msgspec.Struct):
+        inner = msgspec.structs.astuple(value)
+    elif isinstance(value, dict):
+        inner = value.values()
+    elif isinstance(value, list | tuple | set | frozenset):
+        inner = value
+    if not _SCALARS.issuperset(map(type, inner)):
+        for each in inner:
+            _set_defaults(each)
+
+
 def _builtins(value: Any) -> Any:
     return msgspec.to_builtins(value, builtin_types=_KEPT, str_keys=True, enc_hook=_builtin)
 
@@ -99,7 +133,13 @@ def _builtin(value: Any) -> Any:
         return value.tolist()
     if hasattr(value, "model_dump"):
         return value.model_dump(mode="json", by_alias=True)
-    raise TypeError(f"JSON cannot carry a {type(value).__name__}")
+    if isinstance(value, PurePath):
+        return str(value)
+    if isinstance(value, Mapping):  # A tokenizer's result is one.
+        return dict(value)
+    if isinstance(value, Sequence | MappingView):
+        return list(value)
+    raise TypeError(f"JSON cannot carry a value of type `{type(value).__name__}`")
 
 
 def _array(hint: Any, value: Any) -> Any:

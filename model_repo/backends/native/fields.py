@@ -17,6 +17,8 @@ from tercet.scheduler.tensors import format_shape
 
 _DATATYPES = {"boolean": "BOOL", "integer": "INT64", "number": "FP64", "string": "BYTES"}
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
+_TEXT = {"string", "null"}
+_OPENERS = (b"{", b"[")
 _NULL = {"type": "null"}
 _BASE64 = {"type": "string", "contentEncoding": "base64"}
 
@@ -55,7 +57,7 @@ def value_of(field: Field, array: NDArray[Any]) -> Any:
     """Read one request's value, in JSON's types and `bytes`. Raises `ValueError`."""
     values = array.ravel().tolist()
     if field.form == "json":
-        values = [msgspec.json.decode(text) for text in values]
+        values = [_from_json(field, text) for text in values]
     elif array.dtype == object and not field.binary:
         values = [text.decode() for text in values]
     if field.form == "list":
@@ -63,6 +65,18 @@ def value_of(field: Field, array: NDArray[Any]) -> Any:
     if len(values) != 1:
         raise ValueError(f"expected one element, got the shape {format_shape(array.shape)}")
     return values[0]
+
+
+def _from_json(field: Field, text: bytes) -> Any:
+    """Read JSON. Where the type allows a string, as `int | str` does, it needs no quotes."""
+    kinds = {str(choice.get("type", "any")) for choice in field.schema.get("anyOf", [field.schema])}
+    try:
+        value = msgspec.json.decode(text)
+    except msgspec.DecodeError:
+        if kinds.isdisjoint({"string", "any"}) or (kinds != _TEXT and text.startswith(_OPENERS)):
+            raise
+        return text.decode()
+    return text.decode() if kinds == _TEXT and not isinstance(value, str | None) else value
 
 
 def array_of(name: str, field: Field, value: Any, datatype: str) -> NDArray[Any]:

@@ -180,9 +180,8 @@ class PlainSignature(Signature):
         try:
             dumped = side.converter.dump(values, side.binary)
         except (TypeError, ValueError) as error:
-            raise TypeError(
-                f"the result of `infer` does not match its annotation: {error}"
-            ) from None
+            fault = "cannot be sent" if self.returned is None else "does not match its annotation"
+            raise TypeError(f"the result of `infer` {fault}: {error}") from None
         outputs = self._checked({n: array for n, array in arrays.items() if array is not None})
         for name, field in side.fields.items():
             if name in dumped and not (field.nullable and dumped[name] is None):

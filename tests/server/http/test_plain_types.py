@@ -45,6 +45,13 @@ def test_the_body_is_the_arguments_and_the_answer_is_the_result(server):
     assert answer.json == {"text": "A", "scale": 3.0, "tags": [], "mode": "slow", "limit": None}
 
 
+@pytest.mark.parametrize("one", [1.0, "1"])
+def test_a_whole_number_is_an_integer_however_it_is_written(server, one):
+    assert generate(server, "scalars", {"text": "a", "count": one}).json["text"] == "a"
+    body = {"query": "a", "documents": [{"id": one, "text": "a"}]}
+    assert b'"id":1,' in generate(server, "rank", body).body
+
+
 def test_a_single_records_fields_are_the_inputs(server):
     answer = generate(server, "rank", {"query": "cat", "documents": DOCUMENTS})
     assert answer.json == {"best": BEST, "scores": [2.0, 1.0], "note": None}
@@ -67,7 +74,7 @@ def test_arrays_beside_plain_types_keep_their_shape(server, rows):
         ("scalars", {"text": "\ud800"}, "invalid field 'text'"),
         ("scalars", {"text": "", "count": 1.5}, "invalid field 'count'"),
         ("scalars", {"text": "", "count": 2**70}, "invalid field 'count'"),
-        ("scalars", {"text": "", "loud": 1}, "invalid field 'loud'"),
+        ("scalars", {"text": "", "loud": 2}, "invalid field 'loud'"),
         ("scalars", {"text": "", "tags": "a"}, "invalid field 'tags'"),
         ("scalars", {"text": "", "mode": "medium"}, "`$.mode`"),
         ("scalars", {"text": "", "cuont": 1}, "unknown field 'cuont'"),
@@ -123,6 +130,11 @@ def test_a_forms_fields_are_converted(server):
     assert answer.json == {"text": "AAA", "scale": 2, "tags": ["7"], "mode": "fast", "limit": None}
     saved = [("documents", b"\xef\xbb\xbf" + json.dumps(DOCUMENTS).encode())]
     assert generate(server, "rank", *form(saved, query="cat")).json["best"] == BEST
+
+
+def test_a_form_may_have_a_checkbox_and_empty_boxes(server):
+    answer = generate(server, "scalars", *form(text="a", count="", limit="", loud="on"))
+    assert (answer.json["text"], answer.json["limit"]) == ("AA", None)
 
 
 def test_a_form_reaches_a_model_with_no_plain_types(server):

@@ -163,6 +163,55 @@ def infer(share: float) -> Result: return Result(share)
         assert listed(model.infer({"share": 0.5})) == {"percent": [50]}
 
 
+@pytest.mark.parametrize("more", ["", "    def __post_init__(self): pass"])
+def test_a_dataclasss_defaults_reach_the_model_and_its_result(load, more):
+    code = f"""
+@dataclasses.dataclass(frozen=True)
+class Item:
+    size: int = 3
+{more}
+@dataclasses.dataclass
+class Order:
+    items: dict[str, list[Item]]
+    note: str = "none"
+def infer(order: Order) -> Order:
+    assert vars(order).keys() == {{"items", "note"}}
+    return order
+"""
+    with load(code) as model:
+        outputs = listed(model.infer({"items": {"a": [{}, {"size": 4.0}]}}))
+        assert outputs == {"items": [b'{"a":[{"size":3},{"size":4}]}'], "note": [b"none"]}
+
+
+@pytest.mark.parametrize(
+    ("parameter", "values"),
+    [
+        ("str | None", ["None", None]),
+        ("str | None = 'en'", ["fr", "7", "[a", "{}", ""]),
+        ("int | None = 5", [3]),
+        ("bool | None = True", [False]),
+        ("int | str", [1, "auto"]),
+        ("list[float]", [[1, 2], []]),
+        ("list[list[float]]", [[[1.5, 2], [3, 4]], [[1], [2, 3]], [[]]]),
+        ("list[int | None]", [[1, None], [1]]),
+        ("list[list[dict]]", [[[{"a": 1}]]]),
+    ],
+)
+def test_a_clients_plain_value_arrives_as_it_is(load, parameter, values):
+    with load(f"def infer(x: {parameter}): return [x]") as model:
+        for value in values:
+            assert json.loads(model.infer({"x": value})["output"][0]) == [value]
+
+
+def test_a_result_may_hold_any_mapping_or_sequence(load):
+    code = """
+import collections, pathlib
+def infer(n: int): return [collections.UserDict(a=range(n)), {"b": 1}.keys(), pathlib.Path("c")]
+"""
+    with load(code) as model:
+        assert json.loads(model.infer({"n": 2})["output"][0]) == [{"a": [0, 1]}, ["b"], "c"]
+
+
 def test_pydantic_writes_its_own_json(load):
     code = """
 class Inner(pydantic.BaseModel):
@@ -198,7 +247,7 @@ def test_a_wrong_result_is_the_models_fault(load, hint, value, words):
 
 def test_a_batch_of_values_that_are_not_records(load):
     code = """
-@tercet.batch()
+@tercet.batch
 async def infer(text: list[str]) -> list[NDArray[np.float32]]:
     return np.float32([[len(each), len(text)] for each in text])
 """
