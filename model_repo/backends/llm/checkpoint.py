@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
+import numpy as np
 
 from tercet.model_repo.backends.llm.blocks import BLOCK_TOKENS, blocks_for
 from tercet.model_repo.backends.llm.request import DEFAULT_POOL_BYTES, Sizes
@@ -58,6 +59,7 @@ class Architecture(msgspec.Struct):
     sliding_window: _Size | None = None
     use_sliding_window: bool = False
     model_type: str = "llama"
+    is_int8: bool = False  # `Checkpoint` sets this, whatever the file says.
 
     @property
     def kv_heads(self) -> int:
@@ -76,8 +78,12 @@ class Architecture(msgspec.Struct):
         return self.sliding_window if self.model_type == "mistral" else None
 
     @property
+    def kv_type(self) -> np.dtype[Any]:
+        return np.dtype(np.float16 if self.is_int8 else np.float32)
+
+    @property
     def kv_bytes_per_token(self) -> int:
-        return self.num_hidden_layers * 2 * self.kv_heads * self.head_size * 4
+        return self.num_hidden_layers * 2 * self.kv_heads * self.head_size * self.kv_type.itemsize
 
     def pool_blocks(self, sizes: Sizes) -> int:
         return blocks_for(sizes.kv_cache_tokens or DEFAULT_POOL_BYTES // self.kv_bytes_per_token)
@@ -112,8 +118,8 @@ class Checkpoint:
             _read_architecture(_download(model, ["config.json"]))
             folder = _download(model, _FILES)
         self.folder = folder.absolute()
-        self.quantization = quantization  # The weights take this form when they are loaded.
         self.architecture = _read_architecture(self.folder)
+        self.architecture.is_int8 = quantization == "int8"
         self.weight_files = _weight_files(self.folder)
         self.end_tokens: set[int] = set()
         for file in (self.folder / "config.json", self.folder / "generation_config.json"):
@@ -122,7 +128,7 @@ class Checkpoint:
 
     def fingerprint(self) -> str:
         """Hash the architecture, the quantization and a sample of the weights."""
-        digest = hashlib.sha256(msgspec.json.encode([self.architecture, self.quantization]))
+        digest = hashlib.sha256(msgspec.json.encode(self.architecture))
         for path in self.weight_files:
             with path.open("rb") as file:
                 file.seek(max(0, path.stat().st_size - _SAMPLED_BYTES))

@@ -17,7 +17,7 @@ gets S queries: those of all the query heads that share it, for each row of the 
 | last | [L] | The rows that need logits: one or more at the end of each sequence |
 
 The outputs are `logits` [1, L, vocabulary] and the new rows' `kv` [N, layers x 2 x KV heads, 1,
-head]. In int8, only the linear layers' products are of integers, and all else stays in fp32.
+head]. In int8, the linear layers multiply integers, and `pool` and `kv` are in fp16.
 """
 
 from itertools import chain
@@ -32,7 +32,7 @@ from tercet.model_repo.backends.llm.checkpoint import Checkpoint
 from tercet.model_repo.backends.llm.quantization import LEVELS, Quantized, quantize, rotation
 from tercet.model_repo.backends.llm.weights import Weights
 
-_FLOAT_INPUTS = ("hidden", "cos", "sin", "pool", "mask")
+_FLOAT_INPUTS = ("hidden", "cos", "sin", "mask")
 _INDEX_INPUTS = ("slabs", "scatter", "padded", "unpadded", "last")
 _CONTRIB = "com.microsoft"
 
@@ -51,7 +51,7 @@ class Graph:
         # These are the fp32 weights. The graph only refers to them, as a protobuf holds only 2 GB.
         self.arrays: dict[str, NDArray[np.float32]] = {}
         self._shape = checkpoint.architecture
-        self._is_int8 = checkpoint.quantization == "int8"
+        self._is_int8 = self._shape.is_int8
         self._weights = Weights(checkpoint)
         self._folder = folder
         self._nodes: list[Any] = []
@@ -89,7 +89,9 @@ class Graph:
             return [helper.make_tensor_value_info(name, kind, None) for name in names]
 
         inputs = values(_FLOAT_INPUTS, TensorProto.FLOAT) + values(_INDEX_INPUTS, TensorProto.INT64)
-        outputs = values(("logits", "kv"), TensorProto.FLOAT)
+        kv_type = helper.np_dtype_to_tensor_dtype(shape.kv_type)
+        inputs += values(("pool",), kv_type)
+        outputs = values(("logits",), TensorProto.FLOAT) + values(("kv",), kv_type)
         graph = helper.make_graph(self._nodes, "llama", inputs, outputs, self._constants)
         opsets = [helper.make_opsetid("", 23), helper.make_opsetid(_CONTRIB, 1)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=11)
@@ -106,7 +108,6 @@ class Graph:
         joined = self._reshape(joined, -1, sum(counts.values()), 1, size)
         q, k, v = self._split(joined, 1, *counts.values())
         q, k = self._rotated(q, f"{name}.q_norm"), self._rotated(k, f"{name}.k_norm")
-        self._new_kv += [k, v]
         keys, values = self._with_past(k, 2 * layer), self._with_past(v, 2 * layer + 1)
         q = self._op("Gather", self._reshape(q, -1, size), "padded")
         mixed = self._op("Attention", q, keys, values, "mask")
@@ -120,9 +121,13 @@ class Graph:
         return self._op("RotaryEmbedding", x, "cos", "sin")
 
     def _with_past(self, new: str, number: int) -> str:
+        if self._is_int8:
+            new = self._op("Cast", new, to=TensorProto.FLOAT16)
+        self._new_kv.append(new)
         slabs = self._op("Add", "slabs", self._integers(number * self._shape.kv_heads))
         past = self._reshape(self._op("Gather", "pool", slabs), 0, 0, -1, self._shape.head_size)
-        return self._op("ScatterND", past, "scatter", new)
+        whole = self._op("ScatterND", past, "scatter", new)
+        return self._op("Cast", whole, to=TensorProto.FLOAT) if self._is_int8 else whole
 
     def _mlp(self, x: str, name: str) -> str:
         outer, inner = self._shape.hidden_size, self._shape.intermediate_size

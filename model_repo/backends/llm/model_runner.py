@@ -37,7 +37,7 @@ class ModelRunner:
         trim_malloc()
         self._frequencies = _frequencies(shape)
         self._slabs = shape.num_hidden_layers * 2 * shape.kv_heads
-        self._pool = np.zeros((blocks, self._slabs, BLOCK_TOKENS, shape.head_size), np.float32)
+        self._pool = np.zeros((blocks, self._slabs, BLOCK_TOKENS, shape.head_size), shape.kv_type)
         self._wanted: set[Sequence] = set()
         self._pass: _Pass | None = None  # The step's thread is running this pass.
 
@@ -59,7 +59,7 @@ class ModelRunner:
         return self._pool[block, :, :tokens].tobytes()
 
     def write(self, block: int, data: memoryview) -> None:
-        rows = np.frombuffer(data, np.float32).reshape(self._slabs, -1, self._shape.head_size)
+        rows = np.frombuffer(data, self._pool.dtype).reshape(self._slabs, -1, self._shape.head_size)
         self._pool[block, :, : rows.shape[1]] = rows
         self._pool[block, :, rows.shape[1] :] = 0
 

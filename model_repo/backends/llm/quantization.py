@@ -8,11 +8,13 @@ over its block. That matrix is its own inverse, so the two rotations cancel in t
 import math
 from collections.abc import Iterable
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+Quantization = Literal["none", "int8"]
+QUANTIZATIONS: tuple[str, ...] = get_args(Quantization)
 LEVELS = 127  # This is the largest magnitude of a quantized value.
 _BLOCK = 64
 
