@@ -19,6 +19,7 @@ JsonSchema = dict[str, Any]
 PARAMETER = "tercet_schema"
 REFERENCES = "#/components/schemas/"
 MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(; ?[\w-]+=[\w.-]+)*", re.ASCII)
+TEXT_OR_NULL = {"string", "null"}
 _MAX_FITTED = 1 << 16  # Converting more elements than this would hold up the event loop.
 
 
@@ -31,6 +32,11 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     nullable: bool = False  # The tensor is left out for None.
     optional: bool = False  # The tensor may be left out, for None or for another reason.
     media_type: str = ""  # A `bytes` result is sent as a file of this type.
+
+    @property
+    def json_types(self) -> set[str]:
+        """The types that the value may have in JSON Schema, or "any" where it does not say."""
+        return {str(each.get("type", "any")) for each in self.schema.get("anyOf", [self.schema])}
 
 
 class ModelSchema(msgspec.Struct, frozen=True, omit_defaults=True):

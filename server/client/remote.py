@@ -37,22 +37,28 @@ async def connect(
     *,
     headers: Mapping[str, str] | None = None,
     ssl_context: ssl.SSLContext | None = None,
-) -> AsyncIterator[Client]:
+) -> AsyncIterator["RemoteClient"]:
     """Open a client of the KServe v2 server at an http or https URL. Each call connects."""
     parsed = parse_url(url)
     async with Pool(parsed, headers or {}, ssl_context) as pool:
-        yield _RemoteClient(parsed, pool)
+        yield RemoteClient(parsed, pool)
 
 
-class _RemoteClient(Client):
+class RemoteClient(Client):
     def __init__(self, url: SplitResult, pool: Pool) -> None:
         self._url = url
         self._pool = pool
 
     async def metadata(self, model: str, *, version: int | None = None) -> dict[str, Any]:
+        return await self._get(model_path(model, version))
+
+    async def config(self, model: str, *, version: int | None = None) -> dict[str, Any]:
+        return await self._get(f"{model_path(model, version)}/config")
+
+    async def _get(self, path: str) -> dict[str, Any]:
         with _translate_errors(self._url):
             async with self._pool.exchange() as exchange:
-                await exchange.send(model_path(model, version))
+                await exchange.send(path)
                 return http_bodies.parse(await http_bodies.read_success(exchange))
 
     async def _infer(self, model: str, version: int | None, request: Request) -> Response:

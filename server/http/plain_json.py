@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Response
-from tercet.scheduler.schema import Field, ModelSchema
+from tercet.scheduler.schema import TEXT_OR_NULL, Field, ModelSchema
 from tercet.scheduler.spec import ModelSpec, TensorSpec
 from tercet.scheduler.tensors import Data, Tensor, dtype_of, joined, pack_strings, split_strings
 from tercet.server.http import json_values
@@ -30,6 +30,8 @@ def field_of(spec: ModelSpec, name: str) -> Field:
 def input_tensor(spec: TensorSpec, field: Field, value: Any) -> Tensor:
     """Convert a field that is not an array. As in FastAPI, `1.0` and `"1"` are integers too."""
     if field.form == "json":
+        if field.json_types == TEXT_OR_NULL:  # The model's process would take `5` as bare text.
+            msgspec.convert(value, str | None)
         return shaped(spec, field, pack_strings([json.dumps(value).encode()]), 1)
     kind: Any = {"BOOL": bool, "BYTES": str}.get(spec.datatype)
     kind = kind or (int if "INT" in spec.datatype else float)

@@ -28,7 +28,7 @@ from tercet.server.net.offload import convert
 _FORM = b"multipart/form-data"
 _MEDIA = (b"image/", b"audio/", b"video/")
 _URL_ENCODED = b"application/x-www-form-urlencoded"
-_FIRST_NAME = re.compile(rb"[\w%.~*+-]{1,256}=")  # No JSON begins so.
+_FIRST_NAME = re.compile(rb"[\w%.~*+-][\w%.~*+\[\]-]{0,255}=")  # No JSON begins so.
 _CHECKBOX = {"on": "true", "off": "false"}
 _MAX_PARTS = 1000
 _CHUNK = 64 << 10
@@ -212,7 +212,8 @@ def _member(spec: ModelSpec, name: str, parts: list[Part]) -> Any:
     if tensor is not None and tensor.datatype == "BOOL":
         texts = [_CHECKBOX.get(text, text) for text in texts]
     if tensor is not None and field.form == "list":
-        return plain_json.input_tensor(tensor, field, texts)
+        is_whole = tensor.datatype != "BYTES" and len(texts) == 1 and texts[0].startswith("[")
+        return plain_json.input_tensor(tensor, field, json.loads(texts[0]) if is_whole else texts)
     if len(texts) > 1:
         raise ValueError(f"it is given {len(texts)} times")
     if tensor is not None and field.form == "value":

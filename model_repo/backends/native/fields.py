@@ -12,12 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tercet.model_repo.backends.native.signature import Declared, converted
-from tercet.scheduler.schema import Field, JsonSchema, resolved
+from tercet.scheduler.schema import TEXT_OR_NULL, Field, JsonSchema, resolved
 from tercet.scheduler.tensors import format_shape
 
 _DATATYPES = {"boolean": "BOOL", "integer": "INT64", "number": "FP64", "string": "BYTES"}
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
-_TEXT = {"string", "null"}
 _OPENERS = (b"{", b"[")
 _NULL = {"type": "null"}
 _BASE64 = {"type": "string", "contentEncoding": "base64"}
@@ -69,14 +68,15 @@ def value_of(field: Field, array: NDArray[Any]) -> Any:
 
 def _from_json(field: Field, text: bytes) -> Any:
     """Read JSON. Where the type allows a string, as `int | str` does, it needs no quotes."""
-    kinds = {str(choice.get("type", "any")) for choice in field.schema.get("anyOf", [field.schema])}
+    kinds = field.json_types
+    is_text = kinds == TEXT_OR_NULL
     try:
         value = msgspec.json.decode(text)
     except msgspec.DecodeError:
-        if kinds.isdisjoint({"string", "any"}) or (kinds != _TEXT and text.startswith(_OPENERS)):
+        if kinds.isdisjoint({"string", "any"}) or (not is_text and text.startswith(_OPENERS)):
             raise
         return text.decode()
-    return text.decode() if kinds == _TEXT and not isinstance(value, str | None) else value
+    return text.decode() if is_text and not isinstance(value, str | None) else value
 
 
 def array_of(name: str, field: Field, value: Any, datatype: str) -> NDArray[Any]:

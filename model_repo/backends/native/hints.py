@@ -96,6 +96,8 @@ def parameters_record(hints: dict[str, Any], defaults: dict[str, Any]) -> Any:
     for name, hint in hints.items():
         if (default := defaults[name]) is EMPTY:
             listed.append((name, hint))
+        elif default is None:  # Much code writes `seed: int = None`.
+            listed.append((name, typing.Optional[hint], dataclasses.field(default=None)))  # noqa: UP045
         elif isinstance(default, _IMMUTABLE) or hasattr(default, "is_required"):  # Or a `Field()`.
             listed.append((name, hint, dataclasses.field(default=default)))
         else:

@@ -49,7 +49,9 @@ from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Response
 from tercet.scheduler.schema import MEDIA_TYPE, PARAMETER, Field, JsonSchema, ModelSchema, resolved
 
-_TYPES = "use str, int, float, bool, bytes, lists, dicts, dataclasses, Pydantic models or NDArray"
+_TYPES = (
+    "use str, int, float, bool, lists, dicts, dataclasses, Pydantic, NDArray, or bytes for a file"
+)
 
 
 def signature_of(function: Callable[..., Any], file: str, config: link.Config) -> Signature:
@@ -65,7 +67,9 @@ def signature_of(function: Callable[..., Any], file: str, config: link.Config) -
     for name, parameter in arrays.parameters.items():
         if name not in listed or was_plain or arrays.blocks:
             hints.append(parameter.annotation if name in listed else hint_of(parameter))
-    if batch_limits(function) or any(map(is_plain, hints)):
+    takes_rows = config["max_batch_size"] or arrays.takes_any
+    gives_json = arrays.blocks and arrays.returned is None and not (outputs or takes_rows)
+    if batch_limits(function) or gives_json or any(map(is_plain, hints)):
         return PlainSignature(function, file, may_block=True)
     return arrays
 

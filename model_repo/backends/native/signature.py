@@ -3,7 +3,7 @@
 import inspect
 import types
 import typing
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, get_args, get_origin
 
@@ -81,8 +81,10 @@ class Signature:
         self._text = [name for name, declared in self._inputs.items() if declared.is_text]
         self.returned = hints.get("return")
         self.streams = inspect.isasyncgenfunction(inner) or inspect.isgeneratorfunction(inner)
-        self.streams |= self.blocks and get_origin(self.returned) in (Iterator, Generator)
-        if self.streams:
+        self.streams |= self.blocks and get_origin(self.returned) in (Iterable, Iterator, Generator)
+        if self.streams and is_array(self.returned):  # It lacks its `Iterator[...]`.
+            self.returned = Any
+        elif self.streams:
             self.returned = next(iter(get_args(self.returned)), None)
 
     def complete(self, config: link.Config) -> list[tuple[str, str]]:

@@ -203,6 +203,19 @@ def test_a_clients_plain_value_arrives_as_it_is(load, parameter, values):
             assert json.loads(model.infer({"x": value})["output"][0]) == [value]
 
 
+def test_a_result_needs_no_annotation_beside_arrays(load):
+    with load("def infer(x: NDArray[np.float32]): return {'sum': x.sum()}") as model:
+        assert listed(model.infer({"x": np.float32([1, 2])})) == {"output": [b'{"sum":3.0}']}
+
+
+def test_a_function_that_returns_an_iterable_streams(load):
+    with (
+        load("def infer(text: str) -> Iterable[str]: return map(str.upper, text)") as model,
+        model.stream({"text": "ab"}) as responses,
+    ):
+        assert list(map(listed, responses)) == [{"output": [b"A"]}, {"output": [b"B"]}]
+
+
 def test_a_result_may_hold_any_mapping_or_sequence(load):
     code = """
 import collections, pathlib
@@ -288,6 +301,7 @@ def test_the_config_may_choose_a_plain_numbers_width(load):
     [
         ("def infer(x: threading.Thread): ...", None, "`Thread` is not a plain type"),
         ("def infer(x: str, y): ...", None, "input 'y' has no data type"),
+        ("def infer(y): ...", None, "input 'y' has no data type"),
         ("def infer(x: str, **more): ...", None, "name each input"),
         ("def infer(*args): ...", None, "functools.wraps"),
         ("def infer(x: str): ...", "max_batch_size: 2", "@tercet.batch()"),
