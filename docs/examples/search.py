@@ -8,8 +8,8 @@ reranker = pipeline("text-classification", "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 def embed(texts):
-    vectors = torch.cat([tokens.mean(1) for tokens in embedder(texts, return_tensors=True)])
-    return torch.nn.functional.normalize(vectors)
+    states = embedder(texts, truncation=True, return_tensors=True)
+    return torch.nn.functional.normalize(torch.cat([tokens.mean(1) for tokens in states]))
 
 
 # Put your own documents here. These are the help texts of Python's built-in functions.
@@ -23,4 +23,4 @@ def infer(query: str, top: int = 3) -> list[dict]:
     nearest = [documents[row] for row in (index @ embed([query])[0]).topk(10).indices]
     scores = reranker([{"text": query, "text_pair": text} for text in nearest], truncation=True)
     hits = [{"text": t, "score": s["score"]} for t, s in zip(nearest, scores, strict=True)]
-    return sorted(hits, key=lambda hit: -hit["score"])[:top]
+    return sorted(hits, key=lambda hit: -hit["score"])[: max(top, 0)]

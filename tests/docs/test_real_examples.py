@@ -58,6 +58,23 @@ def test_a_thread_that_fails_does_not_end_the_transcriber(server):
     assert server.http.infer("transcribe", *form(speech), "generate_stream").status == 200
 
 
+@pytest.mark.parametrize("kept", [0, 100, 20_000])
+def test_a_picture_that_is_cut_short_is_the_callers_fault(server, kept):
+    photograph = Path(get_sample_data("grace_hopper.jpg", asfileobj=False)).read_bytes()
+    answer = server.http.infer("classify", *form([("image", photograph[:kept])]), "generate")
+    assert (answer.status, "not a readable picture" in answer.error) == (400, True)
+
+
+def test_a_file_that_is_not_audio_is_the_callers_fault(server):
+    answer = server.http.infer("transcribe", *form([("audio", b"some text")]), "generate_stream")
+    assert (answer.status, "'audio' is not readable" in answer.events[0]["error"]) == (400, True)
+
+
+def test_a_query_may_be_longer_than_the_models_take(server):
+    body = {"query": "round a number " * 200, "top": 1}
+    assert server.http.infer("search", body, route="generate").status == 200
+
+
 def test_search(server):
     body = {"query": "round a number to two digits", "top": 2}
     first, second = server.http.infer("search", body, route="generate").json
