@@ -4,13 +4,15 @@ import io
 import json
 import os
 import sys
-from collections.abc import Sequence
+from codecs import BOM_UTF8
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tercet.scheduler.schema import Field
 from tercet.scheduler.spec import TensorSpec
 from tercet.scheduler.tensors import dtype_of, format_shape
 from tercet.server.client.base import Arrays
@@ -20,13 +22,19 @@ _SEPARATORS = (":=", "=", "@")
 _NPY = b"\x93NUMPY"
 
 
-def read_inputs(words: Sequence[str], specs: Sequence[TensorSpec]) -> Arrays:
+def read_inputs(
+    words: Sequence[str], specs: Sequence[TensorSpec], fields: Mapping[str, Field]
+) -> Arrays:
     """Return an array for each input that the words name. Raises `ValueError`."""
     given: dict[TensorSpec, list[NDArray[Any]]] = {}
     for word in words:
         spec, separator, value = _split(word, specs)
         try:
-            given.setdefault(spec, []).append(_read(spec.datatype, separator, value))
+            if (field := fields.get(spec.name)) is None or field.form == "array":
+                array = _read(spec.datatype, separator, value)
+            else:
+                array = _read_plain(spec.datatype, field, separator, value)
+            given.setdefault(spec, []).append(array)
         except OSError as error:
             raise ValueError(f"input '{spec.name}': {value}: {error.strerror}") from None
         except ValueError as error:
@@ -49,7 +57,7 @@ def _split(word: str, specs: Sequence[TensorSpec]) -> tuple[TensorSpec, str, str
 
 def _read(datatype: str, separator: str, value: str) -> NDArray[Any]:
     if separator == "@":
-        data = sys.stdin.buffer.read() if value == "-" else Path(value).read_bytes()
+        data = _contents(value)
         if data.startswith(_NPY):
             return _from_npy(data, datatype)
         if value.lower().endswith(".npy"):
@@ -66,6 +74,25 @@ def _read(datatype: str, separator: str, value: str) -> NDArray[Any]:
     return _from_json(b"[%b]" % data if is_bare_list else data, datatype)
 
 
+def _read_plain(datatype: str, field: Field, separator: str, value: str) -> NDArray[Any]:
+    """Read a plain value. A file for a `str` or `bytes` is sent whole, whatever its name."""
+    if separator == "@" and field.form == "value" and datatype == "BYTES":
+        data = _contents(value)
+        return np.array(data if field.binary else data.removeprefix(BOM_UTF8), object)
+    if field.form != "json":
+        return _read(datatype, separator, value)
+    data = _contents(value) if separator == "@" else os.fsencode(value)
+    if separator == "=" and "string" in field.json_types:
+        return np.array(json.dumps(data.decode()).encode(), object)
+    if data.startswith(_NPY):
+        data = json.dumps(_load_npy(data).tolist(), default=str).encode()
+    return np.array(data.removeprefix(BOM_UTF8), object)  # The model's process reads it.
+
+
+def _contents(file: str) -> bytes:
+    return sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+
+
 def _from_json(data: bytes, datatype: str) -> NDArray[Any]:
     try:
         # Like the server, this tells a written Infinity from a number that overflows.
@@ -80,11 +107,16 @@ def _from_json(data: bytes, datatype: str) -> NDArray[Any]:
     return _converted(values, datatype).reshape(array.shape)
 
 
-def _from_npy(data: bytes, datatype: str) -> NDArray[Any]:
+def _load_npy(data: bytes) -> NDArray[Any]:
     try:
         array: NDArray[Any] = np.load(io.BytesIO(data), allow_pickle=False)
     except (EOFError, MemoryError, SyntaxError) as error:
         raise ValueError(f"not a whole .npy file: {error}") from None
+    return array
+
+
+def _from_npy(data: bytes, datatype: str) -> NDArray[Any]:
+    array = _load_npy(data)
     if array.dtype == dtype_of(datatype) or (datatype == "BYTES" and array.dtype.kind in "SU"):
         return array
     if array.dtype.kind not in "biuf" or datatype == "BYTES":

@@ -69,7 +69,7 @@ CASES = {
     "imports": (X_TO_Y, "import absent", r"model.py:1: ModuleNotFoundError.*hint: install"),
     "exits": (X_TO_Y, "import os; os._exit(7)", r"exited with status 7"),
     "empty": (X_TO_Y, "", r"model.py: the file defines no model"),
-    "sync": (None, "def infer(x): pass", r"model.py:1: `infer` is not an async function"),
+    "sync": (None, "def infer(x): pass", r"model.py:1: input 'x' has no data type"),
     "untyped": (
         None,
         NATIVE + "async def infer(x) -> NDArray[np.int8]: pass",
