@@ -11,6 +11,7 @@ import pytest
 import tritonclient.grpc
 
 import tercet
+from tercet.server.cli.infer import command
 from tests.server.workers.support import is_ready, program, serve_remotely
 from tests.support import grpc, repos
 from tests.support.http import given
@@ -79,6 +80,8 @@ def test_arrays_beside_plain_types_keep_their_shape(server, rows):
         ("scalars", {"text": "", "mode": "medium"}, "`$.mode`"),
         ("scalars", {"text": "", "cuont": 1}, "unknown field 'cuont'"),
         ("scalars", b'{"text": "a", "text": "b"}', "'text' is given twice"),
+        ("options", {"language": 5}, "invalid field 'language'"),
+        ("options", {"language": {"a": 1}}, "invalid field 'language'"),
         ("rank", {"query": "", "documents": [{"id": 1}]}, "`text` - at `$.documents[0]`"),
         ("rank", {"query": "", "documents": [], "top": 0}, ">= 1 - at `$.top`"),
         ("rank", b'{"query": "", "documents": %b}' % (b"[" * 9999), "nesting depth"),
@@ -135,6 +138,25 @@ def test_a_forms_fields_are_converted(server):
 def test_a_form_may_have_a_checkbox_and_empty_boxes(server):
     answer = generate(server, "scalars", *form(text="a", count="", limit="", loud="on"))
     assert (answer.json["text"], answer.json["limit"]) == ("AA", None)
+
+
+def test_a_default_of_none_allows_null(server):
+    assert generate(server, "options", {"seed": None}).json["given"]["seed"] is None
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (b"text=%C3%A9+1&seed=1.0&language=fr", {"text": "é 1", "seed": 1, "language": "fr"}),
+        (b"ids=1&ids=2", {"ids": [1, 2]}),
+        (b"ids=[1,2]&rows=[[1],[2,3]]", {"ids": [1, 2], "rows": [[1], [2, 3]]}),
+        (b'{"text": "a=b&c"}', {"text": "a=b&c"}),
+    ],
+)
+def test_curls_default_type_is_a_form_or_json(server, body, expected):
+    headers = {"Content-Type": "application/x-www-form-urlencoded"}
+    given = generate(server, "options", body, headers).json["given"]
+    assert {name: given[name] for name in expected} == expected
 
 
 def test_a_form_reaches_a_model_with_no_plain_types(server):
@@ -280,7 +302,33 @@ def run(*words):
 def test_tercet_infer(server, tmp_path):
     (file := tmp_path / "documents.json").write_text(json.dumps(DOCUMENTS))
     shown = run("infer", "rank", "query=cat", f"documents@{file}", "--json", f"--url={server.url}")
-    assert json.loads(shown)["scores"] == [2, 1]
+    assert json.loads(shown) == {"best": BEST, "scores": [2, 1]}
+
+
+@pytest.fixture
+def infer(server, capsys):
+    def call(*words):
+        assert command.main([*words, f"--url={server.url}"]) == 0
+        return capsys.readouterr().out
+
+    return call
+
+
+def test_tercet_infer_takes_any_plain_value(infer, tmp_path):
+    (file := tmp_path / "a.json").write_bytes(b"\xef\xbb\xbf[[1], [2, 3]]")
+    words = ['language="null"', 'stop:=["a", "b"]', f"rows@{file}", f"text@{file}", f"file@{file}"]
+    shown = json.loads(infer("options", *words, "ids=1,2", "--json"))
+    expected = {"language": '"null"', "stop": ["a", "b"], "seed": None, "ids": [1, 2]}
+    assert shown["given"] == expected | {"rows": [[1], [2, 3]], "text": "[[1], [2, 3]]"}
+    assert base64.b64decode(shown["file"]) == file.read_bytes()
+    np.save(file := tmp_path / "a.npy", np.eye(2))
+    assert '"rows":[[1.0,0.0],[0.0,1.0]]' in infer("options", f"rows@{file}")
+
+
+def test_tercet_infer_says_what_a_plain_model_takes(infer):
+    assert "example: tercet infer rank query=hello documents@FILE.json\n" in infer("rank")
+    assert "input  image BYTES [1], file\n" in infer("files")
+    assert "input  rows BYTES [1], JSON, optional\n" in infer("options")
 
 
 @pytest.mark.parametrize(("model", "scheme"), [("rank", "grpc"), ("pipeline", "http")])
