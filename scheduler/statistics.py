@@ -87,10 +87,6 @@ class Counters:
         self.fold()
         return self._outcomes
 
-    @property
-    def cancel_seconds(self) -> float:
-        return self.cancel.sum
-
     def set_triton_buckets(self, bounds: tuple[float, ...]) -> None:
         """Begin `first_response_ms` anew if its bounds differ. With none, they are Triton's."""
         if (bounds := bounds or _TRITON_BUCKETS) != self.first_response_ms.bounds:
@@ -170,7 +166,7 @@ class Counters:
 
     def __deepcopy__(self, memo: object) -> "Counters":
         self.fold()
-        values = [getattr(self, name) for name in self.__slots__]  # type: ignore[attr-defined]
+        values = [getattr(self, name) for name in self.__slots__]
         return Counters(*[each.copy() if hasattr(each, "copy") else each for each in values])
 
 

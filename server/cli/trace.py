@@ -23,7 +23,9 @@ _SHOWN = 20
 def main(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
     try:
-        return run_quietly(lambda: _trace(options.log, options.perfetto, options.slowest, show_all=options.all))
+        return run_quietly(
+            lambda: _trace(options.log, options.perfetto, options.slowest, show_all=options.all)
+        )
     except EventLogError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -84,7 +84,7 @@ class LatencyMeasures:
             keep = heapq.heappush if len(self._slowest) < self._most else heapq.heappushpop
             keep(self._slowest, (timing.total, -self._answered, timing))
         elif not timing.admitted.ensemble:
-            ancestors = set()  # An edited log may make a request its own ancestor.
+            ancestors: set[int | None] = {None}  # An edited log may make a request its own parent.
             while parent not in ancestors and (above := self._live.get(parent or 0)) is not None:
                 ancestors.add(parent)
                 if above.slowest_step is None or above.slowest_step.total < timing.total:

@@ -309,3 +309,22 @@ def test_the_manual_names_every_invariant_and_event():
         for name in Kind
         if f"`{name}`" not in (DOCS / "reference/metrics-and-events.md").read_text()
     ] == []
+
+
+def test_latency_by_model_and_the_slowest_requests(trace, lines):
+    rows = [" ".join(line.split()) for line in trace(lines, "--slowest=2")[1].splitlines()]
+    start = rows.index("'e' request 1 2,000.00 2,000.00 2,000.00 2,000.00")
+    assert rows[start + 1] == "queue 1 0.00 0.00 0.00 0.00"
+    assert any(row.startswith("'b' request 2 ") and row.endswith(" 2,000.00") for row in rows)
+    start = rows.index("slowest, in ms queued admitted request model outcome id")
+    assert rows[start + 1].startswith("2,000.00 0.00 at 0.000 s 1 'e' done")
+    assert rows[start + 1].endswith("slowest step: 'a', 1,000.00 (0.00 queued)")
+    assert (rows[start + 2].split()[5:7], rows[start + 3]) == (["7", "'b'"], "")
+    assert "slowest" not in trace(lines, "--slowest=0")[1]
+
+
+def test_wall_clock_time_is_shown_where_the_log_has_it(trace, lines):
+    first = find(lines, "admitted", 1)
+    lines[first] = lines[first].replace("}", ',"wall_time":"2030-01-02T03:04:05.678901Z"}')
+    status, output = trace(lines)
+    assert (status, output.count("2030-01-02T03:04:05.678Z")) == (0, 3)
