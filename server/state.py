@@ -27,6 +27,7 @@ _EXTENSIONS = (
     "schedule_policy",
     "sequence",
     "statistics",
+    "trace",
 )
 
 
@@ -61,8 +62,7 @@ class ServerState:
             return False
 
     def server(self) -> dict[str, Any]:
-        switched = {"system_shared_memory": self.regions.allowed, "trace": self.tracing.enabled}
-        extensions = [*_EXTENSIONS, *filter(switched.get, switched)]
+        extensions = [*_EXTENSIONS, *(["system_shared_memory"] if self.regions.allowed else [])]
         return {"name": self._name, "version": tercet.__version__, "extensions": extensions}
 
     def update_tracing(self, name: str, changes: Mapping[str, object]) -> dict[str, Any]:

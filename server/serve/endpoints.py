@@ -1,6 +1,7 @@
 """Binds the ports that the settings ask for, and builds the service that each one speaks."""
 
 import logging
+import re
 import ssl
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,11 +12,12 @@ from tercet.server.extensions.access import Access
 from tercet.server.extensions.headers import HeaderRules
 from tercet.server.grpc.service import GrpcService
 from tercet.server.grpc.transport.limits import Limits as GrpcLimits
-from tercet.server.http.apps import inference_app, metrics_app
+from tercet.server.http.apps import inference_app
 from tercet.server.http.bodies import Bodies
 from tercet.server.http.browsers import BrowserPolicy
 from tercet.server.http.fast_path import FastPath
 from tercet.server.http.inference import Inference
+from tercet.server.http.monitoring import add_console, metrics_app
 from tercet.server.http.parser_pool import JsonParserPool
 from tercet.server.http.routes import App
 from tercet.server.http.service import HttpService
@@ -25,6 +27,7 @@ from tercet.server.net.port import Port, Service
 from tercet.server.net.tls import load_context
 from tercet.server.openai.embeddings import add_embedding_route
 from tercet.server.settings.fields import Settings
+from tercet.server.settings.metrics_config import MetricsConfig
 from tercet.server.state import ServerState
 from tercet.server.workers.frontend.listener import WorkerListener
 
@@ -42,6 +45,7 @@ class Endpoint:
     scheme: str
     port: Port
     service: Service
+    has_console: bool = False
 
 
 def memory_budgets(settings: Settings) -> Memory:
@@ -79,7 +83,7 @@ def bind_endpoints(
             return None
         return load_context(settings.tls_cert, settings.tls_key, protocol)
 
-    endpoints, traced = [], state.tracing.enabled
+    endpoints, traced = [], state.tracing.opentelemetry
     http_access = Access(settings.http_restricted_api)
     grpc_access = Access(settings.grpc_restricted_protocol, "triton-grpc-protocol-")
     origins, memory = settings.cors_origin, state.memory
@@ -101,21 +105,26 @@ def bind_endpoints(
             fast_path = FastPath(inference, state, bodies, http_access)
         browsers = BrowserPolicy(origins, settings.http_address, is_loopback=bound.is_loopback)
         http = HttpService(app, bodies, browsers, fast_path, secure)
-        endpoints.append(Endpoint("HTTP", "http", "https://" if secure else "http://", bound, http))
+        scheme = "https://" if secure else "http://"
+        endpoints.append(Endpoint("HTTP", "http", scheme, bound, http, has_console=True))
     if settings.allow_grpc:
         limits = GrpcLimits(settings.grpc_max_message_size, settings.slow_reader_timeout_secs)
         rules = HeaderRules(grpc_access, settings.grpc_header_forward_pattern, traced=traced)
         grpc = GrpcService(engine, state, rules, limits, _grpc_tls(settings) or tls("h2"))
         bound = port("grpc", settings.grpc_address, settings.grpc_port, settings.reuse_grpc_port)
         endpoints.append(Endpoint("gRPC", "grpc", "", bound, grpc))
+    metrics_port = None
     if settings.allow_metrics:
-        bound = port("metrics", settings.metrics_address, settings.metrics_port)
+        bound = metrics_port = port("metrics", settings.metrics_address, settings.metrics_port)
+        access, config = http_access | grpc_access, MetricsConfig.parse(settings.metrics_config)
         pages = HttpService(
-            metrics_app(engine, http_access | grpc_access, cpu=settings.allow_cpu_metrics),
+            metrics_app(engine, state, access, config, cpu=settings.allow_cpu_metrics),
             Bodies(_MAX_METRICS_BODY, 0, memory, parsers),
             BrowserPolicy(origins, settings.metrics_address, is_loopback=bound.is_loopback),
         )
-        endpoints.append(Endpoint("metrics", "metrics", "http://", bound, pages))
+        endpoints.append(Endpoint("metrics", "metrics", "http://", bound, pages, has_console=True))
+    if settings.allow_http:
+        add_console(app, engine, state, endpoints[0].port, metrics_port)
     if settings.worker_port is not None:
         listener = WorkerListener(settings)
         bound = port("worker", settings.worker_address, settings.worker_port)
@@ -138,4 +147,7 @@ def announce(endpoints: list[Endpoint]) -> None:
         if endpoint.port.is_loopback:
             reach = f"loopback only; --{endpoint.flag}-address=0.0.0.0 opens it to the network"
         log.info("%s on %s%s (%s)", endpoint.title, endpoint.scheme, endpoint.port.address, reach)
+    if consoles := [endpoint for endpoint in endpoints if endpoint.has_console]:
+        address = re.sub(r"^(0\.0\.0\.0|\[::\]):", "localhost:", consoles[-1].port.address)
+        log.info("the console is at %s%s/", consoles[-1].scheme, address)
     log.info("ready")

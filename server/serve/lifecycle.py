@@ -16,7 +16,7 @@ from tercet.model_repo.repository.polling import poll
 from tercet.model_repo.repository.urls import Root
 from tercet.scheduler.engine import Engine, open_engine
 from tercet.scheduler.routing import Routing
-from tercet.scheduler.runtime import Limits, Tracer
+from tercet.scheduler.runtime import Limits
 from tercet.scheduler.spec import Resource
 from tercet.server.extensions.shared_memory import Regions
 from tercet.server.extensions.trace_settings import TraceSettings
@@ -35,6 +35,7 @@ from tercet.server.state import ServerState
 from tercet.server.system.signals import MIN_FINALIZE, StopSignals
 from tercet.server.system.tuning import allow_many_files, collect_garbage, tune_gc
 from tercet.server.telemetry.event_log import open_event_log
+from tercet.server.telemetry.trace_files import TraceExporter, open_trace_files
 from tercet.server.workers.frontend.listener import WorkerListener
 
 log = logging.getLogger("tercet")
@@ -105,15 +106,11 @@ async def serve(
             open_event_log(settings.event_log) if settings.event_log else nullcontext() as record,
             _open_tracer(traces, tracing) as tracer,
             open_engine(
-                limits,
-                record=record,
-                tracer=tracer,
-                cancel_policy=policy,
-                queue_order=order,
-                routing=routing,
+                limits, record=record, cancel_policy=policy, queue_order=order, routing=routing
             ) as engine,
             trio.open_nursery() as nursery,
         ):
+            tracer.attach(engine)
             state = ServerState(
                 engine,
                 strict_readiness=settings.strict_readiness,
@@ -133,9 +130,9 @@ async def serve(
 
 def _open_tracer(
     config: TraceConfig, settings: TraceSettings
-) -> AbstractAsyncContextManager[Tracer | None]:
+) -> AbstractAsyncContextManager[TraceExporter]:
     if not config.opentelemetry:
-        return nullcontext()
+        return open_trace_files(settings)
     from tercet.server.telemetry.spans import open_spans  # It needs the `otel` extra.
 
     return open_spans(config, settings)

@@ -4,6 +4,7 @@ import argparse
 from importlib import import_module
 from typing import Any
 
+from tercet.server.settings.metrics_config import MetricsConfig
 from tercet.server.settings.trace_config import TraceConfig
 
 
@@ -41,6 +42,10 @@ def _check_extensions(parser: argparse.ArgumentParser, options: dict[str, Any]) 
     for switch, files in needs.items():
         if options.get(switch) and (absent := [name for name in files if name not in options]):
             parser.error(f"{flag_name(switch)} needs {flag_name(absent[0])}")
+    try:
+        MetricsConfig.parse(options.get("metrics_config", ()))
+    except ValueError as error:
+        parser.error(f"--metrics-config: {error}")
     if "trace_config" in options:
         try:
             if TraceConfig.parse(options["trace_config"]).opentelemetry:

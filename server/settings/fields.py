@@ -124,7 +124,7 @@ class Settings:
     allow_grpc: bool = option(True, PORTS, "serve gRPC")
     grpc_address: str = option("127.0.0.1", PORTS, "the address for gRPC", "HOST")
     grpc_port: int = _port(8001, "the port for gRPC")
-    allow_metrics: bool = option(True, PORTS, "serve metrics and the live page")
+    allow_metrics: bool = option(True, PORTS, "serve metrics, and the console with request ids")
     metrics_address: str = option("127.0.0.1", PORTS, "the address for metrics", "HOST")
     metrics_port: int = _port(8002, "the port for metrics")
     tls_cert: Path | None = option(None, PORTS, "serve over TLS, with this PEM certificate")
@@ -145,7 +145,10 @@ class Settings:
         0, EXTENSIONS, "the size of the response cache", "BYTES", max=2**50
     )
     trace_config: Sequence[str] = option(
-        (), EXTENSIONS, "a trace setting, such as mode=opentelemetry", "SETTING=VALUE"
+        (), EXTENSIONS, "a trace setting, such as level=TIMESTAMPS", "SETTING=VALUE"
+    )
+    metrics_config: Sequence[str] = option(
+        (), EXTENSIONS, "a metrics setting, such as summary_latencies=true", "SETTING=VALUE"
     )
     http_header_forward_pattern: re.Pattern[str] | None = option(
         None, EXTENSIONS, "give matching headers to models", "REGEX", parse=values.pattern

@@ -1,10 +1,17 @@
 """Parses `--trace-config`, and the values that Triton's trace extension takes."""
 
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 
+DEFAULTS = {"trace_level": 0, "trace_rate": 1000, "trace_count": -1, "log_frequency": 0}
+RATE_IS_ZERO = "sample rate must be non-zero"
+
+# Triton's command line takes these spellings of a level too, in any case.
+_LEVELS = {"FALSE": "OFF"} | dict.fromkeys(("TRUE", "ON", "MIN", "MAX"), "TIMESTAMPS")
 _ENTRY = re.compile(r"(?:(triton|opentelemetry),)?([\w-]+)=(.*)", re.DOTALL)
 _QUEUE, _BATCH = "bsp_max_queue_size", "bsp_max_export_batch_size"
 _BATCHING = (_QUEUE, _BATCH, "bsp_schedule_delay")
@@ -15,6 +22,7 @@ _DEFAULT_QUEUE, _DEFAULT_BATCH = 2048, 512  # These are OpenTelemetry's, in span
 class TraceConfig:
     opentelemetry: bool = False
     values: dict[str, int] = field(default_factory=dict)
+    file: Path | None = None
     url: str | None = None
     resource: dict[str, str] = field(default_factory=dict)
     batching: dict[str, int] = field(default_factory=dict)
@@ -28,9 +36,11 @@ class TraceConfig:
             match found and found.groups():
                 case None, "mode", "triton" | "opentelemetry" as mode:
                     config.opentelemetry = mode == "opentelemetry"
-                case None, "level" | "rate" | "count" as name, value:
-                    key = f"trace_{name}"
-                    config.values[key] = trace_value(key, [value] if name == "level" else value)
+                case None, "level", str(level):
+                    level = _LEVELS.get(level.upper(), level.upper())
+                    config.values["trace_level"] = trace_value("trace_level", [level])
+                case None, "rate" | "count" as name, value:
+                    config.values[f"trace_{name}"] = trace_value(f"trace_{name}", value)
                 case "opentelemetry", "url", str(url):
                     config.url = url if "://" in url else f"http://{url}"
                 case "opentelemetry", "resource", str(pair) if "=" in pair:
@@ -38,14 +48,29 @@ class TraceConfig:
                     config.resource[key] = value
                 case "opentelemetry", str(name), str(value) if name in _BATCHING:
                     config.batching[name] = _number(name, value, least=1)
-                case "triton", "file" | "log-frequency", _:
-                    pass
+                case "triton", "file", str(path):
+                    config.file = Path(path).absolute() if path else None
+                case "triton", "log-frequency", value:
+                    config.values["log_frequency"] = trace_value("log_frequency", value)
                 case _:
                     raise ValueError(f"unknown setting {entry!r}")
         queue = config.batching.get(_QUEUE, _DEFAULT_QUEUE)
         if config.batching.get(_BATCH, _DEFAULT_BATCH) > queue:  # OpenTelemetry would refuse it.
             config.batching[_BATCH] = queue
+        if not config.opentelemetry:
+            config._check_file_mode()
         return config
+
+    def _check_file_mode(self) -> None:
+        if self.values.get("trace_level") and self.values.get("trace_rate") == 0:
+            raise ValueError(RATE_IS_ZERO)
+        if (file := self.file) is None:
+            return
+        # Unlike the methods of `Path`, these functions never raise.
+        if os.path.exists(file) and not os.path.isfile(file):  # noqa: PTH110, PTH113
+            raise ValueError(f"cannot write traces to {file}: it is not a regular file")
+        if not os.access(f"{file.parent}/", os.W_OK | os.X_OK):
+            raise ValueError(f"cannot write traces to {file}: its folder is missing or read-only")
 
 
 def trace_value(name: str, given: object) -> int:
@@ -62,4 +87,5 @@ def trace_value(name: str, given: object) -> int:
 def _number(name: str, given: object, *, least: int) -> int:
     if isinstance(given, str) and re.fullmatch(r"-?[0-9]{1,10}", given) and int(given) >= least:
         return int(given)
-    raise ValueError(f"Unable to parse '{name}'. Expecting a string with a value >= {least}")
+    shown = given[:40] if isinstance(given, str) else "no string"
+    raise ValueError(f"Unable to parse '{name}', got: {shown}. Expecting value >= {least}")

@@ -16,7 +16,7 @@ WITHOUT_EFFECT = """
     grpc-max-connection-age grpc-max-connection-age-grace
     sagemaker-port sagemaker-safe-port-range sagemaker-thread-count
     vertex-ai-port vertex-ai-thread-count vertex-ai-default-model
-    allow-gpu-metrics metrics-interval-ms metrics-config trace-file trace-log-frequency
+    allow-gpu-metrics metrics-interval-ms
     cache-directory repoagent-directory host-policy
     pinned-memory-pool-byte-size cuda-memory-pool-byte-size cuda-virtual-address-size
     min-supported-compute-capability buffer-manager-thread-count
@@ -26,7 +26,7 @@ REFUSED = {
     "allow-sagemaker": "SageMaker's routes are not served",
     "allow-vertex-ai": "Vertex AI's routes are not served",
 }
-OLD_TRACE = ("level", "rate", "count")
+OLD_TRACE = ("level", "rate", "count", "file", "log-frequency")
 _OFF = ("0", "false", "off")
 _CACHE = re.compile(r"local,size=([0-9]{1,15})")
 
@@ -51,10 +51,9 @@ def translate(parser: argparse.ArgumentParser, options: dict[str, Any]) -> list[
         ) is not None and value.lower() not in _OFF:
             parser.error(f"--{name} is not supported: {why}")
     for name in OLD_TRACE:
-        if (value := options.pop(f"trace_{name}", None)) is not None:
-            options["trace_config"] = [f"{name}={value}", *options.get("trace_config", ())]
-    if (traces := options.get("trace_config")) and "mode=opentelemetry" not in traces:
-        notes.append("--trace-config has no effect without mode=opentelemetry; see --event-log")
+        if (value := options.pop(f"trace_{name.replace('-', '_')}", None)) is not None:
+            mode = "triton," if name in ("file", "log-frequency") else ""
+            options["trace_config"] = [f"{mode}{name}={value}", *options.get("trace_config", ())]
     for entry in options.pop("cache_config", None) or ():
         if not (found := _CACHE.fullmatch(entry)):
             name = entry.partition("=")[0]  # The value may be a password.

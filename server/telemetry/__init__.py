@@ -1,1 +1,1 @@
-"""What the server reports about itself: metrics, spans, the event log and the live page."""
+"""What the server reports about itself: metrics, traces, the event log and the console."""

@@ -15,6 +15,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 import tercet
 from tercet.scheduler.call import Call
+from tercet.scheduler.engine import Engine
 from tercet.scheduler.statistics import Cause
 from tercet.server.extensions.trace_settings import TraceSettings
 from tercet.server.settings.trace_config import TraceConfig
@@ -28,6 +29,9 @@ class Spans:
         self._tracer = tracer
         self._settings = settings
         self._open: dict[Call, trace.Span] = {}
+
+    def attach(self, engine: Engine) -> None:
+        engine.set_tracer(self)
 
     def admitted(self, call: Call) -> None:
         request, spec = call.request, call.model.spec
