@@ -10,7 +10,7 @@ from tercet.model_repo.backends.parameters import boolean_parameter, whole_param
 from tercet.model_repo.config.folder import ModelFolder, instance_devices
 from tercet.model_repo.config.sequences import read_sequencing
 from tercet.model_repo.config.source import to_json
-from tercet.model_repo.config.support import check_enums
+from tercet.model_repo.config.support import FIRST_RESPONSE_HISTOGRAM, check_enums
 from tercet.model_repo.config.tensors import datatype_of_field
 from tercet.model_repo.ipc.problems import config_error
 from tercet.scheduler.schema import PARAMETER, ModelSchema
@@ -83,6 +83,7 @@ def build_spec(
         cached=config.response_cache.enable,
         open_ended=open_ended,
         schema=_schema(config),
+        first_response_buckets=_first_response_buckets(config),
         config=config,
     )
 
@@ -95,6 +96,17 @@ def _schema(config: Any) -> ModelSchema | None:
     except ValueError as error:
         message, hint = f"parameter '{PARAMETER}' is wrong: {error}", "Tercet writes it: remove it"
         raise config_error(message, "parameters", PARAMETER, hint=hint) from None
+
+
+def _first_response_buckets(config: Any) -> tuple[float, ...]:
+    bounds: tuple[float, ...] = ()
+    for index, control in enumerate(config.model_metrics.metric_control):
+        if control.metric_identifier.family == FIRST_RESPONSE_HISTOGRAM:
+            bounds = tuple(control.histogram_options.buckets)
+            if not all(a < b for a, b in itertools.pairwise((-math.inf, *bounds, math.inf))):
+                message = "a histogram's buckets must be finite, and must rise"
+                raise config_error(message, "model_metrics", "metric_control", index)
+    return bounds
 
 
 def ensemble_specs(folder: ModelFolder, versions: list[int]) -> list[ModelSpec]:

@@ -7,6 +7,8 @@ from tercet.model_repo.backends.table import backend_of
 from tercet.model_repo.config.source import is_map
 from tercet.model_repo.ipc.problems import FieldPath, Problem, config_error
 
+FIRST_RESPONSE_HISTOGRAM = "nv_inference_first_response_histogram_ms"
+
 _SEE = "docs/reference/differences-from-triton.md lists what is supported"
 
 # Ignoring these fields would change a model's results.
@@ -25,7 +27,6 @@ _REFUSED = {
 _WITHOUT_EFFECT = {
     ("cc_model_filenames",),
     ("metric_tags",),
-    ("model_metrics",),
     ("sequence_batching", "state", "use_same_buffer_for_input_output"),
     ("sequence_batching", "state", "use_growable_memory"),
     ("instance_group", "profile"),
@@ -45,6 +46,10 @@ def check_support(config: Any) -> list[Problem]:
             notes.append(Problem(f"'{'.'.join(names)}' has no effect", field=path))
     if config.HasField("optimization") and not used:
         notes.append(Problem("'optimization' has no effect", field=("optimization",)))
+    for index, control in enumerate(config.model_metrics.metric_control):
+        if (family := control.metric_identifier.family) != FIRST_RESPONSE_HISTOGRAM:
+            message = f"'model_metrics' has no effect on the family {family!r}"
+            notes.append(Problem(message, field=("model_metrics", "metric_control", index)))
     return notes
 
 

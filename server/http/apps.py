@@ -1,4 +1,4 @@
-"""The routes of the inference port and of the metrics port, as Quart-Trio apps."""
+"""The routes of the inference port, as a Quart-Trio app."""
 
 from functools import partial
 from importlib.resources import files
@@ -19,8 +19,6 @@ from tercet.server.http.schemas import BINARY, EVENT_STREAM, HEADER_LENGTH, OBJE
 from tercet.server.http.views import current_exchange
 from tercet.server.settings.restricted_apis import Api
 from tercet.server.state import ServerState
-from tercet.server.system import machine
-from tercet.server.telemetry import live_page, metrics
 
 _MODEL = "/v2/models/<name>[/versions/<int:version>]"
 # The page sends requests, so no other site may show it in a frame and steer a visitor's clicks.
@@ -115,27 +113,3 @@ def _with_query() -> Exchange:
     sent = current_exchange()
     sent.headers.query = request.query_string
     return sent
-
-
-def metrics_app(engine: Engine, access: Access, *, cpu: bool) -> App:
-    app, meter = App(access), machine.Meter()
-    public = Routes(app, "Monitoring")
-    debug = Routes(app, "Monitoring", Api.STATISTICS, Api.INFERENCE)
-
-    @public.get(
-        "/metrics[/]", "Prometheus' text format", reply_types=["text/plain"], name="metrics"
-    )
-    async def scrape() -> Reply:
-        text = metrics.render(engine.statistics()) + (meter.render() if cpu else "")
-        return Reply(200, text.encode(), (("Content-Type", metrics.CONTENT_TYPE),))
-
-    @debug.get("/debug/tree", "Live requests, queues and recent cancels", reply=OBJECT)
-    async def live_tree() -> Reply:
-        return Reply(200, live_page.tree(engine))
-
-    @debug.get("/", "A page that draws live requests", reply_types=["text/html"])
-    @debug.get("/debug[/]", "The same page as /", reply_types=["text/html"], name="live_page")
-    async def front_page() -> Reply:
-        return Reply(200, live_page.page(), (("Content-Type", "text/html; charset=utf-8"),))
-
-    return app

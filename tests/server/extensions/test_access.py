@@ -69,8 +69,10 @@ def test_a_grpc_protocol_needs_its_own_header(server, api):
 def test_the_debug_pages_are_restricted_too(tmp_path):
     with serve(tmp_path, "--http-restricted-api=statistics:key=secret") as server:
         pages = Client(server.ports["metrics"])
-        assert pages.get("/metrics").status == 200
-        for path in ("/", "/debug", "/debug/tree"):
+        assert [pages.get(path).status for path in ("/metrics", "/")] == [200, 200]
+        assert server.http.get("/debug/console").status == 403
+        assert pages.get("/debug/requests/1").status == 403
+        for path in ("/debug/console", "/debug/tree"):
             statuses = [pages.get(path, headers).status for headers in ({}, {"key": "secret"})]
             assert statuses == [403, 200]
         answer = server.http.send(
@@ -146,7 +148,7 @@ def test_a_flag_is_refused_by_name(flags, message):
 def test_a_restriction_of_grpc_alone_guards_the_debug_pages(tmp_path):
     with serve(tmp_path, "--grpc-restricted-protocol=inference:key=secret") as server:
         pages = Client(server.ports["metrics"])
-        for path in ("/", "/debug", "/debug/tree"):
+        for path in ("/debug/console", "/debug/tree"):
             assert pages.get(path).status == 403
             allowed = pages.send("GET", path, None, {"triton-grpc-protocol-key": "secret"})
             assert allowed.answer().status == 200

@@ -74,7 +74,7 @@ def test_the_metadata_lists_what_works(client):
     metadata = as_dict(client, "get_server_metadata")
     assert metadata["name"] == "ours"
     assert {"classification", "system_shared_memory", "logging"} <= set(metadata["extensions"])
-    assert not {"trace", "cuda_shared_memory"} & set(metadata["extensions"])
+    assert "cuda_shared_memory" not in metadata["extensions"]
 
 
 @pytest.mark.parametrize("model", ["labelled", "chain"])
@@ -193,10 +193,10 @@ def test_log_settings(server, client, name):
         client.update_log_settings({"log_verbose_level": 0, "log_format": "default"})
 
 
-def test_tracing_cannot_be_turned_on_with_nowhere_to_go(client):
+def test_tracing_is_off_and_refuses_tensors(client):
     assert "OFF" in str(client.get_trace_settings())
-    with pytest.raises(InferenceServerException, match="mode=opentelemetry"):
-        client.update_trace_settings(settings={"trace_level": ["TIMESTAMPS"]})
+    with pytest.raises(InferenceServerException, match="tensors are not traced"):
+        client.update_trace_settings(settings={"trace_level": ["TENSORS"]})
 
 
 def test_statistics_by_batch_size(server, client):

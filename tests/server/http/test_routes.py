@@ -180,7 +180,7 @@ def test_every_route_answers_as_its_document_says(server, port, tmp_path):
             if body := bodies.get(name):
                 check(operation["requestBody"]["content"], body)
             model = "absent" if name == "unload" else "hello"
-            target = path.format(name=model, version=1, region="r")
+            target = path.format(name=model, version=1, region="r", number=1)
             answer = http.send(method.upper(), target, body).answer()
             assert (answer.status == 200) == ("200" in operation["responses"]), answer.body
             said = operation["responses"].get(str(answer.status), operation["responses"]["default"])
