@@ -95,7 +95,9 @@ class Session:
         )
         self._signal_reader = framing.Reader[link.Signal](link.Signal, 1 << 14)
         self._commands: deque[link.Command] = deque()
-        self._outbox: deque[link.Message] = deque()
+        self._outbox: list[link.Message] = []
+        # This queues a report, which is written before the host next waits or runs the model.
+        self.enqueue = self._outbox.append
         self._write_lock = threading.Lock()
         self.lock = threading.RLock()  # It guards what follows, and each `Work`.
         self._credit_arrived = threading.Condition(self.lock)
@@ -129,10 +131,6 @@ class Session:
                 return command
             self.on_sequence_end(command.sequence, command.why)
 
-    def enqueue(self, message: link.Message) -> None:
-        """Queue a report. It is written before the host next waits or runs the model."""
-        self._outbox.append(message)
-
     def unreleased(self, job_ids: Sequence[int]) -> list[int]:
         return [job_id for job_id in job_ids if job_id in self._works]
 
@@ -143,13 +141,12 @@ class Session:
 
     def flush(self) -> None:
         with self._write_lock:
-            count = len(self._outbox)
+            messages = self._outbox[:]
+            del self._outbox[: len(messages)]  # Another thread may have added more.
             if self.changed_series:  # Metrics go first, so an answered caller finds them current.
-                for key in reversed(list(self.changed_series)):
-                    self._outbox.appendleft(link.Recorded(self.changed_series.pop(key)))
-                    count += 1
-            if count:
-                messages = [self._outbox.popleft() for _ in range(count)]
+                keys = list(self.changed_series)
+                messages[:0] = [link.Recorded(self.changed_series.pop(key)) for key in keys]
+            if messages:
                 framing.send(self.work_socket, messages, self._rings)
 
     def begin(self, submit: link.Submit) -> Batch | None:

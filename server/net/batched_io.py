@@ -16,13 +16,14 @@ if TYPE_CHECKING:
     from tercet.server.net.connection import Connection
 
 CHUNK = 1 << 16
-_READABLE_ONCE = select.EPOLLIN | select.EPOLLONESHOT
 
 
 class BatchedIO:
     def __init__(self, epoll: select.epoll) -> None:
         self._epoll = epoll
         self._waiting: dict[int, tuple[Task, Connection]] = {}
+        # A connection stays in the epoll until it has input that no exchange waits for.
+        self._watched: set[int] = set()
         self.unsent: dict[int, bytes] = {}
         self._writer = trio.lowlevel.ParkingLot()
 
@@ -54,7 +55,7 @@ class BatchedIO:
                 sent = peer.socket.send(reply)
             except OSError:
                 sent = 0
-            if sent == len(reply) and self._watch(fd):
+            if sent == len(reply) and (fd in self._watched or self._watch(fd)):
                 peer.idle_since, peer.is_unused = now, True
             else:
                 del self._waiting[fd]
@@ -73,7 +74,6 @@ class BatchedIO:
     def _receive_all(self) -> None:
         received = []
         for fd, _ in self._epoll.poll(0):
-            # The event may be for a wait that was cancelled.
             if fd in self._waiting and fd not in self.unsent:
                 task, peer = self._waiting.pop(fd)
                 peer.idle_since, peer.is_unused = None, False
@@ -81,15 +81,21 @@ class BatchedIO:
                     received.append((task, peer.socket.recv(CHUNK)))
                 except OSError:
                     received.append((task, b""))
+            else:
+                self.forget(fd)
         for task, data in received:
             reschedule(task, outcome.Value((b"", data)))
 
+    def forget(self, fd: int) -> None:
+        """Stop watching a socket. The port calls this before it closes one."""
+        if fd in self._watched:
+            self._watched.remove(fd)
+            self._epoll.unregister(fd)
+
     def _watch(self, fd: int) -> bool:
         try:
-            try:
-                self._epoll.modify(fd, _READABLE_ONCE)
-            except FileNotFoundError:
-                self._epoll.register(fd, _READABLE_ONCE)
+            self._epoll.register(fd, select.EPOLLIN)
         except OSError:  # The kernel has no room for another watch.
             return False
+        self._watched.add(fd)
         return True

@@ -146,17 +146,21 @@ class ResponseBudget:
                 del self._by_model[model]
             if by < 0 and model in self._paused_at:  # Its readers have not stalled.
                 self._paused_at[model] = trio.current_time()
-        due = self._by_model.keys() if self._is_exceeded() else {}.keys()
-        for other in due - self._paused_at.keys():
-            self._paused_at[other] = trio.current_time()
-            other.pause(self._wait_for_space)
-        for other in self._paused_at.keys() - due:
-            del self._paused_at[other]
-            other.resume(self._wait_for_space)
+        if self.held > self.limit or self._paused_at:
+            self._review_pauses()
         if by < 0:
             self.has_shrunk.unpark_all()
         if self._strict_until != -math.inf:
             self._review_waits()
+
+    def _review_pauses(self) -> None:
+        due = self._by_model.keys() if self._is_exceeded() else {}.keys()
+        for model in due - self._paused_at.keys():
+            self._paused_at[model] = trio.current_time()
+            model.pause(self._wait_for_space)
+        for model in self._paused_at.keys() - due:
+            del self._paused_at[model]
+            model.resume(self._wait_for_space)
 
     async def _wait_for_space(self) -> None:
         """Wait only while some response is being encoded or written, and so is sure to leave.

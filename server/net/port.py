@@ -183,6 +183,7 @@ class Port:
             self._descriptors.refused.discard(connection)
             del self._connections[connection.socket.fileno()]
             self._hangups.unregister(connection.socket)
+            self._batched.forget(connection.socket.fileno())
             connection.socket.close()
 
     async def _watch_hangups(self) -> None:

@@ -81,3 +81,5 @@ async def test_a_cancelled_wait_leaves_the_input_where_it_is(batched, connect):
     await client.send(b"request")
     await wait_all_tasks_blocked()
     assert await connection.receive_some() == b"request"
+    await client.send(b"another")
+    assert await batched.exchange(connection, b"reply") == (b"", b"another")
