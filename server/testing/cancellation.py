@@ -1,6 +1,7 @@
 """Cancel a model at each of its stopping points in turn, and look for harm after each."""
 
 import itertools
+import math
 import os
 import time
 import warnings
@@ -12,12 +13,15 @@ from functools import partial
 from tercet.scheduler.validation import prepare
 from tercet.server.client.base import Parameters, request_of
 from tercet.server.lab.values import TOLERANCE, Values, describe, differing
+from tercet.server.testing.counts import Counts, Key, moved, read_counts
 from tercet.server.testing.model import Given, Model, StandIns, open_model
 from tercet.server.testing.model_thread import Stuck
 from tercet.server.testing.places import Place
 from tercet.server.testing.stopping_points import Alive, Point, Watcher
 
 _REPEATS = 8  # A pool that loses one item at each cancel must run dry before answers show it.
+_MORE_REPEATS = 256  # A larger pool gets these, if a count in the model moves with each cancel.
+_MORE_WITHINS = 4  # Those may take this many times `within`.
 _ENDLESS = 1000  # A stream with this many responses is taken to have no end.
 _SETTLE = 1.0  # A background thread gets this many seconds to finish what a request gave it.
 _CONTROL = 1.1  # A control lasts this many seconds or more, so that a clock in an output ticks.
@@ -98,7 +102,9 @@ def _sweep(plan: _Plan, max_visits: int) -> list[Point]:
     with plan.open() as trials:
         try:
             first, left_by_first = trials.survey()
+            before = trials.counts()
             usual, left_by_usual = trials.survey()
+            trials.harmless |= moved(before, trials.counts(), 1)
         except _Harm as harm:
             when = "after its reader left" if plan.max_responses else "with no cancel"
             raise _Harm(f"{when}, {harm}") from harm.__cause__
@@ -107,7 +113,7 @@ def _sweep(plan: _Plan, max_visits: int) -> list[Point]:
         for point in reversed(points):
             trials.cancel_at(point, 1, left_by_usual)
             if point.visit in (1, visits[point.place, point.kind]):
-                trials.cancel_at(point, _REPEATS - 1, left_by_usual)
+                trials.repeat_at(point, left_by_usual)
     # Only a fresh model reaches the code that sets something up, or fills a cache.
     places = {point.place for point in usual}
     once = _choose([point for point in first if point.place not in places], min(2, max_visits))
@@ -153,6 +159,11 @@ class _Trials:
         self._watcher = watcher
         self._sequence_ids = itertools.count(1)
         self._surveyed = False
+        self.harmless: set[Key] = set()  # These counts move with no cancel, or break nothing.
+
+    def counts(self) -> Counts:
+        model = self._model
+        return read_counts(model.module, model.instance, model._thread.is_own)
 
     def survey(self) -> tuple[list[Point], set[str]]:
         """Ask both requests with no cancel. Return the first's points, and what it left alive."""
@@ -168,10 +179,23 @@ class _Trials:
         self._run_check()
         return points, {each.name for each in left}
 
-    def cancel_at(self, point: Point, times: int, usually_left: set[str]) -> None:
+    def repeat_at(self, point: Point, usually_left: set[str]) -> None:
+        """A count that moves is only a reason to go on cancelling. The answers still decide."""
+        before = self.counts()
+        self.cancel_at(point, _REPEATS - 1, usually_left)
+        if suspects := moved(before, self.counts(), _REPEATS - 1) - self.harmless:
+            end = time.monotonic() + _MORE_WITHINS * self._plan.within
+            self.cancel_at(point, _MORE_REPEATS, usually_left, end)
+            self.harmless |= suspects
+
+    def cancel_at(
+        self, point: Point, times: int, usually_left: set[str], end: float = math.inf
+    ) -> None:
         others: list[str] = []
         try:
             for _ in range(times):
+                if time.monotonic() > end:
+                    break
                 before = self._watcher.alive()
                 self._ask_in_time(0, point)
                 if not self._watcher.cancelled:  # How often a loop polls may depend on timing.

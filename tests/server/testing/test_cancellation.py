@@ -332,6 +332,53 @@ def test_a_leak_at_one_stopping_point_is_found_from_the_answers_alone(sweep, nam
     assert_blames_the_marked_line(raised)
 
 
+@pytest.mark.parametrize(
+    ("pool", "take", "give"),
+    [
+        ("list(range(10))", "pop()", "append(0)"),
+        ("trio.Semaphore(100)", "acquire_nowait()", "release()"),
+        (
+            "trio.CapacityLimiter(40)",
+            "acquire_on_behalf_of_nowait(me)",
+            "release_on_behalf_of(me)",
+        ),
+        ("queue.Queue(30)", "put_nowait(0)", "get()"),
+        ("queue.SimpleQueue(); list(map(pool.put, range(20)))", "get_nowait()", "put(0)"),
+    ],
+)
+def test_a_large_pool_is_emptied_too(sweep, pool, take, give):
+    code = f"""
+        pool = {pool}
+
+        async def infer(x):
+            me = object()
+            pool.{take}
+            await trio.sleep(0)  # here
+            pool.{give}
+            return x
+    """
+    with pytest.raises(AssertionError, match="the next request fails") as raised:
+        sweep(code)
+    assert_blames_the_marked_line(raised)
+
+
+def test_a_model_that_counts_its_cancels_passes_and_is_tried_at_length_only_once(sweep):
+    code = """
+        cancels = 0
+
+        async def infer(x):
+            global cancels
+            try:
+                await trio.sleep(0)
+                await trio.sleep(0)
+            except trio.Cancelled:
+                cancels += 1
+                raise
+            return x
+    """
+    assert len(sweep(code, check=lambda model: model.module.cancels <= 2 * 8 + 256)) == 2
+
+
 @pytest.mark.parametrize("name", OTHER_BUGS)
 def test_other_harm_is_described(sweep, name):
     message, code = OTHER_BUGS[name]
