@@ -1,4 +1,4 @@
-"""Work that a cancel policy keeps going: what the policy sees, its timer, and what ends the work."""
+"""Work that a cancel policy keeps going: what the policy sees, its timer, and what ends it."""
 
 import gc
 import math

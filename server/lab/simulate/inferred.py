@@ -150,7 +150,9 @@ def _steps(requests: Sequence[Recorded], streams: set[str]) -> dict[Step, set[St
 def _ensemble(
     spec: ModelSpec, graph: Mapping[Step, set[Step]], specs: Mapping[str, ModelSpec]
 ) -> ModelSpec:
-    order = list(TopologicalSorter({step: sorted(graph[step]) for step in graph}).static_order())
+    order = list(
+        TopologicalSorter({step: sorted(graph[step]) for step in sorted(graph)}).static_order()
+    )
     written = {step: f"t{index}" for index, step in enumerate(order)}
     written[order[-1]] = "y"  # The engine also runs the steps that feed no output.
     steps, models = [], [specs[name] for name, _ in order]

@@ -8,6 +8,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from random import Random
 from statistics import fmean
 
 from tercet.scheduler.statistics import Cause
@@ -45,7 +46,7 @@ class Replay:
         groups: dict[tuple[str, bool], list[Recorded]] = defaultdict(list)
         for request in requests:
             groups[_group(request)].append(request)
-        self.patience = {key: _patience(group) for key, group in groups.items()}
+        self.patience = {key: _Patience(group) for key, group in groups.items()}
         self.scenario = Scenario(FORMAT, _duration(requests), (), tuple(self.models.values()))
 
 
@@ -97,8 +98,7 @@ class ReplayedWorkload:
         if request.left is not None or request.cause is Cause.SHUTDOWN:
             return waited
         random = stream(self._seed, "patience", index)
-        drawn = self._replay.patience[_group(request)].draw(random, waited)
-        return math.inf if drawn is None else drawn
+        return self._replay.patience[_group(request)].draw(random, waited)
 
 
 class ReplayedService:
@@ -130,17 +130,27 @@ def _waited(request: Recorded) -> float:
     return (request.answered if request.left is None else request.left) - request.admitted
 
 
-def _patience(requests: Sequence[Recorded]) -> Survival[float]:
-    hung_up, stayed = [], []
-    for request in requests:
-        waited = _waited(request)
-        if request.left is not None and waited < _NEARLY_ALL * (
-            request.deadline - request.admitted
-        ):
-            hung_up.append((waited, waited))
-        else:
-            stayed.append(waited)
-    return Survival(hung_up, stayed)
+class _Patience:
+    """How long a group of callers wait before they hang up."""
+
+    def __init__(self, requests: Sequence[Recorded]) -> None:
+        hung_up: list[float] = []
+        stayed: list[float] = []
+        for request in requests:
+            waited, allowed = _waited(request), request.deadline - request.admitted
+            is_hang_up = request.left is not None and waited < _NEARLY_ALL * allowed
+            (hung_up if is_hang_up else stayed).append(waited)
+        self._survival = Survival(zip(hung_up, hung_up, strict=True), stayed)
+        # Past the longest wait, callers go on hanging up as they did in the longest quarter.
+        waits = sorted(hung_up + stayed)
+        since, self._longest = waits[3 * (len(waits) - 1) // 4], waits[-1]
+        leavers = sum(waited > since for waited in hung_up)
+        self._rate = leavers and leavers / sum(max(0, waited - since) for waited in waits)
+
+    def draw(self, random: Random, waited: float) -> float:
+        if (drawn := self._survival.draw(random, waited)) is not None:
+            return drawn
+        return self._longest + random.expovariate(self._rate) if self._rate else math.inf
 
 
 def _duration(requests: Sequence[Recorded]) -> float:

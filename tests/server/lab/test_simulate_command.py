@@ -233,3 +233,23 @@ def test_ctrl_c_and_a_closed_pipe_end_it_quietly(interrupted, status):
         else:
             process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", status)
+
+
+@pytest.mark.parametrize(("size", "unit"), [(8, "bytes"), (1024, "KiB"), (1 << 20, "MiB")])
+def test_peak_memory_is_shown_in_a_unit_that_fits(simulate, size, unit):
+    Path("s.toml").write_text(f"{SMALL}input_bytes = {size}")
+    flags = ("--policy=structured", "--load=0.5,1", "--plot=p.svg")
+    assert re.search(rf"{unit} *\n", simulate("s.toml", *flags)[1])
+    panel = Path("p.svg").read_text().split('id="axes_4"')[1]
+    ticks = re.findall(r'id="ytick_\d+".*?<text[^>]*>(.*?)<', panel, re.DOTALL)
+    assert f"Peak memory ({unit} of" in panel
+    assert len(set(ticks)) == len(ticks) > 2
+
+
+def test_the_manuals_policy_and_order(simulate):
+    [code] = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    Path("mine.py").write_text(code)
+    Path("s.toml").write_text(SMALL.replace("service_ms = 20", "service_ms = 5000"))
+    flags = ("--cancel-policy=mine.py:Grace", "--queue-order=mine.py:SmallestFirst", "--csv")
+    [row] = csv.DictReader(simulate("s.toml", *flags)[1].splitlines())
+    assert row["cancel_max_ms"] == "50.0"
