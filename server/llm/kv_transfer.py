@@ -9,6 +9,7 @@ import httpx2
 import msgspec
 
 from tercet.model_repo.backends.llm.checkpoint import Checkpoint
+from tercet.model_repo.backends.llm.request import GenerationRequest
 from tercet.scheduler.call import Call
 from tercet.scheduler.model import Model
 from tercet.server.llm import signing
@@ -16,6 +17,7 @@ from tercet.server.llm.client import CONNECT_TIMEOUT, LEASES, describe
 from tercet.server.llm.leases import Lease, Leases
 from tercet.server.openai.errors import ApiError
 from tercet.server.openai.requests import DisaggregatedParams
+from tercet.server.openai.responses import Piece
 
 _STALL_TIMEOUT = 30
 
@@ -30,14 +32,21 @@ class KvTransfer:
         self._client = client
 
     def offer(
-        self, number: int, lease: Lease, origin: str, tokens: list[int], cached: int
+        self, number: int, lease: Lease, origin: str, prompt: list[int], piece: Piece
     ) -> DisaggregatedParams:
-        """Offer a lease at `origin`, for `tokens`: the prompt and the first generated token."""
+        """Offer a lease at `origin`, for a prompt and the piece that has its first token."""
         url = f"{origin}{LEASES}/{number}" if lease.call.cause is None else None
-        state = signing.State(self._fingerprint, _digest(tokens), cached, url, lease.nonce)
+        state = signing.State(
+            self._fingerprint,
+            _digest(prompt + piece.tokens),
+            piece.cached,
+            url,
+            lease.nonce,
+            piece.logprobs,
+        )
         sealed = signing.seal(state)
         lease.offer()
-        return DisaggregatedParams("context_only", tokens[-1:], number, sealed, number)
+        return DisaggregatedParams("context_only", piece.tokens, number, sealed, number)
 
     def send(self, number: int, authorization: bytes, lifetime: ExitStack) -> AsyncIterator[bytes]:
         """Stream a lease's blocks to a peer. The lease ends when `lifetime` closes."""
@@ -48,13 +57,15 @@ class KvTransfer:
             raise ApiError("only a peer of this server may fetch KV blocks", 403)
         return _pieces(lifetime.enter_context(lease.transfer()))
 
-    def verify(self, params: DisaggregatedParams, prompt: list[int]) -> signing.State:
+    def verify(self, params: DisaggregatedParams, request: GenerationRequest) -> signing.State:
         state = signing.unseal(params.encoded_opaque_state or "")
         first = params.first_gen_tokens or []
         if state.model != self._fingerprint:
             problem = "comes from a context server that runs another model"
-        elif len(first) != 1 or state.tokens != _digest(prompt + first):
+        elif len(first) != 1 or state.tokens != _digest(request.prompt + first):
             problem = "was signed for another prompt, or for other 'first_gen_tokens'"
+        elif bool(state.logprobs) != (request.logprobs is not None):
+            problem = "was signed for a request with other 'logprobs'"
         else:
             return state
         raise ApiError(f"'encoded_opaque_state' {problem}", param="disaggregated_params")

@@ -1,29 +1,24 @@
 """The routes that a language model server and the proxy both have, and those between servers."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
-from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from quart import Response, current_app, request
 
-from tercet.server.http.replies import JSON, EventStream, Reply
+from tercet.server.http.replies import JSON, Reply
 from tercet.server.http.routes import App
-from tercet.server.http.schemas import EVENT_STREAM, OBJECT, ref
 from tercet.server.http.views import current_exchange
-from tercet.server.llm.bodies import BodyReader
 from tercet.server.llm.client import LEASES, PROBE
 from tercet.server.llm.kv_transfer import KvTransfer
 from tercet.server.net.addresses import Address
+from tercet.server.openai.completion_bodies import BodyReader
+from tercet.server.openai.completion_routes import Completer, add_completion_routes
 from tercet.server.openai.errors import ApiError
 from tercet.server.openai.replies import error_reply, json_reply
 from tercet.server.openai.requests import (
     CHAT,
     COMPLETIONS,
-    Chat,
-    Completion,
     CompletionRequest,
-    is_called,
     parse,
 )
 from tercet.server.openai.routes import OpenAiRoutes
@@ -31,31 +26,18 @@ from tercet.server.settings.fields import Settings
 from tercet.server.telemetry import metrics
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
-class Completer(Protocol[T]):
-    """What serves the routes: a local model, or the proxy. Its methods raise `InferenceError`."""
-
-    def parse(self, path: str, data: bytes) -> T:
-        """Read the body that was posted to `path`. This may run in another thread."""
-
+class Service(Completer[T, U], Protocol):
     async def outage(self) -> str | None:
         """Say why it cannot serve now, or return None."""
 
-    async def models(self) -> list[dict[str, Any]]: ...
-
     def metrics(self) -> str: ...
 
-    async def complete(
-        self, completion: T, origin: str, lifetime: ExitStack
-    ) -> Reply | EventStream:
-        """Answer, as the server at `origin`. The work is cancelled when `lifetime` closes."""
 
-
-def add_openai_routes(
-    app: App, completer: Completer[T], settings: Settings, advertised: str | None = None
-) -> None:
-    reader = BodyReader(settings)
+def add_openai_routes(app: App, completer: Service[T, U], settings: Settings) -> None:
+    add_completion_routes(app, completer, settings)
     routes, public = OpenAiRoutes(app), OpenAiRoutes(app, needs_key=False)
 
     @public.get("/health", "Whether it can serve; if not, 503", name="language_model_ready")
@@ -67,26 +49,6 @@ def add_openai_routes(
     @public.get("/metrics", "Prometheus' text format", reply_types=["text/plain"], name="metrics")
     async def scrape() -> Reply:
         return Reply(200, completer.metrics().encode(), (("Content-Type", metrics.CONTENT_TYPE),))
-
-    @routes.get("/v1/models", "The language models", reply=OBJECT, name="language_models")
-    async def models() -> Reply:
-        return json_reply({"object": "list", "data": await completer.models()})
-
-    @routes.get("/v1/models/<path:name>", "One of them", reply=OBJECT, name="language_model")
-    async def model(name: str) -> Reply:
-        for entry in await completer.models():
-            if is_called(str(entry.get("id")), name):
-                return json_reply(entry)
-        raise ApiError(f"The model '{name}' does not exist", 404, code="model_not_found")
-
-    post = partial(routes.post, reply=ref("Choices"), reply_types=EVENT_STREAM)
-
-    @post(COMPLETIONS, "Continue a prompt", body=Completion)
-    @post(CHAT, "Answer a conversation", body=Chat, name="chat")
-    async def complete() -> Reply | EventStream:
-        completion = await reader.read(request.path, current_exchange(), completer.parse)
-        origin = advertised or _own_url(settings)
-        return await completer.complete(completion, origin, current_exchange().lifetime)
 
     async def unknown(rest: str) -> Reply:
         if request.path in (COMPLETIONS, CHAT):
@@ -130,7 +92,7 @@ def add_peer_routes(
         return json_reply({})
 
 
-def _own_url(settings: Settings) -> str:
+def own_url(settings: Settings) -> str:
     """Build this server's URL from the socket. A caller could forge the Host header."""
     assert request.server is not None
     host, port = request.server

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from tercet.model_repo.backends.llm.request import Logprob
 from tercet.server.openai.errors import ApiError
 from tercet.server.workers.protocol.settings import TOKEN_VARIABLE
 
@@ -23,6 +24,7 @@ class State(msgspec.Struct):
     cached_tokens: int
     url: str | None  # The blocks are here, unless the answer needs none.
     nonce: str
+    logprobs: list[Logprob] = []  # This has the first token's, if the request asked for it.
 
 
 def seal(state: State) -> str:

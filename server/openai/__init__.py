@@ -1,1 +1,1 @@
-"""OpenAI's API: its request shapes, its errors and the embeddings route."""
+"""OpenAI's API: its shapes and errors, and the routes for completions and embeddings."""

@@ -108,7 +108,7 @@ def _parse(body: Data) -> tuple[EmbeddingRequest, list[Data]]:
 
 
 def _find(engine: Engine, name: str) -> str:
-    if engine.versions(name) and _embeds(engine.model(name).spec):
+    if engine.versions(name) and embeds(engine.model(name).spec):
         return name
     raise ApiError(
         f"There is no embedding model '{name[:100]}'. One takes BYTES 'text' and gives floats in "
@@ -119,7 +119,7 @@ def _find(engine: Engine, name: str) -> str:
     )
 
 
-def _embeds(spec: ModelSpec) -> bool:
+def embeds(spec: ModelSpec) -> bool:
     text, embedding = spec.inputs.get("text"), spec.outputs.get("embedding")
     if text is None or embedding is None or spec.decoupled:
         return False

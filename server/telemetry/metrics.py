@@ -10,7 +10,7 @@ from operator import attrgetter
 
 import trio
 
-from tercet.scheduler.custom_metrics import RESERVED, Series, merge
+from tercet.scheduler.custom_metrics import FIRST_TOKEN, INTER_TOKEN, RESERVED, Series, merge
 from tercet.scheduler.histograms import Histogram
 from tercet.scheduler.recent import Duration
 from tercet.scheduler.statistics import Cause, Counters, EngineStatistics, ModelStatistics, Reason
@@ -178,7 +178,8 @@ def _custom_lines(many: Iterable[Series], taken: set[str]) -> Iterator[str]:
         kind = family[0].kind
         names = {name + end for end in ("", "_bucket", "_sum", "_count")}
         names = names if kind == "histogram" else {name}
-        if names & taken or name.startswith(RESERVED):
+        is_reserved = name.startswith(RESERVED) and name not in (FIRST_TOKEN[0], INTER_TOKEN[0])
+        if names & taken or is_reserved:
             continue
         taken |= names
         yield from _heading(name, kind, family[0].description)

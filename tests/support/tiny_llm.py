@@ -14,7 +14,7 @@ TEMPLATE = """\
 {{ raise_exception('a system message must come first') }}
 {% endif %}
 <turn>{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}
-{% if add_generation_prompt %}<turn>assistant: {% endif %}"""
+{% if add_generation_prompt %}<turn>assistant: {{ opening }}{% endif %}"""
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",

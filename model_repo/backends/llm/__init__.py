@@ -7,7 +7,7 @@ from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError, Problem
 
 _PACKAGES = (
-    *("httpx2", "huggingface_hub", "jinja2", "onnx"),
+    *("httpx2", "huggingface_hub", "jinja2", "llguidance", "onnx"),
     *("onnxruntime", "safetensors", "tokenizers", "yaml"),
 )
 

@@ -2,19 +2,23 @@
 
 import dataclasses
 import mmap
+import time
 from collections.abc import MutableSequence
 from pathlib import Path
 from typing import cast
 
+import msgspec
 import trio
 
 from tercet.model_repo.backends.llm import tensors
 from tercet.model_repo.backends.llm.blocks import BLOCK_TOKENS, BlockManager
 from tercet.model_repo.backends.llm.checkpoint import Checkpoint
 from tercet.model_repo.backends.llm.generation import Generation
+from tercet.model_repo.backends.llm.grammar import Matcher, Vocabulary
+from tercet.model_repo.backends.llm.latencies import Latencies
 from tercet.model_repo.backends.llm.model_runner import ModelRunner
 from tercet.model_repo.backends.llm.prompts import Prompts
-from tercet.model_repo.backends.llm.request import INDEX_FILE, Sizes
+from tercet.model_repo.backends.llm.request import DETAILS, INDEX_FILE, Details, Grammar, Sizes
 from tercet.model_repo.backends.llm.scheduler import Scheduler, Sequence
 from tercet.model_repo.backends.llm.step_loop import StepLoop
 from tercet.model_repo.backends.parameters import unused_parameters, whole_parameter
@@ -40,7 +44,15 @@ class LlmBackend(Backend):
         self.longest = self._architecture.longest(self._sizes)
         self.prompts = Prompts(self.checkpoint.folder, self.longest)
         notes = unused_parameters(config, (*sizes, "model"))
-        return link.Described(config, self._sizes.max_batch_size, notes=notes)
+        self._details = Details(
+            str(self.checkpoint.folder),
+            self.longest,
+            self._architecture.vocab_size,
+            tuple(self.checkpoint.end_tokens),
+            time.time(),
+        )
+        details = {DETAILS: msgspec.to_builtins(self._details)}
+        return link.Described(config, self._sizes.max_batch_size, notes=notes, details=details)
 
     def initialize(self, config: link.Config) -> None:
         super().initialize(config)
@@ -55,7 +67,24 @@ class LlmBackend(Backend):
     def serve(self, session: Session) -> None:
         self._session = session
         self._reported: dict[str, int] = {}
+        self._vocabulary: Vocabulary | None = None
+        self._compiling = trio.Lock()  # One thread at a time takes CPU from the steps.
+        self.latencies = Latencies(
+            (("model", self.config["name"]), ("version", str(self.load.version)))
+        )
         trio.run(self._serve)
+
+    async def vocabulary(self) -> Vocabulary:
+        if self._vocabulary is None:
+            async with self._compiling:
+                if self._vocabulary is None:
+                    self._vocabulary = await trio.to_thread.run_sync(Vocabulary, self._details)
+        return self._vocabulary
+
+    async def compile(self, grammar: Grammar) -> Matcher:
+        vocabulary = await self.vocabulary()
+        async with self._compiling:
+            return await trio.to_thread.run_sync(vocabulary.matcher, grammar)
 
     async def _serve(self) -> None:
         session = self._session
@@ -101,6 +130,8 @@ class LlmBackend(Backend):
             if self._reported.get(name) != value:
                 self._reported[name] = value
                 self._session.enqueue(link.Measured(f"tercet_{name}", description, value))
+        for series in self.latencies.take_changed():
+            self._session.enqueue(link.Recorded(series))
         self._session.flush()
 
 

@@ -7,7 +7,7 @@ next prompt that starts the same way. A full block never changes, so it can be s
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterator, MutableSequence, Sequence
+from collections.abc import Collection, Iterator, MutableSequence, Sequence
 from itertools import takewhile
 
 BLOCK_TOKENS = 32
@@ -29,10 +29,9 @@ def index_entry(digest: bytes) -> int:
     return int.from_bytes(digest[:8], "little")
 
 
-def indexed_tokens(index: Sequence[int], tokens: Sequence[int]) -> int:
+def indexed_tokens(index: Collection[int], tokens: Sequence[int]) -> int:
     """Count the leading tokens that a cache with this index holds."""
-    entries = set(index)
-    found = takewhile(entries.__contains__, map(index_entry, digests(tokens)))
+    found = takewhile(index.__contains__, map(index_entry, digests(tokens)))
     return BLOCK_TOKENS * len(list(found))
 
 

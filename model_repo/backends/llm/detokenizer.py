@@ -25,6 +25,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._max_tokens = max_tokens
         self._stops = generation.options.stop
+        self._min_tokens = generation.options.min_tokens
         self._end_tokens = () if generation.options.ignore_eos else end_tokens
         # A token's text can depend on the tokens before it, as with a leading space.
         self._context = generation.prompt
@@ -36,6 +37,7 @@ class Detokenizer:
 
     def add(self, token: int) -> None:
         self.tokens.append(token)
+        searched = len(self._held)
         if token in self._end_tokens:
             self.finish_reason = "stop"
         else:
@@ -43,7 +45,9 @@ class Detokenizer:
             if len(self.tokens) == self._max_tokens:
                 self.finish_reason = "length"
         text = self._held
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+        stops = self._stops if len(self.tokens) > self._min_tokens else ()
+        places = (text.find(stop, max(0, searched - len(stop) + 1)) for stop in stops)
+        if found := [at for at in places if at >= 0]:
             self.finish_reason, end = "stop", min(found)
         elif self.finish_reason:
             end = len(text)

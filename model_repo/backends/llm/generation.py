@@ -2,21 +2,26 @@
 
 from typing import TYPE_CHECKING
 
+import msgspec
 import trio
 
 from tercet.model_repo.backends.llm import tensors
 from tercet.model_repo.backends.llm.blocks import BLOCK_TOKENS
 from tercet.model_repo.backends.llm.detokenizer import Detokenizer
+from tercet.model_repo.backends.llm.grammar import Matcher
 from tercet.model_repo.backends.llm.request import (
     KV_TENSOR,
+    LOGPROBS_OUTPUT,
     NOT_FINISHED,
     GenerationRequest,
+    Logprob,
     check_prompt,
 )
 from tercet.model_repo.backends.llm.sampling import Sampler
 from tercet.model_repo.backends.llm.scheduler import Sequence
 from tercet.model_repo.backends.llm.step_loop import Callbacks
 from tercet.model_repo.host.session import Session, Work
+from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.messages import Parameters, Response
 from tercet.scheduler.tensors import Tensor
 
@@ -33,6 +38,8 @@ class Generation:
         self._credit = trio.lowlevel.ParkingLot()
         self._ended = trio.Event()  # This is set at its last token, or at a failure.
         self._is_leased = False
+        self._matcher: Matcher | None = None
+        self._logprobs: list[Logprob] = []  # The next response carries these.
 
     async def run(self, task_status: trio.TaskStatus) -> None:
         """Run the request. Call `started` when it needs no slot: it has ended, or is a lease."""
@@ -53,10 +60,10 @@ class Generation:
 
     async def _generate(self, task_status: trio.TaskStatus) -> Response:
         """Return the final response, once the blocks have been given back."""
-        self._begin(generation := await self._read_request())
+        await self._begin(generation := await self._read_request())
         if generation.first_token is not None:
             self._sequence.sampler.accept(generation.first_token)
-            self._on_token(generation.first_token)
+            self._add_token(generation.first_token)
         if not self._ended.is_set():
             callbacks = Callbacks(self._on_token, self._on_error)
             async with self._backend.step_loop.join(self._sequence, callbacks):
@@ -76,20 +83,28 @@ class Generation:
             return await trio.to_thread.run_sync(tensors.read_request, request, prompts)
         return tensors.read_request(request, prompts)
 
-    def _begin(self, generation: GenerationRequest) -> None:
+    async def _begin(self, generation: GenerationRequest) -> None:
         backend, work, options = self._backend, self._work, generation.options
         vocabulary = backend.checkpoint.architecture.vocab_size
         max_tokens = check_prompt(
             generation.prompt, options.max_tokens, vocabulary, backend.longest
         )
-        self._generation = generation
+        if generation.logprobs is not None or generation.grammar is not None:
+            self._vocabulary = await backend.vocabulary()
+        if generation.grammar is not None:
+            self._matcher = await backend.compile(generation.grammar)
+        if generation.scores_prompt:
+            self._logprobs.append(
+                Logprob(self._vocabulary.bytes_of(generation.prompt[0]), None, [])
+            )
+        self._generation, self._last_token_at = generation, generation.arrived_at
         self._detokenizer = Detokenizer(
             backend.prompts.tokenizer, generation, max_tokens, backend.checkpoint.end_tokens
         )
         self._sequence = Sequence(
             list(generation.prompt),
             len(generation.prompt),
-            Sampler(generation, backend.checkpoint.end_tokens),
+            Sampler(generation, backend.checkpoint.end_tokens, self._matcher),
             is_paused=lambda: work.cancelled or (options.stream and work.must_wait),
             received=next((t.data for t in work.request.inputs if t.name == KV_TENSOR), None),
         )
@@ -115,6 +130,20 @@ class Generation:
         self._backend.step_loop.wake()
 
     def _on_token(self, token: int) -> None:
+        is_first = not self._detokenizer.tokens
+        self._last_token_at = self._backend.latencies.observe(
+            self._last_token_at, is_first=is_first
+        )
+        if scores := self._sequence.sampler.scores:
+            self._logprobs += map(self._vocabulary.describe, scores)
+            scores.clear()
+        self._add_token(token)
+
+    def _add_token(self, token: int) -> None:
+        if self._matcher is not None and (problem := self._matcher.problem):
+            self._backend.scheduler.finish(self._sequence)
+            self._on_error(InferenceError(f"the schema cannot be enforced: {problem}"))
+            return
         self._detokenizer.add(token)
         self._sequence.tokens.append(token)
         if self._detokenizer.finish_reason or self._generation.context_only:
@@ -130,6 +159,9 @@ class Generation:
     def _response(self, reason: str, *, final: bool) -> Response:
         batched = self._backend.config["max_batch_size"] > 0
         outputs = tensors.outputs_of(self._detokenizer, reason, self._work.request, batched=batched)
+        if self._logprobs:
+            data, self._logprobs = msgspec.msgpack.encode(self._logprobs), []
+            outputs.append(Tensor(LOGPROBS_OUTPUT, "UINT8", (len(data),), data))
         usage: Parameters = {
             "prompt_tokens": len(self._generation.prompt),
             "cached_tokens": self._sequence.reused or 0,

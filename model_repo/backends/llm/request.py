@@ -1,6 +1,8 @@
 """A generation request and its options, and the limits of the engine that runs it."""
 
+import time
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Annotated
 
 import msgspec
@@ -8,9 +10,12 @@ from msgspec import Meta
 
 from tercet.scheduler.errors import InferenceError
 
-# No config lists these inputs, so only the server's own code can send them.
+# No config lists these tensors, so only the server's own code can use them.
 REQUEST_INPUT = "tercet request"  # This holds a `GenerationRequest`, in MessagePack.
 KV_TENSOR = "tercet kv"  # This holds keys and values, as `ModelRunner.read` gives them.
+LOGPROBS_OUTPUT = "tercet logprobs"  # This holds a list of `Logprob`, in MessagePack.
+DETAILS = "language model"  # Under this key, a spec's `details` have the model's `Details`.
+CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 NOT_FINISHED = "not_finished"
 # If a model's folder has this file, the pool keeps its index there, for `tercet llm` to read.
 INDEX_FILE = ".tercet-kv-index"
@@ -43,6 +48,35 @@ class Options(msgspec.Struct, kw_only=True):
     stream: bool = False
 
 
+class CallForm(StrEnum):
+    """How a model writes calls of tools. Each call is a JSON object with the function's name."""
+
+    TAGGED = "tagged"  # Hermes and Qwen put each between `CALL_START` and `CALL_END`.
+    BARE = "bare"  # Llama 3 writes one call, and nothing else.
+    LISTED = "listed"  # Mistral writes a list, after `[TOOL_CALLS]`.
+
+
+class Schema(msgspec.Struct, frozen=True):
+    text: str  # This is a JSON Schema, which must be an object.
+    strict: bool  # If so, a keyword that cannot be enforced is an error.
+
+
+class Grammar(msgspec.Struct, frozen=True):
+    """An answer may be a JSON value, or calls of these functions, or any text that has no call."""
+
+    answer: Schema | None = None
+    functions: tuple[tuple[str, Schema], ...] = ()
+    allows_text: bool = False
+    parallel: bool = False  # An answer may have several calls.
+    form: CallForm = CallForm.TAGGED
+
+
+class Logprob(msgspec.Struct, array_like=True, gc=False):
+    token: bytes
+    logprob: float | None  # A prompt's first token has none.
+    top: list[tuple[bytes, float]]
+
+
 class GenerationRequest(msgspec.Struct):
     prompt: list[int]
     options: Options
@@ -53,6 +87,18 @@ class GenerationRequest(msgspec.Struct):
     logit_bias: dict[int, float] = {}
     logprobs: int | None = None  # Score each token, and this many of the likeliest in its place.
     scores_prompt: bool = False
+    grammar: Grammar | None = None  # Compiling it cannot be stopped, so the server tries it first.
+    arrived_at: float = msgspec.field(default_factory=time.time)
+
+
+class Details(msgspec.Struct, frozen=True):
+    """What the server needs in order to write a loaded model's requests."""
+
+    folder: str
+    longest: int  # A prompt and its answer may have this many tokens together.
+    vocabulary: int
+    end_tokens: tuple[int, ...]
+    loaded_at: float  # A reload may find other files in the same folder.
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,10 +121,14 @@ def check_prompt(prompt: list[int], max_tokens: int | None, vocabulary: int, lon
     if len(prompt) + (max_tokens or 1) > longest:
         asked = f"max_tokens is {max_tokens}" if max_tokens else "the answer needs at least 1"
         raise TooLong(longest, f"the prompt has {len(prompt)} and {asked}")
-    for token in (min(prompt), max(prompt)):
-        if not 0 <= token < vocabulary:
-            raise InferenceError(f"the prompt has token {token}; ids are 0 to {vocabulary - 1}")
+    check_ids(prompt, vocabulary, "the prompt")
     return max_tokens or longest - len(prompt)
+
+
+def check_ids(tokens: list[int], vocabulary: int, owner: str) -> None:
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < vocabulary:
+            raise InferenceError(f"{owner} has token {token}; ids are 0 to {vocabulary - 1}")
 
 
 class TooLong(InferenceError):

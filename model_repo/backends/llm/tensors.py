@@ -23,6 +23,11 @@ _TENSORS = {
         "temperature": ("FP32", 1),
         "top_p": ("FP32", 1),
         "top_k": ("INT32", 1),
+        "min_p": ("FP32", 1),
+        "min_tokens": ("INT32", 1),
+        "presence_penalty": ("FP32", 1),
+        "frequency_penalty": ("FP32", 1),
+        "repetition_penalty": ("FP32", 1),
         "seed": ("INT64", 1),
         "stop": ("STRING", -1),
         "ignore_eos": ("BOOL", 1),
@@ -37,8 +42,8 @@ _TENSORS = {
 # Those backends take these parameters, and this one does not. Any other unknown parameter is
 # ignored, since it may be meant for another step of an ensemble.
 _REFUSED = (
-    *("bad_words", "stop_words", "beam_width", "n", "min_length", "min_tokens", "logprobs"),
-    *("frequency_penalty", "presence_penalty", "repetition_penalty", "sampling_parameters"),
+    *("bad_words", "stop_words", "beam_width", "n", "min_length", "logprobs"),
+    "sampling_parameters",
 )
 
 

@@ -18,7 +18,9 @@ def as_events(whole: dict[str, Any], completion: Completion) -> bytes:
         choices = [without(c, "message") | {"delta": _delta(c["message"])} for c in choices]
     chunks = [head | {"choices": choices}]
     if completion.wants_usage:
-        chunks = [chunks[0] | {"usage": None}, head | {"choices": [], "usage": whole.get("usage")}]
+        usage = whole.get("usage")
+        chunks[0]["usage"] = usage if completion.wants_usage_throughout else None
+        chunks.append(head | {"choices": [], "usage": usage})
     return b"".join(event(msgspec.json.encode(chunk)) for chunk in chunks) + DONE
 
 

@@ -10,6 +10,7 @@ from tercet.server.openai.requests import CHAT, convert_fields, decode_fields
 
 class _StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class _Needed(msgspec.Struct):
@@ -23,6 +24,7 @@ class Completion:
     fields: dict[str, Any]  # These are as the client sent them. The servers judge them.
     is_streamed: bool
     wants_usage: bool
+    wants_usage_throughout: bool = False
 
     @property
     def is_chat(self) -> bool:
@@ -52,7 +54,8 @@ def parse(path: str, data: bytes) -> Completion:
     fields = decode_fields(data)
     needed = convert_fields(fields, _Needed)
     options = needed.stream_options or _StreamOptions()
-    return Completion(path, fields, bool(needed.stream), bool(options.include_usage))
+    usage = bool(options.include_usage), bool(options.continuous_usage_stats)
+    return Completion(path, fields, bool(needed.stream), *usage)
 
 
 def without(fields: dict[str, Any], *names: str) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from tercet.server.http.service import HttpService
 from tercet.server.llm.client import new_client
 from tercet.server.llm.proxy.config import Config
 from tercet.server.llm.proxy.launch import run_servers
-from tercet.server.llm.proxy.routes import Proxy, add_tokenizer_routes
+from tercet.server.llm.proxy.routes import Proxy
 from tercet.server.llm.routes import add_openai_routes
 from tercet.server.net.descriptors import Descriptors
 from tercet.server.net.port import Port
@@ -58,7 +58,6 @@ async def serve_proxy(config: Config, settings: Settings, servers: dict[str, lis
                 proxy = Proxy(config, settings, client, nursery)
                 app = App(Access(settings.http_restricted_api))
                 add_openai_routes(app, proxy, settings)
-                add_tokenizer_routes(app, proxy, settings)
                 # The routes refuse a long body themselves, in OpenAI's shape.
                 bodies = Bodies(settings.http_max_input_size, 0, memory_budgets(settings), parsers)
                 browsers = BrowserPolicy(

@@ -7,13 +7,9 @@ from typing import Any
 import httpx2
 import msgspec
 import trio
-from quart import request
 
 from tercet.scheduler.errors import InferenceError
 from tercet.server.http.replies import EventStream, Reply
-from tercet.server.http.routes import App
-from tercet.server.http.views import current_exchange
-from tercet.server.llm.bodies import BodyReader
 from tercet.server.llm.proxy.adapters.table import ADAPTERS
 from tercet.server.llm.proxy.completion import Completion, parse
 from tercet.server.llm.proxy.config import Config
@@ -21,8 +17,6 @@ from tercet.server.llm.proxy.request import Deployment, ProxyRequest, ReplyStatu
 from tercet.server.llm.proxy.routers import Router
 from tercet.server.llm.proxy.upstream import Refused, Unavailable, Upstream
 from tercet.server.openai.errors import ApiError
-from tercet.server.openai.requests import decode_fields
-from tercet.server.openai.routes import OpenAiRoutes
 from tercet.server.settings.fields import Settings
 
 log = logging.getLogger("tercet")
@@ -33,7 +27,7 @@ class _Models(msgspec.Struct):
 
 
 class Proxy:
-    parse = staticmethod(parse)
+    parse = parse_for_tokenizer = staticmethod(parse)
 
     def __init__(
         self, config: Config, settings: Settings, client: httpx2.AsyncClient, nursery: trio.Nursery
@@ -83,6 +77,9 @@ class Proxy:
                 return refusal.reply
         raise ApiError(f"no server is alive to answer {path}", 503)
 
+    async def tokenize(self, request: Completion) -> Reply:
+        return await self.forward(request.path, request.fields)
+
     def metrics(self) -> str:
         up: dict[str, int] = {}
         requests: dict[str, int] = {}
@@ -102,9 +99,7 @@ class Proxy:
             lines += [f"{name}{labels} {value}\n" for labels, value in samples.items()]
         return "".join(lines)
 
-    async def complete(
-        self, completion: Completion, origin: str, lifetime: ExitStack
-    ) -> Reply | EventStream:
+    async def complete(self, completion: Completion, lifetime: ExitStack) -> Reply | EventStream:
         for name in self._deployment.adapter.own_fields:
             if completion.fields.get(name) is not None:
                 message = f"parameter '{name}' is for the proxy to set, and not its clients"
@@ -133,14 +128,3 @@ class Proxy:
             log.exception("error on a request")
         finally:
             self._live.remove(scope)
-
-
-def add_tokenizer_routes(app: App, proxy: Proxy, settings: Settings) -> None:
-    reader, routes = BodyReader(settings), OpenAiRoutes(app)
-
-    @routes.post("/tokenize", "A text's tokens, in the engine's own shape", name="tokenize")
-    @routes.post("/detokenize", "The text of tokens, in the engine's own shape", name="detokenize")
-    async def forward() -> Reply:
-        path = request.path
-        fields = await reader.read(path, current_exchange(), lambda _, data: decode_fields(data))
-        return await proxy.forward(path, fields)

@@ -60,3 +60,14 @@ def cluster(_cluster):
     _cluster.proxy.wait_gauge("proxy_requests_live", 0)
     for server in servers:
         server.wait_idle()
+
+
+@pytest.fixture(params=["generation", "proxy"], ids=["alone", "split"])
+def server(request, cluster):
+    return getattr(cluster, request.param)
+
+
+@pytest.fixture
+def client(server):
+    with server.client() as client:
+        yield client

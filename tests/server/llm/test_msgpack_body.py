@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tercet.server.llm.msgpack_body import as_json
 from tercet.server.openai.errors import ApiError
+from tercet.server.openai.msgpack_body import as_json
 
 HEADERS = {"Content-Type": "application/json", "X-TRTLLM-Msgpack": "1"}
 SCALARS = st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats(-1e9, 1e9)

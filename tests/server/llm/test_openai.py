@@ -1,5 +1,6 @@
 """OpenAI's routes through its own client: on one server, and the same through the proxy."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -10,18 +11,9 @@ from tests.support.tiny_llm import END, prompt_of
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
+TOOL = {"type": "function", "function": {"name": "f"}}
+BROKEN_CALL = {"id": "1", "function": {"name": "f", "arguments": "{"}}
 ON = {"ignore_eos": True, "return_token_ids": True}
-
-
-@pytest.fixture(params=["generation", "proxy"], ids=["alone", "split"])
-def server(request, cluster):
-    return getattr(cluster, request.param)
-
-
-@pytest.fixture
-def client(server):
-    with server.client() as client:
-        yield client
 
 
 def complete(client, prompt="Hello", extra=ON, **options):
@@ -181,22 +173,33 @@ def test_parameters_that_ask_for_nothing_are_taken(client):
     [
         ("/v1/completions", name, value)
         for name, value in [
-            *(("n", 2), ("best_of", 3), ("logprobs", 0), ("echo", True), ("suffix", "x")),
-            *(("presence_penalty", 0.5), ("logit_bias", {"1": 2}), ("made_up", 1)),
+            *(("n", 0), ("best_of", 3), ("logprobs", 21), ("min_tokens", 17), ("suffix", "x")),
+            *(("presence_penalty", 2.5), ("repetition_penalty", 0), ("made_up", 1)),
+            *(("logit_bias", {"a": 2}), ("logit_bias", {"259": 2}), ("logit_bias", {"1": 101})),
+            *(("top_k", -2), ("min_p", 2), ("prompt", ["a"] * 1025)),
             *(("temperature", -1), ("temperature", "hot"), ("top_p", 1.5), ("max_tokens", 0)),
             *(("seed", 2**70), ("stop", [""]), ("stop", ["x"] * 17), ("stream", "yes")),
-            *(("prompt", ["a", "b"]), ("prompt", None), ("prompt", [1.5])),
+            *(("prompt", ["a", 1]), ("prompt", None), ("prompt", [1.5])),
         ]
     ]
     + [
         (CHAT, "tools", [{"type": "function"}]),
-        (CHAT, "response_format", {"type": "json_object"}),
+        (CHAT, "tools", [TOOL, TOOL]),
+        (CHAT, "tools", [{"type": "function", "function": {"name": 'a"b'}}]),
+        (CHAT, "tool_choice", "required"),
+        (CHAT, "tool_choice", TOOL),
+        (CHAT, "top_logprobs", 2),
+        (CHAT, "response_format", {"type": "json_schema"}),
+        (CHAT, "chat_template_kwargs", {"messages": []}),
+        (CHAT, "chat_template_kwargs", {"deep": json.loads("[" * 70 + "]" * 70)}),
+        (CHAT, "messages", [{"role": "tool", "content": "For which call?"}]),
+        (CHAT, "messages", [{"role": "assistant", "tool_calls": [BROKEN_CALL]}]),
         (CHAT, "messages", []),
         (CHAT, "messages", [{"role": "assistant", "content": "", "function_call": {"name": "f"}}]),
         (CHAT, "messages", [{"role": "user"}]),
         (CHAT, "messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
     ],
-    ids=str,
+    ids=lambda value: str(value)[:60],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(cluster, path, name, value):
     fields = {"messages": HELLO} if path == CHAT else {"prompt": "Hi"}

@@ -1,6 +1,7 @@
 """A language model as an ordinary model: in a repository, on Triton's routes, in an ensemble."""
 
 import numpy as np
+import openai
 import pytest
 import tritonclient.grpc as grpcclient
 
@@ -57,6 +58,70 @@ def test_generate_and_generate_stream(server):
     assert generate(server, chat=True).json["prompt_tokens"] == 26
 
 
+@pytest.fixture
+def client(server):
+    url = f"http://127.0.0.1:{server.ports['http']}/v1"
+    with openai.OpenAI(base_url=url, api_key="none", max_retries=0) as client:
+        yield client
+
+
+def test_openais_routes_reach_each_language_model(server, client):
+    limits = {model.id: model.max_model_len for model in client.models.list()}
+    assert limits == {"beside": 128, "named": 200_000}
+    more = {"ignore_eos": True, "return_token_ids": True, "repetition_penalty": 3}
+    for name in limits:
+        options = {"model": name, "max_tokens": 12, "temperature": 0, "extra_body": more}
+        answer = client.completions.create(prompt="Hello", logprobs=1, **options)
+        expected = generate(server, repetition_penalty=3).json["output_ids"]
+        assert (answer.model, answer.choices[0].token_ids) == (name, expected)
+        messages = [{"role": "user", "content": "Hello"}]
+        _, *chunks = client.chat.completions.create(messages=messages, stream=True, **options)
+        expected = generate(server, chat=True, repetition_penalty=3).json["output_ids"]
+        assert [token for chunk in chunks for token in chunk.choices[0].token_ids] == expected
+    tokenized = server.http.send("POST", "/tokenize", {"model": "beside", "prompt": "Hi"}).answer()
+    assert tokenized.json == {"count": 2, "max_model_len": 128, "tokens": [72, 105]}
+
+
+def test_openais_routes_need_a_language_models_name(server, client):
+    for name in "shout", "other", "absent":
+        with pytest.raises(openai.NotFoundError, match=f"'{name}' does not exist"):
+            client.completions.create(model=name, prompt="Hi")
+    answer = server.http.send("POST", "/v1/completions", {"prompt": "Hi"}).answer()
+    assert (answer.status, answer.json["error"]["param"]) == (400, "model")
+
+
+def test_choices_that_outgrow_the_pool_together_take_turns(server, client):
+    def choices(model, **options):
+        more = {"ignore_eos": True, "return_token_ids": True}
+        options |= {"prompt": ["One", "Two"], "n": 3, "seed": 1, "max_tokens": 70}
+        return client.completions.create(model=model, extra_body=more, **options)
+
+    streamed = [[] for _ in range(6)]
+    for chunk in choices("beside", stream=True):
+        streamed[chunk.choices[0].index] += chunk.choices[0].token_ids
+    assert streamed == [choice.token_ids for choice in choices("named").choices]
+
+
+def test_a_reload_brings_the_new_chat_template(tmp_path):
+    folder = write_tiny(write_model(tmp_path, "tiny", LLM))
+    flags = "--model-control-mode=explicit", "--load-model=tiny", "--api-key=secret"
+    with serve(tmp_path, *flags) as server:
+
+        def post(path, body, key="secret"):
+            return server.http.send("POST", path, body, {"Authorization": f"Bearer {key}"}).answer()
+
+        body = {"messages": [{"role": "user", "content": "Hello"}]}
+        assert post("/tokenize", body).json["count"] == 26
+        (folder / "chat_template.jinja").write_text("New")
+        assert post("/v2/repository/models/tiny/load", {}).status == 200
+        assert bytes(post("/tokenize", body).json["tokens"]) == b"New"
+
+        for path in "/tokenize", "/v1/chat/completions", "/v1/embeddings":
+            assert post(path, body, "wrong").status == 401
+        assert server.http.get("/v1/models").status == 401
+        assert post("/v2/models/tiny/generate", BODY, "wrong").status == 403
+
+
 def test_over_grpc(server):
     given = grpcclient.InferInput("input_ids", [1, 5], "INT32")
     given.set_data_from_numpy(np.array([list(b"Hello")], np.int32))
@@ -95,7 +160,7 @@ def test_a_deadline_gives_back_the_blocks(server):
         ({"max_tokens": 124}, "maximum context length is 128 tokens"),
         ({"temperature": -1}, "temperature"),
         ({"input_ids": [1]}, "either 'text_input' or 'input_ids'"),
-        ({"repetition_penalty": 1.2}, "'repetition_penalty' is not supported"),
+        ({"beam_width": 2}, "'beam_width' is not supported"),
     ],
 )
 def test_a_bad_request(server, fields, words):

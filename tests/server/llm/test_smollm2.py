@@ -66,10 +66,20 @@ def test_in_a_batch(servers):
     assert_as_reference([pending.answer() for pending in pendings])
 
 
-def test_the_docs_client_streams_a_chat_to_its_end_token(servers, capsys):
+def run_example(number, server):
     page = (HERE.parents[2] / "docs/guides/language-models.md").read_text()
-    [code] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    exec(code.replace("http://localhost:8000", servers[0].url), names := {})
+    code = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[number]
+    exec(code.replace("http://localhost:8000", server.url), names := {})
+    return names
+
+
+def test_the_docs_client_gets_json_and_a_call(servers, capsys):
+    run_example(1, servers[0])
+    assert capsys.readouterr().out == "city='Paris'\n" * 2
+
+
+def test_the_docs_client_streams_a_chat_to_its_end_token(servers, capsys):
+    names = run_example(0, servers[0])
     assert capsys.readouterr().out == CASES[2]["text_until_eos"]
     assert names["chunk"].choices[0].finish_reason == "stop"
 

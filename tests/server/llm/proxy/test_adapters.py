@@ -68,7 +68,7 @@ async def test_a_hang_up_waits_only_for_the_kv_to_be_collected(
     completion = parse("/v1/completions", json.dumps({"stream": stream}).encode())
     async with proxy_of(engine, handle) as proxy:
         with trio.move_on_at(client_leaves), ExitStack() as lifetime:
-            await proxy.complete(completion, "", lifetime)
+            await proxy.complete(completion, lifetime)
     assert trio.current_time() == proxy_leaves
 
 

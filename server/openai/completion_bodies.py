@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from tercet.scheduler.limits import ByteBudget
 from tercet.server.http.middleware import Exchange
-from tercet.server.llm.msgpack_body import MSGPACK_HEADER, as_json
 from tercet.server.net.offload import convert, offload
 from tercet.server.openai.errors import ApiError
+from tercet.server.openai.msgpack_body import MSGPACK_HEADER, as_json
 from tercet.server.settings.fields import Settings
 
 T = TypeVar("T")
