@@ -41,20 +41,16 @@ def _run(settings: Settings, options: dict[str, Any], root: Path) -> int:
 
     from tercet.model_repo.backends.llm.checkpoint import Checkpoint
     from tercet.server.llm.completions import Served, serve_model
-    from tercet.server.llm.tokenizing import prompts_of
 
     model = options.pop("model")
     shown = options.pop("served_model_name", model)
     sizes = Sizes(**{key: options.pop(key) for key in Sizes.__match_args__ if key in options})
     checkpoint = Checkpoint(model)
-    longest = checkpoint.architecture.longest(sizes)
     folder = root / _model_name(shown)
     _write_model(folder, checkpoint.folder, sizes)
-    prompts_of(checkpoint.folder, longest)  # A broken tokenizer must stop the start.
-    served = Served(shown, folder, checkpoint, longest)
     timeout = options.pop("kv_lease_timeout_secs", _LEASE_TIMEOUT)
-    advertised = options.pop("advertise_url", None)
-    return trio.run(serve_model, served, settings, timeout, advertised)
+    served = Served(shown, folder, checkpoint, timeout, options.pop("advertise_url", None))
+    return trio.run(serve_model, served, settings)
 
 
 def _model_name(shown: str) -> str:

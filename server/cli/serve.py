@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 from tercet.model_repo.repository.urls import parse_root
 from tercet.server.cli.common import new_parser, run_server
+from tercet.server.openai.api_key import add_api_key_flag, requiring_key, take_api_key
 from tercet.server.settings.fields import Settings
 from tercet.server.settings.parser import add_serve_flags, parse_with_paths, take_settings
 from tercet.server.settings.values import parsed
@@ -19,11 +20,12 @@ def parse(arguments: list[str]) -> Settings:
     parser = new_parser("serve", description, "model.py --reload --http-port=9000")
     text = "a folder of models, or one model's file, as for --model-repository"
     parser.add_argument("paths", metavar="PATH", nargs="*", type=parsed(parse_root), help=text)
+    add_api_key_flag(parser)
     add_serve_flags(parser)
     options = parse_with_paths(parser, arguments)
     if paths := options.pop("paths"):
         options["model_repository"] = [*paths, *options.get("model_repository", ())]
-    return take_settings(parser, options)
+    return requiring_key(take_settings(parser, options), take_api_key(parser, options))
 
 
 def _run(settings: Settings) -> int:

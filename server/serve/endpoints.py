@@ -25,6 +25,8 @@ from tercet.server.net.descriptors import Descriptors
 from tercet.server.net.memory import LEAST_BUDGET, Memory, http_share
 from tercet.server.net.port import Port, Service
 from tercet.server.net.tls import load_context
+from tercet.server.openai.completion_routes import add_completion_routes
+from tercet.server.openai.completions import LocalCompleter
 from tercet.server.openai.embeddings import add_embedding_route
 from tercet.server.settings.fields import Settings
 from tercet.server.settings.metrics_config import MetricsConfig
@@ -61,7 +63,7 @@ def bind_endpoints(
     ports: ExitStack,
     add_routes: AddRoutes | None = None,
 ) -> list[Endpoint]:
-    """`add_routes` gives the HTTP port a language model's `/v1`, in place of embeddings."""
+    """`add_routes` gives the HTTP port the `/v1` of `tercet llm`, in place of the usual one."""
     descriptors = Descriptors(settings.max_connections)
 
     def port(flag: str, address: str, number: int, reuse: bool = False) -> Port:
@@ -98,6 +100,7 @@ def bind_endpoints(
         app = inference_app(engine, inference, state, http_access, max_upload)
         if add_routes is None:
             add_embedding_route(app, engine, bodies, rules)
+            add_completion_routes(app, LocalCompleter(engine, parsers), settings)
         else:
             add_routes(app, engine, state)
         fast_path = None

@@ -25,8 +25,8 @@ its row gives a range. "Memory" is the machine's, or the server's cgroup limit i
 
 ## tercet serve
 
-Each flag but the `--log` ones is also a keyword of `tercet.open_server`, with `_` for `-`. A
-`PATH` without a flag, as in `tercet serve model.py`, is a `--model-repository`."""
+Each flag but `--api-key` and the `--log` ones is also a keyword of `tercet.open_server`, with `_`
+for `-`. A `PATH` without a flag, as in `tercet serve model.py`, is a `--model-repository`."""
 
 
 def parser_of(command):
@@ -78,8 +78,8 @@ def listed(flags):
 
 def render():
     serve = parser_of("serve")
-    parts = [INTRODUCTION]
     groups = {group.title: shown(group._group_actions) for group in serve._action_groups}
+    parts = [INTRODUCTION, table(a for a in groups["options"] if a.dest == "api_key")]
     for title in Group:
         heading = title.partition(",")[0]
         parts += [f"### {heading[0].upper()}{heading[1:]}", table(groups[title])]

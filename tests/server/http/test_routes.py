@@ -37,6 +37,13 @@ BODIES = {
     "set_model_tracing": {"trace_rate": None},
     "embeddings": {"model": "embed", "input": TEXTS},
 }
+# This server has no language model, so these get 404.
+LANGUAGE_BODIES = {
+    "complete": {"prompt": "Hi"},
+    "chat": {"messages": [{"role": "user", "content": "Hi"}]},
+    "tokenize": {"prompt": "Hi"},
+    "detokenize": {"tokens": [1]},
+}
 
 
 @pytest.fixture
@@ -147,7 +154,7 @@ def test_a_language_models_document_describes_the_bodies_that_it_takes():
     validate(document := openapi.document(app.operations))
     assert set(document["paths"]) == {
         *("/health", "/metrics", "/openapi.json", "/v1/models", "/v1/models/{name}"),
-        *("/v1/completions", "/v1/chat/completions"),
+        *("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"),
     }
     body = document["paths"]["/v1/chat/completions"]["post"]["requestBody"]
     schema = body["content"]["application/json"]["schema"] | {"components": document["components"]}
@@ -165,7 +172,7 @@ def test_every_route_answers_as_its_document_says(server, port, tmp_path):
         OAS31Validator(schema | {"components": document["components"]}).validate(value)
 
     region = Path("/dev/shm", f"tercet-{server.process.pid}")
-    bodies = BODIES | {"register_region": {"key": region.name, "byte_size": 8}}
+    bodies = BODIES | LANGUAGE_BODIES | {"register_region": {"key": region.name, "byte_size": 8}}
     operations = [
         (path, method, operation)
         for path, methods in document["paths"].items()
@@ -179,10 +186,13 @@ def test_every_route_answers_as_its_document_says(server, port, tmp_path):
             name = operation["operationId"].removesuffix("_of_version")
             if body := bodies.get(name):
                 check(operation["requestBody"]["content"], body)
-            model = "absent" if name == "unload" else "hello"
+            model = {"unload": "absent", "language_model": "embed"}.get(name, "hello")
             target = path.format(name=model, version=1, region="r", number=1)
             answer = http.send(method.upper(), target, body).answer()
-            assert (answer.status == 200) == ("200" in operation["responses"]), answer.body
+            if name in LANGUAGE_BODIES:
+                assert answer.status == 404, answer.body
+            else:
+                assert (answer.status == 200) == ("200" in operation["responses"]), answer.body
             said = operation["responses"].get(str(answer.status), operation["responses"]["default"])
             if answer.body:
                 kind = answer.headers.get_content_type()
