@@ -350,6 +350,11 @@ class DynamicBatcher(Model):
         can_wait = self.calls_models or self.limiter
         if not can_wait or len(self._instances) < self.spec.instances or not all(holders):
             return []
+        if not holders and not self.spec.sequencing:
+            # Every instance is draining: it takes no call, and stays until its own have ended.
+            calls = [call for each in self._instances for call in each.job_ids]
+            children = [child for call in calls for child in call.children]
+            return [children] if children else []
         return [children for slots in holders for children in slots]
 
     def obstacles(self, call: Call) -> list[Call] | None:

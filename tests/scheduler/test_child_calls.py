@@ -202,6 +202,33 @@ async def test_a_cycle_is_found_when_the_free_instance_goes(autojump_clock, worl
         await call.result()
 
 
+@pytest.mark.parametrize("concurrency", [1, 2])
+async def test_a_cycle_is_found_when_the_last_instance_drains(
+    autojump_clock, world, callee, concurrency
+):
+    """It takes no more work, and cannot leave before the request that waits for the call."""
+    world.add_model("a", concurrency=concurrency)
+    await wait_all_tasks_blocked()
+    world.call("b", "other", {"b.seconds": 7})
+    call = world.call("a", "r", A_CALLS_B | {"b.calls": "a"})
+    await trio.sleep(3)
+    world.leave(world.instances["a", 0])
+    with trio.fail_after(100), pytest.raises(InferenceError, match="'a' -> 'b' -> 'a'"):
+        await call.result()
+
+
+async def test_a_call_waits_for_the_successor_of_a_draining_instance(autojump_clock, world, callee):
+    world.add_model("a")
+    world.add_model("c")
+    await wait_all_tasks_blocked()
+    first = world.call("a", "p", A_CALLS_B | {"b.seconds": 7})
+    await trio.sleep(3)
+    world.leave(world.instances["a", 0])
+    with trio.fail_after(100):
+        assert text_of(await world.call("c", "q", {"c.calls": "a"}).result()) == "q>a>c"
+        assert text_of(await first.result()) == "p>b>a"
+
+
 async def test_recursion_does_not_wait_for_its_own_token(autojump_clock, world):
     world.add_model("a", instances=2)
     world.add_ensemble("e", ("a", "x", "y"), limit=1)
