@@ -19,6 +19,7 @@ COMMANDS = {
     "disaggregated": ("disaggregated", "serve one across context and generation servers"),
     "trace": ("trace", "check an event log against the cancellation contract"),
     "simulate": ("simulate", "run the scheduler on a scenario, under a mock clock"),
+    "explore": ("explore", "check the contract in every ordering of a small scenario"),
     "stress": ("stress", "send generated requests and hang-ups to a running server"),
 }
 

@@ -15,7 +15,8 @@ from tercet.scheduler.messages import Request
 from tercet.scheduler.policies import AdaptiveOrder
 from tercet.scheduler.statistics import Cause
 from tercet.server.lab.determinism import deterministic
-from tests.faults.judge import Judge, own_requests
+from tercet.server.lab.explore.judge import own_requests
+from tests.faults.judge import ScriptJudge
 from tests.faults.repositories import TICK, Repository
 from tests.support.sim import in_sequence, open_world
 
@@ -68,7 +69,7 @@ class Caller:
 class Stage(trio.abc.Instrument):
     def __init__(self, setting):
         self.callers = []
-        self.judge = Judge(setting, self.callers)
+        self.judge = ScriptJudge(setting, self.callers)
         self.missed = []  # Steps whose checkpoint never came.
         self._armed = []
         self._repository = setting.repository

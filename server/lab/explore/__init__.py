@@ -1,0 +1,1 @@
+"""`tercet explore`: every order of the outside events of a small scenario."""
