@@ -1,6 +1,6 @@
 """Read a config's `parameters`, which are all text, as the types that backends need."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from tercet.model_repo.ipc.link import Config
 from tercet.model_repo.ipc.problems import Problem, config_error
@@ -20,6 +20,15 @@ def unused_parameters(config: Config, known: Container[str]) -> list[Problem]:
 
 def text_parameter(config: Config, name: str) -> str:
     return str(config["parameters"].get(name, {}).get("string_value", "")).strip()
+
+
+def choice_parameter(config: Config, name: str, choices: Sequence[str]) -> str:
+    """Return one of the choices, which are in lower case. The first is the default."""
+    text = text_parameter(config, name) if name in config["parameters"] else choices[0]
+    if text.lower() not in choices:
+        message = f"parameter '{name}' must be {' or '.join(choices)}; got {text!r}"
+        raise config_error(message, "parameters", name)
+    return text.lower()
 
 
 def whole_parameter(config: Config, name: str, default: int = 0, *, least: int = 0) -> int:

@@ -1,19 +1,20 @@
 """`tercet llm` runs the server on a repository of one language model, with OpenAI's routes."""
 
 import argparse
-import dataclasses
 import re
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from tercet.model_repo.backends.llm.quantization import QUANTIZATIONS
 from tercet.model_repo.backends.llm.request import INDEX_FILE, Sizes
 from tercet.server.cli.common import new_parser, run_server
 from tercet.server.net.addresses import normal_url
 from tercet.server.openai.api_key import add_api_key_flag, requiring_key, take_api_key
 from tercet.server.settings.fields import LIMITS, PORTS, PROCESS, Settings
 from tercet.server.settings.parser import add_settings, take_settings
-from tercet.server.settings.values import number, parsed
+from tercet.server.settings.values import choice, number, parsed
 
 _LEASE_TIMEOUT = 10
 # These open only when named, since a proxy's YAML usually gives 8001 and 8002 to its servers.
@@ -45,9 +46,10 @@ def _run(settings: Settings, options: dict[str, Any], root: Path) -> int:
     model = options.pop("model")
     shown = options.pop("served_model_name", model)
     sizes = Sizes(**{key: options.pop(key) for key in Sizes.__match_args__ if key in options})
-    checkpoint = Checkpoint(model)
+    quantization = options.pop("quantization", "none")
+    checkpoint = Checkpoint(model, quantization=quantization)
     folder = root / _model_name(shown)
-    _write_model(folder, checkpoint.folder, sizes)
+    _write_model(folder, checkpoint.folder, quantization=quantization, **asdict(sizes))
     timeout = options.pop("kv_lease_timeout_secs", _LEASE_TIMEOUT)
     served = Served(shown, folder, checkpoint, timeout, options.pop("advertise_url", None))
     return trio.run(serve_model, served, settings)
@@ -58,13 +60,13 @@ def _model_name(shown: str) -> str:
     return re.sub(r"[^\w.-]", "_", Path(shown).name, flags=re.ASCII).strip(".")[:99] or "llm"
 
 
-def _write_model(folder: Path, files: Path, sizes: Sizes) -> None:
+def _write_model(folder: Path, files: Path, **values: object) -> None:
     folder.mkdir()
     (folder / "1").symlink_to(files)
     (folder / INDEX_FILE).touch()
     parameters = [
         f'parameters {{ key: "{name}" value {{ string_value: "{value}" }} }}\n'
-        for name, value in dataclasses.asdict(sizes).items()
+        for name, value in values.items()
     ]
     (folder / "config.pbtxt").write_text("".join(['backend: "llm"\n', *parameters]))
 
@@ -80,6 +82,12 @@ def _parser() -> argparse.ArgumentParser:
     add_api_key_flag(parser)
     add = parser.add_argument_group("the model").add_argument
     add("--served-model-name", metavar="NAME", help="what clients call it (default: MODEL)")
+    add(
+        "--quantization",
+        type=choice(QUANTIZATIONS),
+        choices=QUANTIZATIONS,
+        help="int8 is faster and smaller than fp32, but not exact (default: none)",
+    )
     sizes = Sizes()
     for name, least, text in (
         ("max-batch-size", 1, f"requests in one step (default: {sizes.max_batch_size})"),

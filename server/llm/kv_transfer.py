@@ -61,7 +61,7 @@ class KvTransfer:
         state = signing.unseal(params.encoded_opaque_state or "")
         first = params.first_gen_tokens or []
         if state.model != self._fingerprint:
-            problem = "comes from a context server that runs another model"
+            problem = "comes from a context server that runs another model or quantization"
         elif len(first) != 1 or state.tokens != _digest(request.prompt + first):
             problem = "was signed for another prompt, or for other 'first_gen_tokens'"
         elif bool(state.logprobs) != (request.logprobs is not None):

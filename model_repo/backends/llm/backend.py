@@ -18,10 +18,16 @@ from tercet.model_repo.backends.llm.grammar import Matcher, Vocabulary
 from tercet.model_repo.backends.llm.latencies import Latencies
 from tercet.model_repo.backends.llm.model_runner import ModelRunner
 from tercet.model_repo.backends.llm.prompts import Prompts
+from tercet.model_repo.backends.llm.quantization import QUANTIZATIONS
 from tercet.model_repo.backends.llm.request import DETAILS, INDEX_FILE, Details, Grammar, Sizes
 from tercet.model_repo.backends.llm.scheduler import Scheduler, Sequence
 from tercet.model_repo.backends.llm.step_loop import StepLoop
-from tercet.model_repo.backends.parameters import unused_parameters, whole_parameter
+from tercet.model_repo.backends.parameters import (
+    choice_parameter,
+    text_parameter,
+    unused_parameters,
+    whole_parameter,
+)
 from tercet.model_repo.host.backend import Backend
 from tercet.model_repo.host.session import Session
 from tercet.model_repo.ipc import link
@@ -38,12 +44,13 @@ class LlmBackend(Backend):
         for name, default in dataclasses.asdict(defaults).items():
             sizes[name] = whole_parameter(config, name, default, least=min(default, 1))
         self._sizes = Sizes(**sizes)
-        model = config["parameters"].get("model", {}).get("string_value", "").strip()
-        self.checkpoint = Checkpoint(model or str(self.load.version), Path(self.load.folder))
+        model = text_parameter(config, "model") or str(self.load.version)
+        quantization = choice_parameter(config, "quantization", QUANTIZATIONS)
+        self.checkpoint = Checkpoint(model, Path(self.load.folder), quantization)
         self._architecture = self.checkpoint.architecture
         self.longest = self._architecture.longest(self._sizes)
         self.prompts = Prompts(self.checkpoint.folder, self.longest)
-        notes = unused_parameters(config, (*sizes, "model"))
+        notes = unused_parameters(config, (*sizes, "model", "quantization"))
         self._details = Details(
             str(self.checkpoint.folder),
             self.longest,

@@ -11,6 +11,7 @@ import msgspec
 import yaml
 from msgspec import Meta
 
+from tercet.model_repo.backends.llm.quantization import Quantization
 from tercet.model_repo.backends.llm.request import Sizes
 from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.server.net.addresses import normal_url
@@ -36,6 +37,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     model: str | None = None
     served_model_name: str | None = None
+    quantization: Quantization | None = None
     max_batch_size: _Count | None = None
     max_num_tokens: _Count | None = None
     kv_cache_tokens: _Count | None = None

@@ -40,6 +40,8 @@ def test_the_example(tmp_path):
     )
     assert "--max-batch-size=32 --max-num-tokens=256" in generation
     assert read(tmp_path, EXAMPLE.replace("\n", "\r\n"), "utf-8-sig") == config
+    quantized = commands(read(tmp_path, f"{EXAMPLE}\nquantization: int8"))
+    assert ["--quantization=int8" in command for command in quantized.values()] == [True, True]
 
 
 def test_the_example_for_llama_cpp(tmp_path):
@@ -74,6 +76,7 @@ def test_keys_are_inherited_and_those_without_effect_are_told_once(tmp_path):
         ("generation_servers", "generation", "`generation_servers`"),
         ("port: 8000", "\tport: 8000", "config.yaml:3: "),
         (EXAMPLE, "", "expected keys such as"),
+        ("max_retries: 1", "quantization: int4", "context_servers.quantization: .*'int4'"),
         ("model:", "# model:", "must name their 'model'"),
         ("max_retries: 1", "engine: sglang", "context_servers.engine: .*'sglang'"),
         ("max_retries: 1", "engine: vllm", "--start-servers cannot start vllm"),
