@@ -21,6 +21,7 @@ from statistics import median, quantiles
 
 from tercet.model_repo.backends.llm.checkpoint import Checkpoint
 from tests.server.llm.servers import proxy, started, tokens_of
+from tests.support.gguf_file import write_gguf
 from tests.support.http import Client
 from tests.support.ports import free_ports
 from tests.support.server import wait_for
@@ -28,6 +29,7 @@ from tests.support.server import wait_for
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEER = ("-m", "tests.benchmarks.llm_transformers")
 CORES = len(os.sched_getaffinity(0))
+POOL_TOKENS = 2048
 RANDOM = random.Random(0)
 
 
@@ -67,7 +69,9 @@ def transformers(python, folder):
 
 
 @contextmanager
-def llama_cpp(program, python, folder):
+def llama_cpp(program, file, threads, *flags):
+    """Yield a function like `complete`, and the server's process id."""
+
     def is_ready():
         with suppress(OSError):
             return client.get("/health").status == 200
@@ -85,23 +89,23 @@ def llama_cpp(program, python, folder):
         return [p.answer().json["tokens"] for p in pendings], time.perf_counter() - start
 
     client = Client(*free_ports(1))
-    with tempfile.NamedTemporaryFile(suffix=".gguf") as file:
-        subprocess.run([python, *PEER, "convert", folder, file.name], check=True)
-        flags = f"--host 127.0.0.1 --port {client.port} -t {CORES} -np 8 -c 2048 --cache-ram 0"
-        flags += " -ctk f32 -ctv f32 -fa off"
-        with child(program, "-m", file.name, *flags.split(), stdout=subprocess.DEVNULL):
-            wait_for(is_ready, "llama.cpp")
-            yield generate
+    usual = (
+        f"--host 127.0.0.1 --port {client.port} -t {threads} -np 8 -c {POOL_TOKENS} --cache-ram 0"
+    )
+    with child(program, "-m", file, *usual.split(), *flags, stdout=subprocess.DEVNULL) as process:
+        wait_for(is_ready, "llama.cpp")
+        yield generate, process.pid
 
 
 def speed(options):
-    folder = str(Checkpoint(MODEL).folder)
+    folder = Checkpoint(MODEL).folder
     with ExitStack() as stack:
         server = stack.enter_context(tercet())
         engines = {"transformers": stack.enter_context(transformers(options.torch_python, folder))}
         if program := options.llama_server:
-            peer = llama_cpp(program, options.torch_python, folder)
-            engines["llama.cpp"] = stack.enter_context(peer)
+            file = write_gguf(folder, stack.enter_context(tempfile.NamedTemporaryFile()).name)
+            peer = llama_cpp(program, file, CORES, "-ctk", "f32", "-ctv", "f32", "-fa", "off")
+            engines["llama.cpp"], _ = stack.enter_context(peer)
         engines["Tercet"] = lambda prompts, count: complete(server, prompts, count)
         server.ready()
         for generate in engines.values():

@@ -1,10 +1,10 @@
 """What needs PyTorch, which Tercet does not install. Run it in a virtualenv of its own:
 
-    pip install torch transformers ml-dtypes gguf
+    pip install torch transformers ml-dtypes
     python -m tests.benchmarks.llm_transformers reference \\
         > tests/model_repo/backends/llm/tiny-greedy.json
 
-`tests.benchmarks.llm` runs its other commands.
+`tests.benchmarks.llm` runs its other command.
 """
 
 import json
@@ -52,40 +52,5 @@ def serve(folder):
         print(json.dumps([tokens, time.perf_counter() - start]), flush=True)
 
 
-def convert(folder, file):
-    """Write SmolLM2 for llama.cpp, in fp32."""
-    import gguf
-
-    model = load(folder)
-    config, writer = model.config, gguf.GGUFWriter(file, "llama")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    tokenizer = json.loads(Path(folder, "tokenizer.json").read_text())["model"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(tokenizer["vocab"], key=tokenizer["vocab"].get))
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["merges"]])
-    writer.add_eos_token_id(config.eos_token_id)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():
-        array = parameter.detach().numpy()
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
-            # llama.cpp rotates neighbours, where transformers pairs the two halves of a head.
-            halves = array.reshape(-1, 2, config.head_dim // 2, config.hidden_size)
-            array = halves.swapaxes(1, 2).reshape(array.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), array)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
 if __name__ == "__main__":
-    {"reference": reference, "serve": serve, "convert": convert}[sys.argv[1]](*sys.argv[2:])
+    {"reference": reference, "serve": serve}[sys.argv[1]](*sys.argv[2:])

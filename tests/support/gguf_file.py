@@ -1,4 +1,4 @@
-"""Converts a Llama checkpoint with a byte-level BPE tokenizer to llama.cpp's format, in fp32."""
+"""Converts a Llama checkpoint with a byte-level BPE tokenizer to llama.cpp's format."""
 
 import json
 
@@ -8,7 +8,8 @@ import numpy as np
 from safetensors.numpy import load_file
 
 
-def write_gguf(folder, file):
+def write_gguf(folder, file, matrices=gguf.GGMLQuantizationType.F32):
+    """Write the matrices in the given type, and all else in fp32."""
     config, tokenizer, extras = (
         json.loads((folder / f"{name}.json").read_text())
         for name in ("config", "tokenizer", "tokenizer_config")
@@ -47,7 +48,9 @@ def write_gguf(folder, file):
         if "q_proj" in name or "k_proj" in name:  # llama.cpp's RoPE rotates neighbouring rows.
             weight = weight.reshape(-1, 2, head // 2, weight.shape[1]).swapaxes(1, 2)
             weight = weight.reshape(-1, weight.shape[-1])
-        writer.add_tensor(names.get_name(name, [".weight"]), weight.astype(np.float32))
+        kind = matrices if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
+        data = gguf.quantize(weight.astype(np.float32), kind)
+        writer.add_tensor(names.get_name(name, [".weight"]), data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
