@@ -4,6 +4,7 @@ The server never imports a model's code. So the host derives a `ModelSchema` fro
 and stores it in the config's parameters, which reach front ends, workers and clients alike.
 """
 
+import json
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -88,7 +89,7 @@ def fitted(tensor: Tensor, field: Field | None, datatype: str, shape: Shape) -> 
             dims, data = (), pack_strings([b"[]"])
     elif given != datatype and _is_small_array(tensor):
         if field.form == "json":
-            text = msgspec.json.encode(tensor.to_numpy().tolist())
+            text = json.dumps(tensor.to_numpy().tolist()).encode()  # This keeps NaN.
             given, dims, data = datatype, (), pack_strings([text])
         elif (given, datatype) == ("INT64", "FP64"):
             given, data = datatype, tensor.to_numpy().astype(np.float64).tobytes()

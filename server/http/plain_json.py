@@ -16,6 +16,7 @@ from tercet.scheduler.schema import TEXT_OR_NULL, Field, ModelSchema
 from tercet.scheduler.spec import ModelSpec, TensorSpec
 from tercet.scheduler.tensors import Data, Tensor, dtype_of, joined, pack_strings, split_strings
 from tercet.server.http import json_values
+from tercet.server.http.json_values import Spelled
 from tercet.server.net.offload import SHORT
 
 ARRAY = Field("array")  # Any tensor that no schema describes is this.
@@ -31,17 +32,26 @@ def input_tensor(spec: TensorSpec, field: Field, value: Any) -> Tensor:
     """Convert a field that is not an array. As in FastAPI, `1.0` and `"1"` are integers too."""
     if field.form == "json":
         if field.json_types == TEXT_OR_NULL:  # The model's process would take `5` as bare text.
-            msgspec.convert(value, str | None)
+            msgspec.convert(_unspelled(value), str | None)
         return shaped(spec, field, pack_strings([json.dumps(value).encode()]), 1)
     kind: Any = {"BOOL": bool, "BYTES": str}.get(spec.datatype)
     kind = kind or (int if "INT" in spec.datatype else float)
+    given = value if field.form == "list" else [value]
+    spelled = type(given) is list and Spelled in map(type, given)
+    items = list(map(_unspelled, given)) if spelled else given
     if field.form == "list":
-        values = msgspec.convert(value, list[kind], strict=False)
+        values = msgspec.convert(items, list[kind], strict=False)
     else:
-        values = [msgspec.convert(value, kind, strict=False)]
+        values = [msgspec.convert(items[0], kind, strict=False)]
+    if spelled:  # `pack` takes an infinity only in this form.
+        values = [g if type(g) is Spelled else v for g, v in zip(given, values, strict=True)]
     if field.binary:
         return shaped(spec, field, from_base64(values), len(values))
     return shaped(spec, field, json_values.pack(values, spec.datatype), len(values))
+
+
+def _unspelled(value: Any) -> Any:
+    return float(value) if type(value) is Spelled else value  # msgspec takes no subclass.
 
 
 def shaped(spec: TensorSpec, field: Field, data: Data, count: int) -> Tensor:

@@ -5,7 +5,7 @@ msgspec does both, unless the annotation uses Pydantic, which is then already im
 
 import dataclasses
 import inspect
-from collections.abc import Collection, Mapping, MappingView, Sequence
+from collections.abc import Collection, ItemsView, KeysView, Mapping, Sequence, ValuesView
 from functools import partial
 from pathlib import PurePath
 from typing import Any
@@ -137,7 +137,7 @@ def _builtin(value: Any) -> Any:
         return str(value)
     if isinstance(value, Mapping):  # A tokenizer's result is one.
         return dict(value)
-    if isinstance(value, Sequence | MappingView):
+    if isinstance(value, Sequence | KeysView | ValuesView | ItemsView):
         return list(value)
     raise TypeError(f"JSON cannot carry a value of type `{type(value).__name__}`")
 

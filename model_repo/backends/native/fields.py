@@ -3,6 +3,7 @@
 The rule reads a value's JSON Schema, so it is the same for msgspec's types and for Pydantic's.
 """
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -71,8 +72,10 @@ def _from_json(field: Field, text: bytes) -> Any:
     kinds = field.json_types
     is_text = kinds == TEXT_OR_NULL
     try:
-        value = msgspec.json.decode(text)
-    except msgspec.DecodeError:
+        # Only Python's own parser reads the NaN and Infinity that its encoder writes.
+        is_finite = is_text or not (b"NaN" in text or b"Infinity" in text)
+        value = msgspec.json.decode(text) if is_finite else json.loads(text)
+    except ValueError:
         if kinds.isdisjoint({"string", "any"}) or (not is_text and text.startswith(_OPENERS)):
             raise
         return text.decode()

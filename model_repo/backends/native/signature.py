@@ -1,6 +1,7 @@
 """Read a native model's inputs and outputs from the annotations of its `infer`."""
 
 import inspect
+import sys
 import types
 import typing
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -252,7 +253,7 @@ def converted(name: str, value: Any, datatype: str) -> NDArray[Any]:
             if not isinstance(item, bytes | str):
                 raise TypeError(f"output '{name}' holds a {type(item).__name__}, not a string")
         return strings
-    array, dtype = np.asarray(value), dtype_of(datatype)
+    array, dtype = np.asarray(_from_pytorch(value)), dtype_of(datatype)
     if array.dtype == dtype:
         return array
     if array.dtype.kind not in "OSUTc":
@@ -265,3 +266,12 @@ def converted(name: str, value: Any, datatype: str) -> NDArray[Any]:
         if fits:
             return result
     raise TypeError(f"output '{name}' holds {array.dtype} values that do not fit {datatype}")
+
+
+def _from_pytorch(value: Any) -> Any:
+    """NumPy refuses a tensor that has a gradient, is on a GPU, or is of a type that it lacks."""
+    tensor: Any = getattr(sys.modules.get("torch"), "Tensor", ())
+    if not isinstance(value, tensor):
+        return value
+    is_narrow = value.is_floating_point() and value.element_size() < 4
+    return (value.float() if is_narrow else value).detach().cpu().numpy()

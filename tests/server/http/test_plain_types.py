@@ -140,6 +140,16 @@ def test_a_form_may_have_a_checkbox_and_empty_boxes(server):
     assert (answer.json["text"], answer.json["limit"]) == ("AA", None)
 
 
+@pytest.mark.parametrize("number", ["NaN", "-Infinity"])
+def test_a_float_need_not_be_finite(server, number):
+    assert generate(server, "scalars", {"text": "", "scale": float(number)}).json["scale"] is None
+    body = {"rows": [[1, float(number)]], "language": number, "stop": number}
+    given = generate(server, "options", body).json["given"]
+    assert (given["rows"], given["language"], given["stop"]) == ([[1, None]], number, number)
+    refused = generate(server, "options", {"ids": [1, float(number)]})
+    assert (refused.status, "Expected `int`, got `float`" in refused.error) == (400, True)
+
+
 def test_a_default_of_none_allows_null(server):
     assert generate(server, "options", {"seed": None}).json["given"]["seed"] is None
 

@@ -208,6 +208,22 @@ def test_a_result_needs_no_annotation_beside_arrays(load):
         assert listed(model.infer({"x": np.float32([1, 2])})) == {"output": [b'{"sum":3.0}']}
 
 
+def test_a_clients_nan_reaches_a_nested_list(load):
+    with load("def infer(x: list[list[float]]) -> str: return str(x)") as model:
+        assert listed(model.infer({"x": [[1, np.nan]]})) == {"output": [b"[[1.0, nan]]"]}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_an_array_result_may_be_a_tensor_with_a_gradient(load, dtype):
+    code = f"""
+import torch
+def infer(x: NDArray[np.float32]) -> NDArray[np.float32]:
+    return torch.tensor(x, requires_grad=True).to(torch.{dtype}) * 2
+"""
+    with load(code) as model:
+        assert listed(model.infer({"x": np.float32([1, 2.5])})) == {"output": [2, 5]}
+
+
 def test_a_function_that_returns_an_iterable_streams(load):
     with (
         load("def infer(text: str) -> Iterable[str]: return map(str.upper, text)") as model,
