@@ -100,7 +100,12 @@ def _leave_signals_to_the_server() -> None:
 def _explain(error: BaseException, load: link.Load) -> Problem:
     if isinstance(error, LoadError):
         return error.problem
-    log.error("failed to load", exc_info=error)
+    shown = error.__traceback__  # The frames that import the model tell its author nothing.
+    while shown and not is_models_own(load, Path(shown.tb_frame.f_code.co_filename)):
+        shown = shown.tb_next
+    if shown is None and not isinstance(error, SyntaxError):
+        shown = error.__traceback__
+    log.error("failed to load", exc_info=(type(error), error, shown))
     message = describe_exception(error)
     if isinstance(error, SyntaxError):
         return Problem(f"SyntaxError: {error.msg}", file=error.filename or "", line=error.lineno)

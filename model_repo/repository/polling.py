@@ -61,7 +61,9 @@ async def _apply_change(
             return
         if stamp:
             if before:
-                changed = min(p for p in stamp | before if stamp.get(p) != before.get(p))
+                changes = [p for p in stamp | before if stamp.get(p) != before.get(p)]
+                # An edit of a file's imports also adds or drops other files, so name the edit.
+                changed = min([p for p in changes if p in stamp and p in before] or changes)
                 log.info("model %r has a change in %r", name, str(changed))
             try:
                 await repository.refresh(name, catalog)

@@ -126,6 +126,11 @@ def test_a_problem_is_located(report, name):
     assert re.search(f"UNAVAILABLE: .*{CASES[name][2]}", row(report, name))
 
 
+def test_a_traceback_begins_in_the_models_own_code(tmp_path):
+    (file := tmp_path / "m.py").write_text("import json\njson.loads('x')\n")
+    assert f'(most recent call last):\n  |   File "{file}", line 2' in check(file)[1]
+
+
 def test_a_file_in_the_wrong_encoding_or_place(report):
     assert "hint: save it as UTF-8" in row(report, "utf16")
     assert "in a folder named 1" in row(report, "flat")
