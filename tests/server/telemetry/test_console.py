@@ -17,10 +17,16 @@ from tests.support.server import PATIENCE, serve, wait_for
 MARKUP = "<img src=x onerror=\"document.title='ran'\"><b>&amp;"
 PHONE = {"width": 375, "height": 667}
 MOODY = """
+import os
 from pathlib import Path
 
 class TritonPythonModel:
+    def initialize(self, args):
+        assert not Path({dead!r}).exists(), "the disk has gone"
+
     def is_ready(self):
+        if Path({dead!r}).exists():
+            os._exit(1)
         return not Path({sick!r}).exists()
 
     def execute(self, requests):
@@ -200,9 +206,9 @@ def test_500_requests_leave_the_summary_in_view_on_a_desk_and_on_a_phone(server,
 
 
 def test_each_state_of_a_model_and_of_the_server_shows(page, tmp_path):
-    root, sick = tmp_path / "models", tmp_path / "sick"
+    root, sick, dead = (tmp_path / name for name in ("models", "sick", "dead"))
     repos.write_model(root, "broken", code="raise ValueError('<b>no weights</b>')")
-    repos.write_model(root, "moody", repos.X_TO_Y, MOODY.format(sick=str(sick)))
+    repos.write_model(root, "moody", repos.X_TO_Y, MOODY.format(sick=str(sick), dead=str(dead)))
     repos.write_chain(root, "chain", "moody")
     repos.write_probe(root, "leaving")
     flags = "--exit-on-error=false", "--model-control-mode=explicit", "--load-model=*"
@@ -224,6 +230,9 @@ def test_each_state_of_a_model_and_of_the_server_shows(page, tmp_path):
         shows("Failed to load", "Not ready", "Unloading", "Not ready")
         reasons = ["<b>no weights</b>", "It needs 'moody'", "is_ready"]
         expect(page.locator("#models .why")).to_contain_text(reasons)
+        dead.touch()
+        expect(page.locator("#models .why").last).to_contain_text("the disk has gone")
+        shows("Failed to load", "Not ready", "Unloading", "Not ready")
 
         server.process.send_signal(signal.SIGSTOP)  # It accepts connections, and never answers.
         expect(status).to_have_text("Not answering")
