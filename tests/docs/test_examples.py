@@ -23,6 +23,7 @@ EXPECTED = {
     "average": "2.5",
     "doubles": '"doubled":4.0}\n\n',
     "add_sub": '"data":[2.0,3.0,4.0,NaN]',
+    "slow": '"trace_level":["TIMESTAMPS"]',
     "tally": '"total":7',
 }
 
