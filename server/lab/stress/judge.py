@@ -37,6 +37,7 @@ class Judge:
     def __init__(self, player: Player, tolerance: float) -> None:
         self.player = player
         self.probes: dict[Caller, Values] = {}
+        self.seconds: dict[Caller, float] = {}  # A probe has been answered this quickly.
         self.random: set[str] = set()  # These outputs differ between lone requests.
         self.matched = 0  # This many answers were held to a lone answer, and agreed.
         self.unconfirmed = ""  # This describes a difference that did not come again.
@@ -71,7 +72,10 @@ class Judge:
                 if turn >= 2 and trio.current_time() > end:
                     break
                 for caller in self._choose(first) if turn else first:
+                    start = trio.current_time()
                     if (values := await self._ask(caller)) is not None:
+                        took = trio.current_time() - start
+                        self.seconds[caller] = min(took, self.seconds.get(caller, took))
                         self.random.update(self._differing(first[caller], values))
                         self._agreed += turn > 0
         except Fault as fault:

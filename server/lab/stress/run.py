@@ -231,6 +231,8 @@ class _Run:
         if not player.outcomes[Outcome.VERIFIED]:
             say("NO VERDICT: there was no response to verify; see --range and --sizes")
             return NO_VERDICT
+        if not (player.outcomes[Outcome.LEFT] or player.outcomes[Outcome.EXPIRED]):
+            say("NOT CHECKED what a cancel does: no caller left before its answer")
         judge = self._judge
         if judge.random:
             names = ", ".join(map(repr, sorted(judge.random)))

@@ -14,7 +14,7 @@ from tercet.server.client.http_bodies import tensor_json
 from tercet.server.http import json_values
 from tercet.server.lab.stress.client import StressError
 from tercet.server.lab.stress.options import MAX_CALLERS
-from tercet.server.lab.stress.scenario import Behavior, Caller, Scenario
+from tercet.server.lab.stress.scenario import MAX_MS, Behavior, Caller, Scenario
 
 FORMAT = 2  # Format 1 has only the callers, which are played once.
 ROUNDS = 20
@@ -32,7 +32,7 @@ class _Caller(msgspec.Struct, forbid_unknown_fields=True):
     inputs: list[_Input]
     outputs: tuple[str, ...] = ()
     manner: Behavior = Behavior.WAIT
-    ms: Annotated[int, msgspec.Meta(ge=0, le=3_600_000)] = 0
+    ms: Annotated[int, msgspec.Meta(ge=0, le=MAX_MS)] = 0
     binary: bool = False
 
 
@@ -101,6 +101,8 @@ def load(path: Path) -> Saved:
         return Saved(scenario, history, probes, given.rounds)
     except OSError as error:
         raise StressError(f"{path}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        raise StressError(f"{path}: not valid JSON: {error}") from None
     except (ValueError, RecursionError) as error:
         raise StressError(f"{path}: {error}") from None
 

@@ -3,7 +3,8 @@
 They send in the order in which they are listed. It is drawn, shrunk and saved.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -31,10 +32,12 @@ class Behavior(StrEnum):
 
 LEAVING = (Behavior.HANG_UP, Behavior.DEADLINE, Behavior.CUT_OFF)
 SLOW_READS = 3
+MAX_MS = 3_600_000
 # Most callers wait, since only an answer can be checked.
 _BEHAVIORS = (Behavior.WAIT, Behavior.WAIT, *Behavior)
 _MILLISECONDS = (1, 2, 5, 10, 20, 50, 100)
 _STRETCHES = (1, 1, 1, 2, 0.5, 4, 1, 8, 0.25, 16)
+_SIXTEENTHS = (8, 4, 12, 2, 10, 6, 14, 1, 9, 5, 13, 3, 11, 7, 15)  # The first few are spread out.
 _ONCE = settings(database=None, derandomize=True)
 
 
@@ -63,6 +66,18 @@ def repeated(history: Sequence[Scenario], rounds: int) -> Iterator[list[Scenario
 
     for factor in islice(cycle(_STRETCHES), rounds):
         yield [tuple(stretched(caller, factor) for caller in scenario) for scenario in history]
+
+
+def hang_ups(seconds: Mapping[Caller, float]) -> list[Scenario]:
+    """Make lone callers who hang up all through the time that their answers take.
+
+    Drawn callers leave within 100 ms, which reaches only the beginning of a slow model's work.
+    """
+    return [
+        (replace(caller, behavior=Behavior.HANG_UP, ms=min(math.ceil(ms), MAX_MS)),)
+        for share, caller in zip(_SIXTEENTHS, cycle(seconds))
+        for ms in [1000 * seconds[caller] * share / 16]
+    ]
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,10 +14,11 @@ from hypothesis.errors import NoSuchExample
 from tercet.server.lab.stress.checks import Fault, Kind
 from tercet.server.lab.stress.judge import Judge
 from tercet.server.lab.stress.player import Player
-from tercet.server.lab.stress.scenario import Scenario, ScenarioSpace
+from tercet.server.lab.stress.scenario import Scenario, ScenarioSpace, hang_ups
 
 # Hypothesis remembers what it has tried, so a long run is many short ones.
 _ROUND = 300
+_LEAST_HANG_UPS = 2
 _RETRY = 0.1
 _SHORTEST_TIMEOUT = 0.5
 
@@ -63,25 +64,40 @@ class Search:
         )
         scenarios, random = space.scenarios(), Random(seed)
         with suppress(_Stop):
+            remark = "a lone hang-up" if self._hang_up_fails() else "shrunk"
             while self._smallest is None:
                 with suppress(NoSuchExample):
                     hypothesis.find(scenarios, self._fails, settings=settings, random=random)
             self._drop_callers(self._smallest)
-            self._smallest.remark = "shrunk"
+            self._smallest.remark = remark
         if self.finding and self._smallest and self.finding is not self._smallest:
             self._confirm(self._smallest, self.finding)
         if (found := self.finding) and found.history[-1:] == (found.scenario,):
             found.history = found.history[:-1]
 
+    def _hang_up_fails(self) -> bool:
+        """Hypothesis begins with callers who wait, so a short run might otherwise cancel none."""
+        judge, end = self._judge, time.monotonic() + self._least_time / 2
+        seconds = {probe: judge.seconds[probe] for probe in judge.probes if probe in judge.seconds}
+        for played, scenario in enumerate(hang_ups(seconds)):
+            if played >= _LEAST_HANG_UPS and time.monotonic() > end:
+                break
+            if self._finds(scenario, self._least_time):
+                return True
+        return False
+
     def _fails(self, scenario: Scenario) -> bool:
         if self._smallest is not None:
             return self._fails_too(scenario, self._smallest)
-        if self._least_time:  # This is the first scenario.
+        if self._least_time:  # This is the first scenario that is drawn.
             self._end = max(self._end, time.monotonic() + self._least_time)
             self._least_time = 0
         if (left := self._end - time.monotonic()) <= 0:
             raise _Stop
-        if (fault := trio.run(self._judge.play, scenario, left)) is None:
+        return self._finds(scenario, left)
+
+    def _finds(self, scenario: Scenario, seconds: float) -> bool:
+        if (fault := trio.run(self._judge.play, scenario, seconds)) is None:
             return False
         # Shrinking works on a server that is already harmed, so the history ends with this one.
         history = tuple(self._judge.history)

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from tercet.server.cli.stress import main
+from tercet.server.lab.stress.scenario import Behavior, Caller, hang_ups
 from tests.server.lab.test_stress import target_flags
 from tests.support.repos import DECOUPLED, X_TO_Y, tensor, write_model
 from tests.support.server import TERCET, serve
@@ -33,6 +34,17 @@ free = ["a", "b"]
 async def infer(x):
     connection = free.pop()
     await trio.sleep(0.01)
+    free.append(connection)
+    return x
+"""
+# It loses its connection only to a cancel that comes after some of its work.
+LATE = """
+free = ["a"]
+
+async def infer(x):
+    await trio.sleep(0.02)
+    connection = free.pop()
+    await trio.sleep(0.4)
     free.append(connection)
     return x
 """
@@ -150,9 +162,8 @@ def write(root, models):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    models = (
-        FAULTY | JUDGED | NOT_JUDGED | {"rarely": (X_TO_Y + "max_batch_size: 1", RARELY_RANDOM)}
-    )
+    others = {"rarely": (X_TO_Y + "max_batch_size: 1", RARELY_RANDOM), "late": (X_TO_Y, LATE)}
+    models = FAULTY | JUDGED | NOT_JUDGED | others
     with serve(write(tmp_path_factory.mktemp("models"), models)) as server:
         yield server
 
@@ -192,6 +203,21 @@ def test_a_correct_model_passes_and_says_whether_it_was_judged(server, stress, m
     status, output = stress(*target_flags(server, model), "--duration=1")
     assert status == 0, output
     assert ("lone requests differ" in output) == (model in NOT_JUDGED), output
+
+
+def test_callers_hang_up_all_through_a_slow_models_work():
+    played = [caller for [caller] in hang_ups({Caller(()): 1.6})]
+    assert {caller.behavior for caller in played} == {Behavior.HANG_UP}
+    assert sorted(caller.ms for caller in played) == list(range(100, 1600, 100))
+    assert {caller.ms for [caller] in hang_ups({Caller(()): 0.0001})} == {1}
+
+
+def test_the_shortest_run_cancels_and_a_run_with_no_cancel_says_so(server, stress, tmp_path):
+    flags = target_flags(server, "deterministic")
+    output = stress(*flags, replaying(tmp_path, 1, "wait", "wait"))[1]
+    assert "NOT CHECKED what a cancel does" in output
+    status, output = stress(*target_flags(server, "late"), "--duration=0.1")
+    assert (status, "(a lone hang-up)" in output) == (1, True), output
 
 
 def test_floats_are_held_to_the_tolerance(server, stress, tmp_path):
