@@ -12,7 +12,7 @@ from tercet.scheduler.errors import InferenceError
 from tercet.scheduler.tensors import Data, new_buffer
 from tercet.server.extensions.access import Access
 from tercet.server.http.bodies import HEAD_END, MAX_HEAD_SIZE, READ_TIMEOUT, Bodies, Received
-from tercet.server.http.heads import head_of, parse_head, parse_usual_head
+from tercet.server.http.heads import USUAL_HEAD, Head, head_of, parse_head, parse_usual_head
 from tercet.server.http.inference import Inference
 from tercet.server.http.replies import HttpError, Reply, error_reply, health_reply
 from tercet.server.net.batched_io import CHUNK
@@ -23,7 +23,6 @@ from tercet.server.net.tls import Stream, TlsStream
 from tercet.server.settings.restricted_apis import Api
 from tercet.server.state import ServerState
 
-_USUAL_HEAD = 1024
 _START_SECONDS = 50e-6  # Decoding and admitting a small request takes the event loop this long.
 _BUSY = 4  # With this many other requests in flight, a reply is written together with theirs.
 
@@ -49,19 +48,15 @@ class FastPath:
         batched, tls = connection.batched, stream if isinstance(stream, TlsStream) else None
         if tls is not None:
             await _shake_hands(connection, tls)
+        head: Head | None = None
         while True:
-            if not (found := HEAD_END.search(data, 0, MAX_HEAD_SIZE)) or data[0] in b"\r\n":
+            if not data and not (data := await self._next_request(connection, stream)):
+                return b""
+            if head is None or not data.startswith(head.text):  # Most clients repeat their head.
                 data = await self._read_head(connection, stream, data)
-                if not (found := HEAD_END.search(data, 0, MAX_HEAD_SIZE)):
+                if (head := self._accept(data)) is None:
                     return data
-            end = found.end()
-            head = (parse_usual_head if end <= _USUAL_HEAD else parse_head)(data[:end])
-            if head is None or (
-                self._access.secrets
-                and self._access.missing(Api.INFERENCE if head.model else Api.HEALTH, head.headers)
-            ):
-                return data
-            close, length = head.close, head.length
+            end, close, length = len(head.text), head.close, head.length
             if not head.model:
                 data, healthy = data[end:], head.action == "live" or self._state.is_ready()
                 reply = health_reply(head.action, healthy=healthy)
@@ -75,8 +70,7 @@ class FastPath:
                     if len(sent.body) < length:
                         sent.body = await self._read_body(stream, sent.body, length, claim)
                     is_read = True
-                    time.note_read()
-                    if time.must_wait:  # A burst is spread over turns, so that probes pass it.
+                    if time.note_read():  # A burst is spread over turns, so that probes pass it.
                         claim.resize(length)
                         await time.wait(0)
                     time.spend(_START_SECONDS)
@@ -88,13 +82,13 @@ class FastPath:
                     if claim.size:
                         sent.drop_body()
                 del sent
+            if end > USUAL_HEAD:
+                head = None
             close = close or self._state.draining
-            is_small = reply.claim is None and not reply.rest and len(reply.body) < LARGE_SEND
-            is_busy = batched is not None and (batched.unsent or self._in_flight >= _BUSY)
             if (
                 batched
-                and is_busy
-                and is_small
+                and (batched.unsent or self._in_flight >= _BUSY)
+                and (reply.claim is None and not reply.rest and len(reply.body) < LARGE_SEND)
                 and not (close or data or (tls and tls.holds_input))
             ):
                 connection.survives_eof, connection.close_at = True, math.inf
@@ -111,29 +105,44 @@ class FastPath:
                     return b""
                 if data:
                     await trio.lowlevel.checkpoint()  # A long pipeline must not hold the loop.
-            del reply, found  # An idle connection keeps little.
+            del reply  # An idle connection keeps little.
+
+    def _accept(self, data: bytes) -> Head | None:
+        """Return the head that the data starts with, unless its request is for Hypercorn."""
+        if not (found := HEAD_END.search(data, 0, MAX_HEAD_SIZE)):
+            return None
+        end = found.end()
+        head = (parse_usual_head if end <= USUAL_HEAD else parse_head)(data[:end])
+        if head is None or not self._access.secrets:
+            return head
+        api = Api.INFERENCE if head.model else Api.HEALTH
+        return None if self._access.missing(api, head.headers) else head
+
+    async def _next_request(self, connection: Connection, stream: Stream) -> bytes:
+        """Wait for the first bytes of a request. There are none if the connection is to close."""
+        if self._state.draining and not connection.has_input():
+            return b""
+        connection.idle_since, connection.is_unused = trio.current_time(), True
+        data = bytes(await stream.receive_some())
+        connection.idle_since, connection.is_unused = None, False
+        return data
 
     async def _read_head(self, connection: Connection, stream: Stream, data: bytes) -> bytes:
         """Read until the data has a whole head, or is for Hypercorn to judge, or has ended."""
         # Some clients send a spare CRLF after a body (RFC 9112, 2.2).
         while not (data := data.lstrip(b"\r\n")):
-            if self._state.draining and not connection.has_input():
-                return b""
-            connection.idle_since, connection.is_unused = trio.current_time(), True
-            data = bytes(await stream.receive_some())
-            connection.idle_since, connection.is_unused = None, False
-            if not data:
+            if not (data := await self._next_request(connection, stream)):
                 return b""
         searched = 0
         while not HEAD_END.search(data, searched, MAX_HEAD_SIZE):
-            if len(data) >= MAX_HEAD_SIZE or not data.startswith((b"POST /", b"GET /")):
+            may_match = b"POST /".startswith(data[:6]) or b"GET /".startswith(data[:5])
+            if len(data) >= MAX_HEAD_SIZE or not may_match:
                 break
-            if not searched:
-                connection.close_at = trio.current_time() + READ_TIMEOUT
+            connection.close_at = min(connection.close_at, trio.current_time() + READ_TIMEOUT)
             connection.is_unused = True
             if not (more := await stream.receive_some()):
                 return b""
-            searched = len(data) - 2
+            searched = max(0, len(data) - 2)
             data += more
         connection.close_at, connection.is_unused = math.inf, False
         return data

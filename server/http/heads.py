@@ -13,6 +13,7 @@ from tercet.server.http.replies import Headers, Reply
 
 _INFER = re.compile(rb"/v2/models/([\w.+@=:,~-]+)(?:/versions/(\d{1,18}))?/(infer|generate)")
 PROBES = (b"/v2/health/live", b"/v2/health/ready")
+USUAL_HEAD = 1024  # A head of up to this size is remembered.
 _NOT_SIMPLE = frozenset([b"expect", b"transfer-encoding", b"upgrade"])
 
 
@@ -33,6 +34,7 @@ class _Parsed:
 class Head(msgspec.Struct, frozen=True):
     """The head of a request that the fast path takes."""
 
+    text: bytes
     headers: Headers
     close: bool
     action: str  # It is "infer", "generate", "live" or "ready".
@@ -86,10 +88,10 @@ def parse_head(data: bytes) -> Head | None:
     if method == b"POST" and (match := match_inference(parsed.url, headers)):
         version = None if match[2] is None else int(match[2])
         length = int(headers[b"content-length"])
-        return Head(headers, close, match[3].decode(), match[1].decode(), version, length)
+        return Head(data, headers, close, match[3].decode(), match[1].decode(), version, length)
     simple = b"content-length" not in headers and _NOT_SIMPLE.isdisjoint(headers)
     if method == b"GET" and simple and parsed.url in PROBES and not is_browser(headers):
-        return Head(headers, close, parsed.url.decode().rpartition("/")[2])
+        return Head(data, headers, close, parsed.url.decode().rpartition("/")[2])
     return None
 
 

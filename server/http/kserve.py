@@ -19,6 +19,7 @@ from tercet.scheduler.tensors import (
     Data,
     Tensor,
     data_of,
+    description_of,
     format_shape,
     joined,
 )
@@ -142,14 +143,14 @@ def encode(spec: ModelSpec, decoded: Decoded, response: Response) -> list[Data]:
     outputs, binary = [], []
     aside: json_values.Aside = []
     for tensor in response.outputs or ():
-        outputs.append(entry := _Output(tensor.name, tensor.datatype, tensor.shape))
-        if decoded.options is not None and tensor.name in decoded.options.targets:
-            pass
-        elif decoded.all_binary or tensor.name in decoded.binary_outputs:
-            entry.parameters = {"binary_data_size": len(tensor.data)}
+        name, datatype, shape = description_of(tensor)
+        if decoded.options is not None and name in decoded.options.targets:
+            outputs.append(_Output(name, datatype, shape))
+        elif decoded.all_binary or name in decoded.binary_outputs:
+            outputs.append(_Output(name, datatype, shape, {"binary_data_size": len(tensor.data)}))
             binary.append(tensor.data)
         else:
-            entry.data = output_values(spec, tensor, aside)
+            outputs.append(_Output(name, datatype, shape, None, output_values(spec, tensor, aside)))
     message = _Answer(
         decoded.request.id, spec.name, str(spec.version), response.parameters, outputs
     )
@@ -168,7 +169,7 @@ def output_values(
         return json_values.put_aside(_long_text(spec, tensor, bare_scalar), aside)
     if code := json_values.PLAIN.get(tensor.datatype):
         values = memoryview(data).cast(code).tolist()  # type: ignore[call-overload]
-        if math.isfinite(sum(values)):  # Otherwise some must be spelt out.
+        if code not in "fd" or math.isfinite(sum(values)):  # Otherwise some must be spelt out.
             return values[0] if bare_scalar and len(values) == 1 else values
     try:
         return json_values.unpack(tensor, bare_scalar)

@@ -55,12 +55,13 @@ class TimeShare:
     def must_wait(self) -> bool:
         return self.pacer.spent > _SLICE and self.pacer.first is not self
 
-    def note_read(self) -> None:
-        """A second read in one slice shows that the loop turned, so the slice begins again."""
+    def note_read(self) -> bool:
+        """Return `must_wait`. A second read in a slice shows that the loop turned, and ends it."""
         pacer = self.pacer
         if self._last_slice == pacer.slices and pacer.spent < _SLICE and not pacer.waiting:
             pacer.spent, pacer.slices = 0, pacer.slices + 1
         self._last_slice = pacer.slices
+        return pacer.spent > _SLICE and self.must_wait
 
     def spend(self, seconds: float) -> None:
         pacer = self.pacer

@@ -135,8 +135,7 @@ class Session:
                 self._is_reading = False
                 if not data:
                     return
-                time.note_read()
-                if time.must_wait or time.tasks:
+                if time.note_read() or time.tasks:
                     await time.wait(len(data))
                 start = perf_counter()
                 for _ in http2.receive(data):

@@ -4,6 +4,7 @@ import gzip
 import json
 import math
 import socket
+import time
 import zlib
 from contextlib import closing
 
@@ -51,12 +52,13 @@ def echo(server, datatype, data, shape=None):
     return server.http.infer("echo", {"inputs": [tensor], "outputs": [{"name": f"OUTPUT{index}"}]})
 
 
-def raw_exchange(server, *pieces):
+def raw_exchange(server, *pieces, pause=0):
     """Send bytes, and read until the server closes."""
     with socket.create_connection(("127.0.0.1", server.http.port), 60) as sock:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for piece in pieces:
             sock.sendall(piece)
+            time.sleep(pause)
         with sock.makefile("rb") as file:
             return file.read()
 
@@ -174,6 +176,12 @@ def test_pipelined_requests_that_arrive_byte_by_byte(server):
         received = raw_exchange(server, *pieces)
         assert received.count(b"HTTP/1.1 200") == 3
         assert received.index(b'"one"') < received.index(b'"two"')
+
+
+@pytest.mark.parametrize("cut", [1, 5, 30])
+def test_a_pause_inside_a_head_loses_no_pipelined_request(server, cut):
+    data = raw_request(probe_body("one")) + raw_request(probe_body("two"), "Connection: close")
+    assert raw_exchange(server, data[:cut], data[cut:], pause=0.05).count(b"HTTP/1.1 200") == 2
 
 
 def test_a_connection_outlasts_a_thousand_requests(server):
