@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tercet.model_repo.backends.llm.blocks import BLOCK_TOKENS, blocks_for
 from tercet.model_repo.backends.llm.checkpoint import Architecture, Checkpoint
 from tercet.model_repo.backends.llm.graph import Embeddings, Graph
+from tercet.model_repo.backends.llm.huge_pages import use_huge_pages
 from tercet.model_repo.backends.llm.scheduler import Chunk, Sequence
 from tercet.model_repo.ipc.malloc import trim_malloc
 from tercet.model_repo.ipc.problems import LoadError, Problem
@@ -35,6 +36,7 @@ class ModelRunner:
         self._shape = shape = checkpoint.architecture
         self._session, self._embeddings = _load(checkpoint, threads)
         trim_malloc()
+        use_huge_pages()
         self._frequencies = _frequencies(shape)
         self._slabs = shape.num_hidden_layers * 2 * shape.kv_heads
         self._pool = np.zeros((blocks, self._slabs, BLOCK_TOKENS, shape.head_size), shape.kv_type)
