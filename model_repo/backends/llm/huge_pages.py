@@ -1,7 +1,7 @@
 """Move a loaded model's weights to huge pages.
 
 Each step reads all the weights once, so with small pages it waits for one address translation after
-another. ONNX Runtime does not tell where it keeps them, so this takes all the memory that is in use.
+another. ONNX Runtime does not tell where it keeps them, so all the memory in use is moved.
 """
 
 import ctypes
