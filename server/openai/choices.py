@@ -16,6 +16,7 @@ from tercet.model_repo.backends.llm.request import (
 )
 from tercet.scheduler.call import Call
 from tercet.scheduler.engine import Engine
+from tercet.scheduler.errors import Code, InferenceError
 from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.model import Model
 from tercet.scheduler.tensors import Tensor
@@ -78,6 +79,11 @@ async def _wait_for_response(call: Call, scope: trio.CancelScope) -> None:
 def start_call(
     engine: Engine, model: Model, generation: GenerationRequest, name: str, kv: bytes | None = None
 ) -> Call:
+    if model.retired_at is not None:  # Its replacement may give the same ids other meanings.
+        message = (
+            f"model '{model.spec.name}' was reloaded or unloaded during the request: try again"
+        )
+        raise InferenceError(message, Code.UNAVAILABLE)
     given = {REQUEST_INPUT: msgspec.msgpack.encode(generation), KV_TENSOR: kv}
     inputs = [Tensor(key, "UINT8", (len(data),), data) for key, data in given.items() if data]
     request = Request(inputs, tuple(model.spec.outputs), name)

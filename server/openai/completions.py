@@ -191,10 +191,17 @@ async def answer(job: Job, choices: Choices, read: Read = read_piece) -> Reply |
 
     if job.completion.options.stream:
         return EventStream(200, events(found))
-    written = {}
-    while found:
-        written[found[0]] = msgspec.Raw(await write(encode, *found))
-        found = await choices.next()
+    written, budget = {}, job.model.budget
+    count = len(job.generations) * job.completion.body.n
+    with ExitStack() as held:
+        while found:
+            written[found[0]] = data = msgspec.Raw(await write(encode, *found))
+            if len(written) < count:  # This choice must wait for the others.
+                if not budget.try_take(len(data)):
+                    limit = f"{budget.limit} bytes (--max-request-bytes)"
+                    raise ApiError(f"the answers here would exceed {limit}: stream this one", 503)
+                held.callback(budget.give_back, len(data))
+            found = await choices.next()
     return json_reply(writer.whole([written[index] for index in sorted(written)]))
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import openai
+import psutil
 import pytest
 import tritonclient.grpc as grpcclient
 
@@ -102,24 +103,70 @@ def test_choices_that_outgrow_the_pool_together_take_turns(server, client):
     assert streamed == [choice.token_ids for choice in choices("named").choices]
 
 
-def test_a_reload_brings_the_new_chat_template(tmp_path):
-    folder = write_tiny(write_model(tmp_path, "tiny", LLM))
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory):
+    """A server with a key and low limits, and the folder of its model."""
+    root = tmp_path_factory.mktemp("guarded")
+    folder = write_tiny(write_model(root, "tiny", LLM))
     flags = "--model-control-mode=explicit", "--load-model=tiny", "--api-key=secret"
-    with serve(tmp_path, *flags) as server:
+    with serve(root, *flags, "--max-requests=40", "--max-request-bytes=500000") as server:
+        yield server, folder
 
-        def post(path, body, key="secret"):
-            return server.http.send("POST", path, body, {"Authorization": f"Bearer {key}"}).answer()
 
-        body = {"messages": [{"role": "user", "content": "Hello"}]}
-        assert post("/tokenize", body).json["count"] == 26
+def send(server, path, body, key="secret"):
+    return server.http.send("POST", path, body, {"Authorization": f"Bearer {key}"})
+
+
+def wait_live(server, count):
+    wait_for(lambda: server.metric("tercet_requests_live") == count)
+
+
+def test_the_key_guards_both_kinds_of_route(guarded):
+    server, _ = guarded
+    for path in "/tokenize", "/v1/chat/completions", "/v1/embeddings":
+        assert send(server, path, {}, "wrong").answer().status == 401
+    assert server.http.get("/v1/models").status == 401
+    assert send(server, "/v2/models/tiny/generate", BODY, "wrong").answer().status == 403
+
+
+def test_choices_count_against_the_limits(guarded):
+    server, _ = guarded
+    endless = {"prompt": "Hi", "n": 30, "max_tokens": 150_000, "ignore_eos": True}
+    first = send(server, "/v1/completions", endless)
+    wait_live(server, 30)
+    assert send(server, "/v1/completions", endless).answer().status == 503
+    wait_live(server, 30)
+    first.hang_up()
+    wait_live(server, 0)
+
+    scored = {"prompt": "a" * 100, "echo": True, "logprobs": 20, "max_tokens": 1}
+    answer = send(server, "/v1/completions", scored | {"n": 12}).answer()
+    assert (answer.status, b"the answers here would exceed" in answer.body) == (503, True)
+    wait_live(server, 0)
+    assert send(server, "/v1/completions", scored | {"n": 4}).answer().status == 200
+
+
+def test_a_reloaded_model_gets_no_prompt_from_the_old_template(guarded):
+    (server, folder), body = guarded, {"messages": [{"role": "user", "content": "Hello"}]}
+
+    def prompt():
+        return send(server, "/tokenize", body).answer().json["tokens"]
+
+    assert len(prompt()) == 26
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    [host] = [child for child in children if "tiny_0" in "".join(child.cmdline())]
+    host.suspend()
+    try:
+        pending = send(server, "/v1/chat/completions", body | {"n": 33, "max_tokens": 1})
+        wait_live(server, 32)
         (folder / "chat_template.jinja").write_text("New")
-        assert post("/v2/repository/models/tiny/load", {}).status == 200
-        assert bytes(post("/tokenize", body).json["tokens"]) == b"New"
-
-        for path in "/tokenize", "/v1/chat/completions", "/v1/embeddings":
-            assert post(path, body, "wrong").status == 401
-        assert server.http.get("/v1/models").status == 401
-        assert post("/v2/models/tiny/generate", BODY, "wrong").status == 403
+        loading = send(server, "/v2/repository/models/tiny/load", {})
+        wait_for(lambda: prompt() == list(b"New"))
+    finally:
+        host.resume()
+    answer = pending.answer()
+    assert (answer.status, b"was reloaded" in answer.body) == (503, True)
+    assert loading.answer().status == 200
 
 
 def test_over_grpc(server):

@@ -157,7 +157,7 @@ def test_a_schema_that_defeats_the_compiler_is_refused(cluster, schema):
 def test_a_hang_up_stops_an_answer_that_its_schema_never_ends(cluster, server, n):
     worker, endless = (
         cluster.generation,
-        format_of({"type": "array", "items": {"const": 1}, "minItems": 50_000}),
+        format_of({"type": "string", "minLength": 100_000}),
     )
     left, tokens = worker.outcomes("client_left"), worker.gauge("llm_tokens_generated")
     pending = server.start(CHAT, messages=HELLO, response_format=endless, n=n)
