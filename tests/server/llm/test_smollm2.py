@@ -34,7 +34,8 @@ def servers():
         family = psutil.Process(front.process.pid).children(recursive=True)
         front.process.send_signal(signal.SIGINT)
         assert front.process.wait() == 0
-        assert (len(family), psutil.wait_procs(family, 60)[1]) == (6, [])
+        assert len(family) >= 6  # A schema adds a helper to each server.
+        assert psutil.wait_procs(family, 60)[1] == []
 
 
 def start(server, case):
