@@ -162,7 +162,8 @@ class Graph:
         """Give each row of `x` a scale of its own, so that no request affects another's answer."""
         largest = self._op("ReduceMax", self._op("Abs", x), self._integers(-1))
         step, zero = self._constant(np.float32(1 / LEVELS)), self._constant(np.uint8(128))
-        x = self._op("QuantizeLinear", self._op("Div", x, largest), step, zero)
+        # ONNX Runtime 1.23 has no kernel for the standard operator at this opset.
+        x = self._op("QuantizeLinear", self._op("Div", x, largest), step, zero, domain=_CONTRIB)
         values, scales = self._file(matrix.values.T), self._array(matrix.scales / LEVELS)
         return self._op("MatMulIntegerToFloat", x, values, largest, scales, zero, domain=_CONTRIB)
 
