@@ -27,6 +27,7 @@ from enum import Enum
 from functools import cache, partial
 from hashlib import blake2b
 from itertools import chain, count
+from struct import calcsize
 from typing import Any
 
 from trio.lowlevel import Task
@@ -61,7 +62,6 @@ _SKIPPED = {
 }
 
 _ATOMS = frozenset([types.NoneType, bool, int, float, str, bytes])
-_HEAP_TYPE = 1 << 9  # The flag of a class that was made at run time.
 _Reader = Callable[[Any], Iterable[object]]
 
 
@@ -170,19 +170,19 @@ def _reader(kind: type) -> _Reader:
         return lambda error: (error.args, vars(error))
     if issubclass(kind, tuple):
         return iter
-    for base, name in zip(kind.__mro__[:-1], names, strict=False):
-        if (
-            not (base.__flags__ & _HEAP_TYPE and "__module__" in vars(base))
-            and "msgspec" not in name
-        ):
-            raise TypeError(f"cannot fingerprint a {names[0]}")
-    skipped = {"__weakref__", "__dict__"}.union(*(_SKIPPED.get(name, ()) for name in names))
     slots = [
         name
         for base in kind.__mro__
         for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType) and name not in skipped
+        if isinstance(member, types.MemberDescriptorType)
+        and name not in ("__weakref__", "__dict__")
     ]
+    # A type that is written in C may have state that no field shows. Its size gives that away.
+    pointers = len(slots) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
+    if kind.__itemsize__ or kind.__basicsize__ != object.__basicsize__ + pointers * calcsize("P"):
+        raise TypeError(f"cannot fingerprint a {names[0]}")
+    skipped = {field for name in names for field in _SKIPPED.get(name, ())}
+    slots = [name for name in slots if name not in skipped]
 
     def read_slots(each: object) -> list[object]:
         return [getattr(each, name, NotImplementedError) for name in slots]  # A slot may be unset.

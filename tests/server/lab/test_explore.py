@@ -2,14 +2,17 @@
 
 import json
 import re
+from collections import Counter
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
+from random import Random
 from unittest.mock import patch
 
 import msgspec
 import pytest
 import trio
+from trio.testing import wait_all_tasks_blocked
 
 from tercet.scheduler.dynamic_batcher import DynamicBatcher
 from tercet.server.cli import trace
@@ -119,8 +122,14 @@ def test_a_fingerprint_has_every_field_and_knows_which_objects_are_shared():
     assert fingerprint([one, other, {one}], []) != fingerprint([one, other, {other}], [])
     one.new_field = 0
     assert fingerprint(one, []) != fingerprint(other, [])
-    with pytest.raises(TypeError, match=r"cannot fingerprint a decimal\.Decimal"):
-        fingerprint([Decimal(1)], [])
+
+
+@pytest.mark.parametrize(
+    "value", [Decimal(1), Random(1), Counter("a")], ids=lambda v: type(v).__name__
+)
+def test_state_that_no_field_shows_is_refused(value):
+    with pytest.raises(TypeError, match=f"cannot fingerprint a .*{type(value).__name__}"):
+        fingerprint([value], [])
 
 
 def test_a_fingerprint_has_where_each_task_is():
@@ -135,7 +144,7 @@ def test_a_fingerprint_has_where_each_task_is():
             nursery.start_soon(count, [None] * 2, ticks)
             for _ in range(sends):
                 await send.send(None)
-            await trio.testing.wait_all_tasks_blocked()
+            await wait_all_tasks_blocked()
             state = fingerprint([], tasks_under(nursery))
             nursery.cancel_scope.cancel()
         return state
