@@ -32,6 +32,8 @@ from tercet.model_repo.host.backend import Backend
 from tercet.model_repo.host.session import Session
 from tercet.model_repo.ipc import link
 
+_TOKEN_METRICS_PERIOD = 0.25  # While steps run, the metrics of tokens may lag by these seconds.
+
 
 class LlmBackend(Backend):
     """Each request's `Generation` uses the public attributes that these methods set."""
@@ -74,6 +76,7 @@ class LlmBackend(Backend):
     def serve(self, session: Session) -> None:
         self._session = session
         self._reported: dict[str, int] = {}
+        self._tokens_due = 0.0
         self._vocabulary: Vocabulary | None = None
         self._compiling = trio.Lock()  # One thread at a time takes CPU from the steps.
         self.latencies = Latencies(
@@ -124,22 +127,31 @@ class LlmBackend(Backend):
             data = memoryview(received)[start : start + size]
             self.runner.write(sequence.blocks[start // size], data)
 
-    def _report(self) -> None:
+    def _report(self, is_stepping: bool) -> None:
+        """Send the metrics that have changed. Waking the server at each token would slow a step."""
         pool, step_loop = self._pool, self.step_loop
+        may_wait = is_stepping
         for name, description, value in (
             ("kv_blocks_held", "KV blocks owned by requests or leases", pool.held),
             ("kv_blocks_cached", "KV blocks kept only for reuse", pool.cached),
             ("kv_blocks_capacity", "KV blocks in the pool", pool.size),
             ("llm_waiting", "Started requests that wait for room", len(self.scheduler.waiting)),
             ("llm_tokens_prefilled", "Prompt tokens computed so far", step_loop.prefilled),
-            ("llm_tokens_generated", "Tokens chosen so far", step_loop.generated),
         ):
-            if self._reported.get(name) != value:
-                self._reported[name] = value
-                self._session.enqueue(link.Measured(f"tercet_{name}", description, value))
-        for series in self.latencies.take_changed():
-            self._session.enqueue(link.Recorded(series))
+            if self._measure(name, description, value):
+                may_wait = False
+        if not may_wait or time.monotonic() >= self._tokens_due:
+            self._tokens_due = time.monotonic() + _TOKEN_METRICS_PERIOD
+            self._measure("llm_tokens_generated", "Tokens chosen so far", step_loop.generated)
+            for series in self.latencies.take_changed():
+                self._session.enqueue(link.Recorded(series))
         self._session.flush()
+
+    def _measure(self, name: str, description: str, value: int) -> bool:
+        if has_changed := self._reported.get(name) != value:
+            self._reported[name] = value
+            self._session.enqueue(link.Measured(f"tercet_{name}", description, value))
+        return has_changed
 
 
 def _mapped_index(path: Path, blocks: int) -> MutableSequence[int]:

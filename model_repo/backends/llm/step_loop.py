@@ -17,9 +17,9 @@ class Callbacks(NamedTuple):
 
 class StepLoop:
     def __init__(
-        self, runner: ModelRunner, scheduler: Scheduler, report: Callable[[], None]
+        self, runner: ModelRunner, scheduler: Scheduler, report: Callable[[bool], None]
     ) -> None:
-        """`report` is called before each step or wait, and whenever a sequence leaves."""
+        """`report` gets true before each step, and false before a wait or as a sequence leaves."""
         self.prefilled = 0
         self.generated = 0
         self._runner = runner
@@ -41,7 +41,7 @@ class StepLoop:
         finally:
             del self._callbacks[sequence]
             self._scheduler.remove(sequence)
-            self._report()
+            self._report(False)
             self.wake()
             if sequence in self._stepping:
                 self._runner.drop(sequence)
@@ -55,7 +55,7 @@ class StepLoop:
         while True:
             self._changed = trio.Event()
             chunks = self._scheduler.schedule()
-            self._report()
+            self._report(bool(chunks))
             if not chunks:
                 await self._changed.wait()
                 continue

@@ -46,7 +46,7 @@ class FakeRunner:
         self.index = [0] * blocks
         self.pool = BlockManager(blocks, self.index)
         self.scheduler = Scheduler(self.pool, max_batch_size, max_num_tokens, self._store)
-        self.step_loop = StepLoop(self, self.scheduler, self._check)
+        self.step_loop = StepLoop(self, self.scheduler, lambda _: self._check())
         self.steps = []
         self.faults = []
         self._limits = max_batch_size, max_num_tokens
