@@ -38,6 +38,7 @@ class Recorded:
     in_sequence: bool
     found_idle: bool  # No other call of its model was waiting or running when it came.
     found_waiting: int
+    last_release: float  # Its model had last released a call at this time, when it came.
     children: list["Recorded"] = field(default_factory=list)
     responses: list[float] = field(default_factory=list)
     response_line: float = math.inf  # This is the line of its first response.
@@ -123,6 +124,7 @@ class _History:
         self._roots: set[int] = set()
         self._live_counts: Counter[str] = Counter()
         self._waiting: dict[str, set[int]] = {}
+        self._released_at: dict[str, float] = {}
         self._batch: tuple[object, Batch] | None = None  # A batch's members are logged together.
 
     def skip_gap(self) -> None:
@@ -161,6 +163,7 @@ class _History:
             in_sequence=event.sequence is not None,
             found_idle=not self._live_counts[event.model],
             found_waiting=len(self._waiting.setdefault(event.model, set())),
+            last_release=self._released_at.get(event.model, 0),
         )
         self._live_counts[event.model] += 1
         if event.parent is None:
@@ -215,6 +218,7 @@ class _History:
     def _release(self, call: Recorded, number: int, time: float) -> None:
         del self._live[number]
         self._live_counts[call.model] -= 1
+        self._released_at[call.model] = time
         call.answered = min(call.answered, time)
         call.ended = min(call.ended, call.answered if call.told is None else time)
         if number in self._roots:

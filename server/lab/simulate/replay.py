@@ -14,6 +14,7 @@ from statistics import fmean
 from tercet.scheduler.statistics import Cause
 from tercet.server.lab.simulate.distributions import stream
 from tercet.server.lab.simulate.inferred import infer_specs
+from tercet.server.lab.simulate.overhead import Overheads
 from tercet.server.lab.simulate.profile import Profile, Run, gaps
 from tercet.server.lab.simulate.recorded import Recorded, read_log
 from tercet.server.lab.simulate.scenario import FORMAT, Callers, Model, Scenario
@@ -47,6 +48,7 @@ class Replay:
         for request in requests:
             groups[_group(request)].append(request)
         self.patience = {key: _Patience(group) for key, group in groups.items()}
+        self.overheads = Overheads(requests)
         self.scenario = Scenario(FORMAT, _duration(requests), (), tuple(self.models.values()))
 
 
@@ -60,16 +62,21 @@ class ReplayedWorkload:
         self._trees: dict[str, dict[str, list[Recorded]]] = {}
 
     def arrivals(self) -> Iterator[Arrival]:
-        requests = self._replay.requests
+        return iter(sorted(self._unordered(), key=lambda arrival: arrival.time))
+
+    def _unordered(self) -> Iterator[Arrival]:
+        requests, random = self._replay.requests, stream(self._seed, "overhead")
         for index, request in enumerate(requests):
-            deadline = max(0, request.deadline - request.admitted)
+            before, later = self._replay.overheads.of(request, random)
+            overhead = before + later
             yield Arrival(
-                time=(request.admitted - requests[0].admitted) / self._load,
+                time=(request.admitted - requests[0].admitted) / self._load + before,
                 id=str(index),
-                timeout=self._patience(request, index),
+                timeout=max(0, self._patience(request, index) - overhead),
                 callers=Callers(request.model, 1, input_bytes=request.size),
-                deadline=deadline,
+                deadline=max(0, request.deadline - request.admitted - overhead),
                 cached=request.cached,
+                overhead=overhead,
             )
 
     def service(self, model: Model, request_id: str) -> "ReplayedService":

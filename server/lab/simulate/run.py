@@ -216,7 +216,7 @@ class _Run:
                 return
             call = following
         if await self._read(call, arrival):
-            self.result.latency.add(trio.current_time() - arrival.time)
+            self.result.latency.add(trio.current_time() - arrival.time + arrival.overhead)
 
     async def _read(self, call: Call, arrival: Arrival) -> bool:
         """Read a call, and return whether the whole answer came in time."""

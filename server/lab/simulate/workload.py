@@ -27,6 +27,7 @@ class Arrival(NamedTuple):
     callers: Callers
     deadline: float = math.inf  # A log's caller sends this, whatever the policy and its patience.
     cached: bool = False  # The response cache answered it, in a log.
+    overhead: float = 0  # A log's server took this long itself. It has been taken off the timeout.
 
 
 class Demand(NamedTuple):

@@ -159,6 +159,34 @@ SHORT = HEADER + "".join(
 )
 
 
+def test_a_slow_servers_own_time_counts_and_a_wait_for_an_inflight_limit_does_not(tmp_path):
+    def request(number, admitted, step_admitted, answered):
+        whole, step = {"model": "e"}, {"request": number + 1, "parent": number}
+        end = step_admitted + 1
+        return [
+            line(admitted, "admitted", number, **whole, ensemble=True),
+            line(step_admitted, "admitted", **step),
+            line(step_admitted, "submitted", **step, instance=0, batch=number),
+            line(step_admitted, "started", **step),
+            line(end, "response", **step, bytes=8),
+            line(end, "answered", **step, cause="done"),
+            line(end, "released", **step),
+            line(answered, "response", number, **whole, bytes=8),
+            line(answered, "answered", number, **whole, cause="done"),
+            line(answered, "released", number, **whole),
+        ]
+
+    # The second request's step is admitted as the first one's is released.
+    lines = request(1, 0, 0.5, 1.75) + request(3, 0.75, 1.5, 2.5)
+    lines.sort(key=lambda each: json.loads(each)["time"])
+    (tmp_path / "e.jsonl").write_text(HEADER + "".join(lines))
+    replay = Replay(tmp_path / "e.jsonl")
+    overheads = [replay.overheads.of(each, Random(0)) for each in replay.requests]
+    assert overheads == [(0.5, 0.25), (0, 0)]
+    latency = simulate(replay, 0, Variant(POLICIES["structured"])).latency
+    assert (latency.count, latency.quantile(0.5)) == (2, pytest.approx(1.75, rel=0.01))
+
+
 @pytest.mark.parametrize("name", ["events.jsonl", "saved.txt"])
 def test_the_command_on_a_cut_log_that_was_saved_on_windows(command, name):
     Path(name).write_text(SHORT + '{"time":6.1,"ev', "utf-8-sig", newline="\r\n")
