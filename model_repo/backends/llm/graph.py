@@ -164,7 +164,8 @@ class Graph:
         step, zero = self._constant(np.float32(1 / LEVELS)), self._constant(np.uint8(128))
         # ONNX Runtime 1.23 has no kernel for the standard operator at this opset.
         x = self._op("QuantizeLinear", self._op("Div", x, largest), step, zero, domain=_CONTRIB)
-        values, scales = self._file(matrix.values.T), self._array(matrix.scales / LEVELS)
+        values = self._file(matrix.values.T)
+        scales = self._array(np.divide(matrix.scales, LEVELS, dtype=np.float32))
         return self._op("MatMulIntegerToFloat", x, values, largest, scales, zero, domain=_CONTRIB)
 
     def _norm(self, x: str, name: str, width: int) -> str:
