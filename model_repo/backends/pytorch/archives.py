@@ -13,8 +13,9 @@ from torch.utils import _pytree as pytree
 
 from tercet.model_repo.backends.pytorch.binding import Arguments, Slot
 from tercet.model_repo.backends.pytorch.compiled import Compiled
-from tercet.model_repo.backends.pytorch.program import Program, reading
+from tercet.model_repo.backends.pytorch.program import Program, check_saved_by, reading
 from tercet.model_repo.backends.pytorch.tensors import datatype_of
+from tercet.model_repo.backends.pytorch.training import check_mode, exported_operators
 from tercet.model_repo.ipc import link
 
 _HINT = (
@@ -24,6 +25,7 @@ _HINT = (
 
 
 def open_archive(load: link.Load, path: Path, device: torch.device | None) -> Program:
+    check_saved_by(path, "torch.export.save")
     # Otherwise PyTorch unpickles any object that it finds among the weights and sample inputs.
     os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
     with reading(path, _HINT), warnings.catch_warnings(action="ignore"):
@@ -46,11 +48,14 @@ class Exported(Program):
         inputs = [_slot(s.arg, values) for s in flat.input_specs if s.kind is InputKind.USER_INPUT]
         args, kwargs = pytree.tree_unflatten(inputs, call.in_spec)
         self.arguments = Arguments(args, kwargs, call.forward_arg_names or ())
+        if len(kwargs) > 1:  # They are in the order of the example call, not that of `forward`.
+            self.unordered = [value for value in kwargs.values() if isinstance(value, Slot)]
         outputs = [s.arg for s in flat.output_specs if s.kind is OutputKind.USER_OUTPUT]
         self.results = pytree.tree_unflatten([_slot(a, values) for a in outputs], call.out_spec)
         self.call = module = program.module()
         for part in module.modules():  # The bodies of loops and branches are graphs too.
             if isinstance(part, torch.fx.GraphModule):
+                self.notes = check_mode(exported_operators(part.graph), path) or self.notes
                 self._insert_checks(part)
 
     def _insert_checks(self, module: torch.fx.GraphModule) -> None:

@@ -53,7 +53,8 @@ class PyTorchBackend(JoinedBackend):
                 group["kind"] = "KIND_GPU" if has_gpu else "KIND_CPU"
         known = settings.PARAMETERS | ({COMPILE} if isinstance(program, Eager) else set())
         remark = f"on {program.device}" if on_gpu else ""
-        return link.Described(config, notes=unused_parameters(config, known), remark=remark)
+        notes = [*unused_parameters(config, known), *program.notes]
+        return link.Described(config, notes=notes, remark=remark)
 
     def serve(self, session: Session) -> None:
         settings.keep_freed_memory()
@@ -169,6 +170,11 @@ class PyTorchBackend(JoinedBackend):
         for index, tensor in enumerate(tensors):
             name, is_text = tensor["name"], tensor["data_type"] == "TYPE_STRING"
             slot, stated = bound[name].value, binding.TEXT if is_text else binding.TENSOR
+            is_named = name in (bound[name].label, bound[name].path)
+            if slot in self._program.unordered and len(found) > 1 and not is_named:
+                message = f"input '{name}' was exported as a keyword argument, which has no index"
+                hint = f"use the names {', '.join(binding.best_names(kind, found))}"
+                raise config_error(message, kind, index, hint=hint)
             if stated not in slot.takes:
                 message = f"{kind} '{name}' is {stated} in the config, but not in the model"
                 raise config_error(message, kind, index, "data_type")

@@ -111,6 +111,7 @@ def bind(kind: str, names: Sequence[str], found: Sequence[Leaf]) -> dict[str, Le
     if len(names) == len(needed) == 1:  # One tensor for one place leaves no doubt.
         places.setdefault(names[0], needed[0])
     hint = f"the model's {kind}s are {', '.join(usual) or 'none'}; use such a name, or NAME__INDEX"
+    hint += ", counting from 0"
     taken: dict[int, str] = {}
     for name in names:
         if (place := places.get(name, len(found))) >= len(found):

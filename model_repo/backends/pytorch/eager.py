@@ -4,6 +4,7 @@ import inspect
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,7 +21,8 @@ from tercet.model_repo.backends.pytorch.binding import (
     Slot,
     dict_of,
 )
-from tercet.model_repo.backends.pytorch.program import Program, reading
+from tercet.model_repo.backends.pytorch.program import Program, check_saved_by, reading
+from tercet.model_repo.backends.pytorch.random_weights import RandomWeights
 from tercet.model_repo.ipc import link
 from tercet.model_repo.ipc.problems import LoadError, Problem, config_error
 
@@ -33,10 +35,16 @@ class Eager(Program):
         self, load: link.Load, path: Path, device: torch.device | None, inputs: Sequence[str]
     ) -> None:
         super().__init__()
-        model = _find_class(import_model_file(load, path), path)()
+        seed, weights = torch.initial_seed(), path.with_suffix(".pt")
+        model_class = _find_class(import_model_file(load, path), path)
+        with nullcontext() if weights.exists() else RandomWeights() as tracker:
+            model = model_class()
+        if tracker and torch.initial_seed() == seed:  # Weights from a seed are meant to be random.
+            self.notes = tracker.check(model, weights)
         first = next(model.parameters(), torch.empty(0))
         self.device = device or first.device
-        if (weights := path.with_suffix(".pt")).exists():
+        if tracker is None:
+            check_saved_by(weights, "torch.save")
             with reading(weights, "save the model's weights with torch.save(model.state_dict())"):
                 model.load_state_dict(torch.load(weights, self.device, weights_only=True))
         self.call = (model if device is None else model.to(device)).eval()
@@ -57,7 +65,7 @@ def _find_class(module: ModuleType, path: Path) -> type[torch.nn.Module]:
     classes = [value for value in members if issubclass(value, torch.nn.Module)]
     classes = [value for value in classes if value.__module__ == module.__name__] or classes
     # A class that another one extends or builds is only a part of the model.
-    parts = {name for value in classes for name in _classes_named(value) if name != value.__name__}
+    parts = {n for value in classes for n in _classes_named(value, module) if n != value.__name__}
     classes = [value for value in classes if value.__name__ not in parts]
     classes = [value for value in classes if _needs_no_arguments(value)]
     if not classes:
@@ -70,12 +78,15 @@ def _find_class(module: ModuleType, path: Path) -> type[torch.nn.Module]:
     return classes[0]
 
 
-def _classes_named(model_class: type) -> Iterator[str]:
+def _classes_named(model_class: type, module: ModuleType) -> Iterator[str]:
+    """Yield the names that the class uses, and those of the file's functions that it calls."""
     yield from (base.__name__ for base in model_class.__mro__)
     code = [method.__code__ for method in vars(model_class).values() if inspect.isfunction(method)]
+    functions = dict(inspect.getmembers(module, inspect.isfunction))
     while code:
         yield from (block := code.pop()).co_names
         code += filter(inspect.iscode, block.co_consts)  # A comprehension is a block of its own.
+        code += [functions.pop(name).__code__ for name in block.co_names if name in functions]
 
 
 def _needs_no_arguments(model_class: type) -> bool:

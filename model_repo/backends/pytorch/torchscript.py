@@ -18,13 +18,11 @@ from tercet.model_repo.backends.pytorch.binding import (
     dict_of,
     leaves,
 )
-from tercet.model_repo.backends.pytorch.program import Program, reading
+from tercet.model_repo.backends.pytorch.program import Program, check_saved_by, reading
+from tercet.model_repo.backends.pytorch.training import check_mode, script_operators
 from tercet.model_repo.ipc.problems import LoadError, Problem
 
-_HINT = (
-    "save it with torch.jit.save, and check that it is whole, and not a Git LFS pointer; "
-    'weights from torch.save need a model.py beside them, and `runtime: "model.py"`'
-)
+_HINT = "save it with torch.jit.save, and check that it is whole, and not a Git LFS pointer"
 # The write is never needed, but without one the optimizer would merge all the reads into the first.
 _CHECK = """
 def check(cancelled: List[bool]):
@@ -43,10 +41,12 @@ _MOST_UNCHECKED = 16
 class TorchScript(Program):
     def __init__(self, path: Path, device: torch.device | None, inputs: Sequence[str]) -> None:
         jit: Any = torch.jit
+        check_saved_by(path, "torch.jit.save")
         with reading(path, _HINT), warnings.catch_warnings(action="ignore"):  # It is deprecated.
             module = jit.load(path, map_location=device).eval()
             schema, graph = module.forward.schema, module.forward.inlined_graph
             self.cancelled = jit.script([False])  # The interpreter would copy a plain list.
+        self.notes = check_mode(script_operators(graph), path)
         self.device = device or torch.device("cpu")
         self.arguments = _arguments(path, schema.arguments[1:], inputs)
         self.results = _template(schema.returns[0].type)

@@ -244,6 +244,106 @@ def test_a_file_with_two_models_is_refused(tmp_path):
         Loaded(write_model(tmp_path, "m", LIBTORCH + tensors("a", "y"), code).parent)
 
 
+def test_a_layer_that_a_function_builds_is_not_taken_for_the_model(tmp_path):
+    code = SUBTRACT_CODE % ("a", "block()(a) - 1")
+    code += "class Double(torch.nn.Module):\n    def forward(self, a): return 2 * a\n"
+    code += "def block(depth=0): return block(depth - 1) if depth else Double()\n"
+    model = Loaded(write_model(tmp_path, "m", LIBTORCH + tensors("a", "y"), code).parent)
+    assert lists(model({"a": FIVE})) == {"y": [9]}
+
+
+def baked(root, form, model):
+    config, example = tensors("x", "y", dims="-1, -1"), (torch.ones(2, 4),)
+    save = save_script if form == "traced" else save_export
+    return Loaded(save(root, "m", config, model, example))
+
+
+@pytest.mark.parametrize("form", ["traced", "exported"])
+def test_training_mode_that_is_fixed_in_the_graph_is_reported(tmp_path, form):
+    with pytest.raises(LoadError, match=r"(?s)training mode, so its batch norm.*model\.eval\(\)"):
+        baked(tmp_path / "norm", form, models.network().train())
+    (note,) = baked(tmp_path / "dropout", form, nn.Dropout()).notes
+    assert "its answers are random" in note
+    assert baked(tmp_path / "eval", form, models.network()).notes == []
+    harmless = nn.Sequential(nn.Dropout(0.0), nn.BatchNorm1d(4, track_running_stats=False))
+    assert baked(tmp_path / "harmless", form, harmless).notes == []
+
+
+def test_keyword_arguments_of_an_export_have_no_index(tmp_path):
+    example = (), {"b": torch.ones(2), "a": torch.ones(2)}
+    folder = save_export(tmp_path, "m", tensors("x__0 x__1", "y__0"), Subtract(), *example)
+    with pytest.raises(LoadError, match=r"keyword argument, which has no index\nhint: .* b, a"):
+        Loaded(folder)
+    (folder / "config.pbtxt").write_text(tensors("a KWARGS[b]", "y__0"))
+    assert lists(Loaded(folder)({"a": FIVE, "KWARGS[b]": TWO})) == {"y__0": [3]}
+
+
+LOADS_ITSELF = """
+import torch
+from torch import nn
+
+class Network(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
+        ones = {f"{index}.weight": torch.ones(1, 1) for index in range(2)}
+        %s
+"""
+
+
+def without_weights(root, line):
+    torch.manual_seed(0)
+    code = LOADS_ITSELF % line
+    return Loaded(write_model(root, "m", LIBTORCH + tensors("x", "y"), code).parent)
+
+
+@pytest.mark.parametrize(
+    "line", ["pass", "self.requires_grad_(False)", "self.half()", "self[0] = nn.Embedding(2, 1, 0)"]
+)
+def test_a_model_whose_weights_are_missing_is_refused(tmp_path, line):
+    with pytest.raises(LoadError, match=r"weights are random, as there is no model\.pt"):
+        without_weights(tmp_path, line)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "self.load_state_dict(ones)",
+        "self.load_state_dict(ones, assign=True)",
+        "self[0].weight.data = torch.ones(1, 1); self[1].weight.data[:] = 1",
+        "nn.init.ones_(self[0].weight); nn.init.constant_(self[1].weight, 1)",
+    ],
+)
+def test_a_model_may_load_its_own_weights(tmp_path, line):
+    model = without_weights(tmp_path, line)
+    assert (lists(model({"x": FIVE})), model.notes) == ({"y": [5]}, [])
+
+
+@pytest.mark.parametrize(
+    ("line", "notes"),
+    [
+        ("torch.manual_seed(1); self[0].reset_parameters(); self[1].reset_parameters()", []),
+        ("self[0].weight.data.fill_(1)", ["'1.weight' has random weights"]),
+    ],
+)
+def test_seeded_or_partly_random_weights_are_served(tmp_path, line, notes):
+    assert [note.partition(",")[0] for note in without_weights(tmp_path, line).notes] == notes
+
+
+@pytest.mark.parametrize(
+    ("form", "old", "new", "expected"),
+    [
+        ("script", "model.pt", "model.pt2", "from torch.jit.save, .*name it model.pt,"),
+        ("exported", "model.pt2", "model.pt", "from torch.export.save, .*name it model.pt2"),
+        ("eager", "model.py", "other.py", 'from torch.save, .*`runtime: "model.py"`'),
+    ],
+)
+def test_a_file_of_another_format_is_named_as_such(tmp_path, form, old, new, expected):
+    folder = models.save_network(tmp_path, form)
+    (folder / "1" / old).rename(folder / "1" / new)
+    with pytest.raises(LoadError, match=f"(?s){expected}"):
+        Loaded(folder)
+
+
 class Touch:
     """Unpickling this makes a file."""
 
