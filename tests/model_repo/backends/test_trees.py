@@ -99,6 +99,58 @@ def test_a_text_file_as_windows_saves_it(tmp_path, file, mark):
     np.testing.assert_allclose(answer(Loaded(tmp_path / "m")), expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("categorical", [[], [3]])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_lightgbm_may_take_zero_as_missing(tmp_path, categorical, newline):
+    rows = X.round()
+    rows[:, 3], rows[::11, 0], rows[::13, 0] = abs(rows[:, 3]), np.nan, 1e-36
+    target = (rows[:, 0] == 0) * 5 + (rows[:, 0] > 1) * 5 + (rows[:, 3] == 0) + rows[:, 1]
+    options = {"zero_as_missing": True, "verbose": -1, "nthread": 1, "min_data_per_group": 5}
+    data = lightgbm.Dataset(rows, target, categorical_feature=categorical)
+    booster = lightgbm.train(options, data, 5)
+    path = write_model(tmp_path, "m", config()) / "model.txt"
+    path.write_text(booster.model_to_string(), newline=newline)
+    found = Loaded(tmp_path / "m")({"input__0": rows})["output__0"]
+    np.testing.assert_allclose(found, booster.predict(rows, num_threads=1), atol=1e-6)
+
+
+@pytest.mark.parametrize("file", ["xgboost.json", "xgboost.ubj"])
+def test_trees_after_the_best_round_get_a_note(tmp_path, file):
+    data, held_out = (xgboost.DMatrix(X, sign * Y[1], nthread=1) for sign in (1, -1))
+    stopping = {"evals": [(held_out, "test")], "early_stopping_rounds": 2, "verbose_eval": 0}
+    booster = xgboost.train({"nthread": 1}, data, 9, **stopping)
+    booster.save_model(path := write_model(tmp_path, "m", config()) / file)
+    (note,) = Loaded(tmp_path / "m").notes
+    assert "early stopping chose the first 1 rounds" in note
+    booster[:1].save_model(path)
+    model = Loaded(tmp_path / "m")
+    assert model.notes == []
+    expected = booster.inplace_predict(X, iteration_range=(0, booster.best_iteration + 1))
+    np.testing.assert_allclose(answer(model), expected, atol=1e-6)
+
+
+def test_a_linear_model_is_refused_with_the_way_forward(tmp_path):
+    booster = xgboost.train({"booster": "gblinear", "nthread": 1}, xgboost.DMatrix(X, Y[1]), 1)
+    booster.save_model(write_model(tmp_path, "m", config()) / "xgboost.json")
+    with pytest.raises(LoadError, match="serve it with a Python model"):
+        Loaded(tmp_path / "m")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [(config(1), "set `is_classifier`"), (config(3, is_classifier="true"), "set `predict_proba`")],
+)
+def test_a_mix_up_of_classes_and_scores_names_the_parameter(tmp_path, text, expected):
+    with pytest.raises(LoadError, match=expected):
+        load(tmp_path, text, 3)
+
+
+@pytest.mark.parametrize(("flag", "classes", "notes"), [(0, 2, 1), (1, 3, 1), (1, 2, 0)])
+def test_a_threshold_that_is_not_used_gets_a_note(tmp_path, flag, classes, notes):
+    model, _ = load(tmp_path, config(threshold=0.3, is_classifier=flag), classes)
+    assert model.notes == ["parameter 'threshold' has no effect"] * notes
+
+
 def test_what_tunes_a_gpu_gets_a_note(tmp_path):
     text = config(storage_type="AUTO", chunk_size=4) + "instance_group { kind: KIND_GPU }"
     assert sorted(load(tmp_path, text)[0].notes) == [
