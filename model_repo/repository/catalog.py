@@ -9,8 +9,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+import msgspec
 import trio
 
+from tercet.model_repo.backends.table import model_filenames
 from tercet.model_repo.config.folder import ModelFolder, looks_like_model, read_file, read_folder
 from tercet.model_repo.config.options import DEFAULT_OPTIONS, LoadOptions
 from tercet.model_repo.instances.stamps import IGNORED_PREFIXES, Stamp, is_config, stamp_model
@@ -64,6 +66,16 @@ class Catalog:
         except OSError as error:
             raise LoadError(Problem(str(error.strerror), file=str(error.filename))) from None
         return replace(folder, versions=[self.versions[name]]) if name in self.versions else folder
+
+    def at_source(self, name: str, problem: Problem) -> Problem:
+        """Have a problem name the file in cloud storage, and not the server's copy of it."""
+        if name not in self.remote or len(self.paths[name]) > 1:
+            return problem
+        file, copy = Path(problem.file), self.paths[name][0]
+        if not file.is_relative_to(copy):
+            return problem
+        source = f"{self.remote[name][0].url}/{file.relative_to(copy.parent)}"
+        return msgspec.structs.replace(problem, file=source)
 
     def stamp(self, name: str, imported: Iterable[Path] = ()) -> Stamp:
         stamp: Stamp = {}
@@ -139,8 +151,11 @@ def find_models(roots: Sequence[Path | Mirror]) -> Catalog:
 
 
 def _add_remote(catalog: Catalog, mirror: Mirror) -> None:
-    for path, listing in sorted(mirror.list_folders().items()):
-        if path.name.isdecimal() and any(str(file).startswith("model.") for file in listing):
+    if not (folders := mirror.list_folders()):  # To storage, a wrong path is an empty one.
+        hint = "check its spelling; a repository holds one folder for each model"
+        catalog.notes.append(Problem("there is no folder at this address", hint, str(mirror.url)))
+    for path, listing in sorted(folders.items()):
+        if path.name.isdecimal() and any(_is_model_file(str(file)) for file in listing):
             raise _own_folder(str(mirror.url), str(mirror.url).rpartition("/")[0])
         if versions_in(listing) or any(map(is_config, listing)):
             catalog.paths.setdefault(path.name, []).append(path)
@@ -148,6 +163,10 @@ def _add_remote(catalog: Catalog, mirror: Mirror) -> None:
         else:
             place = f"{mirror.url}/{path.name}"
             catalog.notes.append(Problem(f"skipped: {_NOT_A_MODEL}", file=place))
+
+
+def _is_model_file(name: str) -> bool:
+    return name.startswith("model.") or name in model_filenames()
 
 
 def _own_folder(root: str, parent: str) -> LoadError:
@@ -185,7 +204,7 @@ def _entries(root: Path) -> list[Path]:
         raise LoadError(Problem(message, file=str(root))) from None
     # Unlike `Path.is_dir`, this does not raise for a link that cannot be followed.
     versions = (entry for entry in entries if entry.name.isdecimal() and os.path.isdir(entry))  # noqa: PTH112
-    if any(any(version.glob("model.*")) for version in versions):
+    if any(_is_model_file(file.name) for version in versions for file in version.glob("*.*")):
         raise _own_folder(str(root), str(root.parent))
     return entries
 

@@ -279,6 +279,8 @@ class Repository:
             entry.problems = {None: error.problem}
             if isinstance(error, DownloadError):
                 stamp[Path()] = ()  # No files match this stamp, so a poll tries again.
+        for version, problem in entry.problems.items():
+            entry.problems[version] = catalog_of_model.at_source(name, problem)
         entry.stamp, entry.unloaded = stamp, []
         self._relink()
 

@@ -135,6 +135,17 @@ def test_a_refusal_says_why_and_shows_no_key(folder):
     assert f"try {folder.url}" in check(f"{folder.url}/m", KEYS)[1]
 
 
+def test_a_mistake_is_reported_with_its_address(folder):
+    folder.put({"m/config.pbtxt": "oops", "m/1/model.py": ""})
+    folder.put({"n/config.pbtxt": X_TO_Y, "n/1/model.py": "1 / 0"})
+    roots = [f"--model-repository={folder.url}{typo}" for typo in ("", "s")]
+    with serve(*roots, EXPLICIT, env=KEYS) as server:
+        assert f"{folder.url}s: there is no folder at this address" in server.output
+        for name, place in ("m", "config.pbtxt:1"), ("n", "1/model.py:1"):
+            answer = server.http.send("POST", f"/v2/repository/models/{name}/load").answer()
+            assert f"{folder.url}/{name}/{place}: " in answer.body.decode()
+
+
 def test_the_credentials_file_prevails_over_variables(folder, tmp_path):
     folder.put_adder("m", 1)
     right = dict(zip(["key_id", "secret_key"], KEYS.values(), strict=True))
