@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import nullcontext
 from enum import StrEnum
 from typing import TYPE_CHECKING
@@ -110,6 +110,10 @@ class Control:
         problem = "; ".join(dict.fromkeys(str(state.problem) for state in states if state.problem))
         if not problem:
             log.info("loaded model %r", name)
+            entries = self._repository.entries
+            models = [name, *self._steps(name, entries)]
+            for note in dict.fromkeys(note for model in models for note in entries[model].notes):
+                log.warning("note: %s", note)
         elif self.engine.versions(name):
             log.error("failed to load model %r, and kept what was served: %s", name, problem)
         else:
@@ -118,12 +122,16 @@ class Control:
 
     def _failed_steps(self, name: str, catalog: Catalog) -> list[str]:
         """Find the failed steps at any depth. Older versions of them may still be served."""
-        names, entries = [name], self._repository.entries
+        entries, steps = self._repository.entries, self._steps(name, catalog.paths)
+        return [step for step in steps if step in entries and entries[step].problems]
+
+    def _steps(self, name: str, known: Container[str]) -> list[str]:
+        names = [name]
         for outer in names:
             if (ensemble := self._repository.ensembles.entries.get(outer)) is not None:
                 steps = dict.fromkeys(step.model for step in ensemble.newest.specs[0].steps)
-                names += [step for step in steps if step in catalog.paths and step not in names]
-        return [step for step in names[1:] if step in entries and entries[step].problems]
+                names += [step for step in steps if step in known and step not in names]
+        return names[1:]
 
     def _check_mode(self) -> None:
         if self.mode is not Mode.EXPLICIT:
