@@ -55,7 +55,7 @@ class Exported(Program):
         self.call = module = program.module()
         for part in module.modules():  # The bodies of loops and branches are graphs too.
             if isinstance(part, torch.fx.GraphModule):
-                self.notes = check_mode(exported_operators(part.graph), path) or self.notes
+                self.notes = [*self.notes, *check_mode(exported_operators(part.graph), path)]
                 self._insert_checks(part)
 
     def _insert_checks(self, module: torch.fx.GraphModule) -> None:

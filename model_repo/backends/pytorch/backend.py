@@ -21,6 +21,7 @@ from tercet.model_repo.backends.pytorch.eager import COMPILE, Eager
 from tercet.model_repo.backends.pytorch.program import Program
 from tercet.model_repo.backends.pytorch.tensors import datatype_of, to_numpy, to_torch
 from tercet.model_repo.backends.pytorch.torchscript import TorchScript
+from tercet.model_repo.backends.pytorch.training import refuse_mixed_rows
 from tercet.model_repo.backends.stopping import enable_stopping, is_interruptible
 from tercet.model_repo.host.backend import model_dims, model_file, when_all_cancelled
 from tercet.model_repo.host.calls import ModelCall
@@ -42,6 +43,8 @@ class PyTorchBackend(JoinedBackend):
         self._no_gradients = torch.inference_mode if inference_mode else torch.no_grad
         self._cleans_cache = boolean_parameter(config, settings.CACHE_CLEANING)
         self._program = program = self._open()
+        if "dynamic_batching" in config or "sequence_batching" in config:
+            refuse_mixed_rows(program.notes)
         self._complete(list(program.arguments.leaves()))
         self._outputs = {y["name"]: y for y in [*supplied.state_outputs(config), *config["output"]]}
         on_gpu = program.device.type == "cuda"

@@ -8,7 +8,7 @@ from weakref import WeakSet
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tercet.model_repo.ipc.problems import LoadError, Problem
+from tercet.model_repo.ipc.problems import Problem
 
 _KEEP_VALUES = ("__get__", "__getitem__", "requires_grad_", "detach_")
 _CONVERSIONS = ("to", "half", "bfloat16", "float", "double", "cuda")
@@ -37,20 +37,13 @@ class RandomWeights(TorchFunctionMode):
         return result
 
     def check(self, model: torch.nn.Module, weights: Path) -> list[Problem]:
-        """Refuse a model whose matrices are all random, and return a note if only some are."""
-        parameters = dict(model.named_parameters())
-        random = [name for name, value in parameters.items() if _storage(value) in self._random]
+        """Return a note if any weights are random. Triton serves such a model, and so do we."""
+        random = [n for n, value in model.named_parameters() if _storage(value) in self._random]
         if not random:
             return []
-        hint = (
-            f"save them with torch.save(model.state_dict(), {weights.name!r}), or, to serve random "
-            "weights, call torch.manual_seed in the model's file"
-        )
-        missing = f"there is no {weights.name} in its folder"
-        file = str(weights.with_suffix(".py"))
-        if all(name in random for name, value in parameters.items() if value.dim() > 1):
-            raise LoadError(Problem(f"the model's weights are random, as {missing}", hint, file))
-        return [Problem(f"'{random[0]}' has random weights, as {missing}", hint, file)]
+        message = f"'{random[0]}' has random weights, as there is no {weights.name} in its folder"
+        hint = f"save the trained ones with torch.save(model.state_dict(), {weights.name!r})"
+        return [Problem(message, hint, str(weights.with_suffix(".py")))]
 
 
 def _storage(value: Any) -> torch.UntypedStorage | None:

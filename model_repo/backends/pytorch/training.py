@@ -13,23 +13,32 @@ Operator = tuple[str, Mapping[str, Any]]
 UNKNOWN = object()
 
 _HINT = "call model.eval() before you trace or export it"
+_MIXES_ROWS = (
+    "it was saved in training mode, so its batch norm ignores what it learnt and mixes rows"
+)
 
 
 def check_mode(operators: Iterable[Operator], path: Path) -> list[Problem]:
-    """Refuse batch norm in training mode. Dropout gets only a note, as some models mean it."""
+    """Return a note on batch norm or dropout that is in training mode."""
     notes = []
     for name, given in operators:
         is_training = given.get("training", given.get("train", True)) is True
         if is_training and "batch_norm" in name and given.get("running_mean") is not None:
             if "training" in given:
-                message = "it was saved in training mode, so its batch norm ignores what it learnt"
-                raise LoadError(Problem(f"{message} and mixes a batch's rows", _HINT, str(path)))
+                return [Problem(_MIXES_ROWS, _HINT, str(path))]
             continue
         rate = given.get("p") if "dropout" in name else given.get("dropout", given.get("dropout_p"))
         if is_training and isinstance(rate, float) and rate > 0:
             message = "its dropout was saved in training mode, so its answers are random"
             notes = [Problem(message, _HINT, str(path))]
     return notes
+
+
+def refuse_mixed_rows(notes: Iterable[Problem]) -> None:
+    """In a model whose requests share batches, one caller's rows would change another's answer."""
+    for note in notes:
+        if note.message == _MIXES_ROWS:
+            raise LoadError(note)
 
 
 def script_operators(block: Any) -> Iterator[Operator]:

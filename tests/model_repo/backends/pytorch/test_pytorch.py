@@ -252,8 +252,8 @@ def test_a_layer_that_a_function_builds_is_not_taken_for_the_model(tmp_path):
     assert lists(model({"a": FIVE})) == {"y": [9]}
 
 
-def baked(root, form, model):
-    config, example = tensors("x", "y", dims="-1, -1"), (torch.ones(2, 4),)
+def baked(root, form, model, more=""):
+    config, example = tensors("x", "y", dims="-1, -1") + more, (torch.ones(2, 4),)
     save = save_script if form == "traced" else save_export
     return Loaded(save(root, "m", config, model, example))
 
@@ -261,7 +261,9 @@ def baked(root, form, model):
 @pytest.mark.parametrize("form", ["traced", "exported"])
 def test_training_mode_that_is_fixed_in_the_graph_is_reported(tmp_path, form):
     with pytest.raises(LoadError, match=r"(?s)training mode, so its batch norm.*model\.eval\(\)"):
-        baked(tmp_path / "norm", form, models.network().train())
+        baked(tmp_path / "shared", form, models.network().train(), "dynamic_batching {}")
+    (note,) = baked(tmp_path / "norm", form, models.network().train()).notes
+    assert "its batch norm ignores what it learnt" in note
     (note,) = baked(tmp_path / "dropout", form, nn.Dropout()).notes
     assert "its answers are random" in note
     assert baked(tmp_path / "eval", form, models.network()).notes == []
@@ -299,9 +301,9 @@ def without_weights(root, line):
 @pytest.mark.parametrize(
     "line", ["pass", "self.requires_grad_(False)", "self.half()", "self[0] = nn.Embedding(2, 1, 0)"]
 )
-def test_a_model_whose_weights_are_missing_is_refused(tmp_path, line):
-    with pytest.raises(LoadError, match=r"weights are random, as there is no model\.pt"):
-        without_weights(tmp_path, line)
+def test_a_model_whose_weights_are_missing_gets_a_note(tmp_path, line):
+    (note,) = without_weights(tmp_path, line).notes
+    assert "'0.weight' has random weights, as there is no model.pt" in note
 
 
 @pytest.mark.parametrize(
