@@ -350,8 +350,10 @@ class DynamicBatcher(Model):
         can_wait = self.calls_models or self.limiter
         if not can_wait or len(self._instances) < self.spec.instances or not all(holders):
             return []
-        if not holders and not self.spec.sequencing:
-            # Every instance is draining: it takes no call, and stays until its own have ended.
+        # A draining instance takes no call but its sequences', and stays until its own have ended.
+        if not holders and (
+            not self.spec.sequencing or all(each.slot_holders() for each in self._instances)
+        ):
             calls = [call for each in self._instances for call in each.job_ids]
             children = [child for call in calls for child in call.children]
             return [children] if children else []

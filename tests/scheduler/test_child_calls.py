@@ -217,6 +217,18 @@ async def test_a_cycle_is_found_when_the_last_instance_drains(
         await call.result()
 
 
+async def test_a_cycle_is_found_when_a_sequence_model_drains(autojump_clock, world, callee):
+    world.add_model("a", sequencing=Sequencing(slots=2))
+    world.child_parameters = in_sequence(2, "S")
+    await wait_all_tasks_blocked()
+    world.call("b", "other", {"b.seconds": 7})
+    call = world.call("a", "r", in_sequence(1, "S") | A_CALLS_B | {"b.calls": "a"})
+    await trio.sleep(3)
+    world.leave(world.instances["a", 0])
+    with trio.fail_after(100), pytest.raises(InferenceError, match="'a' -> 'b' -> 'a'"):
+        await call.result()
+
+
 async def test_a_call_waits_for_the_successor_of_a_draining_instance(autojump_clock, world, callee):
     world.add_model("a")
     world.add_model("c")
