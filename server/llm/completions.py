@@ -13,6 +13,7 @@ from tercet.model_repo.backends.llm.checkpoint import Checkpoint
 from tercet.model_repo.backends.llm.request import INDEX_FILE
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.messages import Response
+from tercet.server.extensions.headers import HeaderRules
 from tercet.server.http.parser_pool import JsonParserPool
 from tercet.server.http.replies import EventStream, Reply
 from tercet.server.http.routes import App
@@ -66,7 +67,7 @@ class PhaseCompleter(LocalCompleter):
         kv_transfer: KvTransfer,
         helpers: JsonParserPool,
     ) -> None:
-        super().__init__(engine, helpers, served.id)
+        super().__init__(engine, helpers, HeaderRules(), served.id)  # It has no flags for headers.
         self._transfer = kv_transfer
         self._served = served
         self._settings = settings
@@ -112,7 +113,7 @@ class PhaseCompleter(LocalCompleter):
             raise ApiError("'disagg_request_id' is in use", 409, param="disaggregated_params")
         request.context_only = True
         origin = self._served.advertised or own_url(self._settings)
-        call = start_call(self._engine, job.model, request, job.writer.id)
+        call = start_call(self._engine, job.model, request, job.writer.id, job.annotate)
         with leases.prefill(number, call) as lease:
             piece = read_piece(await anext(call))
             params = self._transfer.offer(number, lease, origin, request.prompt, piece)
@@ -127,7 +128,7 @@ class PhaseCompleter(LocalCompleter):
         [request.first_token] = params.first_gen_tokens or []
         if state.url is not None:
             kv = await self._transfer.fetch(state.url, state.nonce, len(request.prompt), job.model)
-        call = start_call(self._engine, job.model, request, job.writer.id, kv)
+        call = start_call(self._engine, job.model, request, job.writer.id, job.annotate, kv)
 
         def read(response: Response) -> Piece:
             """Add what only the context server knows."""

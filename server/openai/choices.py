@@ -1,7 +1,7 @@
 """Runs the choices of a completion, each as one call of the model."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Self
 
 import msgspec
@@ -77,7 +77,12 @@ async def _wait_for_response(call: Call, scope: trio.CancelScope) -> None:
 
 
 def start_call(
-    engine: Engine, model: Model, generation: GenerationRequest, name: str, kv: bytes | None = None
+    engine: Engine,
+    model: Model,
+    generation: GenerationRequest,
+    name: str,
+    annotate: Callable[[Request], None],
+    kv: bytes | None = None,
 ) -> Call:
     if model.retired_at is not None:  # Its replacement may give the same ids other meanings.
         message = (
@@ -87,6 +92,7 @@ def start_call(
     given = {REQUEST_INPUT: msgspec.msgpack.encode(generation), KV_TENSOR: kv}
     inputs = [Tensor(key, "UINT8", (len(data),), data) for key, data in given.items() if data]
     request = Request(inputs, tuple(model.spec.outputs), name)
+    annotate(request)
     log.debug("request %r for model %r", request.id, model.spec.name)
     window = 0 if generation.context_only else WINDOW
     return engine.infer(model, Prepared(request, 1), window=window)

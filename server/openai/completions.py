@@ -4,6 +4,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -19,10 +20,12 @@ from tercet.model_repo.backends.llm.request import (
 from tercet.scheduler.call import Call
 from tercet.scheduler.engine import Engine
 from tercet.scheduler.errors import InferenceError
-from tercet.scheduler.messages import Response
+from tercet.scheduler.messages import Request, Response
 from tercet.scheduler.model import Model
+from tercet.server.extensions.headers import HeaderRules
 from tercet.server.http.parser_pool import JsonParserPool
 from tercet.server.http.replies import EventStream, Reply
+from tercet.server.http.views import current_exchange
 from tercet.server.net.offload import offload
 from tercet.server.openai.choices import Choices, read_piece, start_call
 from tercet.server.openai.embeddings import embeds
@@ -53,16 +56,20 @@ class Job:
     model: Model
     generations: list[GenerationRequest]  # There is one for each prompt.
     writer: Writer
+    annotate: Callable[[Request], None]  # It gives a request what the caller's headers bring.
 
 
 class LocalCompleter:
     parse = staticmethod(parse)
     parse_for_tokenizer = staticmethod(parse_for_tokenizer)
 
-    def __init__(self, engine: Engine, helpers: JsonParserPool, shown: str | None = None) -> None:
+    def __init__(
+        self, engine: Engine, helpers: JsonParserPool, rules: HeaderRules, shown: str | None = None
+    ) -> None:
         """`shown` is what clients call the model, on a server that has only one."""
         self._engine = engine
         self._helpers = helpers
+        self._rules = rules
         self._shown = shown
         self._created = int(time.time())
         self._tokenizers: dict[str, AsyncTokenizer] = {}
@@ -102,7 +109,7 @@ class LocalCompleter:
                 # As in vLLM, each choice has the next seed.
                 seed = None if options.seed is None else _wrapped(options.seed + number)
                 each = replace(generation, options=replace(options, seed=seed))
-                yield start_call(self._engine, job.model, each, job.writer.id)
+                yield start_call(self._engine, job.model, each, job.writer.id, job.annotate)
 
     async def _prepare(self, completion: CompletionRequest) -> Job:
         arrived_at = time.time()
@@ -129,7 +136,9 @@ class LocalCompleter:
             arrived_at=arrived_at,
         )
         writer = Writer(self._shown or model.spec.name, completion, prompts)
-        return Job(completion, model, [replace(shared, prompt=ids) for ids in all_ids], writer)
+        generations = [replace(shared, prompt=ids) for ids in all_ids]
+        annotate = partial(self._rules.annotate, headers=current_exchange().headers.sent)
+        return Job(completion, model, generations, writer, annotate)
 
     async def _tokenize(
         self, completion: CompletionRequest, tokenizer: AsyncTokenizer

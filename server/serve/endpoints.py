@@ -100,7 +100,7 @@ def bind_endpoints(
         app = inference_app(engine, inference, state, http_access, max_upload)
         if add_routes is None:
             add_embedding_route(app, engine, bodies, rules)
-            add_completion_routes(app, LocalCompleter(engine, parsers), settings)
+            add_completion_routes(app, LocalCompleter(engine, parsers, rules), settings)
         else:
             add_routes(app, engine, state)
         fast_path = None

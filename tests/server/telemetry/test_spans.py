@@ -9,9 +9,10 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from tests.support import grpc
 from tests.support.http import probe_body
-from tests.support.repos import write_chain, write_probe
+from tests.support.repos import parameter, write_chain, write_model, write_probe
 from tests.support.scripts import write_script_model
 from tests.support.server import serve, wait_for
+from tests.support.tiny_llm import write_tiny
 
 CALLER = "00f067aa0ba902b7"
 
@@ -35,6 +36,7 @@ def server(tmp_path_factory):
     write_probe(root, "sampled")
     write_chain(root, "chain", "leaf", "leaf")
     write_script_model(root, "script")
+    write_tiny(write_model(root, "tiny", 'backend: "llm"\n' + parameter("threads", 1)))
     with ThreadingHTTPServer(("127.0.0.1", 0), Collector) as collector:
         collector.spans = []
         threading.Thread(target=collector.serve_forever).start()
@@ -80,6 +82,12 @@ def test_a_trace_follows_child_calls_and_steps(server):
     assert tree(spans) == [("script", ("chain", leaf, leaf), ("compute",))]
     [own] = [span.span_id.hex() for span in spans if span.name == "script"]
     assert json.loads(json.loads(answer.data()[0])) == {"traceparent": f"00-{1:032x}-{own}-01"}
+
+
+def test_each_choice_of_a_completion_joins_its_callers_trace(server):
+    body = {"prompt": "Hi", "max_tokens": 1, "n": 40, "stream": True}  # Some choices start late.
+    assert server.http.send("POST", "/v1/completions", body, traceparent(19)).answer().status == 200
+    wait_for(lambda: tree(spans_of(server, 19)) == [("tiny", ("compute",))] * 40)
 
 
 def test_a_span_carries_the_cause_of_its_cancel(server, name):
