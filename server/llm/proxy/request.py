@@ -128,21 +128,31 @@ class ProxyRequest:
         fields: dict[str, Any],
         headers: Mapping[str, str] | None = None,
         shield: Shield | None = None,
+        is_hidden: Callable[[str], bool] | None = None,
     ) -> None:
-        """Give the client a server's answer to `fields`. Its first event lowers `shield`."""
+        """Give the client a server's answer to `fields`. Its first event lowers `shield`.
+
+        `is_hidden` takes an event's data, and says whether the client did not ask for it.
+        """
         async with self._upstream.call(url, self.completion.path, fields, headers) as response:
             if self.completion.is_streamed:
-                await self._relay_events(url, response, shield)
+                await self._relay_events(url, response, shield, is_hidden)
                 return
             body = await response.aread()
         self.answer(Reply(200, body))
 
     async def _relay_events(
-        self, url: str, response: httpx2.Response, shield: Shield | None
+        self,
+        url: str,
+        response: httpx2.Response,
+        shield: Shield | None,
+        is_hidden: Callable[[str], bool] | None,
     ) -> None:
         """Pass on whole events, so that an error can follow wherever the server breaks off."""
 
         async def send(data: str) -> None:
+            if is_hidden and is_hidden(data):
+                return
             if self._events is None:
                 if shield:
                     shield.lower()

@@ -4,7 +4,8 @@ The proxy deals out each server's slots, so that no request takes one between an
 its save, or between its restore and its decode. The proxy also deletes the file.
 
 Every request to a server is streamed. While a server answers anyone else, it notices a hang-up only
-when it has something to write.
+when it has something to write. So it is also asked to report its progress after each batch of a
+prompt. A generation server needs that too, for a request that is not split or whose KV it drops.
 """
 
 import itertools
@@ -31,6 +32,8 @@ from tercet.server.openai.replies import json_reply
 log = logging.getLogger("tercet")
 
 S = TypeVar("S", bound=msgspec.Struct)
+_Usage = tuple[int, dict[str, Any]]  # A choice's index, and its usage.
+_PROGRESS = {"return_progress": True}
 _SAVE_GRACE = 30  # A save cannot be stopped, and its file can be deleted only once it is written.
 
 
@@ -99,8 +102,7 @@ class LlamaCppAdapter(Adapter):
             yield slot
 
     async def _prefill(self, url: str, slot: int, completion: Completion) -> None:
-        # `n_predict` wins over `max_tokens`. A report of progress is written after each batch.
-        own = {"id_slot": slot, "n_predict": 1, "return_progress": True}
+        own = {"id_slot": slot, "n_predict": 1}  # `n_predict` wins over `max_tokens`.
         await self._complete(url, completion, without(completion.fields, "n", "n_cmpl") | own)
 
     async def _save(self, url: str, slot: int, file: Path) -> None:
@@ -117,7 +119,8 @@ class LlamaCppAdapter(Adapter):
         completion = request.completion
         fields = {"cache_prompt": True} | completion.fields | {"id_slot": slot}
         if completion.is_streamed:
-            await request.relay(url, fields)
+            is_hidden = None if fields.get("return_progress") else _is_progress
+            await request.relay(url, fields | _PROGRESS, is_hidden=is_hidden)
         else:
             request.answer(json_reply(await self._complete(url, completion, fields)))
 
@@ -125,21 +128,24 @@ class LlamaCppAdapter(Adapter):
         self, url: str, completion: Completion, fields: dict[str, Any]
     ) -> dict[str, Any]:
         """Ask for a stream, and return it as a whole answer."""
-        whole = WholeAnswer()
+        whole, usages = WholeAnswer(), list[_Usage]()
 
         async def add(data: str) -> None:
-            if data == "[DONE]":
+            if data == "[DONE]" or _is_progress(data):
                 return
             chunk = msgspec.json.decode(data, type=dict[str, Any])
             if error := chunk.get("error"):
                 raise ApiError(f"server {url} failed: {error['message']}", 502)
-            whole.add(chunk)
+            if usage := chunk.get("usage"):
+                index = chunk["choices"][0]["index"] if chunk["choices"] else 0
+                usages.append((index, usage))
+            whole.add(chunk | {"usage": None})
 
-        fields = fields | {"stream": True, "stream_options": {"include_usage": True}}
+        fields = fields | _PROGRESS | {"stream": True, "stream_options": {"include_usage": True}}
         try:
             async with self._upstream.call(url, completion.path, fields) as response:
                 await read_events(url, response, add)
-            return whole.finish(completion)
+            return whole.finish(completion) | {"usage": _total(usages, completion)}
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ApiError(f"server {url} sent a bad chunk: {error!r}", 502) from None
 
@@ -154,6 +160,29 @@ class LlamaCppAdapter(Adapter):
             problem = str(error)
         hint = "each server must be llama.cpp's, with the same model and --slot-save-path"
         raise ApiError(f"server {url} failed at {path} ({hint}): {problem}", 502)
+
+
+def _is_progress(data: str) -> bool:
+    """Whether a chunk only reports on the prompt. Inside a JSON string, a quote is escaped."""
+    return '"prompt_progress":{' in data
+
+
+def _total(usages: list[_Usage], completion: Completion) -> dict[str, Any] | None:
+    """The server gives each choice a usage of its own. A prompt counts once, as at OpenAI."""
+    each = [usage for _, usage in sorted(usages, key=lambda pair: pair[0])]
+    if len(each) < 2:
+        return each[0] if each else None
+    prompts = 1 if completion.has_one_prompt else len(completion.fields["prompt"])
+    firsts = each[:: max(1, len(each) // prompts)]
+    read = sum(usage["prompt_tokens"] for usage in firsts)
+    cached = sum(usage.get("prompt_tokens_details", {}).get("cached_tokens", 0) for usage in firsts)
+    written = sum(usage["completion_tokens"] for usage in each)
+    return {
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
 
 
 async def _delete(file: Path) -> None:

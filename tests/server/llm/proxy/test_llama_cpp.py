@@ -113,6 +113,7 @@ def test_the_answer_is_one_servers_and_decode_computes_one_prompt_token(llama, p
     parts = [choice.get("delta", choice) for chunk in chunks for choice in chunk["choices"]]
     text = "".join(part.get("text") or part.get("content") or "" for part in parts)
     [choice] = alone["choices"]
+    assert not any("prompt_progress" in chunk for chunk in chunks)
     assert (text, done) == (choice.get("text") or choice["message"]["content"], "[DONE]")
 
 
@@ -140,6 +141,16 @@ def test_choices_prompts_logprobs_and_the_tokenizer_pass_through(llama):
     assert front.post(prompt="Hi", id_slot=0).json["error"]["param"] == "id_slot"
 
 
+def test_the_usage_counts_every_choice_and_each_prompt_once(llama):
+    def usage(path, **fields):
+        counts = llama.proxy.post(path, max_tokens=2, ignore_eos=True, **fields).json["usage"]
+        return counts["prompt_tokens"], counts["completion_tokens"], counts["total_tokens"]
+
+    assert usage(COMPLETIONS, prompt=[[100] * 3, [101] * 5], n=2) == (8, 8, 16)
+    length, _, _ = usage(CHAT, messages=QUESTION)
+    assert usage(CHAT, messages=QUESTION, n=2) == (length, 4, length + 4)
+
+
 def test_a_hang_up_in_prefill(llama):
     pending = llama.proxy.start(prompt=[100] * LONG)
     wait_for(llama.context.busy)
@@ -147,6 +158,25 @@ def test_a_hang_up_in_prefill(llama):
     wait_for(lambda: not llama.context.busy())
     assert sum(llama.context.erase()) < LONG
     assert llama.generation.erase() == [0, 0]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_hang_up_in_the_prefill_of_a_request_that_is_not_split(llama, stream):
+    """Another caller's stream hides the hang-up from llama.cpp until it has something to write."""
+    other = llama.proxy.start(prompt="Hi", max_tokens=LONG, ignore_eos=True, stream=True)
+    wait_for(llama.generation.busy)
+    pending = llama.proxy.start(prompt=[[100] * LONG, [101] * LONG], max_tokens=1, stream=stream)
+    wait_for(lambda: llama.generation.busy() == 2)
+    pending.hang_up()
+    wait_for(lambda: llama.generation.busy() == 1)
+    other.hang_up()
+    wait_for(lambda: not llama.generation.busy())
+    assert max(llama.generation.erase()) < LONG
+
+
+def test_a_client_that_asks_for_progress_gets_it(llama):
+    answer = llama.proxy.post(prompt="Hi", max_tokens=1, stream=True, return_progress=True)
+    assert "prompt_progress" in events_of(answer.body)[0]
 
 
 @pytest.mark.parametrize(
