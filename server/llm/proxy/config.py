@@ -4,7 +4,7 @@ import difflib
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 from urllib.parse import urlsplit
 
 import msgspec
@@ -19,16 +19,18 @@ from tercet.server.openai.api_key import clean_key
 
 S = TypeVar("S", bound=msgspec.Struct)
 Engine = Literal["tercet", "tensorrt-llm", "vllm", "llama.cpp"]
+RouterType = Literal["round_robin", "load_balancing", "kv_cache_aware"]
 SERVER_KEY_VARIABLE = "TERCET_SERVER_API_KEY"
 
 _Count = Annotated[int, Meta(ge=1, le=999_999_999)]
 _Whole = Annotated[int, Meta(ge=0, le=999_999_999)]
+_CHOICES = {".engine": Engine, ".router.type": RouterType, ".quantization": Quantization}
 _THIS_MACHINE = {"localhost", "127.0.0.1", "0.0.0.0", "::1", "::"}
 _KEYS_OF_ONE_ENGINE = {"internal_request_auth_key": "tensorrt-llm", "slot_save_path": "llama.cpp"}
 
 
 class RouterConfig(msgspec.Struct, frozen=True):
-    type: Literal["round_robin", "load_balancing", "kv_cache_aware"] = "round_robin"
+    type: RouterType = "round_robin"
     use_tokens: bool = False
 
 
@@ -110,7 +112,7 @@ def read_config(file: Path, proxy_key: str | None = None) -> Config:
     """
     line = None
     try:
-        return _Reader(proxy_key).read(yaml.safe_load(file.read_bytes()))
+        return _Reader(proxy_key).read(yaml.load(file.read_bytes(), _Loader))
     except OSError as error:
         message = f"cannot read the file: {error.strerror}"
     except yaml.MarkedYAMLError as error:
@@ -119,6 +121,20 @@ def read_config(file: Path, proxy_key: str | None = None) -> Config:
     except (yaml.YAMLError, ValueError) as error:
         message = str(error)
     raise LoadError(Problem(message, file=str(file), line=line))
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, as YAML's specification does. PyYAML would keep the last value."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    problem = f"the key '{key.value}' is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return node
 
 
 class _Reader:
@@ -211,5 +227,8 @@ def _convert(given: dict[str, Any], kind: type[S], where: str) -> S:
         return msgspec.convert(given, kind)
     except msgspec.ValidationError as error:
         message, _, rest = str(error).partition(" - at `$")
+        if message.startswith("Invalid enum value"):
+            choices = get_args(_CHOICES[rest.removesuffix("`")])
+            message += f"; expected one of {', '.join(choices)}"
         path = (where + rest.removesuffix("`")).removeprefix(".")
         raise ValueError(f"{path}: {message}" if path else message) from None

@@ -92,7 +92,7 @@ def check_reply(url: str, data: bytes, completion: Completion) -> ContextReply:
         raise bad_reply(url, f"it must have exactly one choice, and has {len(reply.choices)}")
     [choice] = reply.choices
     if (params := choice.disaggregated_params) is None:
-        raise bad_reply(url, f"it has no '{PARAMS}'")
+        raise bad_reply(url, f"it has no '{PARAMS}', so check the config file's 'engine'")
     if completion.is_chat and choice.message is None:
         raise bad_reply(url, "its choice has no 'message'")
     prompt: list[Any] | None = reply.prompt_token_ids

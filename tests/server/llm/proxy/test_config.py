@@ -76,9 +76,10 @@ def test_keys_are_inherited_and_those_without_effect_are_told_once(tmp_path):
         ("generation_servers", "generation", "`generation_servers`"),
         ("port: 8000", "\tport: 8000", "config.yaml:3: "),
         (EXAMPLE, "", "expected keys such as"),
-        ("max_retries: 1", "quantization: int4", "context_servers.quantization: .*'int4'"),
+        ("max_retries: 1", "quantization: int4", "context_servers.quantization: .*'int4'.* int8"),
         ("model:", "# model:", "must name their 'model'"),
-        ("max_retries: 1", "engine: sglang", "context_servers.engine: .*'sglang'"),
+        ("max_retries: 1", "engine: sglang", "context_servers.engine: .*'sglang'.* llama.cpp"),
+        ("max_num_tokens: 256", "urls: [a:1]", "config.yaml:15: the key 'urls' is given twice"),
         ("max_retries: 1", "engine: vllm", "--start-servers cannot start vllm"),
         ("max_num_tokens: 256", "engine: vllm", "set 'engine' once"),
         ("max_retries: 1", "engine: llama.cpp", "needs 'slot_save_path'"),
@@ -90,6 +91,12 @@ def test_keys_are_inherited_and_those_without_effect_are_told_once(tmp_path):
 def test_a_mistake_is_named(tmp_path, old, new, words):
     with pytest.raises(LoadError, match=words):
         commands(read(tmp_path, EXAMPLE.replace(old, new)))
+
+
+def test_a_key_may_override_a_merged_one(tmp_path):
+    text = "context_servers: &a {urls: ['a:1'], threads: 3}\n"
+    config = read(tmp_path, text + "generation_servers: {<<: *a, urls: ['b:1']}")
+    assert (config.generation.urls, config.generation.threads) == (["http://b:1"], 3)
 
 
 def test_keys_of_another_engine_are_told(tmp_path):
