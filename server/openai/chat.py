@@ -1,5 +1,7 @@
 """The parts of a chat request: messages, tools and response formats."""
 
+import itertools
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
@@ -145,9 +147,38 @@ class Conversation(msgspec.Struct):
         check_depth(variables, name := "chat_template_kwargs")
         if taken := variables.keys() & {"messages", "tools"}:
             raise ApiError(f"'{name}' cannot set '{min(taken)}'", param=name)
-        return cls(
-            [m.for_template() for m in messages], [t.for_template() for t in tools], variables
-        )
+        shown = [message.for_template() for message in _in_order_of_calls(messages)]
+        return cls(shown, [tool.for_template() for tool in tools], variables)
+
+
+def _in_order_of_calls(messages: list[Message]) -> list[Message]:
+    """Sort each run of results. Most templates show no ids, so a model pairs them by position."""
+    ordered: list[Message] = []
+    for are_results, run in itertools.groupby(messages, lambda message: message.role == "tool"):
+        if are_results:
+            calls = ordered[-1].tool_calls if ordered else None
+            ordered += _results_of(calls or [], run)
+        else:
+            ordered += run
+    return ordered
+
+
+def _results_of(calls: list[ToolCall], results: Iterable[Message]) -> list[Message]:
+    places = defaultdict[str, deque[int]](deque)  # Some clients give every call the same id.
+    for place, call in enumerate(calls):
+        places[call.id].append(place)
+    found: dict[int, Message] = {}
+    for result in results:
+        if not places[name := result.tool_call_id or ""]:
+            problem = "answers no open call of the assistant message before it"
+            message = f"in 'messages', the tool message for '{name[:100]}' {problem}"
+            raise ApiError(message, param="messages")
+        found[places[name].popleft()] = result
+    for place, call in enumerate(calls):
+        if place not in found:
+            message = f"in 'messages', the call '{call.id[:100]}' has no tool message"
+            raise ApiError(message, param="messages")
+    return [found[place] for place in range(len(calls))]
 
 
 def callable_functions(tools: list[Tool], choice: ToolChoice) -> list[Function]:

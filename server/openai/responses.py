@@ -115,7 +115,8 @@ class _Choice:
         if request.is_chat:
             body: Object = {chat_key: self._message(piece, is_whole=chat_key == "message")}
             # As OpenAI does, a call of a function that the request named ends with "stop".
-            if reason == "stop" and self._calls and self._calls.count and not request.names_tool:
+            has_called = self._calls is not None and self._calls.has_whole_calls
+            if reason == "stop" and has_called and not request.names_tool:
                 reason = "tool_calls"
             if request.logprobs is not None:
                 logprobs = {"content": list(map(_chat_logprob, piece.logprobs))}

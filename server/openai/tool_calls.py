@@ -56,6 +56,12 @@ class CallParser:
         self._content: list[str] = []
         self._parts: list[CallPart] = []
 
+    @property
+    def has_whole_calls(self) -> bool:
+        """Whether there is a call, and none was cut off in its arguments."""
+        is_cut_off = self._in_arguments and (self._parallel or self.count == 1)
+        return self.count > 0 and not is_cut_off
+
     def feed(self, text: str, *, is_last: bool) -> tuple[str, list[CallPart]]:
         """Return the content that is now certain, and what each call has gained."""
         for character in text:

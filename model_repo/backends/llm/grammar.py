@@ -1,6 +1,7 @@
 """Holds an answer to a JSON schema, or to a call of a tool, with llguidance."""
 
 import json
+import re
 from functools import lru_cache
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from tercet.model_repo.backends.llm.sampling import Score
 from tercet.scheduler.errors import InferenceError
 
 _KEPT_GRAMMARS = 16
+_BAD_PATTERN = re.compile(r"regex parse error:\n +(.*)\n.*\nerror: (.*)")
 _LIMITS = LLParserLimits(verbose_errors=False)
 # With free whitespace, a weak model writes blank lines until it runs out of tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -80,8 +82,7 @@ class Vocabulary:
         matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # Some grammars prove too complex only here.
         if matcher.is_error():
-            problem = matcher.get_error().partition("\n")[0].rpartition("JSON schema: ")[2]
-            raise InferenceError(f"the schema cannot be enforced: {problem}")
+            raise InferenceError(f"the schema cannot be enforced: {_cause(matcher.get_error())}")
         return matcher
 
     def _rules(self, grammar: Grammar) -> list[str]:
@@ -136,6 +137,14 @@ class Vocabulary:
         tokens = self._tokenizer.tokenize_str(text, parse_special=True)
         is_special = len(tokens) == 1 and self._tokenizer.is_special_token(tokens[0])
         return [f"<[{tokens[0]}]>"] if is_special else []
+
+
+def _cause(error: str) -> str:
+    """Take the cause out of llguidance's message, which goes on to quote the grammar."""
+    if found := _BAD_PATTERN.search(error):
+        return f"in the pattern '{found[1][:100]}', {found[2]}"
+    cause = error.partition("\n")[0].rpartition("JSON schema: ")[2]
+    return "no answer can match it" if cause == "NoExtensionBias" else cause
 
 
 def _json_rule(schema: Schema) -> str:

@@ -2,6 +2,7 @@
 can make an answer valid."""
 
 import json
+import re
 
 import jsonschema
 import openai
@@ -111,6 +112,47 @@ def test_a_named_call_and_its_result(server, client):
         assert words in prompt
 
 
+def conversation(calls, results):
+    """Each letter is a call's id. The results are numbered in the order in which they are sent."""
+    function = {"name": "time", "arguments": "{}"}
+    asked = {"role": "assistant", "tool_calls": [{"id": id, "function": function} for id in calls]}
+    answers = [
+        {"role": "tool", "tool_call_id": id, "content": f"result {number}"}
+        for number, id in enumerate(results)
+    ]
+    return [*HELLO, asked, *answers]
+
+
+@pytest.mark.parametrize(
+    ("calls", "results", "shown"), [("abc", "cab", "120"), ("aba", "aab", "021"), ("ab", "", "")]
+)
+def test_results_are_shown_in_the_order_of_their_calls(server, calls, results, shown):
+    body = {"messages": conversation(calls, results) * 2}
+    tokens = server.http.send("POST", "/tokenize", body).answer().json["tokens"]
+    prompt = bytes(token for token in tokens if token < 256).decode()
+    assert re.findall(r"result (\d)", prompt) == [*shown] * 2
+
+
+@pytest.mark.parametrize(
+    ("messages", "words"),
+    [
+        (conversation("a", "z"), "for 'z' answers no open call"),
+        (conversation("a", "aa"), "for 'a' answers no open call"),
+        (conversation("a", "a")[-1:], "for 'a' answers no open call"),
+        (conversation("a", "") + HELLO + conversation("a", "a")[-1:], "'a' answers no open call"),
+        (conversation("ab", "b"), "the call 'a' has no tool message"),
+    ],
+)
+def test_results_that_do_not_pair_with_the_calls_are_refused(client, messages, words):
+    with pytest.raises(openai.BadRequestError, match=words):
+        ask(client, messages=messages, max_tokens=1)
+
+
+def test_a_call_that_a_stop_string_cuts_off_is_not_reported_as_made(client):
+    [choice] = ask(client, tools=TOOLS[:1], tool_choice="required", stop="city").choices
+    assert (calls_of(choice.message), choice.finish_reason) == ([("weather", '{"')], "stop")
+
+
 def test_tools_that_may_not_be_called_change_nothing(client):
     options = {"max_tokens": 9}
     assert (
@@ -125,6 +167,8 @@ def test_tools_that_may_not_be_called_change_nothing(client):
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "text"}, "Invalid type"),
         ({"$ref": "#/$defs/absent"}, "absent"),
+        ({"type": "string", "pattern": "^(?=a)a$"}, r"pattern '\^\(\?=a\)a\$', look-around"),
+        ({"$ref": "#"}, "no answer can match it"),
         ({"enum": list(range(60_000))}, "exceed 262144 bytes"),
     ],
     ids=lambda value: str(value)[:30],
