@@ -149,7 +149,7 @@ def _parser() -> argparse.ArgumentParser:
         "--seed 1 --load 0.5,1,2 --plot policies.svg",
     )
     add = parser.add_argument
-    text = "a TOML scenario, or a server's event log to replay (default: a built-in scenario)"
+    text = "a TOML scenario, an event log, or - for a log on standard input (default: built-in)"
     add("scenario", nargs="?", type=Path, metavar="FILE", help=text)
     text = "for a log, take instances and batching from these models' configs"
     add("--model-repository", type=Path, metavar="PATH", help=text)

@@ -1,15 +1,17 @@
 """The cancel policies and queue orders that `serve` and `simulate` take, built in or a user's."""
 
 import difflib
+import inspect
 import logging
 import sys
+import time
 import traceback
 from collections.abc import Callable, Collection, Iterator, Reversible
 from dataclasses import dataclass, replace
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from tercet.model_repo.ipc.problems import LoadError, Problem
 from tercet.scheduler.policies import (
@@ -30,6 +32,8 @@ log = logging.getLogger("tercet")
 ENFORCED_GRACE = 0.05  # Under `enforced`, a model with no `cancel_grace_ms` gets these seconds.
 _MODULE_PREFIX = "tercet_plug_in_"
 _FAILURES = (Exception, SystemExit)  # A plug-in's `sys.exit` must not end a server.
+_PARAMETERS = {"stops": ("moment", "request", "now"), "arrange": ("waiting", "now")}
+_DAY = 86_400
 
 Report = Callable[[LoadError], None]
 
@@ -131,13 +135,22 @@ class _GuardedPolicy:
         try:
             answer = self.policy.stops(moment, request, now)
             if isinstance(answer, AskAgain):
-                return AskAgain(float(answer.at))
+                return AskAgain(_checked_time(float(answer.at), request))
             if answer not in (True, False):
                 raise TypeError(f"`stops` must return True, False or AskAgain; got {answer!r}")
             return bool(answer)
         except _FAILURES as error:
             self.report(_plugin_error(self.name, error))
             return True
+
+
+def _checked_time(at: float, request: RequestView) -> float:
+    """A delay would silently mean "at once", and a time on the wall clock would mean "never"."""
+    if 0 < at < request.admitted_at or abs(at - time.time()) < _DAY:
+        raise ValueError(
+            f"`AskAgain` takes a time on the clock of `now`, such as `now + 0.05`; got {at:g}"
+        )
+    return at
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,7 +165,10 @@ class _GuardedOrder:
         """Check the order lazily, because the engine seldom reads more than one batch."""
         views, given = _Views(waiting), set()
         try:
-            for view in self.order.arrange(views, now - next(iter(waiting)).runtime.opened_at):
+            arranged = self.order.arrange(views, now - next(iter(waiting)).runtime.opened_at)
+            if arranged is None:
+                raise TypeError("`arrange` must return the requests; got None")
+            for view in arranged:
                 if view not in views or (call := views.calls[view]) in given:
                     raise ValueError("`arrange` gave a request twice, or one that is not waiting")
                 given.add(call)
@@ -179,6 +195,15 @@ class _Views(Collection[RequestView]):
 
     def __reversed__(self) -> Iterator[RequestView]:
         return map(self._view, reversed(self._waiting))
+
+    def __getitem__(self, index: int | slice) -> RequestView | list[RequestView]:
+        return list(self)[index]
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"`waiting` is read-only, and has no `{name}`: use `sorted(waiting, key=...)` "
+            "or `list(waiting)`"
+        )
 
     def __contains__(self, view: object) -> bool:
         # An order may have kept the view from an earlier call.
@@ -214,7 +239,30 @@ def _load(text: str, method: str, built_in: list[str]) -> tuple[str, Any]:
     found = getattr(module, name, None)
     if not isinstance(found, type) or not hasattr(found, method):
         raise LoadError(Problem(f"there is no class {name!r} with a method `{method}`", file=file))
+    _check_method(found, method, file)
     return name, found
+
+
+def _check_method(found: type, method: str, file: str) -> None:
+    """A server first calls a policy when a caller leaves, which may be hours after its start."""
+    function = inspect.getattr_static(found, method, None)
+    if not inspect.isfunction(function):
+        return
+    parameters = ("self", *_PARAMETERS[method])
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        problem = "cannot be async"
+    else:
+        try:
+            inspect.signature(function, follow_wrapped=False).bind(*parameters)
+        except TypeError:
+            problem = "has the wrong parameters"
+        else:
+            return
+    message = f"`{found.__name__}.{method}` {problem}"
+    hint = f"write: def {method}({', '.join(parameters)})"
+    code = function.__code__
+    line = code.co_firstlineno if Path(code.co_filename) == Path(file) else None
+    raise LoadError(Problem(message, hint, file, line))
 
 
 def _plugin_error(name: str, error: BaseException) -> LoadError:

@@ -195,11 +195,13 @@ async def test_open_server_takes_a_policy(folder, tmp_path, monkeypatch):
         ({"cancel_policy": "structure"}, "did you mean structured"),
         ({"cancel_policy": "gone.py:P"}, "No such file"),
         ({"cancel_policy": "mine.py:SmallestFirst"}, "with a method `stops`"),
+        ({"cancel_policy": "late.py:P"}, "late.py:2: `P.stops` cannot be async"),
         ({"queue_order": "lifo"}, "unknown name 'lifo'"),
     ],
 )
 async def test_a_mistake_is_refused_before_anything_loads(folder, monkeypatch, settings, expected):
     monkeypatch.chdir(folder)
+    (folder / "late.py").write_text("class P:\n    async def stops(self, *_): ...\n")
     with pytest.raises(ValueError, match=expected):
         async with tercet.open_engine(**settings):
             pass

@@ -15,6 +15,7 @@ from tercet.server.telemetry.event_log import EventLogError
 
 _MAX_TIME = 1e9  # Past this, a float could not count the microseconds of a run.
 _MAX_SIZE = 1 << 31
+_STDIN = Path("-")
 
 
 @dataclass(slots=True, eq=False)
@@ -77,7 +78,7 @@ class Recording:
 
 def is_log(path: Path) -> bool:
     """Tell a log from a scenario by its name, or by a first character that TOML cannot have."""
-    if ".jsonl" in path.suffixes:
+    if path == _STDIN or ".jsonl" in path.suffixes:
         return True
     try:
         if not path.is_file():  # A pipe can be read only once.
@@ -91,8 +92,9 @@ def is_log(path: Path) -> bool:
 def read_log(path: Path) -> Recording:
     """Raises `LoadError`."""
     history, measures = _History(), Measures()
+    source = 0 if path == _STDIN else path
     try:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
+        with open(source, encoding="utf-8-sig", errors="replace") as file:  # noqa: PTH123
             for event in (reader := Reader(file, str(path))):
                 if event is None:
                     history.skip_gap()

@@ -14,6 +14,7 @@ from msgspec import inspect
 
 from tercet.model_repo.ipc.problems import FieldPath, LoadError, Problem
 from tercet.server.lab.simulate.scenario import FORMAT
+from tercet.server.telemetry.event_log import header_line
 
 BUILT_IN = Path(__file__).with_name("built_in.toml")
 MAX_BYTES = 1 << 18
@@ -34,9 +35,13 @@ class Source:
         try:
             with path.open("rb") as file:
                 data = file.read(MAX_BYTES + 1)
-            if len(data) <= MAX_BYTES:
+            if data.startswith(header_line().partition(b",")[0]):
+                message = "this is an event log, and not a scenario"
+                hint = "`tercet trace` and `tercet simulate` read a log from a file, or from -"
+            elif len(data) <= MAX_BYTES:
                 return cls(path, data.decode("utf-8-sig"))
-            message, hint = f"a scenario may be at most {MAX_BYTES >> 10} KiB", ""
+            else:
+                message, hint = f"a scenario may be at most {MAX_BYTES >> 10} KiB", ""
         except OSError as error:
             message, hint = f"cannot read the scenario: {error.strerror}", ""
         except UnicodeDecodeError:

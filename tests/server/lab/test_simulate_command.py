@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tercet.model_repo.ipc.problems import LoadError
 from tercet.server.cli import simulate as command
 from tercet.server.lab.simulate.setup import load_setup
 from tests.support import repos
@@ -104,9 +105,15 @@ def test_plug_ins_that_mirror_built_ins_give_their_histories(simulate):
     [
         ("--policy", "def stops(self, *_): return 1 / 0", "p.py:2: P failed: ZeroDivisionError"),
         ("--policy", "def stops(self, *_): pass", "must return True, False or AskAgain; got None"),
-        ("--policy", "def stops(self): return True", "takes 1 positional argument"),
+        ("--policy", "def stops(self): return True", "p.py:2: `P.stops` has the wrong parameters"),
+        ("--policy", "async def stops(self, *_): return True", "`P.stops` cannot be async"),
+        ("--policy", "def stops(self, *_): return AskAgain(0.05)", "`now + 0.05`; got 0.05"),
+        ("--policy", "def stops(self, *_): return AskAgain(time.time())", "the clock of `now`"),
+        ("--queue-order", "def arrange(waiting, now): pass", "def arrange(self, waiting, now)"),
+        ("--queue-order", "def arrange(self, *_): pass", "must return the requests; got None"),
+        ("--queue-order", "def arrange(self, w, _): w.sort()", "read-only, and has no `sort`"),
         ("--policy", "def stops(", "SyntaxError"),
-        ("--policy", "stops = __init__ = lambda self, size: 0", "'size'"),
+        ("--policy", "stops = __init__ = lambda self, size, *_: 0", "'size'"),
         ("--policy", "pass", "p.py: there is no class 'P' with a method `stops`"),
         ("--queue-order", "def arrange(self, *_): return []", "must give every waiting request"),
         ("--queue-order", "def arrange(self, *_): return [7]", "one that is not waiting"),
@@ -114,10 +121,30 @@ def test_plug_ins_that_mirror_built_ins_give_their_histories(simulate):
     ],
 )
 def test_a_broken_plug_in(simulate, flag, body, expected):
-    Path("p.py").write_text(f"class P:\n    {body}\n")
+    Path("p.py").write_text(f"class P:\n    {body}\nimport time\nfrom tercet import AskAgain\n")
     status, out, err = simulate("s.toml", flag, "p.py:P")
     assert (status, out) == (1, "")
     assert expected in err
+
+
+def test_an_order_may_index_and_slice_the_queue(simulate):
+    def history(order):
+        Path("p.py").write_text(f"class P:\n    arrange = lambda self, w, now: {order}\n")
+        status, out, _ = simulate("s.toml", "--json", "--queue-order", "p.py:P")
+        assert status == 0
+        return out
+
+    assert history("[w[-1], *w[-2::-1]]") == history("reversed(w)") != history("iter(w)")
+
+
+def test_a_log_is_replayed_from_standard_input(simulate):
+    log = simulate("s.toml", "--json")[1]
+    Path("e.jsonl").write_text(log)
+    flags = ["--csv", "--policy=none"]
+    piped = subprocess.check_output([*TERCET, "simulate", "-", *flags], input=log, text=True)
+    assert piped.splitlines() == simulate("e.jsonl", *flags)[1].splitlines()
+    with pytest.raises(LoadError, match="this is an event log"):
+        load_setup(Path("e.jsonl"))
 
 
 FAULT = 'patience_ms = 100\n[[faults]]\nmodel = "m"\n'
