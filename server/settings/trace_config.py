@@ -2,6 +2,7 @@
 
 import os
 import re
+import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -78,14 +79,21 @@ def trace_value(name: str, given: object) -> int:
     if name == "trace_level":
         if given in (["OFF"], ["TIMESTAMPS"]):
             return int(given != ["OFF"])
-        raise ValueError(
-            'the trace level must be ["OFF"] or ["TIMESTAMPS"]: tensors are not traced'
-        )
+        wants_tensors = isinstance(given, list) and "TENSORS" in given
+        why = ": tensors are not traced" if wants_tensors else f"; got {_shown(given)}"
+        raise ValueError(f'the trace level must be ["OFF"] or ["TIMESTAMPS"]{why}')
     return _number(name, given, least=-1 if name == "trace_count" else 0)
 
 
 def _number(name: str, given: object, *, least: int) -> int:
     if isinstance(given, str) and re.fullmatch(r"-?[0-9]{1,10}", given) and int(given) >= least:
         return int(given)
-    shown = given[:40] if isinstance(given, str) else "no string"
-    raise ValueError(f"Unable to parse '{name}', got: {shown}. Expecting value >= {least}")
+    if not isinstance(given, str):
+        expected = 'Expecting a number in a string, such as "100"'
+        raise ValueError(f"Unable to parse '{name}', got: {_shown(given)}. {expected}")
+    raise ValueError(f"Unable to parse '{name}', got: {given[:40]}. Expecting value >= {least}")
+
+
+def _shown(given: object) -> str:
+    """`reprlib` bounds the work for a client's value, however long or deep it is."""
+    return reprlib.repr(given)[:60]

@@ -12,6 +12,11 @@ from tercet.server.telemetry.event_log import FORMAT, VERSION, EventLogError
 _MAX_LINE = 1 << 16
 _KEPT = 20  # This many flaws and unknown event names are kept, and the rest only counted.
 _KINDS = frozenset(Kind)
+# How the files that are mistaken for a log begin. A byte that is not UTF-8 is read as U+FFFD.
+_OTHER_FILES = {
+    "\x1f\ufffd": "it is compressed, so pipe `zcat FILE` to this command, and give - as the file",
+    '[{"id":': "it is a trace file, and a log comes from `tercet serve --event-log=FILE`",
+}
 
 
 class _Other(msgspec.Struct):
@@ -68,6 +73,9 @@ class Reader:
 
     def _read_other(self, text: str, error: Exception) -> bool:
         """Return whether the line stands for lost events."""
+        for start, reason in _OTHER_FILES.items():
+            if self.line == 1 and text.startswith(start):
+                raise self._refusal(f"not an event log: {reason}")
         if len(text) == _MAX_LINE and not text.endswith("\n"):
             raise self._refusal(f"not an event log: the line has over {_MAX_LINE} characters")
         if text.isspace():

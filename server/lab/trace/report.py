@@ -11,6 +11,8 @@ from tercet.server.lab.trace.measures import Measures
 from tercet.server.lab.trace.reader import Reader
 from tercet.server.lab.trace.timeline import details
 
+_WIDEST = 48  # A longer cell, such as a client's id, runs over in its own row alone.
+
 
 def describe(violation: Violation) -> str:
     return "\n".join([str(violation), *map(_describe_event, violation.events)])
@@ -70,7 +72,8 @@ def _clock(moment: datetime) -> str:
 def _table(rows: list[list[str]], alignments: str) -> Iterator[str]:
     """Yield nothing for a heading alone. Lines never wrap, so that `grep` finds a whole row."""
     if len(rows) > 1:
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        columns = zip(*rows, strict=True)
+        widths = [max(len(cell) for cell in column if len(cell) <= _WIDEST) for column in columns]
         for row in rows:
             cells = zip(row, alignments, widths, strict=True)
             yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()

@@ -1,5 +1,6 @@
 """`tercet trace`, on a real history as it was written, and as users edit and cut it."""
 
+import gzip
 import io
 import json
 import re
@@ -255,6 +256,7 @@ def test_events_and_fields_of_a_later_release_are_skipped(trace, lines):
         (lambda text: "", "log is empty"),
         (lambda text: "time,event\n", "log:1: not an event log"),
         (lambda text: '{"a":1}\n', "log:1: not an event log"),
+        (lambda text: '[{"id":1,"model_name":"a"},' * 9000, "log:1: .*it is a trace file"),
         (lambda text: "[" * 100_000, "log:1: .*over 65536 characters"),
     ],
 )
@@ -321,6 +323,19 @@ def test_latency_by_model_and_the_slowest_requests(trace, lines):
     assert rows[start + 1].endswith("slowest step: 'a', 1,000.00 (0.00 queued)")
     assert (rows[start + 2].split()[5:7], rows[start + 3]) == (["7", "'b'"], "")
     assert "slowest" not in trace(lines, "--slowest=0")[1]
+
+
+def test_a_long_id_widens_only_its_own_row(trace, lines):
+    first = find(lines, "admitted", 7)
+    lines[first] = lines[first].replace("}", f',"id":"{"x" * 256}"}}')
+    [long] = [row for row in trace(lines)[1].splitlines() if len(row) > 200]
+    assert "x" * 256 in long
+
+
+def test_a_compressed_log_is_named_as_such(written, tmp_path, capsys):
+    (tmp_path / "log.gz").write_bytes(gzip.compress(written.encode()))
+    assert main([str(tmp_path / "log.gz")]) == 2
+    assert "it is compressed" in capsys.readouterr().err
 
 
 def test_wall_clock_time_is_shown_where_the_log_has_it(trace, lines):

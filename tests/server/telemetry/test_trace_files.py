@@ -11,7 +11,7 @@ import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
 from tercet.server.extensions.trace_settings import TraceSettings
-from tercet.server.settings.trace_config import TraceConfig
+from tercet.server.settings.trace_config import TraceConfig, trace_value
 from tercet.server.telemetry import trace_writer
 from tercet.server.telemetry.trace_files import open_trace_files
 from tests.support import repos
@@ -154,3 +154,16 @@ async def test_the_servers_own_folder_is_limited(tmp_path, monkeypatch, caplog):
 def test_a_setting_that_could_write_nothing_is_refused(entries, message):
     with pytest.raises(ValueError, match=message):
         TraceConfig.parse(entries)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "expected"),
+    [
+        ("trace_rate", 1, 'got: 1. Expecting a number in a string, such as "100"$'),
+        ("trace_level", "TIMESTAMPS", "; got 'TIMESTAMPS'$"),
+        ("trace_level", ["TIMESTAMPS", "TENSORS"], "tensors are not traced$"),
+    ],
+)
+def test_a_setting_of_the_wrong_form_is_told_the_right_one(name, given, expected):
+    with pytest.raises(ValueError, match=expected):
+        trace_value(name, given)
