@@ -15,8 +15,10 @@ def test_ci_runs_on_every_lower_bound():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
     groups = [project["dependencies"], *(extras[name] for name in extras.keys() - {"test", "lint"})]
-    lines = (ROOT / "constraints-lowest.txt").read_text().splitlines()
-    pins = dict(line.split("==") for line in lines if not line.startswith("#"))
+    pins = {}
+    for name in ("constraints.txt", "constraints-lowest.txt"):  # Only the first has the frameworks.
+        lines = (ROOT / name).read_text().splitlines()
+        pins |= dict(line.split("==") for line in lines if not line.startswith("#"))
     for requirement in (Requirement(text) for group in groups for text in group):
         if requirement.name != "tercet":
             [bound] = [each.version for each in requirement.specifier if each.operator == ">="]

@@ -38,7 +38,7 @@ class Model:
         load.config["max_batch_size"] *= 8  # For batches that no cache can hold.
         self.name, self.batched = name, load.config["max_batch_size"] > 0
         backend = open_cuda_model(load)
-        self.infer, self.device = backend._infer, backend._device
+        self.infer, self.device = backend._infer._function, backend._device
 
     def pool(self, streams):
         return Pool(self.device.streams[:streams], self.device.kernels)

@@ -71,7 +71,7 @@ def check_event_log(data):
     """Any file is judged or refused, its report can be printed, and its timeline is JSON."""
     with as_file(data) as log, as_file(b"") as timeline, redirect_stdout(io.StringIO()) as output:
         try:
-            status = trace._trace(str(log), timeline, show_all=True)
+            status = trace._trace(str(log), timeline, 5, show_all=True)
         except EventLogError:
             return False
         assert "traceEvents" in json.loads(timeline.read_bytes())

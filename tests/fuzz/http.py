@@ -43,7 +43,7 @@ async def _through_the_fast_path(stream, step):
         taken.append((model, version, bytes(sent.body)))
         return Reply(200, b"." * len(sent.body))
 
-    async def note(data):
+    async def note(data, more):
         statuses.extend(re.findall(rb"\AHTTP/1.1 (\d+)", data))
 
     state = SimpleNamespace(draining=False, is_ready=lambda: True)
@@ -65,7 +65,7 @@ async def _through_the_fast_path(stream, step):
     return taken, statuses, left
 
 
-def check_lane(data):
+def check_fast_path(data):
     """Hypercorn reads with h11, so the two paths must agree on where each request ends."""
     if len(data) < 2:
         return False
@@ -190,7 +190,7 @@ def generate_seeds():
 
 
 TARGETS = {
-    "fast-lane": Target(check_lane, http_seeds),
+    "fast-path": Target(check_fast_path, http_seeds),
     "infer-body": Target(check_infer, infer_seeds),
     "generate-body": Target(check_generate, generate_seeds),
 }

@@ -19,15 +19,15 @@ from tercet.server.lab.stress.client import StressError
 from tercet.server.telemetry.event_log import end_line, header_line
 from tercet.server.workers.protocol.messages import Offer
 from tercet.server.workers.protocol.offers import spec_of
-from tests.fuzz.http import check_lane
+from tests.fuzz.http import check_fast_path
 from tests.support.http import Pending
 from tests.support.repos import X_TO_Y, write_identity
 from tests.support.server import serve
 
 
 def test_a_request_line_with_a_spare_space_is_left_to_hypercorn():
-    assert check_lane(b"\xffGET /v2/health/ready HTTP/1.1\r\nHost: a\r\n\r\n")
-    assert not check_lane(b"\xffGET /v2/health/ready  HTTP/1.1\r\nHost: a\r\n\r\n")
+    assert check_fast_path(b"\xffGET /v2/health/ready HTTP/1.1\r\nHost: a\r\n\r\n")
+    assert not check_fast_path(b"\xffGET /v2/health/ready  HTTP/1.1\r\nHost: a\r\n\r\n")
 
 
 def test_two_hosts_are_refused_on_a_route_that_the_fast_lane_takes(tmp_path):

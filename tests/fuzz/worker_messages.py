@@ -67,23 +67,21 @@ async def _run_front_end(sent):
             answers.extend([response async for response in call])
 
     is_sequence = sent[0][1].config == _CONFIGS[-1]
-    with trio.fail_after(3600):
-        async with (
-            open_engine() as engine,
-            open_repository(engine, remote=True) as repository,
-            trio.open_nursery() as background,
-        ):
-            async with trio.open_nursery() as callers:
-                for number in (1, 2, 3):
-                    callers.start_soon(infer, number)
-                with suppress(LinkError, ExceptionGroup):  # The listener ends only this link.
-                    await WorkerConnection(
-                        Registry(repository, background), _FakeMultiplexer(sent, attached), ""
-                    ).run()
-                metrics.render(engine.statistics())
-            await trio.sleep(10)
-            assert engine.statistics().live == 0
-            background.cancel_scope.cancel()
+    # The repository's exit waits for a thread, while the mock clock would pass any deadline.
+    async with open_engine() as engine, open_repository(engine, remote=True) as repository:
+        with trio.fail_after(3600):
+            async with trio.open_nursery() as background:
+                async with trio.open_nursery() as callers:
+                    for number in (1, 2, 3):
+                        callers.start_soon(infer, number)
+                    with suppress(LinkError, ExceptionGroup):  # The listener ends only this link.
+                        await WorkerConnection(
+                            Registry(repository, background), _FakeMultiplexer(sent, attached), ""
+                        ).run()
+                    metrics.render(engine.statistics())
+                await trio.sleep(10)
+                assert engine.statistics().live == 0
+                background.cancel_scope.cancel()
     return answers
 
 

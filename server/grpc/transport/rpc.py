@@ -80,6 +80,9 @@ class Rpc:
             scope.cancel()
 
     def succeed(self) -> None:
+        if self.deadline != math.inf and self.deadline <= trio.current_time():
+            self.expire()  # A stream's requests may have expired before the session's timer woke.
+            return
         if self.calls:
             self._end_calls(Cause.CLIENT_LEFT)
         self.stream.end(_OK)

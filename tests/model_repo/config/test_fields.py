@@ -50,6 +50,11 @@ CONFIGS = [
       initial_state { data_type: TYPE_FP32 dims: 1 zero_data: true } } }
     """,
     PYTHON + 'instance_group { rate_limiter { resources { name: "r" count: 1 } } }',
+    PYTHON
+    + """
+    model_metrics { metric_control {
+      metric_identifier { family: "nv_inference_first_response_histogram_ms" } } }
+    """,
     PYTHON + CONTROL % "int32_false_true: [0, 1]",
     PYTHON + CONTROL % "kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_UINT64",
     PYTHON.replace("[-1]", "[2] reshape { shape: [1, 2] }"),
