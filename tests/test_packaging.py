@@ -14,7 +14,8 @@ ROOT = Path(__file__).parents[1]
 def test_ci_runs_on_every_lower_bound():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    groups = [project["dependencies"], *(extras[name] for name in extras.keys() - {"test", "lint"})]
+    for_users = extras.keys() - {"test", "test-base", "lint"}
+    groups = [project["dependencies"], *(extras[name] for name in for_users)]
     pins = {}
     for name in ("constraints.txt", "constraints-lowest.txt"):  # Only the first has the frameworks.
         lines = (ROOT / name).read_text().splitlines()

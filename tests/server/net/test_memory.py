@@ -215,9 +215,9 @@ def test_ids_and_parameters_count_in_the_queue(server, where, name):
     }[where]
     queued = []
     with growth(server) as grown:
-        for count in range(2, 4):
+        for _ in range(1 if where == "id" else 2):  # An id counts again for its response.
             queued.append(server.http.start("probe", body))
-            server.wait_live(count)
+            server.wait_live(1 + len(queued))
         refused = server.http.infer("probe", body)
     assert (refused.status, "--max-request-bytes" in refused.error) == (503, True)
     assert grown.mib < MOST_GROWTH
