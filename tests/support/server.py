@@ -21,10 +21,11 @@ PATIENCE = 60  # Only a failing test waits this long.
 
 def wait_for(condition, what="a condition"):
     """Poll until `condition()` is true, and return its value."""
-    end = time.monotonic() + PATIENCE
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < end, f"gave up waiting for {what}"
-        time.sleep(0.005)
+        waited = time.monotonic() - start
+        assert waited < PATIENCE, f"gave up waiting for {what}"
+        time.sleep(0.005 + min(0.05, waited / 20))  # Polling takes CPU from what it waits for.
     return value
 
 
