@@ -11,6 +11,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -49,6 +50,16 @@ def main() -> None:
     _run_host(descriptors, partial(debugger.install, server, terminal))
 
 
+def _wake_without_preempting() -> None:
+    """Let the server finish its turn when it wakes this thread, which keeps its share of the CPU.
+
+    The threads that read cancels and replies have started already, so they still preempt.
+    """
+    with suppress(OSError):  # A sandbox may refuse it.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _run_host(descriptors: list[int], install_debugger: Callable[[str], None]) -> None:
     sys.setswitchinterval(0.001)  # A model that computes in Python holds up a cancel this long.
     tune_malloc(bounded=False)
@@ -60,6 +71,7 @@ def _run_host(descriptors: list[int], install_debugger: Callable[[str], None]) -
         os.register_at_fork(after_in_child=resource.close)
     session = Session(work, signals, rings)
     session.start(replies)
+    _wake_without_preempting()
 
     load = session.receive()
     assert isinstance(load, link.Load)

@@ -85,6 +85,13 @@ def test_each_host_is_a_process_of_its_own(server, tmp_path):
     wait_for(lambda: "exited with status 7" in server.output)
 
 
+def test_the_model_does_not_preempt_the_server_but_its_reader_of_cancels_does(server):
+    for host in hosts_of(server.process):
+        policies = {thread.id: os.sched_getscheduler(thread.id) for thread in host.threads()}
+        assert policies[host.pid] == os.SCHED_BATCH
+        assert os.SCHED_OTHER in policies.values()
+
+
 def test_hosts_outlive_the_fork_server_but_not_the_server(server):
     victim, *others = hosts_of(server.process)
     (first := victim.parent()).kill()
