@@ -64,7 +64,7 @@ class Call:
     time_after = 0.0  # With a deadline: how long the steps after this one are likely to take.
     progress = 0  # On a root: this rises whenever a stream in its tree moves.
     cache_key: bytes | None = None  # Where the response cache is to keep its response.
-    recent: RecentCancel | None = None  # Its entry on the live page.
+    recent: RecentCancel | None = None  # Its entry in the console.
     on_cancel: tuple[Callable[[Call, float], None], ...] = ()  # Each gets the call and the time.
 
     def __init__(

@@ -34,7 +34,7 @@ from trio.lowlevel import Task
 
 # Nothing inside an object of these types counts. They are named, since some are private.
 _OPAQUE = {
-    # Counts for the metrics and the live page, on which no decision of the scheduler depends.
+    # Counts for the metrics and the console, on which no decision of the scheduler depends.
     "tercet.scheduler.statistics.Counters",
     "tercet.scheduler.statistics.RecentCancel",
     # These follow from the scenario. A model's place in the registry says which spec it has.
@@ -52,7 +52,7 @@ _OPAQUE = {
 _SKIPPED = {
     # Nothing sets a context variable, a task's age counts as its place, and the rest are counts.
     "trio.Task": {"context", "_counter", "_cancel_points", "_schedule_points"},
-    "tercet.scheduler.runtime.Runtime": {"recent_cancels"},  # It is for the live page.
+    "tercet.scheduler.runtime.Runtime": {"recent_cancels"},  # It is for the console.
     # These explain a violation, and do not decide whether there is one. Any event of a released
     # request is a violation, since the engine never uses a number twice.
     "tercet.server.lab.trace.invariants.Checker": {"_released"},
