@@ -1,9 +1,11 @@
 """What the processes hold when they are at rest, and whether it grows."""
 
 import json
+import re
 import signal
 import time
 from contextlib import suppress
+from pathlib import Path
 from statistics import median
 
 import psutil
@@ -11,13 +13,15 @@ import psutil
 from tests.support.server import wait_for
 
 # How much a gauge may rise: a share of its level, and an amount. Trio keeps idle threads for 10 s,
-# and malloc keeps some of what the last large bodies took.
+# and malloc keeps some of what the last large bodies took. A gRPC connection keeps a few tasks for
+# its next calls. A host's rings have a fixed size, and fill as they are used, so they are counted.
 SLACK = {
     "all MiB": (0.1, 0),
     "server MiB": (0.1, 0),
     "server heap MiB": (0.05, 0),
     "server blocks": (0.05, 0),
-    "server tasks": (0, 0),
+    "server tasks": (0, 2),
+    "server rings": (0, 0),
     "server threads": (0, 2),
     "server files": (0, 0),
     "worker MiB": (0.1, 0),
@@ -37,7 +41,7 @@ def sample(deployment):
     wait_for(lambda: server.metric("tercet_sequences_open") == 0, "sequences to end")
     last = {}
     while True:
-        with suppress(psutil.Error):  # A process came or went.
+        with suppress(psutil.Error, FileNotFoundError, ProcessLookupError):  # A process went.
             now = _read(deployment)
             if all(now[name] == last.get(name) for name in SLACK if SLACK[name] == (0, 0)):
                 return now
@@ -51,15 +55,21 @@ def _read(deployment):
     everyone = [*roots, *(child for root in roots for child in root.children(recursive=True))]
     counts = _read_counts("server", deployment.server) | _read_counts("worker", deployment.steady)
     return {
-        "all MiB": sum(process.memory_full_info().uss for process in everyone) / 2**20,
-        "server MiB": server.memory_info().rss / 2**20,
+        "all MiB": sum(_mib(process, "smaps_rollup", "Pss_Anon") for process in everyone),
+        "server MiB": _mib(server, "status", "RssAnon"),
+        "server rings": sum("tercet tensors" in each.path for each in server.memory_maps(False)),
         "server threads": server.num_threads(),
         "server files": server.num_fds(),
-        "worker MiB": worker.memory_info().rss / 2**20,
+        "worker MiB": _mib(worker, "status", "RssAnon"),
         "processes": len(everyone),
         "all files": sum(process.num_fds() for process in everyone),
         **counts,
     }
+
+
+def _mib(process, file, field):
+    found = re.search(rf"{field}:\s+(\d+) kB", Path(f"/proc/{process.pid}/{file}").read_text())
+    return int(found[1]) / 1024 if found else 0
 
 
 def _read_counts(title, server):
