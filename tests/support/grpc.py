@@ -73,7 +73,9 @@ def stop_stream(url, request, ready):
         client.async_stream_infer(**request)
         ready()
         client.stop_stream(cancel_requests=True)
-        yield answers.next().status()
+        while not isinstance(answer := answers.next(), Exception):
+            pass  # A streaming model may have responded before the cancel.
+        yield answer.status()
 
 
 def time_out(url, request, ready, timeout=1.5):
