@@ -23,12 +23,6 @@ def pytest_addoption(parser):
     parser.addoption("--triton", metavar="COMMAND", help="a real Triton, for tests/differential")
 
 
-def pytest_collection_finish():
-    """With PyTorch imported, each full collection of garbage would take a third of a second."""
-    gc.collect()
-    gc.freeze()
-
-
 @pytest.fixture(scope="module", autouse=True)
 def _leaks_fail_their_own_module():
     """A socket that is left open warns when it is collected, which could be in any later test."""
