@@ -1,15 +1,13 @@
 """Web pages cannot drive a server, unless `--cors-origin` names them."""
 
 import json
-import os
-import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from tests.support import repos
+from tests.support.browser import open_browser
 from tests.support.http import Client, probe_body
 from tests.support.server import serve
 
@@ -54,14 +52,8 @@ def server(tmp_path_factory, pages):
 
 @pytest.fixture(scope="module")
 def page():
-    if (chromium := shutil.which("chromium")) is None:
-        assert not os.environ.get("TERCET_TEST_NO_SKIPS"), "chromium is not on PATH"
-        pytest.skip("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        rules = "--host-resolver-rules=MAP foreign.test 127.0.0.1"
-        browser = playwright.chromium.launch(executable_path=chromium, args=[rules])
+    with open_browser("--host-resolver-rules=MAP foreign.test 127.0.0.1") as browser:
         yield browser.new_page()
-        browser.close()
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "foreign.test"])

@@ -2,18 +2,18 @@
 
 import io
 import json
-import os
 import shutil
 
 import matplotlib.image
 import pytest
 from openapi_schema_validator import OAS31Validator
 from openapi_spec_validator import validate
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support import repos
+from tests.support.browser import open_browser
 from tests.support.plain import DOCUMENTS, MODELS, write_plain
-from tests.support.server import PATIENCE, serve, wait_for
+from tests.support.server import serve, wait_for
 
 BODIES = {
     "scalars": {"text": "a", "limit": None},
@@ -39,18 +39,12 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def page(server):
-    if (chromium := shutil.which("chromium")) is None:
-        assert not os.environ.get("TERCET_TEST_NO_SKIPS"), "chromium is not on PATH"
-        pytest.skip("chromium is not on PATH")
-    expect.set_options(timeout=PATIENCE * 1000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
+    with open_browser() as browser:
         page, errors, urls = browser.new_page(), [], []
         page.on("pageerror", lambda error: errors.append(error))
         page.on("request", lambda request: urls.append(request.url.removeprefix("blob:")))
         page.goto(f"{(own := f'http://127.0.0.1:{server.http.port}')}/docs")
         yield page
-        browser.close()
     assert errors == []
     assert [url for url in urls if not url.startswith(own)] == []
 

@@ -1,16 +1,15 @@
 """The console in a real browser, and the JSON that it draws."""
 
-import os
 import re
-import shutil
 import signal
 import uuid
 from contextlib import ExitStack
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support import repos
+from tests.support.browser import open_browser
 from tests.support.http import Client, probe_body
 from tests.support.server import PATIENCE, serve, wait_for
 
@@ -57,14 +56,8 @@ def server(shared_server):
 
 @pytest.fixture(scope="module")
 def browser():
-    if (chromium := shutil.which("chromium")) is None:
-        assert not os.environ.get("TERCET_TEST_NO_SKIPS"), "chromium is not on PATH"
-        pytest.skip("chromium is not on PATH")
-    expect.set_options(timeout=PATIENCE * 1000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
+    with open_browser() as browser:
         yield browser
-        browser.close()
 
 
 @pytest.fixture
