@@ -79,9 +79,13 @@ class Rpc:
         if self._is_stopped:
             scope.cancel()
 
+    def _is_overdue(self) -> bool:
+        """Its requests may expire, and so end it, before the session's timer wakes."""
+        return self.deadline != math.inf and self.deadline <= trio.current_time()
+
     def succeed(self) -> None:
-        if self.deadline != math.inf and self.deadline <= trio.current_time():
-            self.expire()  # A stream's requests may have expired before the session's timer woke.
+        if self._is_overdue():
+            self.expire()
             return
         if self.calls:
             self._end_calls(Cause.CLIENT_LEFT)
@@ -93,7 +97,7 @@ class Rpc:
 
     def fail(self, error: Exception) -> None:
         failure = self._explain(error)
-        if self.deadline <= trio.current_time():  # Its request may wake before the session's timer.
+        if self._is_overdue():
             self.expire()
         else:
             is_slow = isinstance(failure, SlowReaderError)
